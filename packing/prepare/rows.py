@@ -1,0 +1,33 @@
+"""The row: what readers give, operators change and the tokenizer takes.
+
+Whatever its file called them, a recognised row's fields take exactly one of these shapes:
+
+    text                    a document
+    prompt, completion      two strings
+    messages [, tools]      OpenAI-style turns: `role`, `content` (a string, or a list of
+                            {"type": "text", "text": ...} and {"type": "image"} parts),
+                            and where the file has them `tool_calls`, `weight` and others
+    input_ids [, loss_mask] already tokenized
+
+A `messages` row may add `images`, a list of absolute paths or encoded bytes, one for each image
+part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    file: str
+    line: int  # From 1. In a format without lines, such as Parquet, the row's number.
+    fields: dict[str, Any]
+
+
+class RowError(ValueError):
+    """One row is broken; the rest of its file can still be read."""
+
+    def __init__(self, file: str, line: int, reason: str) -> None:
+        super().__init__(file, line, reason)
+        self.file, self.line, self.reason = file, line, reason
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: {self.reason}"

@@ -1,0 +1,56 @@
+"""What a sample is, and how many positions it takes in a pack."""
+
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
+
+from samplers.checks import shown
+
+IGNORE_INDEX = -100
+TOKEN_KEYS = ("input_ids", "tokens")
+
+
+class NextTokenSample(dict[str, Any]):
+    """A sample for `pack_samples`: `tokens`, `loss_mask` and `image_paths`.
+
+    It takes one position less than it has tokens, as the last token is only ever a target.
+    """
+
+    def __len__(self) -> int:
+        return max(len(self["tokens"]) - 1, 0)
+
+
+def has_own_length(sample: Mapping[str, Any]) -> bool:
+    """Whether a mapping's `len()` means something else than its number of keys."""
+    method = type(sample).__len__
+    if method is dict.__len__ or method is UserDict.__len__:
+        return False
+    keys = sum(1 for _ in sample)
+    if len(sample) != keys:
+        return True
+    # The two agree. That is chance for one of Bridge's samples, and the rule for a home-made mapping.
+    return isinstance(sample, dict) and "tokens" in sample and len(sample["tokens"]) - 1 == keys
+
+
+def sample_length(sample: Any) -> int:
+    """The positions that a sample takes: a plain mapping's tokens, and `len()` of anything else."""
+    if not isinstance(sample, Mapping) or has_own_length(sample):
+        return len(sample)
+    for key in TOKEN_KEYS:
+        if key in sample:
+            return _token_count(key, sample[key])
+    raise ValueError(
+        f"the sample has neither 'input_ids' nor 'tokens' (its keys are {shown(list(sample))}); "
+        "tokenize it first, or pass length_fn= or lengths="
+    )
+
+
+def _token_count(key: str, tokens: Any) -> int:
+    if isinstance(tokens, str):
+        raise ValueError(f"the sample's {key!r} is text, not token ids; tokenize it first")
+    nested = getattr(tokens, "ndim", 1) > 1 or (isinstance(tokens, list) and tokens and isinstance(tokens[0], list))
+    if not nested:
+        return len(tokens)
+    if len(tokens) != 1:  # A tokenizer's return_tensors= gives [1, n].
+        raise ValueError(f"the sample's {key!r} has {len(tokens)} rows; give one sequence a sample")
+    return _token_count(key, tokens[0])
