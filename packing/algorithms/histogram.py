@@ -1,0 +1,43 @@
+"""How many samples there are of each size, which is all that bounds and sorting strategies need."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.algorithms.problem import Counts
+from samplers.jit import compiled
+
+_SMALL_TABLE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The distinct sizes, rising, and the number of samples of each."""
+
+    sizes: NDArray[np.int64]
+    counts: NDArray[np.int64]
+
+    @property
+    def samples(self) -> int:
+        return int(self.counts.sum())
+
+
+def histogram(sizes: Counts, capacity: int) -> Histogram:
+    """Counts the sizes up to `capacity`, and passes over the rest."""
+    top = capacity if capacity <= _SMALL_TABLE else min(capacity, int(sizes.max(initial=0)))
+    if top > max(_SMALL_TABLE, len(sizes)):
+        distinct, counts = np.unique(sizes[sizes <= capacity], return_counts=True)
+    else:
+        table = np.zeros(top + 2, np.int32)
+        _count(sizes, table)
+        distinct = np.flatnonzero(table[:-1] != 0)
+        counts = table[distinct]
+    return Histogram(distinct.astype(np.int64), counts.astype(np.int64))
+
+
+@compiled
+def _count(sizes: Counts, table: Counts) -> None:
+    last = len(table) - 1
+    for i in range(len(sizes)):
+        table[np.uint32(sizes[i] if sizes[i] < last else last)] += 1
