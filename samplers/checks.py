@@ -46,6 +46,13 @@ def as_number(value: Any) -> float:
         return math.nan
 
 
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    number = as_number(value)
+    if 0 < number < math.inf or (or_zero and number == 0):
+        return abs(number)
+    raise ValueError(f"{name} is {shown(value)}; give {'0 or ' if or_zero else ''}a positive number, such as 1 or 0.5.")
+
+
 def check_whole(name: str, value: Any, low: int = 1, high: int = MAX_COUNT) -> int:
     """Accepts 2048 and 2048.0 alike."""
     number = as_number(value)
@@ -108,3 +115,18 @@ def check_lengths(lengths: Any) -> list[NDArray[np.int32]]:
                 else f"lengths[{source}] has {len(array):,} samples; the limit is {MAX_COUNT:,}. Split the dataset."
             )
     return arrays
+
+
+def check_costs(name: str, costs: Any, sizes: Iterable[int]) -> list[NDArray[np.int32]]:
+    """One array a source with a further number for each sample, such as its images."""
+    rows = list(sizes)
+    arrays = [check_counts(f"{name}[{i}]", each) for i, each in enumerate(check_per_source(name, costs, len(rows)))]
+    for source, (array, size) in enumerate(zip(arrays, rows, strict=True)):
+        check_size(f"{name}[{source}]", array, size)
+    return arrays
+
+
+def check_size(name: str, array: NDArray[np.int32], size: int) -> NDArray[np.int32]:
+    if len(array) != size:
+        raise ValueError(f"{name} has {len(array):,} entries but its dataset has {size:,} samples; give one for each.")
+    return array

@@ -1,0 +1,180 @@
+"""PackPlan."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.plan.arrays import Arrays
+from packing.plan.result import PackingResult
+from packing.plan.settings import Settings
+from packing.plan.storage import digest, read_plan, write_plan
+from packing.plan.views import PackRanges, Pair, PieceOrder, Samples, position
+
+_FINGERPRINTED = ("sources", "indices", "lengths", "offsets", "dropped_before")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Figures that are counted once, when the plan is built."""
+
+    tokens: int
+    room: int  # max_length for every pack, or the sample's length for an extended one that is longer.
+    extended: int
+    lower_bound: int
+    stage_offsets: list[int]  # Stage s is the packs [stage_offsets[s], stage_offsets[s + 1]).
+
+
+class PackPlan:
+    """Which samples make up each pack. Get one from `build_plan`, `PackPlan.load` or `dataset.plan`.
+
+    `plan[i]` is pack i as `[(source, index), ...]`. A plan never changes, and its arrays are read-only.
+    """
+
+    def __init__(self, arrays: Arrays, settings: Settings, totals: Totals, metadata: dict[str, Any]) -> None:
+        # Sample columns hold the packed samples in serving order and then the dropped ones.
+        self._arrays = arrays
+        self._packed = arrays.size("sources") - arrays.size("dropped_before")
+        self.settings, self.totals = settings, totals
+        self.metadata = metadata  # What is known of the data, as JSON. No part of the fingerprint.
+
+    def __len__(self) -> int:
+        return self._arrays.size("offsets") - 1
+
+    def __getitem__(self, index: int) -> list[Pair]:
+        pack = position(index, len(self), "pack")
+        return self.samples(pack, pack + 1)[:]
+
+    def __iter__(self) -> Iterator[list[Pair]]:
+        return (self[pack] for pack in range(len(self)))
+
+    def samples(self, start: int = 0, stop: int | None = None) -> Samples:
+        """The samples of the packs `[start, stop)`. Of a stored plan it reads no more than those."""
+        first, last = (self.pack_offsets(pack, pack)[0] for pack in (start, len(self) if stop is None else stop))
+        return Samples(self._arrays, int(first), int(last))
+
+    def pack_offsets(self, start: int, stop: int) -> NDArray[np.int32]:
+        """`offsets[start : stop + 1]`, without reading the rest."""
+        return self._arrays.read("offsets", start, stop + 1)
+
+    @property
+    def sources(self) -> NDArray[np.uint16]:
+        return self.samples().sources
+
+    @property
+    def indices(self) -> NDArray[np.int32]:
+        return self.samples().indices
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self.samples().lengths
+
+    @property
+    def costs(self) -> dict[str, NDArray[np.int32]]:
+        """For each name in `limits`, one entry a packed sample."""
+        return self.samples().costs
+
+    @property
+    def offsets(self) -> NDArray[np.int32]:
+        return self._arrays.read("offsets")
+
+    @property
+    def dropped(self) -> Samples:
+        """The draws that were too large for a pack, as `(source, index)` pairs."""
+        return Samples(self._arrays, self._packed, self._arrays.size("sources"))
+
+    @property
+    def lower_bound(self) -> int:
+        """No packing of these draws, stage by stage, has fewer packs."""
+        return self.totals.lower_bound
+
+    @property
+    def fill(self) -> float:
+        """The share of all positions that hold a token."""
+        return self.totals.tokens / self.totals.room
+
+    @cached_property
+    def piece_order(self) -> PieceOrder:
+        return PieceOrder(self._arrays)
+
+    @cached_property
+    def packing_result(self) -> PackingResult:
+        return PackingResult(len(self), len(self.dropped), PackRanges(self._arrays))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """SHA-256 of the settings and the packs."""
+        return self.content_fingerprint()
+
+    def content_fingerprint(self) -> str:
+        """Works the fingerprint out afresh, where a stored plan's `fingerprint` is the recorded one."""
+        return digest(self.settings.as_json(), *map(self._arrays.read, _FINGERPRINTED))
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the plan was loaded from."""
+        return self._arrays.folder
+
+    def with_metadata(self, **entries: Any) -> "PackPlan":
+        other = object.__new__(PackPlan)
+        vars(other).update(vars(self), metadata=self.metadata | copy.deepcopy(entries))
+        return other
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the plan into a folder, in place of any plan there. Other files in it are left alone."""
+        facts = {
+            "fingerprint": self.fingerprint,
+            "settings": self.settings.as_json(),
+            "totals": dataclasses.asdict(self.totals),
+            "metadata": self.metadata,
+        }
+        write_plan(Path(folder).expanduser(), facts, self._arrays)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "PackPlan":
+        """Maps a stored plan. Its arrays are read, and checked against their checksums, as they are used."""
+        facts, arrays = read_plan(Path(folder).expanduser().resolve())
+        plan = cls(arrays, Settings(**facts["settings"]), Totals(**facts["totals"]), facts["metadata"])
+        vars(plan)["fingerprint"] = facts["fingerprint"]
+        return plan
+
+    def read_through(self) -> None:
+        """Checks all of a stored plan against its checksums now, instead of as it is used."""
+        self._arrays.read_all()
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        if self.folder is None:
+            return PackPlan, (self._arrays, self.settings, self.totals, self.metadata)
+        return _reopen, (self.folder, self.fingerprint, self.metadata)
+
+    def __eq__(self, other: object) -> bool:
+        return self.fingerprint == other.fingerprint if isinstance(other, PackPlan) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def summary(self) -> str:
+        return (
+            f"{len(self):,} packs of {self.settings.max_length:,} hold {self._packed:,} samples, "
+            f"fill {self.fill:.2%}; {len(self.dropped):,} samples dropped, {self.totals.extended:,} extended"
+        )
+
+    def __repr__(self) -> str:
+        return f"<PackPlan: {self.summary()}>"
+
+
+def _reopen(folder: Path, fingerprint: str, metadata: dict[str, Any]) -> PackPlan:
+    plan = PackPlan.load(folder)
+    if plan.fingerprint != fingerprint:
+        raise ValueError(
+            f"the plan in {folder} was replaced while it was in use, so this process would serve other packs. "
+            "Save new plans into a folder of their own."
+        )
+    return plan.with_metadata(**metadata)

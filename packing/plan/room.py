@@ -1,0 +1,65 @@
+"""Notices, as a pack is served, that its samples have grown since the plan was made."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from packing.plan.measure import LengthFn
+from packing.plan.plan import PackPlan
+from packing.samples import sample_length
+
+
+class RoomCheck:
+    """Measures served samples the way they were measured for the plan, where that way is at hand."""
+
+    def __init__(self, plan: PackPlan, length_fn: LengthFn | None) -> None:
+        self.plan, self.length_fn = plan, length_fn
+        self.measured_by = plan.metadata.get("measured_by") or ["given"] * len(plan.settings.source_sizes)
+
+    def __call__(self, pack: int, pieces: Sequence[tuple[int, int]], samples: Sequence[Any]) -> None:
+        planned = self.plan.samples(pack, pack + 1).lengths.tolist()
+        found = [self._length(piece[0], *each) for piece, *each in zip(pieces, samples, planned, strict=True)]
+        if found == planned:
+            return
+        room = max(self.plan.settings.max_length, self._taken(planned))
+        if self._taken(found) > room:
+            worst = max(range(len(found)), key=lambda place: found[place] - planned[place])
+            source, index = pieces[worst]
+            raise ValueError(
+                f"pack {pack} has outgrown its room: it takes {self._taken(found)} positions of {room}, because sample "
+                f"{index} of datasets[{source}] has length {found[worst]} and was planned at {planned[worst]}. "
+                "The data changed or the lengths are wrong; build the plan again from current lengths."
+            )
+
+    def _taken(self, lengths: list[int]) -> int:
+        align = self.plan.settings.align
+        return sum(length + -length % align for length in lengths)
+
+    def _length(self, source: int, sample: Any, planned: int) -> int:
+        how = self.measured_by[source]
+        if how == "len":
+            return sample_length(sample)
+        if self.length_fn is not None:
+            return int(self.length_fn(sample))
+        # Given lengths may be of tokens that a transform has yet to make, from text or from a tuple of things.
+        if how == "given" and not isinstance(sample, str | bytes | tuple) and _may_be_tokens(sample):
+            try:
+                return sample_length(sample)
+            except (TypeError, ValueError):
+                pass
+        return planned
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self.length_fn)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            # A lambda is fine for measuring, and must not keep the dataset from reaching a spawned worker.
+            return vars(self) | {"length_fn": None}
+        return vars(self)
+
+
+def _may_be_tokens(sample: Any) -> bool:
+    """False for a list of turns or an image array, whose `len()` says nothing of tokens."""
+    if isinstance(sample, list):
+        return not sample or not isinstance(sample[0], str | Mapping | list)
+    return getattr(sample, "ndim", 1) == 1

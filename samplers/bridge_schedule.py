@@ -1,0 +1,24 @@
+"""The source of each draw, exactly as Megatron-Bridge's loader picks it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplers.interleave import interleave
+from samplers.weighted import score_steps
+
+
+def bridge_sources(sizes: Sequence[int], epochs: Sequence[float]) -> NDArray[np.uint16]:
+    weights = [epoch * size for epoch, size in zip(epochs, sizes, strict=True)]
+    return interleave(score_steps(weights), int(compensated_sum(weights)))
+
+
+def compensated_sum(values: Sequence[float]) -> float:
+    """Neumaier's sum, which is Python's own from 3.12 on. Bridge runs there, and the last bit can add a draw."""
+    total = lost = 0.0
+    for value in values:
+        small, large = sorted((total, value), key=abs)
+        total = large + small
+        lost += (large - total) + small
+    return total + lost

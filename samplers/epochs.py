@@ -1,0 +1,113 @@
+"""Turns shares and a budget into epochs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplers.checks import check_choice, check_costs, check_lengths, check_per_source, check_positive, check_whole
+
+UNITS = ("samples", "tokens", "supervised_tokens")
+Numbers = NDArray[np.float64]
+
+
+def epochs_for(
+    lengths: Any,
+    weights: Any = None,
+    *,
+    temperature: float | None = None,
+    unit: str = "samples",
+    total_samples: float | None = None,
+    total_tokens: float | None = None,
+    supervised: Any = None,
+    max_length: int | None = None,
+    max_epochs: float | Sequence[float] | None = None,
+) -> list[float]:
+    """The epochs that give each source its share of what is served. Plan them with `mixing="exact"`.
+
+    Args:
+        lengths: One array of sample lengths a source.
+        weights: Each source's share, on any scale.
+        temperature: Instead of weights, shares in proportion to `amount ** (1 / temperature)`.
+            With neither, sources keep their natural shares.
+        unit: What the shares count: "samples", "tokens" or "supervised_tokens".
+        total_samples, total_tokens: The budget. Without one, the run is as large as one pass over
+            all sources, or as large as `max_epochs` allows if that is less.
+        supervised: One array a source with each sample's supervised tokens, for that unit.
+        max_length: Longer samples will be dropped, so they count for nothing.
+        max_epochs: A cap on repeats, for all sources or one for each.
+    """
+    check_choice("unit", unit, UNITS)
+    if total_samples is not None and total_tokens is not None:
+        raise ValueError("total_samples and total_tokens are both given; the shares leave room for only one budget.")
+    if unit == "supervised_tokens" and supervised is None:
+        raise ValueError('unit="supervised_tokens" needs supervised=, one array of counts for each dataset.')
+    per_epoch = _amounts(lengths, supervised, max_length)
+    amounts = per_epoch[unit]
+    shares = _shares(amounts, weights, temperature)
+    hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None and not amounts.any())))
+    if len(hollow):
+        within = "" if max_length is None else f" within max_length={max_length}"
+        raise ValueError(
+            f"dataset {hollow[0]} has no {unit.replace('_', ' ')}{within}, so the only share it can have is 0; "
+            "leave it out, or raise max_length."
+        )
+    epochs = np.divide(shares * amounts.sum(), amounts, out=np.zeros(len(amounts)), where=amounts > 0)
+    caps = _caps(max_epochs, len(amounts))
+    overshoot = epochs / caps
+
+    budget_unit, budget = ("samples", total_samples) if total_tokens is None else ("tokens", total_tokens)
+    if budget is None:
+        return np.minimum(epochs / max(overshoot.max(), 1), caps).tolist()
+    served = float(epochs @ per_epoch[budget_unit])
+    if served == 0:
+        raise ValueError("every sample in the mix has length 0, so total_tokens cannot be reached; check the lengths.")
+    scale = check_positive(f"total_{budget_unit}", budget) / served
+    tightest = int(overshoot.argmax())
+    if overshoot[tightest] * scale > 1 + 1e-12:
+        raise ValueError(
+            f"dataset {tightest} would need {epochs[tightest] * scale:.4g} epochs for its {shares[tightest]:.1%} share "
+            f"of total_{budget_unit}={budget:,.0f}, but max_epochs is {caps[tightest]:g}. At these shares at most "
+            f"{math.floor(served / overshoot[tightest] * (1 + 1e-13)):,} {budget_unit} are achievable; at this budget "
+            f"its share can be at most {shares[tightest] / (overshoot[tightest] * scale):.2%}. "
+            "Lower the budget or that share, or raise max_epochs."
+        )
+    return np.minimum(epochs * scale, caps).tolist()
+
+
+def _amounts(lengths: Any, supervised: Any, max_length: int | None) -> dict[str, Numbers]:
+    """What one epoch of each source serves, in every unit."""
+    arrays = check_lengths(lengths)
+    limit = math.inf if max_length is None else check_whole("max_length", max_length)
+    targets = arrays if supervised is None else check_costs("supervised", supervised, map(len, arrays))
+    rows = []
+    for tokens, counted in zip(arrays, targets, strict=True):
+        kept = tokens <= limit
+        rows.append((kept.sum(), tokens.sum(where=kept, dtype=np.int64), counted.sum(where=kept, dtype=np.int64)))
+    return dict(zip(UNITS, np.array(rows, dtype=np.float64).T, strict=True))
+
+
+def _shares(amounts: Numbers, weights: Any, temperature: float | None) -> Numbers:
+    if weights is not None and temperature is not None:
+        raise ValueError("weights and temperature are both given; each decides the shares, so give one of them.")
+    if weights is None:
+        power = 1.0 if temperature is None else 1 / check_positive("temperature", temperature)
+        raw = (amounts / max(amounts.max(), 1)) ** power
+    else:
+        entries = check_per_source("weights", weights, len(amounts))
+        raw = np.array([check_positive(f"weights[{i}]", each, or_zero=True) for i, each in enumerate(entries)])
+        if not raw.any():
+            raise ValueError("weights are all 0; give at least one dataset a positive weight.")
+        raw /= raw.max()
+    return raw / raw.sum() if raw.any() else raw
+
+
+def _caps(max_epochs: Any, count: int) -> Numbers:
+    if max_epochs is None:
+        return np.full(count, math.inf)
+    if np.ndim(max_epochs) == 0:
+        return np.full(count, check_positive("max_epochs", max_epochs))
+    entries = enumerate(check_per_source("max_epochs", max_epochs, count))
+    return np.array([math.inf if cap is None else check_positive(f"max_epochs[{i}]", cap) for i, cap in entries])

@@ -1,0 +1,91 @@
+"""The whole run's draws as flat arrays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplers.bridge_schedule import bridge_sources
+from samplers.exact_schedule import exact_counts, exact_sources
+from samplers.jit import compiled
+from samplers.shuffles import fill_independent, fill_like_torch, fill_sequential
+
+
+class Schedule(NamedTuple):
+    sources: NDArray[np.uint16]
+    indices: NDArray[np.int32]
+    counts: NDArray[np.int64]  # Draws by [stage, source].
+
+
+def make_schedule(
+    sizes: Sequence[int], stages: Sequence[Sequence[float]], sampling: Sequence[str], mixing: str, seed: int
+) -> Schedule:
+    """Picks the source of every draw, then hands each source's draws its stream of indices in turn.
+
+    The streams run on from stage to stage, and a longer run starts with the draws of a shorter one.
+    """
+    if mixing == "exact":
+        counts = exact_counts(sizes, stages)
+        by_stage = [exact_sources(stage) for stage in counts]
+    else:
+        by_stage = [bridge_sources(sizes, epochs) for epochs in stages]
+        counts = np.zeros((len(stages), len(sizes)), np.int64)
+        for stage, tally in zip(by_stage, counts, strict=True):
+            _count(stage, tally)
+    sources = by_stage[0] if len(by_stage) == 1 else np.concatenate(by_stage)
+    del by_stage
+
+    starts = starts_of(counts.sum(axis=0))
+    streams = np.empty(len(sources), np.int32)
+    for source, size in enumerate(sizes):
+        stream = streams[starts[source] : starts[source + 1]]
+        if sampling[source] == "sequential":
+            fill_sequential(stream, size)
+        elif mixing == "exact":
+            fill_independent(stream, size, seed, source)
+        else:
+            fill_like_torch(stream, size, seed + source)
+    indices = np.empty(len(sources), np.int32)
+    _deal(sources, streams, starts, indices)
+    return Schedule(sources, indices, counts)
+
+
+def starts_of(sizes: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each part begins when parts of these sizes are joined, and then the total."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def look_up(schedule: Schedule, values: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """For each draw, its sample's entry in `values`, which has one array a source."""
+    result = np.empty(len(schedule.sources), np.int32)
+    starts = starts_of([len(each) for each in values])
+    _gather(schedule.sources, schedule.indices, np.concatenate(values), starts, result)
+    return result
+
+
+@compiled
+def _count(sources: NDArray[np.uint16], tally: NDArray[np.int64]) -> None:
+    for source in sources:
+        tally[source] += 1
+
+
+@compiled
+def _deal(
+    sources: NDArray[np.uint16], streams: NDArray[np.int32], cursors: NDArray[np.int64], indices: NDArray[np.int32]
+) -> None:
+    for draw in range(len(sources)):
+        indices[draw] = streams[np.uint64(cursors[sources[draw]])]
+        cursors[sources[draw]] += 1
+
+
+@compiled
+def _gather(
+    sources: NDArray[np.uint16],
+    indices: NDArray[np.int32],
+    joined: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    result: NDArray[np.int32],
+) -> None:
+    for draw in range(len(sources)):
+        result[draw] = joined[np.uint64(starts[sources[draw]] + indices[draw])]
