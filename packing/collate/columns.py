@@ -1,0 +1,107 @@
+"""One key of many samples, read into one array. Values may be lists, numpy arrays or tensors."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samplers.checks import shown
+
+Numbers = NDArray[Any]
+# Says which sample an index means, such as "sample 2 of pack 0". Only called for a message.
+Namer = Callable[[int], str]
+
+_UNREADABLE = (TypeError, ValueError, OverflowError, RuntimeError, struct.error)
+
+
+def join_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> tuple[Numbers, list[int]]:
+    """Joins one number a token, `[n]` or `[1, n]`, into a new array (int64 if `whole`), with each value's length."""
+    kinds = "iu" if whole else "biuf"
+    try:
+        flat, lengths = _join_alike(values)
+        if flat.ndim == 1 and flat.dtype.kind in kinds:
+            return (flat.astype(np.int64, copy=False) if whole else flat), lengths
+    except _UNREADABLE:
+        pass  # The slow way either manages, or finds the sample to blame.
+    arrays = []
+    for index, value in enumerate(values):
+        array = as_numpy(value)
+        if array.ndim == 2 and len(array) == 1:
+            array = array[0]
+        if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+            raise ValueError(
+                f"{key!r} of {name(index)} is {shown(value)}; give a flat list, array or tensor with "
+                f"one {'integer' if whole else 'number'} for each token."
+            )
+        arrays.append(array)
+    flat = np.concatenate(arrays, dtype=np.int64 if whole else np.float32, casting="unsafe")
+    return flat, [len(array) for array in arrays]
+
+
+def _join_alike(values: Sequence[Any]) -> tuple[Numbers, list[int]]:
+    types = set(map(type, values))
+    if types == {torch.Tensor}:
+        return torch.cat(tuple(values)).numpy(), [value.numel() for value in values]
+    if types == {list}:
+        # struct reads Python integers several times faster than numpy does, and refuses anything else.
+        packed = bytearray().join([struct.Struct(f"{len(value)}q").pack(*value) for value in values])
+        return np.frombuffer(packed, dtype=np.int64), list(map(len, values))
+    return np.concatenate(values), list(map(len, values))
+
+
+def as_numpy(value: Any) -> Numbers:
+    """What is not a block of numbers comes back with a dtype that says so."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    try:
+        return np.asarray(value)
+    except _UNREADABLE:
+        return np.array(None)
+
+
+def holds_numbers(value: Any) -> bool:
+    """Whether a value is a sequence of numbers, however nested, rather than text or a single number."""
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 0
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biuf"
+    if isinstance(value, list | tuple | range) and len(value):
+        return isinstance(value[0], int | float | np.number | np.bool_ | torch.Tensor) or holds_numbers(value[0])
+    return False
+
+
+def as_tensor(value: Any, key: str, owner: str) -> torch.Tensor:
+    """A tensor stays as it is, gradient and device included. The result may share memory with the value."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, list | tuple) and all(
+        torch.is_tensor(part) and part.shape == value[0].shape for part in value
+    ):
+        return torch.stack(tuple(value))
+    array = as_numpy(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{key!r} of {owner} is not a rectangular block of numbers; make it one array or remove it.")
+    if array.dtype == np.float64 and not isinstance(value, np.ndarray):
+        array = array.astype(np.float32)
+    elif array.dtype.kind == "u" and array.itemsize > 1:  # Few torch operations take these.
+        array = array.astype(np.int64)
+    elif not (array.flags.writeable and array.flags.c_contiguous):
+        array = array.copy()
+    return torch.from_numpy(array)
+
+
+def check_same_lengths(key: str, found: Sequence[int], lengths: Sequence[int], name: Namer) -> None:
+    if found != lengths:
+        index = next(i for i, length in enumerate(lengths) if found[i] != length)
+        raise ValueError(
+            f"{key!r} of {name(index)} has {found[index]:,} entries, but the sample has {lengths[index]:,} tokens; "
+            "give one entry for each token, or remove the key."
+        )
+
+
+def sample_at(token: Any, lengths: Numbers) -> int:
+    """The sample that holds this token of a joined array."""
+    return int(np.searchsorted(lengths.cumsum(), token, side="right"))

@@ -1,0 +1,77 @@
+"""pack_samples: Megatron-Bridge's packed row, in which a sample takes one position less than it has tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing.collate.columns import check_same_lengths, join_numbers
+from packing.collate.layout import Layout, offsets, round_up
+from packing.samples import has_own_length
+from samplers.checks import check_whole, shown
+
+_name = "sample {}".format
+
+
+def pack_samples(
+    pieces: Sequence[Mapping[str, Any]], *, seqlen_divisible_by: int = 64, max_length: int | None = None
+) -> dict[str, Any]:
+    """Joins one pack into flat next-token tensors, equal to those of Megatron-Bridge's function of this name.
+
+    Args:
+        pieces: Samples with `tokens`, `loss_mask` and optionally `image_paths`, whose `len()` is one less than
+            their tokens: `packing.samples.NextTokenSample`, or Bridge's own class.
+        seqlen_divisible_by: The row is padded to a multiple of this, by one more segment with no loss.
+        max_length: The longest row allowed, padding included.
+    """
+    multiple = check_whole("seqlen_divisible_by", seqlen_divisible_by)
+    if max_length is not None and check_whole("max_length", max_length) % multiple:
+        raise ValueError(
+            f"max_length {max_length} is not a multiple of seqlen_divisible_by {multiple}, so a full pack would be "
+            f"padded to {round_up(max_length, multiple)}; change one of them."
+        )
+    _check_pieces(pieces)
+    tokens, counts = join_numbers([piece["tokens"] for piece in pieces], "tokens", _name)
+    mask, found = join_numbers([piece["loss_mask"] for piece in pieces], "loss_mask", _name, whole=False)
+    check_same_lengths("loss_mask", found, counts, _name)
+    lengths = [count and count - 1 for count in counts]
+    for index, piece in enumerate(pieces):
+        if len(piece) != lengths[index] or not has_own_length(piece):
+            raise ValueError(
+                f"len() of sample {index} is not one less than its 'tokens', so it was not planned for pack_samples. "
+                "Wrap it in packing.samples.NextTokenSample before planning, or use PackCollator."
+            )
+    layout = Layout(np.array(lengths), width=round_up(sum(lengths), multiple))
+    if max_length is not None and layout.width > max_length:
+        raise ValueError(
+            f"the pack takes {layout.width:,} positions, more than max_length={max_length}; "
+            "plan with that max_length and oversize_policy='drop'."
+        )
+    is_input = np.ones(len(tokens), dtype=bool)
+    is_input[np.cumsum([count for count in counts if count], dtype=np.int64) - 1] = False
+    is_target = np.concatenate([is_input[-1:], is_input[:-1]])
+    return {
+        "tokens": layout.place(tokens[is_input], 0)[0],
+        "labels": layout.place(tokens[is_target], 0)[0],
+        "loss_masks": layout.place(mask[is_target].astype(np.float32, copy=False), 0)[0],
+        "cu_seqlens": torch.from_numpy(offsets(layout.segments)),
+        "max_seq_len": torch.tensor(int(layout.segments.max())),
+        "position_id": torch.from_numpy(layout.positions()),
+        "image_paths": [image for piece in pieces for image in piece.get("image_paths", ())],
+    }
+
+
+def _check_pieces(pieces: Any) -> None:
+    if not isinstance(pieces, list | tuple) or not pieces:
+        raise ValueError(f"the pack is {shown(pieces)}; give a list of at least one sample.")
+    for index, piece in enumerate(pieces):
+        if not isinstance(piece, Mapping):
+            raise ValueError(
+                f"sample {index} is a {type(piece).__name__}, not a mapping. pack_samples takes one pack: "
+                "it is the dataset's transform, not a collate_fn."
+            )
+        for key in ("tokens", "loss_mask"):
+            if key not in piece:
+                advice = "samples with 'input_ids' are for PackCollator" if "input_ids" in piece else "add it"
+                raise ValueError(f"sample {index} has no {key!r} (its keys are {shown(list(piece))}); {advice}.")

@@ -1,0 +1,91 @@
+"""Position ids: the plain count, and the three further axes of multimodal rotary models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing.collate.columns import Namer, Numbers, as_numpy, as_tensor, check_same_lengths, holds_numbers, sample_at
+
+_GRID_KEYS = ("image_grid_thw", "video_grid_thw")
+_ROPE_INDEX_KEYS = ("input_ids", "mm_token_type_ids", "second_per_grid_ts", *_GRID_KEYS)
+
+
+def counting(lengths: Numbers) -> Numbers:
+    """0, 1, 2, ... starting again at each segment."""
+    ends = lengths.cumsum()
+    positions = np.arange(ends[-1], dtype=np.int64)
+    positions -= np.repeat(ends - lengths, lengths)
+    return positions
+
+
+def join_positions(values: Sequence[Any], lengths: list[int], name: Namer) -> Numbers:
+    """`[tokens]`, or `[tokens, 4]` once any sample has three axes. Text counts alike on every axis."""
+    parts = [
+        np.arange(lengths[index])[None] if value is None else _axes_first(value, name(index))
+        for index, value in enumerate(values)
+    ]
+    check_same_lengths("position_ids", [part.shape[1] for part in parts], lengths, name)
+    axes = max(len(part) for part in parts)
+    flat = np.concatenate([np.broadcast_to(part, (axes, part.shape[1])).T for part in parts], dtype=np.int64)
+    return flat[:, 0] if axes == 1 else flat
+
+
+def _axes_first(value: Any, owner: str) -> Numbers:
+    array = as_numpy(value)
+    if (
+        array.dtype.kind not in "iu"
+        or array.ndim == 0
+        or array.shape[:-1] not in {(), (1,), (3,), (4,), (3, 1), (4, 1)}
+    ):
+        raise ValueError(
+            f"'position_ids' of {owner} has shape {list(array.shape)} and type {array.dtype}; give integers shaped "
+            "[n], [3, 1, n] (time, height, width) or [4, 1, n] (the plain count, then those three)."
+        )
+    rows = np.atleast_2d(array[:, 0] if array.ndim == 3 else array).astype(np.int64, copy=False)
+    return np.vstack([np.arange(rows.shape[1]), rows]) if len(rows) == 3 else rows
+
+
+def plain_count(positions: Numbers) -> Numbers:
+    return positions if positions.ndim == 1 else positions[:, 0]
+
+
+def check_counts_from_zero(positions: Numbers, segments: Numbers, lengths: Numbers, name: Namer) -> None:
+    """transformers finds the seams of a row by its positions, so any other count would move them."""
+    wrong = np.flatnonzero(plain_count(positions) != counting(segments))
+    if len(wrong):
+        raise ValueError(
+            f"'position_ids' of {name(sample_at(wrong[0], lengths))} do not count 0, 1, 2, ..., so the model would "
+            "misplace the boundaries between samples; remove the key."
+        )
+
+
+def lacks_three_axes(sample: Mapping[str, Any]) -> bool:
+    """Whether a sample looks made for a model with three-axis positions, yet brings no positions."""
+    return sample.get("position_ids") is None and any(
+        holds_numbers(sample.get(key)) and len(sample[key]) for key in _GRID_KEYS
+    )
+
+
+def refuse_missing_axes(samples: Sequence[Mapping[str, Any]], name: Namer) -> None:
+    for index, sample in enumerate(samples):
+        if lacks_three_axes(sample):
+            raise ValueError(
+                f"{name(index)} has 'image_grid_thw' or 'video_grid_thw' but no 'position_ids'. Models such as "
+                "Qwen2-VL need three-axis positions, and would train on wrong ones. Use "
+                "PackCollator(rope_index=model.model.get_rope_index), or give the sample its own 'position_ids' "
+                "(0, 1, 2, ... if the model has only one axis)."
+            )
+
+
+def with_three_axes(sample: Any, rope_index: Callable[..., Any], owner: str) -> Any:
+    """The sample, or a copy with the positions that the model's `get_rope_index` gives it alone."""
+    if not lacks_three_axes(sample):
+        return sample
+    arguments: dict[str, torch.Tensor] = {}
+    for key in _ROPE_INDEX_KEYS:
+        if holds_numbers(sample.get(key)):
+            tensor = as_tensor(sample[key], key, owner)
+            arguments[key] = tensor if key == "second_per_grid_ts" else torch.atleast_2d(tensor).long()
+    return {**sample, "position_ids": rope_index(**arguments)[0]}

@@ -1,0 +1,98 @@
+"""Which tokens have loss and how much, and the one place where labels are shifted."""
+
+import numpy as np
+import torch
+
+from packing.collate.columns import Numbers, sample_at
+from packing.collate.joined import TARGET_KEYS, Joined
+from packing.samples import IGNORE_INDEX
+
+_NEITHER = "neither a token id nor -100; mark tokens without loss with -100"
+
+
+def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
+    """The labels that `labels` and `loss_mask` ask for. A fractional mask joins the extra `loss_weights`.
+
+    `shifted` is what the caller believes of `labels`; labels that prove otherwise raise.
+    """
+    if joined.labels is not None:
+        labels = joined.labels
+        _refuse_any((labels < 0) & (labels != IGNORE_INDEX), labels, "labels", _NEITHER, joined)
+        _check_shift(joined, labels, shifted)
+    elif joined.input_ids is not None:
+        labels = joined.input_ids.copy()
+    else:
+        raise ValueError(f"{joined.name(0)} has neither 'labels' nor 'input_ids' to take its targets from; add one.")
+    mask = joined.loss_mask
+    if mask is None:
+        return labels
+    if mask.dtype != bool and (mask != (mask != 0)).any():
+        _refuse_any(
+            ~np.isfinite(mask) | (mask < 0), mask, "loss_mask", "no weight; use 1 for loss and 0 for none", joined
+        )
+        weights = torch.from_numpy(mask.astype(np.float32))
+        joined.extras["loss_weights"] = weights * joined.extras.get("loss_weights", 1)
+    np.putmask(labels, mask == 0, IGNORE_INDEX)
+    return labels
+
+
+def _refuse_any(wrong: Numbers, values: Numbers, key: str, reason: str, joined: Joined) -> None:
+    if wrong.any():
+        token = wrong.argmax()
+        raise ValueError(f"{key!r} of {joined.name(sample_at(token, joined.lengths))} holds {values[token]}, {reason}.")
+
+
+def _check_shift(joined: Joined, labels: Numbers, shifted: bool) -> None:
+    """A sample gives itself away when its labels follow its tokens under one convention and not the other."""
+    if joined.input_ids is None:
+        return
+    supervised = labels != IGNORE_INDEX
+    off_own = supervised & (labels != joined.input_ids)
+    if not shifted and not off_own.any():
+        return
+    ends = joined.lengths.cumsum()
+
+    def samples_with(tokens: Numbers) -> Numbers:
+        return np.logical_or.reduceat(tokens, ends - joined.lengths)
+
+    off_next = supervised & (labels != shift(joined.input_ids, joined.lengths, IGNORE_INDEX))
+    if shifted:
+        wrong = ~samples_with(off_own) & samples_with(off_next)
+        problem = "equal its 'input_ids', so they are not shifted yet; pass labels_shifted=False"
+    else:
+        off_next[ends - 1] = supervised[ends - 1] = False  # A shifted sample's last target lies outside it.
+        wrong = samples_with(off_own) & samples_with(supervised) & ~samples_with(off_next)
+        problem = (
+            "are already shifted, and would be shifted twice; give labels that line up with 'input_ids', "
+            "or use InputProcessor(labels_shifted=True)"
+        )
+    if wrong.any():
+        raise ValueError(f"'labels' of {joined.name(int(wrong.argmax()))} {problem}.")
+
+
+def shift(values: Numbers, lengths: Numbers, fill: int) -> Numbers:
+    """Moves each entry one place left inside its sample, so that no sample predicts the next."""
+    moved = np.empty_like(values)
+    moved[:-1] = values[1:]
+    moved[lengths.cumsum() - 1] = fill
+    return moved
+
+
+def shift_target_keys(extras: dict[str, torch.Tensor], lengths: Numbers) -> None:
+    """Does the same to the tensors that describe the targets, such as their weights."""
+    for key in extras.keys() & TARGET_KEYS:
+        extras[key] = extras[key].roll(-1, dims=0)
+        extras[key][lengths.cumsum() - 1] = 0
+
+
+def target_weights(joined: Joined, labels: Numbers, *, per_sample: bool) -> torch.Tensor:
+    """Each target's weight, 0 elsewhere. With `per_sample`, the weights of a sample with any loss sum to 1."""
+    weights = (labels != IGNORE_INDEX).astype(np.float32)
+    if "loss_weights" in joined.extras:
+        given = joined.extras["loss_weights"].float().numpy(force=True)
+        _refuse_any(~np.isfinite(given), given, "loss_weights", "which is not finite", joined)
+        weights *= given
+    if per_sample:
+        totals = np.add.reduceat(weights, joined.lengths.cumsum() - joined.lengths, dtype=np.float64)
+        weights /= np.repeat(np.where(totals == 0, 1, totals).astype(np.float32), joined.lengths)
+    return torch.from_numpy(weights)
