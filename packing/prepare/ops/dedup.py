@@ -1,0 +1,50 @@
+"""Exact de-duplication."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.prepare.ops.base import Operator
+from packing.prepare.ops.batch import CONTENT_COLUMNS, Batch, in_form_of, select, to_batch, to_rows
+
+DIGEST = np.dtype("S16")
+
+
+class DocumentDeduplicator(Operator):
+    """Keeps the first of the rows that are equal in everything but `meta`. No operator ever moves past it."""
+
+    name = "document_deduplicator"
+    reads, writes = CONTENT_COLUMNS, ()
+
+    def run(self, dataset: Any, *, exporter: Any = None, tracer: Any = None) -> Any:
+        return in_form_of(dataset, self._apply(to_batch(dataset)))
+
+    def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
+        firsts = first_equal(digests(batch))
+        return select(batch, np.flatnonzero(firsts == np.arange(len(firsts))).tolist())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_encode = json.JSONEncoder(sort_keys=True, default=_plain).encode
+
+
+def digests(batch: Batch) -> NDArray[np.bytes_]:
+    """128 bits a row, so that a billion rows meet by chance with odds below 1e-20."""
+    content = {name: batch[name] for name in CONTENT_COLUMNS if name in batch}
+    if batch and not content:
+        raise ValueError(f"there is nothing to compare: the rows have none of the columns {CONTENT_COLUMNS}.")
+    return np.array([hashlib.sha256(_encode(row).encode()).digest() for row in to_rows(content)], dtype=DIGEST)
+
+
+def first_equal(values: NDArray[np.bytes_]) -> NDArray[np.intp]:
+    """For each value, the position of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]

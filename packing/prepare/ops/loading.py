@@ -1,0 +1,137 @@
+"""Operators from a recipe's `ops:` list."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from packing.prepare.ops.base import Filter, Mapper, Operator, source_digest
+from packing.prepare.ops.content import KINDS
+from packing.prepare.ops.dedup import DocumentDeduplicator
+from packing.prepare.ops.filters import measuring_filters
+from packing.prepare.ops.mappers import FixUnicodeMapper, ReplaceContentMapper, WhitespaceNormalizationMapper
+from samplers.checks import check_choice, nearest, shown
+
+_OTHERS = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper, DocumentDeduplicator)
+SHIPPED: dict[str, type[Operator]] = {cls.name: cls for cls in (*map(type, measuring_filters()), *_OTHERS)}
+_GROUP = "general_fused_op"
+Folder = str | os.PathLike[str] | None
+
+
+def load_ops(process_list: Any, *, folder: Folder = None) -> list[Operator]:
+    """Builds operators from names and `{name: arguments}` entries. Modules are looked for in `folder` first."""
+    return [op for op, _ in load_described(process_list, folder)]
+
+
+def load_described(entries: Any, folder: Folder) -> Iterator[tuple[Operator, dict[str, Any]]]:
+    """Each operator, with all that decides what it does."""
+    if not isinstance(entries, list | tuple | None):
+        raise ValueError(f"ops is {shown(entries)}; give a list, such as [{{text_length_filter: {{min_len: 10}}}}].")
+    for entry in entries or ():
+        name, arguments = _parse(entry)
+        if name == _GROUP:  # Its members give the same rows one by one, and each keeps its own figures.
+            _check_arguments(name, lambda batch_size=1, fused_op_list=None: None, arguments)
+            yield from load_described(arguments.get("fused_op_list"), folder)
+            continue
+        cls = SHIPPED.get(name) or _users_class(name, folder)
+        _check_arguments(name, cls, arguments)
+        try:
+            op = cls(**arguments)
+        except ValueError as error:
+            raise ValueError(f"operator {name}: {error}") from error
+        except Exception as error:
+            raise ValueError(f"operator {name} could not be set up: {type(error).__name__}: {error}") from error
+        _check_declarations(op)
+        yield op, {"name": name, "arguments": arguments, "code": _code(cls)}
+
+
+def _parse(entry: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, str):
+        return entry, {}
+    if isinstance(entry, Mapping) and len(entry) == 1:
+        ((name, arguments),) = entry.items()
+        if isinstance(name, str) and isinstance(arguments, Mapping | None):
+            return name, dict(arguments or {})
+    raise ValueError(
+        f"the ops entry {shown(entry)} is not one operator; give a name, or a name with its arguments indented "
+        "under it, such as {text_length_filter: {min_len: 10}}."
+    )
+
+
+def _check_arguments(name: str, build: Any, arguments: dict[str, Any]) -> None:
+    signature = inspect.signature(build)
+    known = signature.parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        for argument in arguments:
+            if argument not in known:
+                raise ValueError(
+                    f"operator {name} has no argument {shown(argument)}; it takes {', '.join(known) or 'none'}."
+                    + nearest(argument, known)
+                )
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"operator {name}: {error}.") from None
+
+
+def _check_declarations(op: Operator) -> None:
+    for attribute in ("reads", "writes", "shares", "roles"):
+        if isinstance(value := getattr(op, attribute), str):
+            raise ValueError(f"{op.name}.{attribute} is the text {value!r}; give a list, such as [{value!r}].")
+    for kind in op.shares:
+        check_choice(f"an entry of {op.name}.shares", kind, ("text", *KINDS))
+
+
+def _users_class(path: str, folder: Folder) -> type[Operator]:
+    module_name, _, class_name = path.replace(":", ".").rpartition(".")
+    if not module_name:
+        raise ValueError(
+            f"there is no operator {shown(path)}.{nearest(path, SHIPPED)} Use one of {', '.join(SHIPPED)}, "
+            "or your own class as module.Class."
+        )
+    try:
+        module = _import(module_name.removesuffix(".py"), folder)
+    except Exception as error:
+        raise ValueError(
+            f"operator {path} could not be imported: {type(error).__name__}: {error}. "
+            "Its module must run without error, and lie beside the recipe or be installed."
+        ) from error
+    classes = {n: c for n, c in vars(module).items() if isinstance(c, type) and issubclass(c, Filter | Mapper)}
+    if class_name not in classes:
+        raise ValueError(
+            f"{module_name} has no subclass of packing.prepare.Filter or Mapper named {class_name!r}."
+            + nearest(class_name, classes)
+        )
+    return classes[class_name]
+
+
+def _import(name: str, folder: Folder) -> ModuleType:
+    file = Path(folder or ".", *name.split(".")).with_suffix(".py").absolute()
+    if not file.is_file():
+        return importlib.import_module(name)
+    # Named after its content, so that an edited file is run anew and two recipes' files of one name stay apart.
+    source = file.read_bytes()
+    unique = f"_packplan_ops_{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]}"
+    if unique not in sys.modules:
+        module = sys.modules[unique] = ModuleType(unique)
+        module.__file__ = str(file)
+        sys.path.insert(0, str(folder or "."))
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[unique]
+            raise
+        finally:
+            sys.path.remove(str(folder or "."))
+    return sys.modules[unique]
+
+
+def _code(cls: type) -> list[str]:
+    """Digests of the files that define a user's class and its bases. A version number stands for our own."""
+    theirs = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in ("packing", "builtins", "abc")]
+    return [vars(base).get("_source_digest") or source_digest(base) for base in theirs]

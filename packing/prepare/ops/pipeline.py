@@ -1,0 +1,88 @@
+"""A recipe's operators as the tokenizing pass uses them: set up once, run on each shard, and merged."""
+
+import copy
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.extras import require
+from packing.prepare.ops.adapter import Adapter
+from packing.prepare.ops.base import DEFAULT_BATCH_SIZE
+from packing.prepare.ops.fusion import best_order
+from packing.prepare.ops.loading import Folder, load_described
+from packing.prepare.ops.report import Merge, Report
+from packing.prepare.ops.shard import ShardRun
+from packing.prepare.ops.summary import ShardSummary
+from packing.prepare.rows import Row
+from samplers.checks import check_whole, shown
+
+VERSION = 1  # Raise it when a shipped operator or the report changes, so that token stores are built anew.
+_PROBE_ROWS = 1000
+_log = logging.getLogger("packplan")
+
+
+class Pipeline:
+    """`entries` is a recipe's `ops:` list, and `folder` is where the recipe lies."""
+
+    def __init__(self, entries: Any, *, folder: Folder = None) -> None:
+        self._entries, self._folder = copy.deepcopy(entries), Path(folder or ".").absolute()
+        described = list(load_described(copy.deepcopy(entries), self._folder))
+        self.ops = [op for op, _ in described]
+        self.key = json.loads(
+            json.dumps({"version": VERSION, "ops": [each for _, each in described]}, default=_as_json)
+        )
+        self.order = list(range(len(self.ops)))
+        self.batch_sizes = [check_whole(f"{op.name}.batch_size", op.batch_size) for op in self.ops]
+        if self.ops:
+            require("scipy", "Reporting what operators change")  # Now, and not after hours of tokenizing.
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Each process builds its own operators: users' classes and models need not pickle.
+        return {name: value for name, value in vars(self).items() if name != "ops"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rebuilt = Pipeline(state["_entries"], folder=state["_folder"])
+        if rebuilt.key != state["key"]:
+            raise ValueError("an operator's file changed during the build; run the build again.")
+        vars(self).update(state, ops=rebuilt.ops)
+
+    def tuned(self, rows: Iterable[Row], *, workers: int = 1) -> "Pipeline":
+        """A pipeline that gives the same results, with order and batch sizes chosen from a probe of these rows."""
+        dataset = [row.fields for row in itertools.islice(rows, _PROBE_ROWS)]
+        adapter = Adapter({"batch_size": _PROBE_ROWS, "np": workers})
+        try:
+            probes, _ = adapter.probe_small_batch(dataset, self.ops)
+        except Exception as error:  # The run meets it again, and knows the file and line.
+            _log.info("Operators run as listed, since probing them failed: %r", error)
+            return self
+        tuned = object.__new__(Pipeline)
+        vars(tuned).update(vars(self), order=best_order(self.ops, probes))
+        # An operator's own size is a limit: its author may know of one that a probe cannot see, such as a GPU's.
+        limits = [Adapter.MAX_BATCH_SIZE if size == DEFAULT_BATCH_SIZE else size for size in self.batch_sizes]
+        tuned.batch_sizes = list(map(min, limits, adapter._batch_sizes(probes)))
+        _log.info("Operators and batch sizes: %s", [(self.ops[i].name, tuned.batch_sizes[i]) for i in tuned.order])
+        return tuned
+
+    def run(self, rows: Sequence[Row], shard: int) -> tuple[list[Row], ShardSummary]:
+        """The rows of a source's shard number `shard` that are left, duplicates of other shards' still among them."""
+        return ShardRun(self.ops, rows, shard).run(self.order, self.batch_sizes)
+
+    def merge(self, summaries: Iterable[ShardSummary], *, source: str) -> tuple[list[NDArray[np.int64]], Report]:
+        """For each shard in order, which of the rows that `run` left are duplicates; and the source's report."""
+        merge = Merge(self.ops, summaries)
+        return merge.duplicates(), merge.report(source)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "isoformat") or isinstance(value, Path):  # YAML reads 2024-01-31 as a date.
+        return str(value)
+    raise ValueError(f"an operator's argument is {shown(value)}; give numbers, text, lists and mappings of them.")

@@ -1,0 +1,212 @@
+"""One shard's way through the operators.
+
+Order and batch sizes differ from build to build, so nothing that comes out may depend on them. A removed row counts
+against the first filter in the recipe that rejects it, and an error is that of the earliest stage and row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from packing.prepare.ops import insight
+from packing.prepare.ops.base import KEPT, Filter, Mapper, Operator, first_rejections
+from packing.prepare.ops.batch import (
+    CONTENT_COLUMNS,
+    STATS,
+    Batch,
+    from_rows,
+    join,
+    row_count,
+    select,
+    to_rows,
+    with_own_stats,
+)
+from packing.prepare.ops.content import shared
+from packing.prepare.ops.dedup import DIGEST, DocumentDeduplicator, digests, first_equal
+from packing.prepare.ops.filters import TextLengthFilter
+from packing.prepare.ops.fusion import commuting_runs
+from packing.prepare.ops.summary import ShardSummary
+from packing.prepare.rows import Row
+from samplers.checks import shown
+
+EXAMPLES = 3
+TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.
+_LEAST_SAMPLE = 32
+_EXCERPT = 200
+_SHAPES: tuple[dict[str, type], ...] = (
+    {"text": str},
+    {"prompt": str, "completion": str},
+    {"messages": list},
+    {"input_ids": list},
+)
+
+
+class OperatorError(ValueError):
+    """An operator raised. Unlike a broken row, this is never skipped."""
+
+
+class ShardRun:
+    def __init__(self, ops: Sequence[Operator], rows: Sequence[Row], shard: int) -> None:
+        self.ops, self.rows = ops, rows
+        self.batch = with_own_stats(from_rows([row.fields for row in rows]))
+        self.alive = np.arange(len(rows))  # The number, within the shard, of each row of `batch`.
+        self.draws = insight.draw_order(len(rows), shard)
+        # Later shards give fewer rows, since the report takes a fixed number from all of them together.
+        size = max(insight.SAMPLE_ROWS // (shard + 1), _LEAST_SAMPLE)
+        cutoff = int(np.partition(self.draws, size)[size]) if len(rows) > size else 2**64 - 1
+        sampled = np.flatnonzero(self.draws < np.uint64(cutoff)).tolist()
+        files = {file: number for number, file in enumerate(dict.fromkeys(row.file for row in rows))}
+        self.dedup_steps = [step for step, op in enumerate(ops) if isinstance(op, DocumentDeduplicator)]
+        self.summary = ShardSummary(
+            fates=np.full(len(rows), len(ops), dtype=np.int32),
+            lines=np.array([row.line for row in rows], dtype=np.int64),
+            file_numbers=np.array([files[row.file] for row in rows], dtype=np.int32),
+            files=list(files),
+            digests=np.zeros((len(self.dedup_steps), len(rows)), dtype=DIGEST),
+            sample=[{"row": row, "draw": int(self.draws[row]), "states": []} for row in sampled],
+            cutoff=cutoff,
+        )
+
+    def run(self, order: Sequence[int], batch_sizes: Sequence[int]) -> tuple[list[Row], ShardSummary]:
+        self._measure_sample()
+        for stage in self._stages():
+            if not len(self.alive):
+                break
+            op, size = self.ops[stage[0]], min(batch_sizes[step] for step in stage)
+            if isinstance(op, Filter):
+                self._filter(stage, [step for step in order if step in stage], size)
+            elif isinstance(op, Mapper):
+                self._map(stage[0], size)
+            else:
+                self._deduplicate(stage[0])
+        fields = to_rows({name: column for name, column in self.batch.items() if name in (*CONTENT_COLUMNS, "meta")})
+        kept = [Row(*self.rows[row][:2], each) for row, each in zip(self.alive.tolist(), fields, strict=True)]
+        return kept, self.summary
+
+    def _stages(self) -> Iterator[range]:
+        """Neighbouring filters are one stage, and share their intermediates. Any other operator is its own."""
+        start = 0
+        for stop in range(1, len(self.ops) + 1):
+            if stop == len(self.ops) or not all(isinstance(op, Filter) for op in self.ops[stop - 1 : stop + 1]):
+                yield range(start, stop)
+                start = stop
+
+    def _map(self, step: int, size: int) -> None:
+        self.batch = join(self._in_batches(self.ops[step]._apply, [step], size))
+        if not type(self.ops[step]).__module__.startswith(__package__ or ""):
+            for position, fields in enumerate(to_rows(self.batch)):
+                if not _has_one_shape(fields):
+                    raise self._error(
+                        step,
+                        position,
+                        f"it left {shown({name: fields[name] for name in CONTENT_COLUMNS if name in fields})}. A row "
+                        "needs one of: text; prompt and completion; messages; input_ids. Set the others to None.",
+                    )
+        self._measure_sample()
+
+    def _filter(self, stage: range, order: list[int], size: int) -> None:
+        filters: Any = [self.ops[step] for step in order]
+        parts = self._in_batches(lambda part: first_rejections(filters, part), stage, size)
+        outcomes = np.concatenate(parts)
+        fates = np.where(outcomes == KEPT, len(self.ops), np.array(order)[outcomes])
+        for run in commuting_runs(self.ops):
+            if run[0] in stage:
+                self._trace(run, order, fates, size)
+        self._remove(fates)
+
+    def _trace(self, run: range, order: list[int], fates: Any, size: int) -> None:
+        """Lets the filters that a rejected row overtook see it too, so that its fate is as in the recipe's order.
+
+        To do so for every row would cost all that the better order saves, so past a limit a sample stands for all.
+        """
+        rejected = np.flatnonzero(np.isin(fates, run))
+        rejected = rejected[np.argsort(self.draws[self.alive[rejected]])]
+        traced = rejected[:TRACED_ROWS] if len(run) > 1 else rejected
+        ran_until = np.array([order.index(step) for step in fates[traced].tolist()], dtype=int)
+        for step in run:
+            op: Any = self.ops[step]
+            unseen = traced[(fates[traced] > step) & (ran_until < order.index(step))]
+            verdicts = [keep for part in self._in_batches(op._verdicts, [step], size, unseen.tolist()) for keep in part]
+            fates[unseen[~np.array(verdicts, dtype=bool)]] = step
+            for position in np.sort(traced[fates[traced] == step])[:EXAMPLES].tolist():
+                self._note_example(step, position, self._reason(op, self.batch[STATS][position]))
+        if len(traced) < len(rejected):
+            fates[rejected] = np.resize(fates[traced], len(rejected))
+            self.summary.estimated += run
+
+    def _reason(self, op: Filter, stats: dict[str, Any]) -> str:
+        declared = {stat for other in self.ops for stat in other.writes or ()}
+        own = sorted(stats.keys() & op.writes if op.writes is not None else stats.keys() - declared, key=str)
+        return ", ".join(f"{stat} is {_short(stats[stat])}" for stat in own) or f"{op.name} rejects it"
+
+    def _deduplicate(self, step: int) -> None:
+        found = digests(self.batch)
+        self.summary.digests[self.dedup_steps.index(step), self.alive] = found
+        # At a later one the first of two equal rows may yet prove a duplicate of another shard's: the merge decides.
+        if step == self.dedup_steps[0]:
+            repeats = first_equal(found) != np.arange(len(found))
+            for position in np.flatnonzero(repeats)[:EXAMPLES].tolist():
+                self._note_example(step, position, "")
+            self._remove(np.where(repeats, step, len(self.ops)))
+
+    def _remove(self, fates: Any) -> None:
+        self.summary.fates[self.alive] = fates
+        left = np.flatnonzero(fates == len(self.ops))
+        self.batch, self.alive = select(self.batch, left.tolist()), self.alive[left]
+
+    def _note_example(self, step: int, position: int, reason: str) -> None:
+        text = shared("text", select(self.batch, [position]))[0] or ""
+        row = int(self.alive[position])
+        self.summary.examples.append({"row": row, "step": step, "reason": reason, "text": text[:_EXCERPT]})
+
+    def _measure_sample(self) -> None:
+        entries = {entry["row"]: entry for entry in self.summary.sample}
+        positions = np.flatnonzero(np.isin(self.alive, list(entries))).tolist()
+        filters = [TextLengthFilter(min_len=0), *(op for op in self.ops if isinstance(op, Filter))]
+        for position, state in zip(positions, insight.measure(select(self.batch, positions), filters), strict=True):
+            entries[int(self.alive[position])]["states"].append(state)
+
+    def _in_batches(
+        self, work: Callable[[Batch], Any], steps: Sequence[int], size: int, positions: Sequence[int] | None = None
+    ) -> list[Any]:
+        positions = range(len(self.alive)) if positions is None else positions
+        results = []
+        for start in range(0, len(positions), size):
+            part = select(self.batch, positions[start : start + size])
+            try:
+                results.append(work(part))
+            except Exception as error:
+                self._blame(positions[start : start + size], steps)
+                names = " or ".join(self.ops[step].name for step in steps)
+                file, line, _ = self.rows[self.alive[positions[start]]]
+                raise OperatorError(
+                    f"{names} failed on the {row_count(part)} rows from {file}, line {line}, though on none of them "
+                    f"alone: {type(error).__name__}: {error}"
+                ) from error
+        return results
+
+    def _blame(self, positions: Sequence[int], steps: Sequence[int]) -> None:
+        """Goes through a failed batch row by row, to raise the error of the first row that has one."""
+        for position in positions:
+            row = select(self.batch, [position])
+            for step in steps:
+                try:
+                    row = self.ops[step]._apply(row) if row_count(row) else row
+                except Exception as error:
+                    raise self._error(step, position, f"{type(error).__name__}: {error}") from error
+
+    def _error(self, step: int, position: int, reason: str) -> OperatorError:
+        file, line, _ = self.rows[self.alive[position]]
+        return OperatorError(f"{file}, line {line}: operator {self.ops[step].name} (step {step + 1}) failed: {reason}")
+
+
+def _has_one_shape(fields: dict[str, Any]) -> bool:
+    shapes = [shape for shape in _SHAPES if not fields.keys().isdisjoint(shape)]
+    return len(shapes) == 1 and all(isinstance(fields.get(name), kind) for name, kind in shapes[0].items())
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list):
+        return shown([round(each, 4) if isinstance(each, float) else each for each in value])
+    return shown(round(value, 4) if isinstance(value, float) else value)
