@@ -22,6 +22,12 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
+class AbsolutePath(str):
+    """An image's path that its row gave in full. Unlike the others, it stays the same when the data moves."""
+
+    __slots__ = ()
+
+
 class RowError(ValueError):
     """One row is broken; the rest of its file can still be read."""
 

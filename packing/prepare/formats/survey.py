@@ -1,0 +1,118 @@
+"""What the first records of a file say about all of them."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from packing.prepare.formats import images
+from packing.prepare.formats.columns import Match, find_column, plain
+from packing.prepare.formats.recognise import Recogniser, Record, RowFormat
+from packing.prepare.formats.values import is_empty
+from samplers.checks import nearest, shown
+
+# An unused column with more characters than this is taken for content, not for a label.
+_LONG_TEXT = 200
+
+
+def survey(
+    file: str,
+    records: Sequence[Record],
+    *,
+    columns: Mapping[str, str | int | None],
+    image_root: str | None,
+    prompt: str | None,
+) -> tuple[RowFormat, list[str]]:
+    """The file's format and its unused content columns. Raises when no record is in a known format."""
+    row_format = RowFormat(
+        tuple((field, _name_of(file, column, records)) for field, column in columns.items()),
+        image_root="",
+        prompt=images.DEFAULT_PROMPT if prompt is None else prompt,
+    )
+    recogniser = Recogniser(file, row_format)
+    records = [recogniser.flattened(record) for record in records]
+    matched: list[tuple[Record, Match]] = []
+    faults = []
+    for record in records:
+        try:
+            matched.append((record, recogniser.match(record)))
+        except ValueError as error:
+            faults.append(error)
+    if records:
+        _check_named(file, row_format, records, is_fatal=not matched)
+        if not matched:
+            raise ValueError(f"{file}: {str(faults[0]).removeprefix('the row cannot be read: ')}.")
+    unused = {
+        name: None
+        for record, match in matched
+        if not recogniser.is_chosen(match)
+        for name, value in record.items()
+        if name not in match.columns.values()
+        and not is_empty(value)
+        and (recogniser.is_missed(name) or _is_long(value))
+    }
+    row_format = replace(row_format, reported=tuple(unused))
+    paths = _image_paths(Recogniser(file, row_format), records)
+    has_images = bool(paths) or any(plain(match.columns.get("images", "")).startswith("image") for _, match in matched)
+    root = _image_root(file, image_root, [path for path in paths if isinstance(path, str)])
+    return replace(row_format, image_root=root, has_images=has_images), list(unused)
+
+
+def _name_of(file: str, column: str | int | None, records: Sequence[Record]) -> str | None:
+    """Positions count in the first record, since the keys of later JSON objects may come in another order."""
+    if not isinstance(column, int):
+        return column
+    names = list(records[0]) if records else [str(position) for position in range(min(column + 1, 1024))]
+    if column >= len(names):
+        raise ValueError(f"{file}: `columns` asks for position {column}, but there are {len(names)}, counted from 0.")
+    return names[column]
+
+
+def _check_named(file: str, row_format: RowFormat, records: Sequence[Record], *, is_fatal: bool) -> None:
+    names = list(dict.fromkeys(name for record in records for name in record))
+    for field, column in row_format.columns:
+        if column is not None and all(find_column(column, list(record)) is None for record in records):
+            message = (
+                f"{file}: `columns` reads {field} from {shown(column)}, but the first rows have only "
+                f"{', '.join(map(shown, names[:20]))}.{nearest(column, names)}"
+            )
+            if is_fatal:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
+
+
+def _is_long(value: Any) -> bool:
+    return isinstance(value, str) and len(value) > _LONG_TEXT and not value.startswith(("http", "{"))
+
+
+def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str | bytes]:
+    found = []
+    for record in records:
+        with suppress(ValueError):  # Reading the row reports it.
+            found += recogniser(record).get("images", [])
+    return found
+
+
+def _image_root(file: str, given: str | None, paths: list[str]) -> str:
+    """The file's folder or, as in Flickr8k and LLaVA, the one folder in it that has the images."""
+    if given is not None:
+        root = Path(given).expanduser().absolute()
+        if not root.is_dir():
+            raise ValueError(f"image_root is {given!r}, which is not a folder.")
+        return str(root)
+    folder = Path(file).parent
+    relative = [path for path in paths if not Path(path).is_absolute()]
+
+    def has_them(root: Path) -> bool:
+        # Unlike Path.exists, this takes a name that is too long for a missing file.
+        return any(os.path.exists(root / path) for path in relative)  # noqa: PTH110
+
+    if not relative or has_them(folder):
+        return str(folder)
+    inner = [each for each in sorted(folder.iterdir()) if each.is_dir() and has_them(each)]
+    if len(inner) > 1:
+        raise ValueError(f"{file}: its images are in both {inner[0]} and {inner[1]}; choose one with `image_root`.")
+    return str(inner[0] if inner else folder)

@@ -1,0 +1,111 @@
+"""Single values: JSON within the limits, text, and lists that a table holds as text.
+
+Everything in this package raises a plain ValueError whose message is the reason; the reader adds file and line.
+"""
+
+import ast
+import json
+import math
+import re
+from typing import Any
+
+from samplers.checks import shown
+
+MAX_DEPTH = 64
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] != value:
+                raise ValueError(f"the key {shown(key)} is there twice with different values; keep one")
+    return result
+
+
+# pandas writes a missing value as NaN. Without `strict`, a raw tab in a string is a tab.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats,
+    parse_constant=lambda word: None if word == "NaN" else float(word),
+    strict=False,
+)
+
+
+def parse_json(text: str) -> Any:
+    """Raises `json.JSONDecodeError` for bad syntax, and another ValueError for JSON that we refuse."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    # Walking every value would cost more than parsing it, and these two tests clear nearly all rows.
+    if text.count("{") + text.count("[") > MAX_DEPTH or _ESCAPED_SURROGATE.search(text):
+        _check(value, 1)
+    return value
+
+
+def _check(value: Any, depth: int) -> None:
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):
+            raise ValueError(f"the text holds half of a character, {half[0]!a}, such as a cut emoji; remove it")
+    elif isinstance(value, dict | list | tuple):
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check(item, depth + 1)
+
+
+def is_empty(value: Any) -> bool:
+    """Whether an optional column says nothing."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == []
+
+
+def as_string(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    raise ValueError(f"{name} is {'missing or null' if value is None else shown(value)}; it must be a string")
+
+
+def as_text(name: str, value: Any) -> str:
+    """A string, or a number such as the answer to a sum, so that JSON reads like the same table in CSV."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return str(value)
+    return as_string(name, value)
+
+
+def unpacked(name: str, value: Any) -> Any:
+    """A list or an object, which a table may hold as JSON or as Python prints it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except json.JSONDecodeError as error:
+        reason = f"{name} is the text {shown(value)}, which is not JSON ({error.msg})"
+    # Python reads the '[{...}\n {...}]' and "['a' 'b']" that numpy prints as an error and as ['ab'].
+    if re.search(r"""['"]\s+['"]""", re.sub(r"""(['"])(?:\\.|(?!\1).)*+\1""", "''", value)):
+        raise ValueError(reason)
+    try:
+        literal = ast.literal_eval(value.strip())
+        return parse_json(json.dumps(literal))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise ValueError(reason) from None
+
+
+def as_list(name: str, value: Any) -> list[Any]:
+    items = unpacked(name, value)
+    if isinstance(items, list):
+        return items
+    raise ValueError(f"{name} is {shown(value)}; it must be a list")
+
+
+def as_object(name: str, value: Any) -> dict[str, Any]:
+    """An object without its null keys."""
+    item = unpacked(name, value)
+    if isinstance(item, dict):
+        return {key: each for key, each in item.items() if each is not None}
+    raise ValueError(f"{name} is {shown(value)}; it must be an object")

@@ -1,0 +1,230 @@
+"""Finds a delimited file's delimiter and header from its first rows."""
+
+import itertools
+import re
+import warnings
+from collections import Counter
+from typing import NamedTuple
+
+from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
+from packing.prepare.formats.images import IMAGE_NAME
+from packing.prepare.formats.recognise import unknown_columns
+from packing.prepare.readers.options import ReadOptions
+from packing.prepare.readers.shard import Table
+from packing.prepare.readers.streams import decoded
+from packing.prepare.readers.tables import MAX_COLUMNS, split_rows
+from packing.prepare.readers.window import Window
+from packing.prepare.rows import RowError
+from samplers.checks import shown
+
+_DELIMITERS = ",\t;|"
+_SAMPLE_ROWS = 50
+_MAX_TITLE_ROWS = 20
+_SEPARATOR_LINE = re.compile(rb'(?i)"?sep=([\t!-~])"?[ \t]*(?:\r\n?|\n)')  # Excel's way to name the delimiter.
+_NAME_LIKE = re.compile(r"[^\W\d][\w.#/()-]{0,29}(?: [\w#/()-]{1,20}){0,2}")
+
+
+class _Line(NamedTuple):
+    start: int
+    end: int
+    cells: list[str]
+
+
+class _Sample(NamedTuple):
+    """The first rows that are not blank, under one delimiter."""
+
+    delimiter: str
+    rows: list[_Line]
+    width: int  # The commonest number of cells.
+    agreement: float  # The share of rows that have it, or 0 when it is 1.
+
+
+def _sample(head: bytes, start: int, delimiter: str) -> _Sample:
+    table = Table(delimiter, (), padded=delimiter != " ")
+    rows = []
+    for begin, end, cells in itertools.islice(split_rows(head[start:], table), 4 * _SAMPLE_ROWS):
+        if cells is None:
+            cells = head[start + begin : start + end].split(delimiter.encode())
+        texts = [cell.decode(errors="replace").strip() for cell in cells]
+        if any(texts):
+            rows.append(_Line(start + begin, start + end, texts))
+        if len(rows) == _SAMPLE_ROWS:
+            break
+    width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (1, 0)
+    return _Sample(delimiter, rows, width, count / len(rows) if width > 1 else 0)
+
+
+def _is_header(cells: list[str], options: ReadOptions) -> bool:
+    """Whether the cells are the names that the user gave, or those of a known format."""
+    named = [column for column in (options.columns or {}).values() if isinstance(column, str)]
+    try:
+        if named:
+            return any(find_column(column, cells) is not None for column in named)
+        return bool(match_columns([cell for cell in cells if len(cell) < 40], {}))
+    except ValueError:
+        return True  # A known name twice, which matching the columns will report.
+
+
+def _is_captions(sample: _Sample) -> bool:
+    return sample.width == 2 and sum(bool(IMAGE_NAME.fullmatch(row.cells[0])) for row in sample.rows) > (
+        len(sample.rows) * 0.9
+    )
+
+
+def looks_like_table(window: Window) -> bool:
+    """Whether a .txt file is really a table, as Flickr8k's captions and Excel's "Unicode text" are."""
+    head = bytes(window.data[:65536])
+    for sample in (_sample(head, 0, delimiter) for delimiter in _DELIMITERS):
+        first = sample.rows[0].cells if sample.agreement > 0.5 else []
+        names = sum(plain(cell) in KNOWN_NAMES for cell in first)
+        if _is_captions(sample) or (names > 1 and _is_header(first, ReadOptions())):
+            return True
+    return False
+
+
+def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None:
+    """The layout, or None for a blank file. `usual` is the delimiter that the file's name suggests."""
+    head = bytes(window.data)
+    declared = _SEPARATOR_LINE.match(head)
+    start = declared.end() if declared else 0
+    if type(options.header) is int:
+        start = sum(map(len, head.splitlines(keepends=True)[: options.header - 1]))
+    delimiters = options.delimiter or (declared[1].decode() if declared else usual + _DELIMITERS)
+    samples = [_sample(head, start, delimiter) for delimiter in dict.fromkeys(delimiters)]
+    if not all(sample.rows for sample in samples):
+        if start < len(head) or type(options.header) is not int:
+            return None
+        raise ValueError(f"{window.file}: header is {options.header}, but the file has fewer lines.")
+
+    found = None if options.header is False else _known_header(samples, options)
+    sample, index = found or (_likeliest(window.file, samples), 0)
+    if len(sample.rows[index].cells) > MAX_COLUMNS:
+        raise ValueError(f"{window.file} has more than {MAX_COLUMNS:,} columns, which is the limit.")
+    quoting = "loose" if sample.delimiter == "\t" and options.format != "tsv" else "strict"
+    table = Table(sample.delimiter, (), "none" if options.format == "plain_tsv" else quoting, start=start)
+    if found or options.header:
+        _check_title(window, sample, index)
+        return _with_header(window, table, sample.rows[index])
+    return _without_header(window.file, table, sample, options)
+
+
+def _known_header(samples: list[_Sample], options: ReadOptions) -> tuple[_Sample, int] | None:
+    reach = 1 if type(options.header) is int else _MAX_TITLE_ROWS
+    found = [
+        (sample, index)
+        for sample in samples
+        for index, row in enumerate(sample.rows[:reach])
+        if _is_header(row.cells, options)
+    ]
+
+    def doubt(candidate: tuple[_Sample, int]) -> tuple[int, int]:
+        # A title may be the word "Text"; the real header names more columns.
+        sample, index = candidate
+        return -sum(map(bool, sample.rows[index].cells)), index
+
+    if not found:
+        return None
+    # Once one is found, a later row that happens to hold a known word is data.
+    first = min(index for _, index in found)
+    narrow = all(sum(map(bool, sample.rows[index].cells)) == 1 for sample, index in found if index == first)
+    return min((each for each in found if each[1] == first or (narrow and each[0].agreement > 0.5)), key=doubt)
+
+
+def _likeliest(file: str, samples: list[_Sample]) -> _Sample:
+    usual, best = samples[0], max(samples, key=lambda sample: sample.agreement)
+    if best is usual or best.agreement < 0.9 or (usual.delimiter == "\t" and usual.agreement > 0.5):
+        rivals = [each for each in samples[1:] if each.agreement >= max(usual.agreement, 0.9)]
+        best = usual
+        if usual.delimiter == "\t":
+            return best
+    else:
+        rivals = [each for each in samples if each is not best and each.agreement == best.agreement]
+    if rivals and best.delimiter != "\t":
+        raise ValueError(
+            f"{file}: both {best.delimiter!r} and {rivals[0].delimiter!r} split its rows evenly, and no known header "
+            "decides; set `delimiter`."
+        )
+    return best
+
+
+def _check_title(window: Window, sample: _Sample, index: int) -> None:
+    if not index:
+        return
+    header, above = sample.rows[index], sample.rows[index - 1]
+    line = window.line_at(header.start)
+    if above.end == header.start and sum(map(bool, above.cells)) >= max(sum(map(bool, header.cells)), 2):
+        raise ValueError(
+            f"{window.file}: line {line} looks like the header, but the line above it looks like a row. Set "
+            f"`header: {line}` to leave out what is above, or `header: false` and `columns` by position to read it all."
+        )
+    warnings.warn(
+        f"{window.file}: the header is on line {line}, so the {index} line(s) above it, from "
+        f"{shown(sample.rows[0].cells[0])}, are left out. `header: {line}` ends this warning.",
+        stacklevel=2,
+    )
+
+
+def _with_header(window: Window, table: Table, header: _Line) -> Table:
+    raw = bytes(window.data[header.start : header.end])
+    try:
+        text = decoded(raw, window.encoding)
+    except ValueError as error:
+        raise RowError(window.file, window.line_at(header.start), str(error)) from None
+    cells = list(header.cells)
+    while not cells[-1]:
+        cells.pop()
+    names: list[str] = []
+    for position, cell in enumerate(cells):
+        name = cell or str(position)
+        while name in names:
+            name += " "  # Still the same name to the matching, which objects only if it needs the column.
+        names.append(name)
+    padded = table.delimiter != " " and text.count(table.delimiter + " ") >= max(len(names) - 1, 1)
+    return table._replace(names=tuple(names), padded=padded, start=header.end)
+
+
+def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptions) -> Table:
+    rows = [row.cells for row in sample.rows]
+    width = sample.width
+    while width > 1 and not any(any(cells[width - 1 :]) for cells in rows):
+        width -= 1
+    numbered = table._replace(names=tuple(map(str, range(width))))
+    chosen = [column for column in (options.columns or {}).values() if column is not None]
+    if any(isinstance(column, str) for column in chosen):
+        raise ValueError(
+            f"{file}: no header has the names that `columns` gives; the first row is {shown(rows[0])}. "
+            "Without a header, give positions from 0, such as `columns: {prompt: 0, completion: 1}`."
+        )
+    if not chosen and _is_captions(sample):
+        # Flickr8k's captions may start with a quote, and are not quoted.
+        quoting = "none" if table.quoting == "loose" and "#" in rows[0][0] else table.quoting
+        return table._replace(names=("image", "caption"), quoting=quoting)
+    if options.header is None and _is_names(rows[0]):
+        if not chosen:
+            raise ValueError(f"{file}: {unknown_columns(rows[0])}. If that is a row, set `header: false`.")
+        if any(plain(cell) in KNOWN_NAMES for cell in rows[0]) or sum(map(_is_names, rows)) <= len(rows) / 2:
+            raise ValueError(
+                f"{file}: {shown(rows[0])} may be a header or a row; set `header: true` or `header: false`."
+            )
+        warnings.warn(f"{file}: {shown(rows[0])} is read as a row. `header: false` ends this warning.", stacklevel=2)
+    if chosen:
+        return numbered
+    # Ids, labels and scores are short or unspaced, and must not pass for prompts.
+    prose = sum(len(cells[0]) > 8 and (" " in cells[0] or not cells[0].isascii()) for cells in rows)
+    if width > 2 or prose < len(rows) * 0.8 or len({cells[0] for cells in rows}) < len(rows) / 2:
+        raise ValueError(
+            f"{file} has no header that names its {width} column(s); the first row is {shown(rows[0])}. "
+            "Give positions from 0, such as `columns: {prompt: 0, completion: 1}`."
+        )
+    names = ("text",) if width == 1 else ("prompt", "completion")
+    setting = ", ".join(f"{name}: {position}" for position, name in enumerate(names))
+    warnings.warn(
+        f"{file} has no header, so it is read as `columns: {{{setting}}}`, from the row {shown(rows[0])} on. "
+        "Setting `columns` ends this warning.",
+        stacklevel=2,
+    )
+    return table._replace(names=names)
+
+
+def _is_names(cells: list[str]) -> bool:
+    return all(_NAME_LIKE.fullmatch(cell) for cell in cells if cell)

@@ -1,0 +1,82 @@
+"""Plain text, as lines, paragraphs or whole documents."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard
+from packing.prepare.readers.streams import BOM, CHUNK_BYTES, decoded, shard_bytes
+from packing.prepare.readers.window import LINE_END, Window
+from packing.prepare.rows import RowError
+
+_REST_OF_LINE = re.compile(rb"[^\r\n]*+(?:%b|\Z)" % LINE_END)
+_LINE_END = re.compile(rb"\n|\r(?!\n|\Z)")
+_PARAGRAPH_END = re.compile(rb"(?s).*?(?:(?>%b)[ \t]*+%b|\Z)" % (LINE_END, LINE_END))
+_PARAGRAPH = re.compile(rb"(?m)(?:^[ \t]*+[^\n].*+\n?)++")
+
+
+def plan_lines(window: Window, container: str, size: int) -> Iterator[Shard]:
+    """Cuts at the first line end after each `size` bytes. A line past the limit gets a shard that only says so."""
+    while window.has(1):
+        at = size - 1 if window.has(size) else len(window.data) - 1
+        start = max(window.data.rfind(b"\n", 0, at), window.data.rfind(b"\r", 0, at)) + 1
+        end = window.end_of(_REST_OF_LINE, at)
+        if end is not None and end - start <= MAX_ROW_BYTES:
+            yield window.cut(end, container)
+            continue
+        if start:
+            yield window.cut(start, container)
+        yield replace(window.cut(0, "oversize"), size=1)
+        while not (found := _LINE_END.search(window.data)) and window.has(CHUNK_BYTES):
+            window.drop(len(window.data) - 1)
+            window.has(CHUNK_BYTES)
+        found = found or _LINE_END.search(window.data)
+        window.drop(found.end() if found else len(window.data))
+
+
+def plan_paragraphs(window: Window, size: int) -> Iterator[Shard]:
+    while window.has(1):
+        at = size if window.has(size) else len(window.data)
+        end = window.end_of(_PARAGRAPH_END, at)
+        if end is None:
+            raise RowError(window.file, window.line_at(at), f"{TOO_LARGE}; is there a blank line between paragraphs?")
+        yield window.cut(end, "paragraphs")
+
+
+def plan_document(window: Window) -> Iterator[Shard]:
+    too_large = window.has(MAX_ROW_BYTES + 1)
+    yield replace(window.cut(0, "oversize"), size=1) if too_large else window.cut(len(window.data), "document")
+
+
+def numbered_lines(shard: Shard) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank. Files that were joined with `cat` have byte-order marks inside."""
+    for number, line in enumerate(shard_bytes(shard).split(b"\n"), shard.line):
+        if (line := line.removeprefix(BOM)) and not line.isspace():
+            yield number, line
+
+
+def _paragraphs(shard: Shard) -> Iterator[tuple[int, bytes]]:
+    data, line, at = shard_bytes(shard), shard.line, 0
+    for found in _PARAGRAPH.finditer(data):
+        line += data.count(b"\n", at, found.start())
+        at = found.start()
+        yield line, found[0].removesuffix(b"\n")
+
+
+def read_text(shard: Shard) -> Records:
+    if shard.container == "document":
+        pieces = iter([(1, shard_bytes(shard))])
+    else:
+        pieces = numbered_lines(shard) if shard.container == "lines" else _paragraphs(shard)
+    for line, data in pieces:
+        try:
+            if len(data) > MAX_ROW_BYTES:
+                raise ValueError(TOO_LARGE)
+            if (text := decoded(data, shard.encoding)).strip():
+                yield line, {"text": text}
+        except ValueError as error:
+            yield RowError(shard.file, line, str(error))
+
+
+def read_oversize(shard: Shard) -> Records:
+    yield RowError(shard.file, shard.line, f"{TOO_LARGE}; split it")

@@ -1,0 +1,56 @@
+"""One pass over a text file that cuts it into shards, holding little more than one of them."""
+
+import re
+
+from packing.prepare.readers.shard import MAX_ROW_BYTES, Shard, Table
+from packing.prepare.readers.streams import BOM, CHUNK_BYTES, chunks
+
+LINE_END = rb"(?:\r\n?|\n)"
+
+
+class Window:
+    """`data` is the text that has been read and not yet cut off. It begins on line `line`."""
+
+    def __init__(self, file: str, encoding: str) -> None:
+        self.file, self.encoding = file, encoding
+        self.data = bytearray()
+        self.line = 1
+        self._offset = 0
+        self._chunks = chunks(file, encoding)
+        self._ended = False
+        self.has(CHUNK_BYTES)
+        if self.data.startswith(BOM):
+            self.drop(len(BOM))
+
+    def has(self, size: int) -> bool:
+        """Reads on until `data` is that long, and says whether it is."""
+        while len(self.data) < size and not self._ended:
+            chunk = next(self._chunks, None)
+            self._ended = chunk is None
+            self.data += chunk or b""
+        return len(self.data) >= size
+
+    def end_of(self, pattern: re.Pattern[bytes], at: int) -> int | None:
+        """Where a match from `at` ends. It sees as much of the file as the largest row could need."""
+        for ahead in (CHUNK_BYTES, MAX_ROW_BYTES + 2):
+            self.has(at + ahead)
+            found = pattern.match(self.data, at)
+            if self._ended or (found and found.end() < len(self.data)):
+                return found.end() if found else None
+        return None
+
+    def line_at(self, at: int) -> int:
+        ends = self.data.count(b"\n", 0, at)
+        if self.data.find(b"\r", 0, at) >= 0:
+            ends += self.data.count(b"\r", 0, at) - self.data.count(b"\r\n", 0, at)
+        return self.line + ends
+
+    def drop(self, size: int) -> None:
+        self.line = self.line_at(size)
+        self._offset += size
+        del self.data[:size]
+
+    def cut(self, size: int, container: str, table: Table | None = None) -> Shard:
+        shard = Shard(self.file, container, self._offset, self._offset + size, self.line, size, self.encoding, table)
+        self.drop(size)
+        return shard
