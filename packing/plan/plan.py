@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan.arrays import Arrays
+from packing.plan.cost import HIDDEN_SIZE, StepShape
 from packing.plan.result import PackingResult
 from packing.plan.settings import Settings
 from packing.plan.storage import digest, read_plan, write_plan
@@ -121,6 +122,25 @@ class PackPlan:
     def folder(self) -> Path | None:
         """Where the plan was loaded from."""
         return self._arrays.folder
+
+    def balanced(
+        self,
+        *,
+        global_batch_size: int,
+        data_parallel_size: int,
+        micro_batch_size: int = 1,
+        hidden_size: int = HIDDEN_SIZE,
+        image_cost: float = 0,
+    ) -> "PackPlan":
+        """A new plan in which each global batch has the same packs, ordered so that the ranks have like work.
+
+        A pack's cost is its tokens, plus its samples' squared lengths over `6 * hidden_size`, plus `image_cost`
+        for each image. Where a global batch has enough packs with images, every rank gets one.
+        """
+        from packing.plan.balance import balance
+
+        shape = StepShape.checked(global_batch_size, data_parallel_size, micro_batch_size)
+        return balance(self, self._arrays, shape, hidden_size, image_cost)
 
     def with_metadata(self, **entries: Any) -> "PackPlan":
         other = object.__new__(PackPlan)

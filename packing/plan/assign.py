@@ -1,0 +1,114 @@
+"""Shares out each step's packs among the ranks so that the slowest rank has little more to do than the rest.
+
+The costliest packs go first, each to the rank with the least so far. Then the slowest rank trades one pack
+for a cheaper one for as long as that helps.
+
+A step has as many places as packs. `ranks[p]` is the rank that serves place p, and `order[p]` the pack put
+there. A pack takes only a place of its own stage, so `stages[p]` is true of a place and of its pack.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplers.jit import compiled
+
+Floats, Ints, Flags = NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]
+_EVEN_ENOUGH = 1.0001
+
+
+@compiled
+def assign_steps(costs: Floats, has_image: Flags, stages: Ints, ranks: Ints) -> Ints:
+    """The pack for each place in a run of whole steps. A step that cannot be bettered keeps its order."""
+    size = len(ranks)
+    result = np.arange(len(costs))
+    for start in range(0, len(costs), size):
+        cost, image, stage = costs[start : start + size], has_image[start : start + size], stages[start : start + size]
+        order = _greedy(cost, stage, ranks)
+        _spread_images(order, cost, image, stage, ranks)
+        _trade(order, cost, image, stage, ranks)
+        if _score(order, cost, image, ranks) < _score(np.arange(size), cost, image, ranks):
+            result[start : start + size] = start + _costliest_first(order, cost, stage, ranks)
+    return result
+
+
+@compiled
+def _totals(order: Ints, costs: Floats, has_image: Flags, ranks: Ints) -> tuple[Floats, Ints]:
+    """Each rank's cost, and its packs with images."""
+    loads, images = np.zeros(ranks[-1] + 1), np.zeros(ranks[-1] + 1, np.int64)
+    for place, pack in enumerate(order):
+        loads[ranks[place]] += costs[pack]
+        images[ranks[place]] += has_image[pack]
+    return loads, images
+
+
+@compiled
+def _score(order: Ints, costs: Floats, has_image: Flags, ranks: Ints) -> tuple[int, float]:
+    loads, images = _totals(order, costs, has_image, ranks)
+    return (images == 0).sum(), loads.max()
+
+
+@compiled
+def _greedy(costs: Floats, stages: Ints, ranks: Ints) -> Ints:
+    order, loads = np.full(len(costs), -1), np.zeros(ranks[-1] + 1)
+    for pack in np.argsort(-costs, kind="mergesort"):
+        best, least = -1, np.inf
+        for place in range(len(order)):
+            if order[place] < 0 and stages[place] == stages[pack] and loads[ranks[place]] < least:
+                best, least = place, loads[ranks[place]]
+        order[best] = pack
+        loads[ranks[best]] += costs[pack]
+    return order
+
+
+@compiled
+def _spread_images(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: Ints) -> None:
+    """A rank with no image trades with one that has several, choosing the two packs nearest in cost."""
+    _, images = _totals(order, costs, has_image, ranks)
+    if not images.any():
+        return
+    for rank in np.flatnonzero(images == 0):
+        best, least = (-1, -1), np.inf
+        for mine in np.flatnonzero(ranks == rank):
+            for theirs in range(len(order)):
+                spare = has_image[order[theirs]] and images[ranks[theirs]] > 1 and stages[theirs] == stages[mine]
+                if spare and abs(costs[order[theirs]] - costs[order[mine]]) < least:
+                    best, least = (mine, theirs), abs(costs[order[theirs]] - costs[order[mine]])
+        mine, theirs = best
+        if mine >= 0:
+            order[mine], order[theirs] = order[theirs], order[mine]
+            images[rank] += 1
+            images[ranks[theirs]] -= 1
+
+
+@compiled
+def _trade(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: Ints) -> None:
+    for _ in range(len(order)):
+        loads, images = _totals(order, costs, has_image, ranks)
+        slowest = loads.argmax()
+        if loads[slowest] <= loads.mean() * _EVEN_ENOUGH:
+            return
+        best, least = (-1, -1), loads[slowest]
+        for mine in np.flatnonzero(ranks == slowest):
+            for theirs, rank in enumerate(ranks):
+                saved = costs[order[mine]] - costs[order[theirs]]
+                slower = max(loads[slowest] - saved, loads[rank] + saved)
+                if slower >= least or stages[mine] != stages[theirs]:
+                    continue
+                given = int(has_image[order[mine]]) - int(has_image[order[theirs]])
+                left = images[slowest] - given, images[rank] + given
+                if (left[0] == 0) + (left[1] == 0) <= (images[slowest] == 0) + (images[rank] == 0):
+                    best, least = (mine, theirs), slower
+        mine, theirs = best
+        if mine < 0:
+            return
+        order[mine], order[theirs] = order[theirs], order[mine]
+
+
+@compiled
+def _costliest_first(order: Ints, costs: Floats, stages: Ints, ranks: Ints) -> Ints:
+    """Sorts each rank's packs, so that ranks that also meet at every micro batch have like work in hand."""
+    groups = stages * len(ranks) + ranks
+    by_cost = np.argsort(-costs[order], kind="mergesort")
+    result = np.empty_like(order)
+    result[np.argsort(groups, kind="mergesort")] = order[by_cost[np.argsort(groups[by_cost], kind="mergesort")]]
+    return result

@@ -1,0 +1,67 @@
+"""Reorders the packs inside each training step so that the ranks finish it together."""
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.plan.arrays import Arrays
+from packing.plan.build import reordered
+from packing.plan.cost import StepShape, pack_costs, pack_images
+from packing.plan.plan import PackPlan
+
+BALANCED = "balanced"  # The key in a plan's metadata.
+_PACKS_AT_ONCE = 1 << 16
+
+
+def fingerprint_before_balancing(plan: PackPlan) -> str:
+    """The same for a plan and for whatever `balanced` made of it, be it for any number of ranks."""
+    return str(plan.metadata.get(BALANCED, {}).get("fingerprint_before", plan.fingerprint))
+
+
+def balanced_order(
+    plan: PackPlan, shape: StepShape, start: int, stop: int, hidden_size: int, image_cost: float
+) -> NDArray[np.int64]:
+    """The packs `[start, stop)` in their new order. `start` is a step's first; a last, partial step stays as it is."""
+    from packing.plan.assign import assign_steps
+
+    order = np.arange(start, stop)
+    stop -= (stop - start) % shape.global_batch_size
+    costs = pack_costs(plan, start, stop, hidden_size=hidden_size, image_cost=image_cost)
+    if len(costs):
+        images = pack_images(plan, start, stop)
+        has_image = np.zeros(len(costs), bool) if images is None else images > 0
+        stages = np.searchsorted(plan.totals.stage_offsets, order[: len(costs)], "right")
+        ranks = np.arange(shape.global_batch_size) // shape.micro_batch_size % shape.data_parallel_size
+        order[: len(costs)] = start + assign_steps(costs, has_image, stages, ranks)
+    return order
+
+
+def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float) -> PackPlan:
+    """`PackPlan.balanced`, given the plan's arrays."""
+    earlier = plan.metadata.get(BALANCED, {}).get("global_batch_size", shape.global_batch_size)
+    if earlier != shape.global_batch_size:
+        raise ValueError(
+            f"the plan is already balanced for global_batch_size={earlier}, so steps of {shape.global_batch_size} "
+            "would hold other packs than those of the plan before balancing; balance that plan instead."
+        )
+    chunk = -(-_PACKS_AT_ONCE // shape.global_batch_size) * shape.global_batch_size
+    offsets, samples = np.zeros_like(plan.offsets), []
+    for start in range(0, len(plan), chunk):
+        packs = balanced_order(plan, shape, start, min(start + chunk, len(plan)), hidden_size, image_cost)
+        firsts, counts = plan.offsets[packs], plan.offsets[packs + 1] - plan.offsets[packs]
+        ends = offsets[start + 1 : start + 1 + len(packs)]
+        ends[:] = offsets[start] + np.cumsum(counts)
+        samples.append(
+            np.repeat(firsts - (ends - counts), counts) + np.arange(offsets[start], ends[-1], dtype=np.int32)
+        )
+    dropped = np.arange(offsets[-1], arrays.size("sources"), dtype=np.int32)
+
+    of_packs = {"offsets": offsets, "dropped_before": arrays.read("dropped_before")}
+    columns = {name: reordered(arrays.read(name), *samples, dropped) for name in arrays.names() if name not in of_packs}
+    facts = dataclasses.asdict(shape) | {
+        "hidden_size": int(hidden_size),
+        "image_cost": float(image_cost),
+        "fingerprint_before": fingerprint_before_balancing(plan),
+    }
+    return PackPlan(Arrays(columns | of_packs), plan.settings, plan.totals, plan.metadata | {BALANCED: facts})
