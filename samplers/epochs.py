@@ -23,7 +23,7 @@ def epochs_for(
     total_tokens: float | None = None,
     supervised: Any = None,
     max_length: int | None = None,
-    max_epochs: float | Sequence[float] | None = None,
+    max_epochs: float | Sequence[float | None] | None = None,
 ) -> list[float]:
     """The epochs that give each source its share of what is served. Plan them with `mixing="exact"`.
 
@@ -44,12 +44,12 @@ def epochs_for(
         raise ValueError("total_samples and total_tokens are both given; the shares leave room for only one budget.")
     if unit == "supervised_tokens" and supervised is None:
         raise ValueError('unit="supervised_tokens" needs supervised=, one array of counts for each dataset.')
-    per_epoch = _amounts(lengths, supervised, max_length)
+    per_epoch = amounts_per_epoch(lengths, supervised, max_length)
     amounts = per_epoch[unit]
     shares = _shares(amounts, weights, temperature)
     hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None and not amounts.any())))
     if len(hollow):
-        within = "" if max_length is None else f" within max_length={max_length}"
+        within = "" if max_length is None else " that fit a pack"
         raise ValueError(
             f"dataset {hollow[0]} has no {unit.replace('_', ' ')}{within}, so the only share it can have is 0; "
             "leave it out, or raise max_length."
@@ -77,7 +77,7 @@ def epochs_for(
     return np.minimum(epochs * scale, caps).tolist()
 
 
-def _amounts(lengths: Any, supervised: Any, max_length: int | None) -> dict[str, Numbers]:
+def amounts_per_epoch(lengths: Any, supervised: Any, max_length: int | None) -> dict[str, Numbers]:
     """What one epoch of each source serves, in every unit."""
     arrays = check_lengths(lengths)
     limit = math.inf if max_length is None else check_whole("max_length", max_length)

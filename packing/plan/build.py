@@ -1,5 +1,6 @@
 """From lengths and settings to a plan."""
 
+import dataclasses
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from packing.plan.arrays import Arrays
 from packing.plan.plan import PackPlan, Totals
 from packing.plan.settings import Costs, Settings, split_limits
 from packing.plan.views import COST_PREFIX, Samples
-from samplers.checks import MAX_COUNT, check_lengths
+from samplers.checks import check_lengths
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Groups, Problem
@@ -159,21 +160,9 @@ def _check_draws(counts: NDArray[np.int64], settings: Settings, labels: Sequence
 
 
 def _problem(columns: Columns, settings: Settings, stage: int, repeats: bool) -> "Problem":
-    from packing.algorithms.problem import Problem, in_units
-
-    costs = [columns[COST_PREFIX + name] for name in settings.limits]
-    return Problem(
-        sizes=in_units(columns["lengths"], settings.align),
-        capacity=settings.max_length // settings.align,
-        extend=settings.oversize_policy == "extend",
-        max_samples=settings.max_samples or MAX_COUNT,
-        costs=np.stack(costs) if costs else np.empty((0, 0), np.int32),
-        budgets=np.array(list(settings.limits.values()), np.int32),
-        window=settings.window,
-        seed=(settings.seed, stage),
-        sources=columns["sources"] if repeats else None,
-        indices=columns["indices"] if repeats else None,
-    )
+    problem = settings.problem(columns["lengths"], {name: columns[COST_PREFIX + name] for name in settings.limits})
+    identities = {name: columns[name] for name in ("sources", "indices") if repeats}
+    return dataclasses.replace(problem, seed=(settings.seed, stage), **identities)  # type: ignore[arg-type]
 
 
 def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Sequence[str]) -> str:

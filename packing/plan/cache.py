@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from packing.files import atomic_file
@@ -68,19 +69,27 @@ def cached_plan(
     """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
     inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
     path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs)], *inputs)
+    plan = _sound_plan(path)
     try:
-        stored = PackPlan.load(path)
-        stored.read_through()
-        return stored
-    except (OSError, ValueError):
-        pass  # Missing or damaged, so it is built again.
-    plan = make_plan(lengths, settings, costs, names)
-    try:
-        plan.save(path)
+        if plan is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
+                if (plan := _sound_plan(path)) is None:
+                    plan = make_plan(lengths, settings, costs, names)
+                    plan.save(path)
+                    plan = PackPlan.load(path)
     except OSError as error:
         _warn_unwritable(folder, error)
-        return plan
-    return PackPlan.load(path)
+    return make_plan(lengths, settings, costs, names) if plan is None else plan
+
+
+def _sound_plan(path: Path) -> PackPlan | None:
+    try:
+        plan = PackPlan.load(path)
+        plan.read_through()
+    except (OSError, ValueError):
+        return None
+    return plan
 
 
 def _warn_unwritable(folder: Path, error: OSError) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from samplers.checks import (
     check_whole,
     shown,
 )
+
+if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
+    from packing.algorithms import Problem
 
 POLICIES = ("extend", "drop", "error")
 SAMPLINGS = ("random", "sequential")
@@ -78,6 +81,20 @@ class Settings:
 
     def as_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
+        """The task of packing samples of these lengths and costs."""
+        from packing.algorithms.problem import Problem, in_units
+
+        return Problem(
+            sizes=in_units(lengths, self.align),
+            capacity=self.max_length // self.align,
+            extend=self.oversize_policy == "extend",
+            max_samples=self.max_samples or MAX_COUNT,
+            costs=np.stack([costs[name] for name in self.limits]) if self.limits else np.empty((0, 0), np.int32),
+            budgets=np.array(list(self.limits.values()), np.int32),
+            window=self.window,
+        )
 
     def _check_affordable(self) -> None:
         with np.errstate(over="ignore"):
