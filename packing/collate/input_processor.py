@@ -1,0 +1,172 @@
+"""InputProcessor: the step between a data loader and a model, with the interface of Twinkle's."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from packing.collate.devices import to_device
+from packing.collate.features import SLOTS, Feature, pad, prepare
+from packing.collate.joined import check_batch, is_pack
+from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
+from packing.collate.pack_collator import FRAMEWORKS
+from packing.collate.parallel import Mesh, alignment, read_mesh
+from samplers.checks import check_choice, check_whole, nearest
+
+_OPTIONS = ("padding_side", "labels_shifted", "sequence_parallel", "device")
+
+
+class InputProcessor:
+    """Pads or joins samples into micro-batches. Labels in its output are shifted exactly once.
+
+    An input is a sample or a pack (a list of samples). Calling the processor runs the steps in `process_pipeline`;
+    each gets the previous one's result and all keyword arguments of the call.
+
+    Args:
+        device_mesh: A torch `DeviceMesh` with dimensions named "cp" and "tp", or any object with `cp_world_size`,
+            `cp_rank`, `tp_world_size` and `sequence_parallel`. Only Megatron uses it.
+        padding_free: Joins the samples into one row. Packed input turns this on by itself.
+        framework: "transformers" or "megatron".
+        padding_side: "right" or "left".
+        labels_shifted: Whether `labels[i]` is already the target of `input_ids[i]`.
+        sequence_parallel: For a torch `DeviceMesh`, which does not say.
+        device: Where the finished batches go. By default nothing is moved.
+    """
+
+    def __init__(
+        self,
+        device_mesh: Any = None,
+        padding_free: bool = False,
+        framework: str = "transformers",
+        *,
+        padding_side: str = "right",
+        labels_shifted: bool = True,
+        sequence_parallel: bool | None = None,
+        device: torch.device | str | int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for key in kwargs:
+            warnings.warn(f"InputProcessor ignores the argument {key!r}.{nearest(key, _OPTIONS)}", stacklevel=2)
+        read_mesh(device_mesh)
+        self.device_mesh = device_mesh
+        self.padding_free = padding_free
+        self.framework = check_choice("framework", framework, FRAMEWORKS)
+        self.padding_side = check_choice("padding_side", padding_side, ("right", "left"))
+        self.labels_shifted = labels_shifted
+        self.sequence_parallel = sequence_parallel
+        self.device = device
+        self.process_pipeline: list[Callable[..., Any]] = [
+            self.prepare_inputs,
+            self.pad_cp,
+            self.collate_fn,
+            self.split_cp,
+            self.prepare_outputs,
+        ]
+
+    def __call__(self, inputs: Any, **kwargs: Any) -> Any:
+        """One dict for transformers; a list of them for Megatron, or when `micro_batch_size` is given."""
+        for step in self.process_pipeline:
+            inputs = step(inputs, **kwargs)
+        return inputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A live mesh holds process groups, which cannot go to a worker.
+        return vars(self) | {"device_mesh": None if self.device_mesh is None else read_mesh(self.device_mesh)}
+
+    def prepare_inputs(self, inputs: Any, **kwargs: Any) -> list[Any]:
+        """New dicts of `[1, n]` tensors with shifted labels. A pack stays a list."""
+        inputs = check_batch(inputs)
+        # Our own samples have loss on every token unless they say otherwise; Twinkle's may be for inference.
+        needs_labels = not self.labels_shifted or any(map(is_pack, inputs))
+        return _for_each_sample(
+            inputs,
+            lambda sample, owner: prepare(sample, owner, labels_shifted=self.labels_shifted, needs_labels=needs_labels),
+        )
+
+    def pad_cp(self, inputs: Any, **kwargs: Any) -> list[Any]:
+        """Pads each sample as far as Megatron's context and sequence parallelism need."""
+        mesh = self._mesh()
+        multiple = alignment(mesh.cp_world_size, mesh.tp_world_size, mesh.sequence_parallel)
+        return _for_each_sample(
+            self._prepared(inputs),
+            lambda feature, owner: pad(feature, owner, multiple, each_sequence=mesh.cp_world_size > 1),
+        )
+
+    def collate_fn(
+        self, inputs: Any, micro_batch_size: int | None = None, variable_seq_lengths: bool = False, **kwargs: Any
+    ) -> list[Feature]:
+        """Micro-batches of `micro_batch_size` inputs. Padded ones share one width, unless `variable_seq_lengths`."""
+        inputs = self._prepared(inputs)
+        size = len(inputs) if micro_batch_size is None else check_whole("micro_batch_size", micro_batch_size)
+        named = [dict(_samples_of(item, index)) for index, item in enumerate(inputs)]
+        features = {name: feature for item in named for name, feature in item.items()}
+        _check_all_or_none_have_labels(features)
+        padding_free = (
+            self.padding_free or any(map(is_pack, inputs)) or any(len(each[SLOTS]) > 1 for each in features.values())
+        )
+        megatron = self.framework == "megatron"
+        if (padding_free or variable_seq_lengths) and size > len(inputs) and (megatron or len(inputs) > 1):
+            raise ValueError(f"micro_batch_size is {size}, but there are only {len(inputs)} inputs; lower it.")
+        width = None if variable_seq_lengths else max(sum(each[SLOTS]) for each in features.values())
+        batches = []
+        for start in range(0, len(inputs), size):
+            names = [name for item in named[start : start + size] for name in item]
+            group = [features[name] for name in names]
+            batches.append(
+                padding_free_batch(group, names, megatron=megatron)
+                if padding_free
+                else padded_batch(group, names, megatron=megatron, width=width, left=self.padding_side == "left")
+            )
+        return batches
+
+    def split_cp(self, inputs: Any, **kwargs: Any) -> list[Feature]:
+        """This context-parallel rank's share of each micro-batch."""
+        mesh, batches = self._mesh(), check_batch(inputs)
+        if mesh.cp_world_size == 1:
+            return batches
+        return [context_parallel_share(batch, mesh.cp_world_size, mesh.cp_rank) for batch in batches]
+
+    def prepare_outputs(self, inputs: Any, micro_batch_size: int | None = None, **kwargs: Any) -> Any:
+        """Moves the micro-batches to `device`, and gives them the form that the framework takes."""
+        batches = [{key: self._moved(key, value) for key, value in batch.items()} for batch in check_batch(inputs)]
+        if self.framework != "megatron":
+            return batches[0] if micro_batch_size is None and len(batches) == 1 else batches
+        for batch in batches:
+            if "position_ids" in batch and batch["position_ids"].ndim == 3:
+                batch["position_ids"] = batch["position_ids"][-3:]
+        return batches
+
+    def _prepared(self, inputs: Any) -> list[Any]:
+        # Not through self, so that a subclass's own step runs once, in the pipeline.
+        return InputProcessor.prepare_inputs(self, inputs)
+
+    def _mesh(self) -> Mesh:
+        return read_mesh(self.device_mesh if self.framework == "megatron" else None, self.sequence_parallel)
+
+    def _moved(self, key: str, value: Any) -> Any:
+        if key == "packed_seq_params":
+            value = copy.copy(value)
+            value.cu_seqlens_q = value.cu_seqlens_kv = to_device(value.cu_seqlens_q, self.device)
+        return to_device(value, self.device) if isinstance(value, torch.Tensor) else value
+
+
+def _samples_of(item: Any, index: int) -> Iterator[tuple[str, Any]]:
+    if is_pack(item):
+        yield from ((f"sample {place} of pack {index}", sample) for place, sample in enumerate(item))
+    else:
+        yield f"sample {index}", item
+
+
+def _for_each_sample(inputs: list[Any], function: Callable[[Any, str], Feature]) -> list[Any]:
+    results = [[function(sample, name) for name, sample in _samples_of(item, i)] for i, item in enumerate(inputs)]
+    return [result if is_pack(item) else result[0] for item, result in zip(inputs, results, strict=True)]
+
+
+def _check_all_or_none_have_labels(features: dict[str, Feature]) -> None:
+    without = [name for name, feature in features.items() if feature.get("labels") is None]
+    if 0 < len(without) < len(features):
+        raise ValueError(
+            f"{without[0]} has no 'labels', though other samples do; give it labels, all -100 if it has no loss."
+        )
