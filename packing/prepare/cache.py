@@ -1,0 +1,99 @@
+"""The cache folder, and content digests that are not computed twice."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.files import atomic_file
+
+Stamp = tuple[int, int, int, int]
+NO_STAMP: Stamp = (0, 0, 0, 0)
+NO_DIGEST = bytes(32)
+RECORD = np.dtype([("stamp", "<i8", 4), ("digest", "V32")])
+
+# File systems round their times, so a file this fresh could change again and keep its stamp.
+_SETTLING_NS = 2 * 10**9
+
+
+def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
+    chosen = cache_dir or os.environ.get("PACKPLAN_CACHE")
+    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "packplan")).expanduser().absolute()
+
+
+def digest_of(value: Any) -> str:
+    """A digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: str | Path) -> bytes:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def stamp_of(path: str | Path) -> Stamp:
+    """What the file system says of a file. Any write moves the change time, which no program can set back."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million images would double the time)
+    except (OSError, ValueError):
+        return NO_STAMP
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
+
+
+def settled(stamp: Stamp) -> Stamp:
+    """The stamp where it can vouch for the content that is read next."""
+    return stamp if time.time_ns() - stamp[2] > _SETTLING_NS else NO_STAMP
+
+
+def file_digests(paths: Iterable[str], memo: Path) -> NDArray[np.void]:
+    """Each file's SHA-256, zeros for one that cannot be read. Reads only files whose stamp is not in `memo`."""
+    known = _recall(memo)
+    chunks = [np.zeros(0, RECORD)]
+    done, changed, remaining = 0, False, iter(paths)
+    while chunk := list(islice(remaining, 4096)):
+        stamps = [stamp_of(path) for path in chunk]
+        records = np.zeros(len(chunk), RECORD)
+        earlier = known[done : done + len(chunk)]
+        records[: len(earlier)] = earlier
+        stale = np.flatnonzero((records["stamp"] != stamps).any(axis=1) | ~records["stamp"].any(axis=1)).tolist()
+        if stale:
+            records["stamp"][stale] = [settled(stamps[i]) for i in stale]
+            with ThreadPoolExecutor(8) as pool:
+                records["digest"][stale] = list(pool.map(digest_or_zeros, [chunk[i] for i in stale]))
+            changed = True
+        chunks.append(records)
+        done += len(chunk)
+    everything = np.concatenate(chunks)
+    if changed:
+        remember(everything, memo)
+    return np.ascontiguousarray(everything["digest"])
+
+
+def remember(records: NDArray[np.void], memo: Path) -> None:
+    with contextlib.suppress(OSError):  # A read-only cache still serves its stores.
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(memo) as file:
+            np.save(file, records)
+
+
+def _recall(memo: Path) -> NDArray[np.void]:
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        if (records := np.load(memo)).dtype == RECORD:
+            return records
+    return np.zeros(0, RECORD)
+
+
+def digest_or_zeros(path: str) -> bytes:
+    try:
+        return file_digest(path) if Path(path).is_file() else NO_DIGEST
+    except (OSError, ValueError):
+        return NO_DIGEST

@@ -1,0 +1,92 @@
+"""Image files: their shape without decoding them, and their pixels."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 100_000_000
+MAX_IMAGE_BYTES = 1 << 30
+# Named, since pillow would hand some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_ORIENTATION = 0x0112
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def image_name(image: str | bytes) -> str:
+    return f"the image {image}" if isinstance(image, str) else "an image held in the row"
+
+
+def read_image(image: str | bytes) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    path = Path(image)
+    with _explained(image):
+        if not path.is_file():
+            raise FileNotFoundError
+        if path.stat().st_size > MAX_IMAGE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_IMAGE_BYTES >> 20:,} MiB")
+        return path.read_bytes()
+
+
+def image_shape(image: str | bytes, data: bytes) -> tuple[int, int]:
+    """Width and height after EXIF rotation. A file is decoded only where its structure cannot show that it is whole."""
+    with _explained(image), _open(data) as opened:
+        width, height = opened.size
+        if opened.format == "PNG" and b"eXIf" not in data and b"rientation" not in data and b"Raw profile" not in data:
+            opened.verify()  # Checksums. Asking a PNG for EXIF that it lacks would decode it.
+            return width, height
+        if not _ends_properly(opened.format, data):
+            return _upright(opened).size
+        return (height, width) if opened.getexif().get(_ORIENTATION) in _QUARTER_TURNS else (width, height)
+
+
+def decode_image(image: str | bytes) -> Image.Image:
+    """Upright RGB, with white behind transparent parts."""
+    data = read_image(image)
+    with _explained(image), _open(data) as opened:
+        picture = _upright(opened)
+        if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white.
+            picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        if picture.has_transparency_data:
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
+
+
+def _upright(opened: Image.Image) -> Image.Image:
+    opened.load()
+    return ImageOps.exif_transpose(opened)
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        opened = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    if opened.width * opened.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return opened
+
+
+def _ends_properly(kind: str | None, data: bytes) -> bool:
+    if kind == "WEBP":
+        return len(data) >= 8 + int.from_bytes(data[4:8], "little")
+    return kind in ("JPEG", "MPO") and data.endswith(b"\xff\xd9")
+
+
+@contextmanager
+def _explained(image: str | bytes) -> Iterator[None]:
+    name = image_name(image)
+    try:
+        yield
+    except FileNotFoundError:
+        raise ValueError(f"{name} is missing; restore it, or set image_root to the folder of the images") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+    except UnidentifiedImageError:
+        raise ValueError(f"{name} is broken, or in none of the formats {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Decoders raise many kinds on damaged files.
+        raise ValueError(f"{name} cannot be read ({error})") from error

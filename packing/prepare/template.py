@@ -1,0 +1,98 @@
+"""Chat templates, rendered as transformers renders them but without importing it."""
+
+import datetime
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+Message = dict[str, Any]
+
+# No clock reading may enter a store: shards made on different days would disagree.
+TODAY = datetime.datetime(2025, 1, 1)
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(
+            raise_exception=_refuse,
+            strftime_now=lambda form: TODAY.strftime(form),
+            namespace=_Namespace,
+            dict=lambda *pairs, **items: dict(*pairs, **items),
+        )
+        try:
+            self._compiled = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        self.reads_tools = "tools" in jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+        self.reads_reasoning = any(key in source for key in _REASONING_KEYS)
+        self.reads_date = "strftime_now" in source
+        self._variables = {**sandbox.globals, "documents": None, **variables}
+
+    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+        """`prompt` adds the generation prompt: the header that asks the model for its answer."""
+        variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        try:
+            return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ValueError(f"the chat template refuses this chat ({error})") from error
+
+
+def with_reasoning_aliases(message: Message) -> Message:
+    """Templates read a turn's reasoning under different names."""
+    for key in _REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` would otherwise cost an exception each time.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+class _Namespace(Namespace):
+    """Holds no private names, through which a template could reach Python's own protocols."""
+
+    def __init__(self, /, *pairs: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **items).items():
+            _Namespace.__setitem__(self, name, value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold {name!r}")
+        Namespace.__setitem__(self, name, value)
+
+
+class _Generation(jinja2.ext.Extension):
+    """Reads `{% generation %}` blocks as plain text. Such marks often leave out the end-of-turn token."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
