@@ -78,8 +78,10 @@ class PackCollator:
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         packs = check_batch(packs)
-        if not all(map(is_pack, packs)):
+        if not any(map(is_pack, packs)):
             packs = [packs]
+        elif not all(map(is_pack, packs)):
+            raise ValueError("the batch has both packs and single samples; put each sample in a list.")
         counts = [len(pack) for pack in packs]
         joined = self._read([sample for pack in packs for sample in pack], counts)
         megatron = self.framework == "megatron"

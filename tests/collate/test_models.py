@@ -1,0 +1,120 @@
+"""A pack gives a real model what its samples give it one by one."""
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from packing.collate import InputProcessor, PackCollator, check_isolation, weighted_loss
+from tests.collate.tiny_models import TEXT, build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
+
+SAMPLES = random_samples([7, 12, 2, 5])
+PACKS = [SAMPLES[:2], SAMPLES[2:]]
+CLOSE = {"atol": 1e-5, "rtol": 1e-4}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(family, attention) for family in (llama, gpt2) for attention in ("sdpa", "eager")],
+    ids=lambda param: f"{param[0].__name__}-{param[1]}",
+)
+def model(request):
+    family, attention = request.param
+    return family(attention)
+
+
+def logits_alone(model):
+    return torch.cat([run_alone(model, sample).logits[0] for sample in SAMPLES])
+
+
+@pytest.mark.parametrize("options", [{}, {"align": 4, "width": 24}, {"block_mask": True, "seq_idx": True}], ids=str)
+def test_logits_loss_and_gradients_equal_those_of_the_samples_alone(model, options):
+    batch = PackCollator(**options)(PACKS)
+    packed, expected = model(**batch), loss_alone(model, SAMPLES)
+    assert_close(packed.logits[batch["input_ids"] != 0], logits_alone(model), **CLOSE)
+    assert_close(packed.loss, expected, **CLOSE)
+    assert_close(gradients(model, packed.loss), gradients(model, expected), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"position_ids": None}, {"use_cache": True}, {"attention_mask": torch.ones(1, 26)}],
+    ids=lambda damage: next(iter(damage)),
+)
+def test_without_the_boundaries_the_samples_see_each_other(model, damage):
+    def damaged(packs):
+        return PackCollator()(packs) | damage
+
+    assert (model(**damaged(PACKS)).logits[0] - logits_alone(model)).abs().max() > 0.1
+
+
+def test_long_padding_stays_inside_a_learned_position_table():
+    model = gpt2(positions=512)
+    assert_close(model(**PackCollator(width=600)([SAMPLES])).loss, loss_alone(model, SAMPLES), **CLOSE)
+
+
+def test_weighted_loss_is_the_mean_of_the_samples_own_losses(model):
+    batch = PackCollator(loss_weighting="sample", align=2)(PACKS)
+    loss, expected = weighted_loss(model(**batch).logits, batch), loss_alone(model, SAMPLES, per_sample=True)
+    assert_close(loss, expected, **CLOSE)
+    assert_close(gradients(model, loss), gradients(model, expected), **CLOSE)
+
+
+def test_weighted_loss_of_a_batch_without_targets_is_zero():
+    batch = PackCollator(loss_weighting="sample")([[{"input_ids": [1, 2], "loss_mask": [0, 0]}]])
+    assert weighted_loss(torch.ones(1, 2, 4), batch) == 0
+
+
+def shifted(sample):
+    return {"input_ids": sample["input_ids"], "labels": [*sample["labels"][1:], -100]}
+
+
+def masked(sample):
+    return {"input_ids": sample["input_ids"], "loss_mask": [label != -100 for label in sample["labels"]]}
+
+
+@pytest.mark.parametrize("layout", [{}, {"padding_side": "left"}, {"padding_free": True}], ids=str)
+@pytest.mark.parametrize(("form", "labels_shifted"), [(shifted, True), (dict, False), (masked, True), (masked, False)])
+def test_input_processor_shifts_once_whichever_way_labels_arrive(model, layout, form, labels_shifted):
+    batch = InputProcessor(labels_shifted=labels_shifted, **layout)([form(sample) for sample in SAMPLES])
+    outputs, expected = model(**batch), loss_alone(model, SAMPLES)
+    assert_close(outputs.loss, expected, **CLOSE)
+    assert_close(weighted_loss(outputs.logits, batch), expected, **CLOSE)
+
+
+def test_the_check_passes_a_model_that_isolates_and_leaves_it_as_it_was(model):
+    model.train()
+    model.get_input_embeddings().eval()
+    try:
+        for collator in (None, PackCollator(align=4, width=64), InputProcessor()):
+            assert check_isolation(model, collator) < 1e-5
+        assert model.training
+        assert not model.get_input_embeddings().training
+        assert all(parameter.grad is None for parameter in model.parameters())
+    finally:
+        model.eval()
+
+
+def test_the_check_passes_a_frozen_half_precision_model():
+    with torch.no_grad():
+        assert check_isolation(llama().bfloat16().requires_grad_(False)) < 0.05
+
+
+def test_the_check_refuses_an_architecture_that_ignores_boundaries():
+    model = build(transformers.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1), "eager")
+    with pytest.raises(ValueError, match="MambaForCausalLM does not keep packed samples apart"):
+        check_isolation(model)
+
+
+def test_the_check_finds_a_leak_too_small_for_the_tolerance():
+    with pytest.raises(ValueError, match="gradients flow"):
+        check_isolation(llama(), lambda packs: PackCollator()(packs) | {"use_cache": True}, tolerance=10)
+
+
+def test_the_check_finds_a_loss_that_shifts_twice():
+    model = build(transformers.LlamaConfig(**TEXT))
+    own = model.loss_function
+    model.loss_function = lambda *args, shift_labels=None, **kwargs: own(*args, **kwargs)
+    check_isolation(model)
+    with pytest.raises(ValueError, match="shift the labels a second time"):
+        check_isolation(model, InputProcessor())
