@@ -23,10 +23,15 @@ class Histogram:
         return int(self.counts.sum())
 
 
+def fits_table(top: int, samples: int) -> bool:
+    """Whether a table with an entry for each size up to `top` is small beside the samples."""
+    return top <= max(_SMALL_TABLE, samples)
+
+
 def histogram(sizes: Counts, capacity: int) -> Histogram:
     """Counts the sizes up to `capacity`, and passes over the rest."""
     top = capacity if capacity <= _SMALL_TABLE else min(capacity, int(sizes.max(initial=0)))
-    if top > max(_SMALL_TABLE, len(sizes)):
+    if not fits_table(top, len(sizes)):
         distinct, counts = np.unique(sizes[sizes <= capacity], return_counts=True)
     else:
         table = np.zeros(top + 2, np.int32)

@@ -1,6 +1,6 @@
 """What every strategy takes and gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,16 @@ class Problem:
             result |= cost > budget
         return result
 
+    def subset(self, kept: Counts) -> "Problem":
+        """The same limits, for these samples only."""
+        return replace(
+            self,
+            sizes=self.sizes[kept],
+            costs=self.costs.take(kept, axis=1) if len(self.budgets) else self.costs,
+            sources=None if self.sources is None else self.sources[kept],
+            indices=None if self.indices is None else self.indices[kept],
+        )
+
 
 def in_units(lengths: Counts, align: int) -> Counts:
     """Lengths as `Problem.sizes`; the matching capacity is `max_length // align`."""
@@ -57,3 +67,14 @@ class Groups:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def joined(self, extra: "Groups") -> "Groups":
+        """With further packs at even distances along the run. The bounds add up."""
+        if not len(extra):
+            return self
+        before = (2 * np.arange(len(extra)) + 1) * (len(self) + 1) // (2 * len(extra))
+        held = np.diff(extra.offsets)
+        order = np.insert(self.order, np.repeat(self.offsets[before], held), extra.order)
+        offsets = np.zeros(len(self) + len(extra) + 1, np.int32)
+        np.cumsum(np.insert(np.diff(self.offsets), before, held), out=offsets[1:])
+        return Groups(order, offsets, self.lower_bound + extra.lower_bound)

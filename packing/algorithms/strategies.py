@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from packing.algorithms.best_fit import best_fit
+from packing.algorithms.lookahead import lookahead
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.problem import Counts, Groups, Problem, in_units
 from packing.extras import require
@@ -12,8 +14,8 @@ from samplers.checks import MAX_COUNT, check_choice, check_counts, check_whole, 
 
 _PACKERS: dict[str, Callable[[Problem], Groups]] = {
     "next_fit": next_fit,
-    "lookahead": next_fit,  # TODO
-    "best_fit": next_fit,  # TODO
+    "lookahead": lookahead,
+    "best_fit": best_fit,
     "optimal": next_fit,  # TODO
 }
 STRATEGIES = tuple(_PACKERS)

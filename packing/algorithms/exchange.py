@@ -1,0 +1,2 @@
+def kept_apart(problem, groups, by_size, state):
+    return groups

@@ -1,0 +1,55 @@
+"""Tight packs in nearly the scheduled order: sets up the search in `pool.py`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.algorithms.bounds import lower_bound
+from packing.algorithms.pool import OVERSIZE, Budgets, Company, Goal, empty_pool, fill_packs
+from packing.algorithms.problem import Groups, Problem
+from packing.algorithms.repeats import find_repeats, spare_packs
+
+
+def lookahead(problem: Problem) -> Groups:
+    bound = lower_bound(problem)
+    oversize = problem.oversize()
+    if problem.extend or not oversize.any():
+        return _packed(problem, oversize, bound)
+    kept = np.flatnonzero(~oversize).astype(np.int32)
+    groups = _packed(problem.subset(kept), oversize[kept], bound)
+    return Groups(kept[groups.order], groups.offsets, bound)
+
+
+def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int) -> Groups:
+    count = len(problem.sizes)
+    rows, limits = [problem.sizes, *problem.costs], [problem.capacity, *problem.budgets.tolist()]
+    fitting = count - int(np.count_nonzero(oversize))
+    if fitting < count:
+        rows = [np.where(oversize, np.int32(0), row) for row in rows]
+    # The limit that needs the most packs is the one to fill; the others only refuse samples.
+    totals = [int(row.sum(dtype=np.int64)) for row in rows]
+    tightest = max(range(len(rows)), key=lambda row: totals[row] / max(limits[row], 1))
+    sizes, capacity, total = rows.pop(tightest).view(np.uint32), limits.pop(tightest), totals[tightest]
+    pool = empty_pool(count, problem.window, top=int(sizes.max(initial=0)))
+    if fitting < count:
+        sizes[oversize] = OVERSIZE
+
+    mean = total // max(fitting, 1)
+    places_bind = fitting * capacity > total * problem.max_samples
+    goal = Goal(
+        capacity,
+        problem.max_samples,
+        problem.window,
+        first_reach=max(400, problem.window // 10, 32 * count // max(bound, 1)),
+        mean=mean,
+        tolerance=capacity if places_bind else capacity >> 12,
+        reserve=mean // 2 if places_bind else 0,
+    )
+    budgets = Budgets(np.array(rows), np.array(limits, np.int32)) if rows else None
+    company = None
+    if repeats := find_repeats(problem):
+        pack_of, of_pack = np.full(count, -1, np.int32), np.empty(count, np.int32)
+        company = Company(*repeats, pack_of, repeats.fair_share(bound), of_pack, spare_packs(bound))
+    order, offsets = np.empty(count, np.int32), np.zeros(count + 1, np.int32)
+    packs = fill_packs(sizes, pool, goal, budgets, company, order, offsets)
+    offsets.resize(packs + 1, refcheck=False)
+    return Groups(order, offsets, bound)
