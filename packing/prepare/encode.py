@@ -35,7 +35,7 @@ class Encoder:
         self._tokenizer = open_tokenizer(facts.backend, tokenizer_file, options.tokenizer, options.trust_remote_code)
         variables = {**facts.named_tokens, **options.template_args}
         self._finders = {
-            name: TurnFinder(Template(source, variables), facts.special_tokens)
+            name: TurnFinder(Template(source, variables), facts.special_tokens, variables.get("eos_token"))
             for name, source in facts.templates.items()
         }
         self._fixed_count = fixed_token_count(options.image_tokens, facts)
@@ -123,8 +123,9 @@ class Encoder:
         messages = [self._message(turn, finder) for turn in turns]
         text, by_turn, notes = finder.find(messages, tools)
         notes += _notes_on(finder.template, messages, tools)
-        spans = [span for turn, span in by_turn.items() if messages[turn].get("weight", 1)]
-        sample = Sample(text, spans=spans[-1:] if self._options.loss == "last_turn" else spans, notes=notes)
+        taught = [(turn, span) for turn, span in by_turn if messages[turn].get("weight", 1)]
+        first = max(taught)[0] if taught and self._options.loss == "last_turn" else 0
+        sample = Sample(text, spans=[span for turn, span in taught if turn >= first], notes=notes)
         expansions: list[str] = []
         if images:
             sample.shapes = [image_shape(image, read_image(image)) for image in images]
@@ -139,12 +140,10 @@ class Encoder:
         content = turn["content"]
         if len(turn) > 2:
             turn = with_reasoning_aliases(turn)
-        if isinstance(content, str):
-            return turn if finder.takes_text else {**turn, "content": finder.content(content)}
-        if finder.takes_parts and not self._fixed_count:
-            return turn
-        image = fixed_expansion(self._fixed_count) if self._fixed_count else self._placeholder
-        return {**turn, "content": finder.content("".join(part.get("text", image) for part in content))}
+        if not isinstance(content, str) and (self._fixed_count or not finder.takes_parts):
+            image = fixed_expansion(self._fixed_count) if self._fixed_count else self._placeholder
+            turn = {**turn, "content": "".join(part.get("text", image) for part in content)}
+        return finder.adapted(turn)
 
     def _place_images(self, sample: Sample) -> list[str]:
         """Checks that each image has its place in the text, and expands a processor's placeholders."""
