@@ -20,6 +20,7 @@ class RowFormat:
     image_root: str = ""
     prompt: str = images.DEFAULT_PROMPT
     has_images: bool = False
+    pair: tuple[str, ...] = ()  # The prompt and completion columns, where the first records have them.
     reported: tuple[str, ...] = ()  # Unused columns that the user has been warned of.
 
 

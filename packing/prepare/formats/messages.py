@@ -131,7 +131,7 @@ def _objects(name: str, value: Any) -> list[dict[str, Any]]:
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     if "function" not in call:
-        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        outer: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {**outer, "function": call}
     function = as_object("a tool call's function", call["function"])
     as_string("a tool call's name", function.get("name"))

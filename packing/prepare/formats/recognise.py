@@ -15,6 +15,7 @@ from packing.prepare.formats.columns import (
     TEXT,
     TOKENS,
     Match,
+    find_column,
     match_columns,
     plain,
 )
@@ -25,11 +26,13 @@ from samplers.checks import shown
 
 _FILE_NAMES = ("filename", "filenames")
 _CONTENT_NAMES = (KNOWN_NAMES - {*_FILE_NAMES, "tokens"}) | {"chosen", "rejected", "choices", "options", "passage"}
-_CONTENT_PATTERN = re.compile(r"caption\d+|reasoning.*|thinking|rationale|explanation|audios?|videos?")
+_CONTENT_PATTERN = re.compile(r"caption\d+|reasoning.*|thinking|rationale|role|explanation|audios?|videos?")
 _MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
 _MAX_REMEMBERED = 1024
+# An unused column with more characters than this is taken for content, not for a label.
+_LONG_TEXT = 200
 
 
 def as_record(value: Any) -> Record:
@@ -47,7 +50,11 @@ def as_record(value: Any) -> Record:
     return {str(position): item for position, item in enumerate(value)}
 
 
-def names_content(column: str) -> bool:
+def _is_long(value: Any) -> bool:
+    return isinstance(value, str) and len(value) > _LONG_TEXT and not value.startswith(("http", "{"))
+
+
+def _names_content(column: str) -> bool:
     """Whether a column's name alone says that it holds something to train on."""
     name = plain(column)
     return name in _CONTENT_NAMES or _CONTENT_PATTERN.fullmatch(name) is not None
@@ -63,7 +70,7 @@ def unused_warning(file: str, columns: Sequence[str]) -> str:
 def unknown_columns(names: Sequence[str]) -> str:
     found = ", ".join(map(shown, names[:20])) or "none"
     return (
-        f"its columns ({found}) fit no known format. It needs `text`; `prompt` and `completion`; `messages`; "
+        f"the columns ({found}) fit no known format. A row needs `text`; `prompt` and `completion`; `messages`; "
         "`image` and `caption`; or `input_ids`. Say which is which, such as `columns: {prompt: NAME, completion: NAME}`"
     )
 
@@ -86,11 +93,12 @@ class Recogniser:
         self._file, self._format = file, row_format
         self._chosen = dict(row_format.columns)
         self._nested = [column for column in self._chosen.values() if column and "." in column]
+        self._turned_off = {plain(name) for field, column in row_format.columns if not column for name in NAMES[field]}
         self._reported = set(row_format.reported)
         self._readings: dict[tuple[str, ...], list[_Reading]] = {}
 
     def __call__(self, record: Record) -> Record:
-        record = self.flattened(record)
+        record = self.completed(record)
         reading = self._choose(record)
         for column in reading.refused:
             _check_harmless(column, record[column])
@@ -104,8 +112,8 @@ class Recogniser:
             fields["meta"] = meta
         return fields
 
-    def flattened(self, record: Record) -> Record:
-        """Adds the inner values that `columns` names with dots, as in `answers.text.0`."""
+    def completed(self, record: Record) -> Record:
+        """Adds the values that `columns` names with dots, as in `answers.text.0`, and a pair's missing half."""
         for column in self._nested:
             value: Any = record
             for step in column.split("."):
@@ -115,14 +123,25 @@ class Recogniser:
                     value = value.get(step) if isinstance(value, dict) else None
             if value is not None:
                 record = {column: value, **record}
+        pair = self._format.pair
+        if pair and (pair[0] in record) != (pair[1] in record):
+            record = record | {column: None for column in pair if find_column(column, list(record)) is None}
         return record
 
     def match(self, record: Record) -> Match:
         return self._choose(record).match
 
-    def is_chosen(self, match: Match) -> bool:
+    def left_out(self, record: Record) -> list[str]:
+        """The unused columns that seem, by name or by length, to hold content."""
+        reading = self._choose(record)
+        if self._is_chosen(reading.match):
+            return []
+        long = [name for name in reading.unused if _is_long(record[name]) and plain(name) not in self._turned_off]
+        return [name for name in reading.unreported + long if not is_empty(record[name])]
+
+    def _is_chosen(self, match: Match) -> bool:
         """Whether the user picked the columns, and so knows that the others are left."""
-        return all(field in self._chosen for field in match.shape.needs)
+        return any(field in self._chosen for field in match.shape.needs)
 
     def _choose(self, record: Record) -> _Reading:
         names = tuple(record)
@@ -133,7 +152,10 @@ class Recogniser:
             readings = [self._reading(match, names) for match in match_columns(names, self._chosen)]
             self._readings[names] = readings
         if not readings:
-            raise ValueError(f"the row cannot be read: {unknown_columns(names)}")
+            for column in filter(None, self._chosen.values()):
+                if find_column(column, names) is None:
+                    raise ValueError(f"the row has no {shown(column)}, which `columns` names")
+            raise ValueError(unknown_columns(names))
         if len(readings) == 1:
             return readings[0]
         # A table that joins several formats has nulls in the columns of the others.
@@ -156,20 +178,18 @@ class Recogniser:
     def _reading(self, match: Match, names: Sequence[str]) -> _Reading:
         unused = [name for name in names if name not in match.columns.values()]
         suspects: tuple[str, ...] = _PACKED if match.shape is TOKENS else ()
-        if match.shape is not TEXT and not self.is_chosen(match):
+        is_chosen = self._is_chosen(match)
+        if match.shape is not TEXT and not is_chosen:
             suspects += _MEDIA + (_PIXELS if match.shape is TOKENS else ())
+        wanted = [name for name in unused if plain(name) not in self._turned_off]
+        refused = [name for name in wanted if plain(name) in suspects]
         return _Reading(
             match,
             unused,
-            refused=[name for name in unused if plain(name) in suspects],
-            unreported=[] if self.is_chosen(match) else [name for name in unused if self.is_missed(name)],
+            refused,
+            unreported=[] if is_chosen else [name for name in wanted if _names_content(name) and name not in refused],
             file_names="images" not in self._chosen and plain(match.columns.get("images", "")) in _FILE_NAMES,
         )
-
-    def is_missed(self, column: str) -> bool:
-        """Whether an unused column has a name that promises content, and was not turned off."""
-        from_fields = (NAMES[field] for field, chosen in self._chosen.items() if chosen is None)
-        return names_content(column) and all(plain(column) not in map(plain, names) for names in from_fields)
 
     def _report(self, reading: _Reading, record: Record) -> None:
         """Warns of a column that first turns up after the records that planning looked at."""

@@ -6,16 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from packing.prepare.formats import images
-from packing.prepare.formats.columns import Match, find_column, plain
-from packing.prepare.formats.recognise import Recogniser, Record, RowFormat
-from packing.prepare.formats.values import is_empty
+from packing.prepare.formats.columns import PAIR, Match, find_column, plain
+from packing.prepare.formats.fields import Record, RowFormat
+from packing.prepare.formats.recognise import Recogniser
 from samplers.checks import nearest, shown
-
-# An unused column with more characters than this is taken for content, not for a label.
-_LONG_TEXT = 200
 
 
 def survey(
@@ -29,11 +25,10 @@ def survey(
     """The file's format and its unused content columns. Raises when no record is in a known format."""
     row_format = RowFormat(
         tuple((field, _name_of(file, column, records)) for field, column in columns.items()),
-        image_root="",
         prompt=images.DEFAULT_PROMPT if prompt is None else prompt,
     )
     recogniser = Recogniser(file, row_format)
-    records = [recogniser.flattened(record) for record in records]
+    records = [recogniser.completed(record) for record in records]
     matched: list[tuple[Record, Match]] = []
     faults = []
     for record in records:
@@ -44,17 +39,10 @@ def survey(
     if records:
         _check_named(file, row_format, records, is_fatal=not matched)
         if not matched:
-            raise ValueError(f"{file}: {str(faults[0]).removeprefix('the row cannot be read: ')}.")
-    unused = {
-        name: None
-        for record, match in matched
-        if not recogniser.is_chosen(match)
-        for name, value in record.items()
-        if name not in match.columns.values()
-        and not is_empty(value)
-        and (recogniser.is_missed(name) or _is_long(value))
-    }
-    row_format = replace(row_format, reported=tuple(unused))
+            raise ValueError(f"{file}: {faults[0]}.")
+    unused = dict.fromkeys(name for record, _ in matched for name in recogniser.left_out(record))
+    pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
+    row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))
     paths = _image_paths(Recogniser(file, row_format), records)
     has_images = bool(paths) or any(plain(match.columns.get("images", "")).startswith("image") for _, match in matched)
     root = _image_root(file, image_root, [path for path in paths if isinstance(path, str)])
@@ -82,10 +70,6 @@ def _check_named(file: str, row_format: RowFormat, records: Sequence[Record], *,
             if is_fatal:
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
-
-
-def _is_long(value: Any) -> bool:
-    return isinstance(value, str) and len(value) > _LONG_TEXT and not value.startswith(("http", "{"))
 
 
 def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str | bytes]:

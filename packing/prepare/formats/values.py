@@ -15,6 +15,8 @@ MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_PYTHON_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")
+_MAX_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes of memory for each one that it reads.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -86,8 +88,8 @@ def unpacked(name: str, value: Any) -> Any:
         return parse_json(value)
     except json.JSONDecodeError as error:
         reason = f"{name} is the text {shown(value)}, which is not JSON ({error.msg})"
-    # Python reads the '[{...}\n {...}]' and "['a' 'b']" that numpy prints as an error and as ['ab'].
-    if re.search(r"""['"]\s+['"]""", re.sub(r"""(['"])(?:\\.|(?!\1).)*+\1""", "''", value)):
+    # numpy prints a list without commas, and Python would read its ['a' 'b'] as ['ab'].
+    if len(value) > _MAX_LITERAL or re.search(r"'\s+'", _PYTHON_STRING.sub("''", value)):
         raise ValueError(reason)
     try:
         literal = ast.literal_eval(value.strip())

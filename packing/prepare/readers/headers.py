@@ -15,12 +15,14 @@ from packing.prepare.readers.streams import decoded
 from packing.prepare.readers.tables import MAX_COLUMNS, split_rows
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import RowError
-from samplers.checks import shown
+from samplers.checks import nearest, shown
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 20
 _SEPARATOR_LINE = re.compile(rb'(?i)"?sep=([\t!-~])"?[ \t]*(?:\r\n?|\n)')  # Excel's way to name the delimiter.
+_SENTENCE = re.compile(r"[.?!。？！]$|.{60}|\n")
 _NAME_LIKE = re.compile(r"[^\W\d][\w.#/()-]{0,29}(?: [\w#/()-]{1,20}){0,2}")
 
 
@@ -60,7 +62,9 @@ def _is_header(cells: list[str], options: ReadOptions) -> bool:
     try:
         if named:
             return any(find_column(column, cells) is not None for column in named)
-        return bool(match_columns([cell for cell in cells if len(cell) < 40], {}))
+        matches = match_columns([cell for cell in cells if len(cell) < 40], {})
+        # One known word among sentences is a row's answer.
+        return any(len(match.columns) > 1 or not any(map(_SENTENCE.search, cells)) for match in matches)
     except ValueError:
         return True  # A known name twice, which matching the columns will report.
 
@@ -104,6 +108,13 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
     table = Table(sample.delimiter, (), "none" if options.format == "plain_tsv" else quoting, start=start)
     if found or options.header:
         _check_title(window, sample, index)
+        if options.delimiter is None and _is_one_bare_column(sample, index):
+            warnings.warn(
+                f"{window.file}: the header names one column, so each {sample.delimiter!r} below it is read as text. "
+                "Setting `delimiter` ends this warning.",
+                stacklevel=2,
+            )
+            table = table._replace(delimiter=_NO_DELIMITER)
         return _with_header(window, table, sample.rows[index])
     return _without_header(window.file, table, sample, options)
 
@@ -147,6 +158,13 @@ def _likeliest(file: str, samples: list[_Sample]) -> _Sample:
     return best
 
 
+def _is_one_bare_column(sample: _Sample, index: int) -> bool:
+    """Whether commas are just text, as they are when a program that separates by semicolons saves one column."""
+    header, *rows = (row.cells for row in sample.rows[index:])
+    quoted = any(sample.delimiter in cell for cells in rows for cell in cells)
+    return len(header) == 1 and len({len(cells) for cells in rows}) > 1 and not quoted
+
+
 def _check_title(window: Window, sample: _Sample, index: int) -> None:
     if not index:
         return
@@ -180,7 +198,7 @@ def _with_header(window: Window, table: Table, header: _Line) -> Table:
             name += " "  # Still the same name to the matching, which objects only if it needs the column.
         names.append(name)
     padded = table.delimiter != " " and text.count(table.delimiter + " ") >= max(len(names) - 1, 1)
-    return table._replace(names=tuple(names), padded=padded, start=header.end)
+    return table._replace(names=tuple(names), padded=padded, has_header=True, start=header.end)
 
 
 def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptions) -> Table:
@@ -190,15 +208,21 @@ def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptio
         width -= 1
     numbered = table._replace(names=tuple(map(str, range(width))))
     chosen = [column for column in (options.columns or {}).values() if column is not None]
-    if any(isinstance(column, str) for column in chosen):
+    if named := [column for column in chosen if isinstance(column, str)]:
         raise ValueError(
-            f"{file}: no header has the names that `columns` gives; the first row is {shown(rows[0])}. "
+            f"{file}: no header has {shown(named[0])}; the first row is {shown(rows[0])}.{nearest(named[0], rows[0])} "
             "Without a header, give positions from 0, such as `columns: {prompt: 0, completion: 1}`."
         )
-    if not chosen and _is_captions(sample):
-        # Flickr8k's captions may start with a quote, and are not quoted.
-        quoting = "none" if table.quoting == "loose" and "#" in rows[0][0] else table.quoting
-        return table._replace(names=("image", "caption"), quoting=quoting)
+    if _is_captions(sample):
+        if table.quoting == "loose" and "#" in rows[0][0]:  # Flickr8k's captions may start with a quote.
+            numbered = numbered._replace(quoting="none")
+        if not chosen and IMAGE_NAME.fullmatch(rows[0][0]):
+            return numbered._replace(names=("image", "caption"))
+    if options.header is None and sum(map(bool, rows[0])) == 1 < width:
+        raise ValueError(
+            f"{file}: the first row, {shown(rows[0])}, may be a title, and no known header follows it. "
+            "Give the header's line, such as `header: 3`, or set `header: false` if every line is a row."
+        )
     if options.header is None and _is_names(rows[0]):
         if not chosen:
             raise ValueError(f"{file}: {unknown_columns(rows[0])}. If that is a row, set `header: false`.")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from packing.prepare.formats.columns import KNOWN_NAMES, plain
 from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.values import MAX_DEPTH, parse_json
 from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard
@@ -49,6 +50,8 @@ def plan_json(window: Window, size: int, *, may_unwrap: bool) -> Iterator[Shard]
     except ValueError:
         whole = None
     wrapper = _WRAPPER.match(window.data) if may_unwrap and not second.startswith(b"{") else None
+    if wrapper and KNOWN_NAMES.intersection(plain(key.decode()) for key in re.findall(rb'"(\w+)"\s*:', wrapper[0])):
+        wrapper = None  # A row that happens to have such a list.
     if wrapper:
         window.drop(wrapper.end())
     elif first.startswith(b"["):

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import hashlib
-import itertools
 import operator
 import os
 import struct
@@ -18,6 +17,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, version, type code, sequences and document boundaries.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CHECKED_AT_ONCE = 1 << 22
+_MAX_OPEN = 128  # Each map holds a file descriptor, of which a process often has only 1,024.
 
 
 class _Pair(NamedTuple):
@@ -39,19 +39,24 @@ class MegatronDataset:
 
     def __init__(self, files: Sequence[str | os.PathLike[str]]) -> None:
         self._files = [Path(file).absolute() for file in files]
-        for file, pair in zip(self._files, self._pairs, strict=True):
-            _check(file, pair)
-        self._starts = [0, *itertools.accumulate(len(pair.lengths) for pair in self._pairs)]
+        self._open: dict[int, _Pair] = {}
+        self._starts = [0]
+        for which, file in enumerate(self._files):
+            _check(file, pair := self._pair(which))
+            self._starts.append(self._starts[-1] + len(pair.lengths))
         if not len(self):
             raise ValueError(f"{', '.join(map(str, self._files)) or 'The list of files'} has no sequences.")
 
-    @functools.cached_property
-    def _pairs(self) -> list[_Pair]:
-        return [_open(file) for file in self._files]
+    def _pair(self, which: int) -> _Pair:
+        if (pair := self._open.get(which)) is None:
+            if len(self._open) >= _MAX_OPEN:
+                self._open.popitem()
+            pair = self._open[which] = _open(self._files[which])
+        return pair
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int32]:
-        return np.concatenate([pair.lengths for pair in self._pairs])
+        return np.concatenate([self._pair(which).lengths.copy() for which in range(len(self._files))])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -72,14 +77,14 @@ class MegatronDataset:
             raise IndexError(f"sequence {position} is out of range; there are {len(self):,}")
         position %= len(self)
         which = bisect.bisect_right(self._starts, position) - 1
-        lengths, pointers, tokens = self._pairs[which]
+        lengths, pointers, tokens = self._pair(which)
         position -= self._starts[which]
         start = int(pointers[position]) // tokens.itemsize
         return {"input_ids": tokens[start : start + int(lengths[position])].astype(np.int64)}
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker maps the files again; pickling a map would copy it."""
-        return {name: value for name, value in vars(self).items() if name not in ("_pairs", "lengths")}
+        return {name: value for name, value in vars(self).items() if name != "lengths"} | {"_open": {}}
 
 
 def _mapped(file: Path) -> NDArray[np.uint8]:

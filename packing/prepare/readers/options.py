@@ -52,6 +52,8 @@ def _columns(given: object) -> dict[str, str | int | None] | None:
             columns[field] = column
         else:
             raise ValueError(f"columns.{key} is {shown(column)}; give a column's name, its position from 0, or null.")
+    if columns.get("images") is not None and "text" in columns and "caption" not in columns:
+        columns["caption"] = columns.pop("text")
     if not shapes_for(columns):
         raise ValueError(
             f"columns has {', '.join(columns)}, which no one format has together; "

@@ -45,9 +45,19 @@ def find_files(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     if not isinstance(entries, list | tuple) or not entries or not all(map(_is_path, entries)):
         raise ValueError(f"path is {shown(paths)}; give a file, a folder, a glob, or a list of them.")
     files = [file for entry in entries for file in _expand(Path(entry).expanduser())]
-    if twice := [file for file, count in Counter(files).items() if count > 1]:
+    distinct = _distinct(files)
+    if len(distinct) < len(files):
+        twice = list(Counter(files) - Counter(distinct))
         _warn(f"{_some(twice)}: named more than once, and read once. To repeat data, raise `epochs`.")
-    return list(dict.fromkeys(files))
+    return distinct
+
+
+def _distinct(files: list[Path]) -> list[Path]:
+    """Each file once, by its shortest path where links to folders lead to it by several."""
+    real = {folder: folder.resolve() for folder in {file.parent for file in files}}
+    shortest = {(real[file.parent], file.name): file for file in sorted(files, key=lambda file: -len(file.parts))}
+    kept = set(shortest.values())
+    return [file for file in dict.fromkeys(files) if file in kept]
 
 
 def _is_path(entry: object) -> bool:
@@ -80,7 +90,7 @@ def _expand(given: Path) -> list[Path]:
     files = [file for top in tops for file in (_walk(top, frozenset()) if top in folders else [top])]
     if folders or (pattern.endswith("*") and any(map(format_of_name, files))):
         return _data_files(path, files)
-    return list(dict.fromkeys(map(_index_of, files)))
+    return _distinct(list(map(_index_of, files)))
 
 
 def _index_of(file: Path) -> Path:
@@ -122,7 +132,7 @@ def _data_files(source: Path, found: list[Path]) -> list[Path]:
     """Leaves out what is plainly not data, and warns of whatever else it leaves out."""
     pictures = {file.with_suffix("") for file in found if IMAGE_NAME.fullmatch(file.name)}
     others = (file for file in found if not IMAGE_NAME.fullmatch(file.name) and not _PAPERWORK.fullmatch(file.name))
-    formats = {file: format_of_name(file) for file in map(_index_of, others)}
+    formats = {file: format_of_name(file) for file in _distinct(list(map(_index_of, others)))}
     # Beside structured data, a text file is more often a note or a list of names than a corpus.
     wanted = set(formats.values()) - {None, "lines"} or {"lines"}
     files = [file for file, kind in formats.items() if kind in wanted]

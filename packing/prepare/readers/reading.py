@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from packing.prepare.formats.recognise import Recogniser, Record, as_record, unused_warning
+from packing.prepare.formats.fields import Record
+from packing.prepare.formats.recognise import Recogniser, as_record, unused_warning
 from packing.prepare.formats.survey import survey
 from packing.prepare.readers import columnar, json_files, tables, text_files
 from packing.prepare.readers.headers import find_table, looks_like_table

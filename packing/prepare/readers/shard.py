@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from packing.prepare.formats.recognise import RowFormat
+from packing.prepare.formats.fields import RowFormat
 from packing.prepare.rows import RowError
 
 MAX_ROW_BYTES = 64 << 20
@@ -21,6 +21,7 @@ class Table(NamedTuple):
     names: tuple[str, ...]
     quoting: str = "strict"  # Or "none", or "loose" where a quote may be either a quote or a character.
     padded: bool = False  # A space follows each delimiter.
+    has_header: bool = False
     start: int = 0  # The offset of the first row.
 
 

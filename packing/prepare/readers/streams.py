@@ -27,7 +27,7 @@ _MARKS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 
 # Bytes that do not decode become bytes that are not UTF-8, so they break their own row and no other.
 _MARK_BAD_BYTES = "packplan.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 def compression_of(file: str) -> str | None:
@@ -39,13 +39,15 @@ def compression_of(file: str) -> str | None:
 def raw_chunks(file: str) -> Iterator[bytes]:
     """The decompressed bytes."""
     compression = compression_of(file)
+    # Named up here, since an open stream is closed at exit, when the modules have gone.
+    damaged = (EOFError, OSError, zlib.error, lzma.LZMAError)
     try:
         if compression == "zstd":
             yield from _zstd_chunks(file)
         else:
             with _OPENERS.get(compression, open)(file, "rb") as stream:
                 yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+    except damaged as error:
         if getattr(error, "errno", None):  # The disk's fault, not the content's.
             raise
         raise ValueError(f"{file} is cut short or damaged ({compression}: {error}); copy it again.") from None

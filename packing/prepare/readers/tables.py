@@ -128,6 +128,6 @@ def _record(cells: list[bytes] | None, table: Table, encoding: str) -> dict[str,
         raise ValueError(f"the row has {len(cells)} cell(s) but the table has {width} column(s){advice}")
     cells[0] = cells[0].removeprefix(BOM)
     values = tuple(decoded(cell, encoding) for cell in cells[:width])
-    if table.start and width > 1 and values == table.names:
+    if table.has_header and width > 1 and tuple(map(str.strip, values)) == table.names:
         return None
     return dict(zip(table.names, values, strict=True))
