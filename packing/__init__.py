@@ -9,6 +9,7 @@ check_samplers_is_ours()
 
 if TYPE_CHECKING:
     from packing.algorithms import pack_lengths as pack_lengths
+    from packing.batch_sampler import PackBatchSampler as PackBatchSampler
     from packing.collate import InputProcessor as InputProcessor
     from packing.collate import PackCollator as PackCollator
     from packing.collate import custom_collate_fn as custom_collate_fn
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "InputProcessor": "packing.collate",
     "MixedPackedDataloader": "packing.dataset",
+    "PackBatchSampler": "packing.batch_sampler",
     "PackCollator": "packing.collate",
     "PackPlan": "packing.plan",
     "PackingResult": "packing.plan",

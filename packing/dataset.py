@@ -1,6 +1,5 @@
 """MixedPackedDataloader: serves a plan's packs from the datasets that it was made for."""
 
-import functools
 import importlib
 import operator
 import os
@@ -13,13 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from packing.distributed import together
+from packing.identity import check_same_plan, check_same_values
 from packing.plan import PackingResult, PackPlan
 from packing.plan.build import announced, make_plan, replan
-from packing.plan.cache import cached_lengths, cached_plan, lengths_key
-from packing.plan.measure import LengthFn, known_lengths, measure
+from packing.plan.cache import cached_plan, lengths_key
+from packing.plan.measure import LengthFn, known_lengths
 from packing.plan.room import RoomCheck
-from packing.plan.settings import SAMPLINGS, Settings, check_sampling, split_limits
+from packing.plan.settings import SAMPLINGS, Costs, Settings, check_sampling, split_limits
 from packing.plan.sources import check_datasets, check_same_datasets, declared_fingerprint, fetch, fetches_in_bulk
+from packing.prepare.cache import cache_folder
+from packing.shared_lengths import shared_lengths
 from samplers import LoopedSequentialSampler, LoopedShuffleSampler
 from samplers.checks import check_choice, check_per_source, check_whole, shown
 
@@ -42,6 +45,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         num_workers: The processes that measure. With 0 this one does.
         cache_dir: A folder in which to keep measured lengths and plans for the next start.
         fingerprints: For the cache, one string a dataset (or None) that changes whenever its lengths could.
+        distributed: Every rank of torch.distributed makes this call. They share the measuring, build the plan once,
+            and refuse to go on with different plans.
     """
 
     collate_fn: Callable[..., Any] | None = None
@@ -67,43 +72,50 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         align: int = 1,
         max_samples: int | None = None,
         limits: Mapping[str, tuple[Any, int | None]] | None = None,
+        distributed: bool = False,
     ) -> None:
-        # Measuring can take hours, so everything else is checked first.
-        sizes = check_datasets(datasets)
-        budgets, costs = split_limits(limits, sizes)
-        settings = Settings.checked(
-            source_sizes=sizes,
-            epochs=epochs,
-            max_length=max_length,
-            oversize_policy=oversize_policy,
-            dataset_sampling=dataset_sampling,
-            seed=seed,
-            mixing=mixing,
-            strategy=strategy,
-            window=window,
-            align=align,
-            max_samples=max_samples,
-            limits=budgets,
-        )
-        _check_callables(transform=transform, length_fn=length_fn)
-        check_whole("num_workers", num_workers, low=0, high=1024)
-        given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
-        known = [known_lengths(i, dataset, given[i], length_fn) for i, dataset in enumerate(datasets)]
-        cache = None if cache_dir is None else Path(cache_dir).expanduser()
+        with together(distributed) as ranks:
+            # Measuring can take hours, so everything else is checked first.
+            sizes = check_datasets(datasets)
+            budgets, costs = split_limits(limits, sizes)
+            settings = Settings.checked(
+                source_sizes=sizes,
+                epochs=epochs,
+                max_length=max_length,
+                oversize_policy=oversize_policy,
+                dataset_sampling=dataset_sampling,
+                seed=seed,
+                mixing=mixing,
+                strategy=strategy,
+                window=window,
+                align=align,
+                max_samples=max_samples,
+                limits=budgets,
+            )
+            _check_callables(transform=transform, length_fn=length_fn)
+            check_whole("num_workers", num_workers, low=0, high=1024)
+            given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
+            known = [known_lengths(i, dataset, given[i], length_fn) for i, dataset in enumerate(datasets)]
+            cache = None if cache_dir is None else Path(cache_dir).expanduser()
+            check_same_values(ranks, **vars(settings), lengths_known=[array is not None for array in known])
 
-        def lengths_of(i: int) -> NDArray[np.int32]:
-            measuring = functools.partial(measure, i, datasets[i], length_fn, int(num_workers))
-            key = cache and lengths_key(i, datasets[i], keys[i], length_fn)
-            return cached_lengths(cache, key, measuring) if cache and key else measuring()
+            def lengths_of(i: int) -> NDArray[np.int32]:
+                key = None if cache is None else lengths_key(i, datasets[i], keys[i], length_fn)
+                return shared_lengths(ranks, i, datasets[i], length_fn, int(num_workers), cache, key)
 
-        arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
-        plan = cached_plan(cache, arrays, settings, costs) if cache else make_plan(arrays, settings, costs)
-        plan = plan.with_metadata(
-            fingerprints=[declared_fingerprint(dataset) for dataset in datasets],
-            measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
-        )
+            arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
+            # Ranks share one plan through a folder, even if they keep no lengths there.
+            plan = self._make_plan(cache or (cache_folder() if ranks.count > 1 else None), arrays, settings, costs)
+            plan = plan.with_metadata(
+                fingerprints=[declared_fingerprint(dataset) for dataset in datasets],
+                measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
+            )
+            check_same_plan(ranks, plan)
         self._serve(datasets, announced(plan), transform, length_fn)
         self.ds_epochs = epochs
+
+    def _make_plan(self, cache: Path | None, lengths: list[np.ndarray], settings: Settings, costs: Costs) -> PackPlan:
+        return cached_plan(cache, lengths, settings, costs) if cache else make_plan(lengths, settings, costs)
 
     @classmethod
     def from_plan(
@@ -113,24 +125,34 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         transform: Transform | None = None,
         *,
         length_fn: LengthFn | None = None,
+        distributed: bool = False,
     ) -> Self:
         """Serves a plan, or a plan's folder, made earlier for these datasets. Nothing is measured or packed.
 
         Give the `length_fn` that the plan was made with to have served packs checked against their room.
         """
-        plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
-        _check_callables(transform=transform, length_fn=length_fn)
-        check_same_datasets(datasets, plan.settings.source_sizes, plan.metadata.get("fingerprints"))
+        with together(distributed) as ranks:
+            plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
+            _check_callables(transform=transform, length_fn=length_fn)
+            check_same_datasets(datasets, plan.settings.source_sizes, plan.metadata.get("fingerprints"))
+            check_same_plan(ranks, plan)
         dataset = cls.__new__(cls)
         dataset._serve(datasets, plan, transform, length_fn)
         return dataset
 
     @classmethod
-    def from_recipe(cls, path_or_mapping: str | os.PathLike[str] | Mapping[str, Any], split: str = "train") -> Self:
+    def from_recipe(
+        cls,
+        path_or_mapping: str | os.PathLike[str] | Mapping[str, Any],
+        split: str = "train",
+        *,
+        distributed: bool = False,
+    ) -> Self:
         """Tokenizes what a recipe names, unless that is cached, and serves its packs. Also takes a built plan."""
-        # A convenience that reaches up a layer, so the import waits for the call.
-        stores, plan = importlib.import_module("packing.recipe").open_split(path_or_mapping, split)
-        return cls.from_plan(stores, announced(plan))
+        with together(distributed):
+            # A convenience that reaches up a layer, so the import waits for the call.
+            stores, plan = importlib.import_module("packing.recipe").open_split(path_or_mapping, split)
+            return cls.from_plan(stores, announced(plan), distributed=distributed)
 
     def _serve(
         self, datasets: Sequence[Any], plan: PackPlan, transform: Transform | None, length_fn: LengthFn | None
