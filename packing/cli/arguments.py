@@ -1,0 +1,193 @@
+"""The command line. It imports nothing heavy, so values are checked by the code that uses them."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from packing.progress import printable
+
+PLANNING = "max_length", "tokenizer", "epochs", "strategy", "oversize_policy", "mixing", "align", "seed"
+_TARGET = "a recipe (.yaml), a plan's folder, data files, or files of lengths (.npy, one a line, or length,count)"
+
+_USAGE = {
+    None: "COMMAND",
+    "build": "INPUT... -o PLAN",
+    "show": "INPUT... (--step N | --pack N | --sample SOURCE:INDEX)",
+    "diff": "A B",
+}
+_EXAMPLES = {
+    None: """\
+  packplan inspect data.jsonl --max-length 2048       how would this file pack?
+  packplan inspect mix.yaml --html report.html        the whole run on one page
+  packplan build mix.yaml -o plan                     tokenize, pack and store
+  packplan show plan --step 120 --global-batch-size 64 --ranks 8
+  packplan diff plan mix.yaml                         what has changed since?
+  packplan verify plan
+
+exit status: 0 fine, 1 a check failed or the plans differ, 2 a mistake in the input
+Set PACKPLAN_TRACEBACK=1 to see where an error comes from.""",
+    "inspect": """\
+  packplan inspect mix.yaml --global-batch-size 256 --ranks 32
+  packplan inspect chat.jsonl --max-length 4096 --tokenizer openai-community/gpt2
+  packplan inspect a.npy b.csv --max-length 2048 --epochs 1 0.5
+  packplan inspect plan --compare 2048 8192
+  packplan inspect plan --json --min-fill 98% --max-dropped 1%""",
+    "build": """\
+  packplan build mix.yaml -o plan
+  packplan build mix.yaml -o plan-8k --max-length 8192""",
+    "show": """\
+  packplan show plan --step 120 --global-batch-size 64 --ranks 8
+  packplan show plan --pack 7
+  packplan show plan --sample maths:42""",
+    "diff": """\
+  packplan diff old-plan new-plan --global-batch-size 64
+  packplan diff plan mix.yaml""",
+    "verify": """\
+  packplan verify plan
+  packplan verify plan --skip-sources     on a machine without the original files""",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"packplan {version('packplan')}")
+        parser.exit()
+
+
+def _whole(text: str) -> int:
+    """Also as the reports print it: 2,048."""
+    groups = text.split(",")
+    try:
+        if len(groups) > 1 and (len(groups[0]) > 3 or any(len(group) != 3 for group in groups[1:])):
+            raise ValueError
+        return int("".join(groups))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text[:-1] + "e-2" if text.endswith("%") else text)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share; give one such as 0.95 or 95%")
+    return share
+
+
+def _count_or_share(text: str) -> int | float:
+    return _whole(text) if text.replace(",", "").isdigit() and not text.startswith("0,") else _share(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(**_help(None, "Mix and pack training data, and look at the plan before you train."))
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, **_help(name, f"{purpose[0].upper()}{purpose[1:]}."))
+
+    _inspect(command("inspect", "report packs, fill, mix and steps, and warn of what looks wrong"))
+    _build(command("build", "tokenize and pack, and store the plan in a folder"))
+    _show(command("show", "print the samples of a step or a pack, or find one sample"))
+    _diff(command("diff", "say how two plans differ, and from which step on"))
+    _verify(command("verify", "check a plan's checksums, guarantees and sources"))
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.exit(2, parser.format_help())
+    return arguments
+
+
+def _help(name: str | None, description: str) -> dict[str, Any]:
+    return {
+        "prog": f"packplan {name}" if name else "packplan",
+        "usage": f"%(prog)s {_USAGE.get(name, 'INPUT...')} [options]",
+        "description": description,
+        "epilog": f"examples:\n{_EXAMPLES[name]}",
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    parser.add_argument("--html", metavar="OUT", help="also write one self-contained page")
+    parser.add_argument(
+        "--compare",
+        nargs="*",
+        type=_whole,
+        metavar="N",
+        help="set padding and the strategies side by side, also at these lengths (default: half and double)",
+    )
+    checks = parser.add_argument_group("thresholds (exit 1 when missed)")
+    checks.add_argument("--min-fill", type=_share, metavar="SHARE", help="such as 0.98 or 98%%")
+    checks.add_argument("--max-dropped", type=_count_or_share, metavar="N", help="samples, or a share such as 1%%")
+    _add_steps(parser)
+    _add_planning(parser)
+
+
+def _build(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a recipe (.yaml), data files, or files of lengths")
+    parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the folder; a plan in it is replaced")
+    _add_planning(parser, splits=False)
+
+
+def _show(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--step", type=_whole, metavar="N", help="a training step, from 0")
+    what.add_argument("--pack", type=_whole, metavar="N", help="a pack, from 0")
+    what.add_argument("--sample", metavar="SOURCE:INDEX", help="tell where this sample is served")
+    parser.add_argument("--rank", type=_whole, metavar="N", help="only this rank's part of the step")
+    parser.add_argument("--no-text", action="store_true", help="list the samples without their text")
+    _add_steps(parser)
+    _add_planning(parser)
+
+
+def _diff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a recipe, a plan's folder, or one file of data or of lengths")
+    parser.add_argument("b", metavar="B", help="another")
+    _add_steps(parser)
+    _add_planning(parser)
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
+    parser.add_argument("--skip-sources", action="store_true", help="do not look at the original files")
+    _add_planning(parser, splits=False)
+
+
+def _add_steps(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training steps").add_argument
+    add("--global-batch-size", type=_whole, metavar="N", help="packs in a step, on all ranks together")
+    add(
+        "--ranks",
+        "--data-parallel-size",
+        dest="data_parallel_size",
+        type=_whole,
+        metavar="N",
+        help="data-parallel ranks",
+    )
+    add("--micro-batch-size", type=_whole, metavar="N", help="packs that a rank takes at a time")
+
+
+def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
+    add = parser.add_argument_group("planning (these override a recipe)").add_argument
+    add("--max-length", type=_whole, metavar="N", help="positions in a pack; files need it")
+    add("--tokenizer", metavar="NAME", help="a hub name or a folder (for files, by default, bytes are counted)")
+    add("--epochs", nargs="+", type=float, metavar="E", help="for files: one number for all, or one each (default: 1)")
+    add("--strategy", metavar="NAME", help="next_fit, lookahead (default), best_fit or optimal")
+    add("--oversize-policy", metavar="NAME", help="drop (default), extend or error")
+    add("--mixing", metavar="NAME", help="exact (default) or bridge")
+    add("--align", type=_whole, metavar="N", help="pad each sample to a multiple of this")
+    add("--seed", type=_whole, metavar="N", help="decides every shuffle (default: 1234)")
+    if splits:
+        add("--split", default="train", metavar="NAME", help="train (default), validation or test")

@@ -1,0 +1,172 @@
+"""One function a command. Each gives the exit status."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from packing.cli.inputs import LENGTHS, PLAN, Inputs
+from packing.cli.output import has_colour, tell, terminal_width, warn
+from packing.files import atomic_file
+from packing.plan import PackPlan
+from packing.plan.cost import StepShape
+from packing.plan.storage import check_destination
+from packing.progress import printable
+from packing.report import describe
+from packing.report import diff as diffs
+from packing.report.compare import compare
+from packing.report.figures import Report
+from packing.report.sections import BYTES_COUNTED
+from packing.report.show import Viewer
+from packing.report.steps import step_shape
+from packing.report.text import as_text
+from packing.report.verify import Outcome
+from packing.report.verify import verify as run_checks
+from packing.report.words import counted, percent
+from samplers.checks import check_whole
+
+_SAID_WHILE_PLANNING = "data", "skipped_rows", "not_served"
+
+
+def inspect(arguments: Namespace) -> int:
+    page = arguments.html is not None and _page_path(arguments.html)
+    lengths = [check_whole("--compare", length) for length in arguments.compare or ()]
+    step_shape({}, **_steps(arguments))  # Mistakes come out before hours of tokenizing.
+    inputs = Inputs(arguments.inputs, arguments)
+    plan = inputs.plan(insights=True)
+    report = describe(plan, **_steps(arguments))
+    if arguments.compare is not None:
+        report["comparison"] = compare(plan, lengths, report["steps"]["global_batch_size"])
+    if page:
+        from packing.report.page import as_page
+
+        with atomic_file(page) as file:
+            file.write(as_page(plan, report).encode())
+    _print_report(report, inputs, arguments.json)
+    if page:
+        tell(f"Wrote {page}")
+    missed = list(_missed_thresholds(report, arguments))
+    for message in missed:
+        tell(f"failed: {message}")
+    return 1 if missed else 0
+
+
+def build(arguments: Namespace) -> int:
+    folder, inputs = Path(arguments.output).expanduser(), Inputs(arguments.inputs, arguments)
+    if inputs.kind == PLAN:
+        raise ValueError(f"{inputs.paths[0]} is built already; give its recipe, or copy the folder.")
+    check_destination(folder)
+    if inputs.kind == LENGTHS:
+        plan = inputs.plan()
+        plan.save(folder)
+    else:
+        from packing.recipe import build_folder
+
+        plan = build_folder(inputs.recipe(), folder)
+    _print_report(describe(plan), inputs, as_json=False)
+    splits = "".join(f", {split}" for split in plan.metadata.get("splits", ()))
+    tell(f"Wrote {folder}" + f" (train{splits})" * bool(splits))
+    return 0
+
+
+def show(arguments: Namespace) -> int:
+    if arguments.rank is not None and arguments.step is None:
+        raise ValueError("--rank picks a part of a step; give --step too, or leave it out.")
+    plan = Inputs(arguments.inputs, arguments).plan()
+    viewer = Viewer(plan, _datasets(plan), _shape(plan, arguments), not arguments.no_text, has_colour())
+    if arguments.step is not None:
+        lines = viewer.step(arguments.step, arguments.rank)
+    else:
+        lines = viewer.sample(arguments.sample) if arguments.pack is None else viewer.pack(arguments.pack)
+    for line in lines:
+        print(line)
+    return 0
+
+
+def diff(arguments: Namespace) -> int:
+    sides = [Inputs([path], arguments) for path in (arguments.a, arguments.b)]
+    if any(side.kind != PLAN for side in sides):
+        for side in sides:  # The options describe what is planned now, not what it is compared with.
+            side.options = {} if side.kind == PLAN else side.options
+    a, b = (side.plan() for side in sides)
+    found = diffs.difference(a, b, _shape(a, arguments) or _shape(b, arguments))
+    print(diffs.as_text(found, terminal_width(), has_colour()))
+    return 1 if found else 0
+
+
+def verify(arguments: Namespace) -> int:
+    failed = 0
+    for split, outcome in _outcomes(Inputs(arguments.inputs, arguments), not arguments.skip_sources):
+        word = "FAILED" if outcome.problems else "skipped" if outcome.skipped else "ok"
+        print(f"{word:<8}{split}{outcome.claim}" + printable(f": {outcome.skipped}") * bool(outcome.skipped))
+        for problem in outcome.problems:
+            print(f"        - {printable(problem)}")
+        failed += bool(outcome.problems)
+    print(f"{counted(failed, 'check')} failed." if failed else "The plan is sound.")
+    return 1 if failed else 0
+
+
+def _outcomes(inputs: Inputs, check_sources: bool) -> Iterator[tuple[str, Outcome]]:
+    if inputs.kind == PLAN and inputs.options:
+        raise ValueError("a stored plan is verified as it is; leave the planning options out.")
+    splits = ["train"] if inputs.kind in (PLAN, LENGTHS) else inputs.recipe().splits
+    for inputs.split in splits:
+        label = "" if inputs.split == "train" else f"{inputs.split}: "
+        try:
+            plan = inputs.plan()
+        except (ValueError, FileNotFoundError) as error:
+            if inputs.kind != PLAN:
+                raise
+            yield label, Outcome("the plan opens", [str(error)])
+            continue
+        splits += plan.metadata.get("splits", ())  # A stored training plan names the others.
+        yield from ((label, outcome) for outcome in run_checks(plan, check_sources))
+
+
+def _steps(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("global_batch_size", "data_parallel_size", "micro_batch_size")}
+
+
+def _shape(plan: PackPlan, arguments: Namespace) -> StepShape | None:
+    return step_shape(plan.metadata, **_steps(arguments))
+
+
+def _page_path(given: str) -> Path:
+    path = Path(given).expanduser()
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise FileExistsError(f"--html would overwrite {path}, which is not a page; give a name such as report.html.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _print_report(report: Report, inputs: Inputs, as_json: bool) -> None:
+    print(json.dumps(report, indent=2) if as_json else as_text(report, terminal_width(), has_colour()), flush=True)
+    if as_json and report["tokenizer"] == "bytes":
+        warn(BYTES_COUNTED)
+    for warning in report["warnings"]:
+        if inputs.kind == PLAN or warning["kind"] not in _SAID_WHILE_PLANNING:
+            warn(warning["message"])
+
+
+def _missed_thresholds(report: Report, arguments: Namespace) -> Iterator[str]:
+    if arguments.min_fill is not None and report["fill"] < arguments.min_fill:
+        yield f"fill is {percent(report['fill'], 3)}, below --min-fill {arguments.min_fill * 100:g}%."
+    most, dropped = arguments.max_dropped, report["dropped"]
+    share = dropped / (dropped + report["samples"])
+    if most is not None and (dropped if isinstance(most, int) else share) > most:
+        allowed = f"{most:,}" if isinstance(most, int) else f"{most * 100:g}%"
+        yield f"{counted(dropped, 'sample')} dropped ({percent(share, 3)}), above --max-dropped {allowed}."
+
+
+def _datasets(plan: PackPlan) -> Sequence[Any] | None:
+    if "recipe" not in plan.metadata:
+        tell("This plan was made from lengths, so it knows neither files nor text.")
+        return None
+    from packing.recipe import datasets_of
+
+    try:
+        return datasets_of(plan)
+    except (ValueError, OSError) as error:
+        warn(f"Files and text cannot be shown: {error}")
+        return None

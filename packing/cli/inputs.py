@@ -1,0 +1,128 @@
+"""From what the command line names to a plan."""
+
+import argparse
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from packing.cli.arguments import PLANNING
+from packing.cli.length_files import holds_lengths, read_lengths
+from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
+from packing.plan.build import make_plan, replan
+from packing.plan.settings import Settings
+from packing.plan.storage import MANIFEST, is_plan
+from samplers.checks import check_positive
+
+if TYPE_CHECKING:
+    from packing.recipe import Recipe
+
+PLAN, RECIPE, LENGTHS, DATA = "a stored plan", "a recipe", "a file of lengths", "data"
+_REPACKING = "max_length", "strategy", "oversize_policy", "align"
+
+
+class Inputs:
+    """Paths of one `kind`, with the planning options that were given."""
+
+    def __init__(self, paths: Sequence[str], arguments: argparse.Namespace) -> None:
+        self.paths = [_located(path) for path in paths]
+        self.options = {name: value for name in PLANNING if (value := getattr(arguments, name)) is not None}
+        self.split = getattr(arguments, "split", "train")
+        kinds = [_kind(path) for path in self.paths]
+        self.kind = kinds[0]
+        for path, kind in zip(self.paths[1:], kinds[1:], strict=True):
+            if kind != self.kind or kind in (PLAN, RECIPE):
+                raise ValueError(
+                    f"{self.paths[0]} is {self.kind} and {path} is {kind}; give one recipe, one plan, "
+                    "or files that all hold data or all hold lengths."
+                )
+        if self.kind in (LENGTHS, DATA) and "max_length" not in self.options:
+            raise ValueError("files do not say how long a pack is; give --max-length, such as --max-length 2048.")
+
+    def plan(self, insights: bool = False) -> PackPlan:
+        if self.kind == PLAN:
+            return self._stored()
+        if self.kind == LENGTHS:
+            return self._of_lengths()
+        from packing.recipe import plan_split
+
+        return plan_split(self.recipe(), self.split, cache_plan=False, insights=insights)[1]
+
+    def recipe(self) -> "Recipe":
+        from packing.recipe import Recipe
+
+        keys = {name: value for name, value in self.options.items() if name != "epochs"}
+        if "tokenizer" in keys and Path(keys["tokenizer"]).exists():  # From here, not from the recipe's folder.
+            keys["tokenizer"] = str(Path(keys["tokenizer"]).absolute())
+        if self.kind == RECIPE:
+            self._refuse(["epochs"], "a recipe gives each source its own; change them there")
+            return Recipe.load(self.paths[0], **keys)
+        mapping = Recipe.for_files(self.paths, **keys).as_mapping()
+        for source, epochs in zip(mapping["sources"], self._epochs(), strict=True):
+            source["epochs"] = epochs
+        return Recipe.load(mapping)
+
+    def _stored(self) -> PackPlan:
+        fixed = [name for name in PLANNING if name not in _REPACKING]
+        self._refuse(fixed, "a stored plan has drawn its samples already; give its recipe instead")
+        if self.split == "train":
+            plan = PackPlan.load(self.paths[0])
+        else:
+            from packing.recipe.folder import _load_split as load_split
+
+            plan = load_split(self.paths[0], self.split)
+        if all(getattr(plan.settings, name) == value for name, value in self.options.items()):
+            return plan
+        other = replan(plan, **self.options)
+        # What was recorded about the stored packing does not hold for this one.
+        other.metadata.pop(BALANCED, None)
+        for report in other.metadata.get("ops") or ():
+            report["steps"] = [step for step in report["steps"] if step["kind"] != "oversize"]
+        return other
+
+    def _of_lengths(self) -> PackPlan:
+        from packing.recipe.schema import PLAN_DEFAULTS
+
+        self._refuse(["tokenizer"], "files of lengths are counted already; leave it out")
+        if self.split != "train":
+            raise ValueError(f"files of lengths have no {self.split} split; leave --split out.")
+        given: dict[str, Any] = PLAN_DEFAULTS | self.options | {"epochs": self._epochs(), "dataset_sampling": "random"}
+        settings = Settings.checked(source_sizes=[1] * len(self.paths), **given)  # Before the files are read.
+        lengths = [read_lengths(path) for path in self.paths]
+        stems = [path.name.partition(".")[0] or path.name for path in self.paths]
+        names = [stem if stems.count(stem) == 1 else str(path) for stem, path in zip(stems, self.paths, strict=True)]
+        plan = make_plan(lengths, settings.changed(source_sizes=[len(each) for each in lengths]), {}, names)
+        return plan.with_metadata(names=names)
+
+    def _epochs(self) -> list[float]:
+        epochs = [check_positive("--epochs", value) for value in self.options.get("epochs", [1])]
+        if len(epochs) not in (1, len(self.paths)):
+            raise ValueError(f"--epochs has {len(epochs)} numbers; give one, or one for each file ({len(self.paths)}).")
+        return epochs * (len(self.paths) // len(epochs))
+
+    def _refuse(self, options: Sequence[str], reason: str) -> None:
+        for name in options:
+            if name in self.options:
+                raise ValueError(f"--{name.replace('_', '-')} does not apply here: {reason}.")
+
+
+def _located(given: str) -> Path:
+    path = Path(given).expanduser()
+    if path.name == MANIFEST and is_plan(path.parent):
+        return path.parent
+    # A quoted pattern and the prefix of a .bin/.idx pair are left to the readers.
+    if given and (path.exists() or glob.has_magic(given) or Path(f"{path}.idx").exists()):
+        return path
+    raise FileNotFoundError(f"there is no file or folder {given!r}; check the path.")
+
+
+def _kind(path: Path) -> str:
+    if path.is_dir():
+        # Without its manifest it is still a plan, and opening it says what is missing.
+        return PLAN if is_plan(path) or any(path.glob("offsets.*.npy")) else DATA
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it to a file first.")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return RECIPE
+    return LENGTHS if path.is_file() and holds_lengths(path) else DATA

@@ -1,0 +1,172 @@
+"""What in a plan deserves a second look, in plain words and each time with the fix."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
+from packing.report.compare import packs_under, strategies_for
+from packing.report.words import counted, decimal, percent, quoted
+
+MANY_EPOCHS = 4
+MUCH_DRIFT, ENOUGH_SAMPLES = 0.1, 1000  # A smaller stretch is far off by chance alone.
+MUCH_WAITING = 0.05
+WORTH_SAVING = 0.005
+SOURCES_NAMED = 5
+
+Figures = dict[str, Any]
+
+
+def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
+    found = {
+        "dropped": _by_source(report, _dropped),
+        "extended": _extended(report),
+        "repeats": _by_source(report, _repeats),
+        "not_served": _by_source(report, _not_served),
+        "without_loss": _by_source(report, _without_loss),
+        "skipped_rows": _by_source(report, _skipped),
+        "data": _noted_while_reading(plan, report),
+        "drift": _drift(report),
+        "uneven_images": _uneven_images(plan, report["steps"]),
+        "waiting": _waiting(plan, report["steps"]),
+        "strategy": _strategy(plan, report),
+    }
+    return [{"kind": kind, "message": message} for kind, messages in found.items() for message in messages]
+
+
+def _by_source(report: Figures, check: Callable[[Figures, Figures], tuple[float, str] | None]) -> Iterator[str]:
+    """The worst few. `check` gives how bad a source is and what to say of it, or None."""
+    checked = ((source["name"], check(source, report)) for source in report["sources"])
+    found = sorted(((name, *result) for name, result in checked if result), key=lambda each: -each[1])
+    for place, (name, _, message) in enumerate(found[:SOURCES_NAMED], 1):
+        more = len(found) - place if place == SOURCES_NAMED else 0
+        yield f"{quoted(name)} {message}" + (f" {counted(more, 'more source')} like it: see --json." if more else "")
+
+
+def _dropped(source: Figures, report: Figures) -> tuple[float, str] | None:
+    drawn = source["samples"] + source["dropped"]
+    if source["dropped"] <= drawn // 100:
+        return None
+    tokens = source["dropped_tokens"] / max(source["tokens"] + source["dropped_tokens"], 1)
+    limits = " or ".join(quoted(name) for name in report["oversize"] if name in report["settings"]["limits"])
+    if length := source["max_length_for_99"]:
+        fix = f"A max_length of {length:,} would keep 99% of them" + (f", but for the limit on {limits}" * bool(limits))
+    else:
+        fix = f"Raise the limit on {limits or 'max_length'} to keep them"
+    lost = f"{source['dropped']:,} of its {counted(drawn, 'sample')} ({percent(source['dropped'] / drawn)})"
+    return source["dropped"] / drawn, f"loses {lost} and {percent(tokens)} of its tokens. {fix}."
+
+
+def _extended(report: Figures) -> Iterator[str]:
+    longest, max_length = report["lengths"]["max"], report["settings"]["max_length"]
+    if report["extended"]:
+        size = f"; the longest has {longest:,} positions, not {max_length:,}" * (longest > max_length)
+        yield (
+            f"Oversize samples break a limit in {counted(report['extended'], 'pack')}{size}. "
+            'If the GPU has no room for that, set oversize_policy to "drop".'
+        )
+
+
+def _repeats(source: Figures, report: Figures) -> tuple[float, str] | None:
+    if source["epochs"] <= MANY_EPOCHS:
+        return None
+    return source["epochs"], (
+        f"is repeated {decimal(source['epochs'])} times over its {counted(source['rows'], 'row')}, so the model may "
+        "learn them by heart. Lower its epochs or its weight, cap it with max_epochs, or add data."
+    )
+
+
+def _not_served(source: Figures, report: Figures) -> tuple[float, str] | None:
+    if source["epochs"] or not source["asked_share"]:
+        return None
+    return 0, "gives no samples: its share rounds to none. Raise its epochs or its weight."
+
+
+def _without_loss(source: Figures, report: Figures) -> tuple[float, str] | None:
+    if not source["without_loss"]:
+        return None
+    share = source["without_loss"] / source["samples"]
+    return share, (
+        f"serves {counted(source['without_loss'], 'sample')} ({percent(share)}) with no token under loss, which "
+        "take room and teach nothing. Look for rows without an answer and remove them, or check `columns` and `loss`."
+    )
+
+
+def _skipped(source: Figures, report: Figures) -> tuple[float, str] | None:
+    if not source["skipped_rows"]:
+        return None
+    return source["skipped_rows"], (
+        f"had {counted(source['skipped_rows'], 'broken row')} skipped. "
+        'Set on_error to "stop" to see the file, line and reason, and repair them.'
+    )
+
+
+def _noted_while_reading(plan: PackPlan, report: Figures) -> Iterator[str]:
+    for source, rows in zip(report["sources"], plan.metadata.get("rows") or (), strict=False):
+        for warning in rows["warnings"]:
+            where = f" ({counted(warning['rows'], 'row')}, first at {warning['file']}:{warning['line']})"
+            yield f"In {quoted(source['name'])}{where if warning.get('line') else ''}: {warning['message']}"
+
+
+def _drift(report: Figures) -> Iterator[str]:
+    drift = report["drift"]
+    if drift is None or drift["gap"] < MUCH_DRIFT:
+        return
+    if (drift["stop"] - drift["start"]) * report["samples_per_pack"]["mean"] >= ENOUGH_SAMPLES:
+        yield (
+            f"The mix drifts: {quoted(drift['source'])} has {percent(drift['share'])} of the tokens in packs "
+            f"{drift['start']:,} to {drift['stop'] - 1:,}, against {percent(drift['stage_share'])} overall. "
+            'If a source is sorted by length, set its sampling to "random".'
+        )
+
+
+def _balancing(steps: Figures) -> str:
+    sizes = ("global_batch_size", "data_parallel_size", "micro_batch_size")
+    return f"plan.balanced({', '.join(f'{name}={steps[name]}' for name in sizes)})"
+
+
+def _is_balanced(plan: PackPlan, steps: Figures) -> bool:
+    balanced = plan.metadata.get(BALANCED, {})
+    return bool(balanced) and all(steps[name] == value for name, value in balanced.items() if name in steps)
+
+
+def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
+    if not steps["uneven_images"]:
+        return
+    named = ", ".join(map(str, steps["first_uneven_images"][:8])) + ", …" * (steps["uneven_images"] > 8)
+    assumed = f" (assuming {steps['global_batch_size']} packs on {steps['data_parallel_size']} ranks)"
+    balance = "" if _is_balanced(plan, steps) else f"{_balancing(steps)} spreads them where there are enough. "
+    yield (
+        f"In {counted(steps['uneven_images'], 'step')}{assumed * steps['assumed']} only some ranks see images, which "
+        f"can hang FSDP: {named}. {balance}A larger share of image data, or more packs a rank, makes it rarer."
+    )
+
+
+def _waiting(plan: PackPlan, steps: Figures) -> Iterator[str]:
+    # With one micro batch of one pack a rank, reordering inside a step changes nothing.
+    if steps["assumed"] or (steps["waiting"] or 0) < MUCH_WAITING:
+        return
+    movable = steps["global_batch_size"] > steps["data_parallel_size"] and not _is_balanced(plan, steps)
+    fix = f"{_balancing(steps)} evens out each step" if movable else "More packs a rank in each step would even it out"
+    yield f"Ranks would wait for the slowest for {percent(steps['waiting'])} of the time (modelled). {fix}."
+
+
+def _strategy(plan: PackPlan, report: Figures) -> Iterator[str]:
+    packs, steps, own = report["packs"], report["steps"], plan.settings.strategy
+    if own == "optimal" or packs - report["lower_bound"] < packs * WORTH_SAVING:
+        return
+    usable = strategies_for(plan)
+    for strategy in usable[usable.index(own) + 1 :]:
+        # The solver can take a minute, so it is only suggested.
+        fewer, exact = (report["lower_bound"], False) if strategy == "optimal" else packs_under(plan, strategy)
+        if packs - fewer < max(packs * WORTH_SAVING * (1 + (strategy == "optimal")), 2):
+            continue
+        saved = f"{counted(packs - fewer, 'pack')} ({percent(1 - fewer / packs)})"
+        if steps_saved := steps["count"] - fewer // steps["global_batch_size"]:
+            saved += f", or {counted(steps_saved, 'step')} of {steps['global_batch_size']:,}"
+        verb = "may save up to" if strategy == "optimal" else "would save" if exact else "would save about"
+        order = " It does not keep the order of samples inside a stage." * (
+            own != "best_fit" and strategy != "lookahead"
+        )
+        yield f'Strategy "{strategy}" {verb} {saved}.{order} Set strategy to it, or see them all with --compare.'
+        return

@@ -1,0 +1,170 @@
+"""How two plans differ: in settings, in data, from which step on, and in the mix."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import RenderableType
+from rich.text import Text
+
+from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
+from packing.plan.cost import StepShape
+from packing.report.chunks import Chunk, chunks, sample_hashes, scrambled, source_names
+from packing.report.counts import Counts
+from packing.report.figures import SETTINGS, source_figures
+from packing.report.sections import SHARES, Table
+from packing.report.steps import EXAMPLE
+from packing.report.terminal import labelled, plain, rendered, tabled
+from packing.report.words import clipped, counted, percent, quoted
+
+LINES_SHOWN, SOURCES_SHOWN = 30, 20
+_PARTS = {"data": "files or reading options", "ops": "operators"}
+
+
+@dataclass(frozen=True)
+class Difference:
+    plans: tuple[PackPlan, PackPlan]
+    batch: int
+    assumed: bool
+    in_a: list[int]  # For each source of B, its number in A, or one past A's if it is new.
+    settings: list[str]
+    data: list[str]
+    first_pack: int | None
+    first_step: int | None  # The order of the packs inside a step does not count.
+
+    def __bool__(self) -> bool:
+        return bool(self.settings or self.data) or self.first_pack is not None
+
+
+def difference(a: PackPlan, b: PackPlan, shape: StepShape | None) -> Difference:
+    in_a, batch = _matched(source_names(a), source_names(b)), (shape or EXAMPLE).global_batch_size
+    first_pack, first_step = _first_differences(a, b, np.array(in_a), batch)
+    settings, data = list(_settings(a, b, in_a)), list(_data(a, b, in_a))
+    if first_pack is not None and not (settings or data):
+        data.append("the samples' lengths or costs differ")
+    return Difference((a, b), batch, shape is None, in_a, settings, data, first_pack, first_step)
+
+
+def _matched(of_a: list[str], of_b: list[str]) -> list[int]:
+    """By name; two sources at the same place whose names are both unmatched are taken for one that was renamed."""
+    places, names_in_b = {name: place for place, name in enumerate(of_a)}, set(of_b)
+    renamed = {place for place, name in enumerate(of_a) if name not in names_in_b}
+    return [places.get(name, place if place in renamed else len(of_a) + place) for place, name in enumerate(of_b)]
+
+
+def _changes(owner: str, of_a: dict[str, Any], of_b: dict[str, Any]) -> Iterator[str]:
+    for name, before in of_a.items():
+        if before != of_b[name]:
+            yield f"{owner}{name}: {clipped(str(before), 120)} -> {clipped(str(of_b[name]), 120)}"
+
+
+def _settings(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
+    def of_run(plan: PackPlan) -> dict[str, Any]:
+        balanced = {name: value for name, value in plan.metadata.get(BALANCED, {}).items() if "fingerprint" not in name}
+        found = {name: getattr(plan.settings, name) for name in SETTINGS}
+        return found | {"stages": len(plan.settings.epochs), "balanced": balanced or "no"}
+
+    def of_source(plan: PackPlan, source: int) -> dict[str, Any]:
+        epochs = ", ".join(f"{stage[source]:.12g}" for stage in plan.settings.epochs)
+        return {"epochs": epochs, "sampling": plan.settings.dataset_sampling[source], "place": source}
+
+    yield from _changes("", of_run(a), of_run(b))
+    for source, name in enumerate(source_names(b)):
+        if in_a[source] < len(a.settings.source_sizes):
+            yield from _changes(f"{quoted(name)} ", of_source(a, in_a[source]), of_source(b, source))
+
+
+def _data(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
+    known = [name for name in ("split", "tokenizer", "layout") if name in a.metadata and name in b.metadata]
+    yield from _changes("", {name: a.metadata[name] for name in known}, b.metadata)
+    names, kept = source_names(a), set(in_a)
+    yield from (f"{quoted(name)} is only in A" for source, name in enumerate(names) if source not in kept)
+    for source, (name, old) in enumerate(zip(source_names(b), in_a, strict=True)):
+        if old >= len(names):
+            yield f"{quoted(name)} is only in B"
+            continue
+        if names[old] != name and "names" in a.metadata and "names" in b.metadata:
+            yield f"{quoted(name)} stands in the place of {quoted(names[old])}"
+        rows = {"rows": a.settings.source_sizes[old]}, {"rows": b.settings.source_sizes[source]}
+        yield from _changes(f"{quoted(name)} ", *rows)
+        keys, prints = ((_recorded(a, what, old), _recorded(b, what, source)) for what in ("keys", "fingerprints"))
+        if all(keys) and (parts := [_PARTS.get(part, part) for part in keys[0] if keys[0][part] != keys[1].get(part)]):
+            yield f"{quoted(name)} differs in its {' and '.join(parts)}"
+        elif all(prints) and prints[0] != prints[1]:
+            yield f"{quoted(name)} holds other samples: its fingerprint differs"
+
+
+def _recorded(plan: PackPlan, what: str, source: int) -> Any:
+    return plan.metadata[what][source] if plan.metadata.get(what) else None
+
+
+def _first_differences(a: PackPlan, b: PackPlan, in_a: np.ndarray, batch: int) -> tuple[int | None, int | None]:
+    shared, start, first_pack = min(len(a), len(b)), 0, None
+    while start < shared:
+        stop = min(next(chunks(plan, start, shared, batch)).stop for plan in (a, b))
+        of_a, of_b = _pack_hashes(Chunk(a, start, stop), None), _pack_hashes(Chunk(b, start, stop), in_a)
+        if len(packs := np.flatnonzero(of_a != of_b)):
+            first_pack = start + int(packs[0]) if first_pack is None else first_pack
+            if len(steps := np.flatnonzero(np.add.reduceat(of_a - of_b, np.arange(0, stop - start, batch)))):
+                return first_pack, start // batch + int(steps[0])
+        start = stop
+    if len(a) == len(b):
+        return first_pack, None
+    return shared if first_pack is None else first_pack, shared // batch
+
+
+def _pack_hashes(chunk: Chunk, renumbered: np.ndarray | None) -> NDArray[np.uint64]:
+    draws = chunk.draws
+    places = np.arange(len(draws.lengths)) - np.repeat(chunk.offsets[:-1], chunk.sizes)
+    samples = sample_hashes(draws.sources if renumbered is None else renumbered[draws.sources], draws.indices)
+    return scrambled(chunk.by_pack(scrambled(samples + (places << 32 | draws.lengths).astype(np.uint64))))
+
+
+def as_text(found: Difference, width: int | None, colour: bool) -> str:
+    if not found:
+        return "The plans are the same."
+    a, b = found.plans
+    parts: list[RenderableType] = []
+    for title, lines in ("Settings", found.settings), ("Data", found.data):
+        parts.append(plain(title if lines else f"{title}: no known difference", "bold"))
+        parts += [plain(f"  {line}") for line in lines[:LINES_SHOWN]]
+        parts += [plain(f"  and {len(lines) - LINES_SHOWN:,} more")] * (len(lines) > LINES_SHOWN)
+    outcome = {
+        "First step": _first_step(found),
+        "Packs": f"{len(a):,} -> {len(b):,}",
+        "Fill": f"{percent(a.fill, 2)} -> {percent(b.fill, 2)}",
+        "Dropped": f"{len(a.dropped):,} -> {len(b.dropped):,}",
+    }
+    return rendered([*parts, Text(), labelled(outcome), Text(), tabled(_shares(found), width)], width, colour)
+
+
+def _first_step(found: Difference) -> str:
+    batch = f"if --global-batch-size is {found.batch}" if found.assumed else f"at {counted(found.batch, 'pack')} a step"
+    if found.first_pack is None:
+        return "none differs: every pack has the same samples and lengths"
+    if found.first_step is None:
+        return f"none differs {batch}, but from pack {found.first_pack:,} on the order inside steps does"
+    ends = ", where the shorter plan ends" * (found.first_pack == min(map(len, found.plans)))
+    return f"step {found.first_step:,} differs {batch}; the first pack that does is {found.first_pack:,}{ends}"
+
+
+def _shares(found: Difference) -> Table:
+    of_a, of_b = (source_figures(plan, Counts(plan)) for plan in found.plans)
+    shares = {title: key for title, key in SHARES.values() if of_a[0][key] is not None and of_b[0][key] is not None}
+    absent: dict[str, Any] = dict.fromkeys(shares.values(), 0.0)
+    before, after = dict(enumerate(of_a)), dict(zip(found.in_a, of_b, strict=True))
+    pairs = [(before.get(source, absent), after.get(source, absent)) for source in before | after]
+    pairs.sort(key=lambda pair: -round(abs(pair[1]["token_share"] - pair[0]["token_share"]), 9))
+    rows = [
+        [new.get("name", old.get("name"))]
+        + [
+            f"{percent(old[key])} -> {percent(new[key]):>6} {(new[key] - old[key]) * 100:+z6.1f}"
+            for key in shares.values()
+        ]
+        for old, new in pairs[:SOURCES_SHOWN]
+    ]
+    rows += [[f"({counted(len(pairs) - SOURCES_SHOWN, 'other')})", *[""] * len(shares)]] * (len(pairs) > SOURCES_SHOWN)
+    return Table(["source", *shares], rows)

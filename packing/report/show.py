@@ -1,0 +1,163 @@
+"""The samples of a step or a pack with their text, and where one sample is served."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from packing.plan import PackPlan
+from packing.plan.cost import IMAGES, StepShape
+from packing.progress import printable
+from packing.report.chunks import SUPERVISED, chunks, dropped_draws, source_names
+from packing.report.words import counted, quoted
+from samplers.checks import check_whole, nearest
+
+OPEN, CLOSE = "⟦", "⟧"
+_GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
+# The marks are spelled out where the text itself has them, so that they always mean loss.
+_SPELLED_OUT = {ord(mark): mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)}
+_FEW = 4  # A longer run of image tokens is written once, with its count.
+
+
+class Viewer:
+    """Gives lines to print. `datasets` are the plan's token stores, or None if its samples are not at hand."""
+
+    def __init__(
+        self, plan: PackPlan, datasets: Sequence[Any] | None, shape: StepShape | None, text: bool, colour: bool
+    ) -> None:
+        self.plan, self.datasets, self.shape, self.colour = plan, datasets, shape, colour
+        self.text, self.names = text and datasets is not None, source_names(plan)
+
+    def step(self, step: int, rank: int | None) -> Iterator[str]:
+        if self.shape is None:
+            raise ValueError("--step needs the packs in a step; give --global-batch-size, and --ranks if it is known.")
+        batch, ranks = self.shape.global_batch_size, self.shape.data_parallel_size
+        first = check_whole("--step", step, low=0, high=(len(self.plan) - 1) // batch) * batch
+        if rank is not None:
+            check_whole(f"--rank (of {counted(ranks, 'rank')})", rank, low=0, high=ranks - 1)
+        packs = range(first, min(first + batch, len(self.plan)))
+        yield self._bold(f"Step {step:,}: packs {packs[0]:,} to {packs[-1]:,}")
+        yield f"Steps count from 0 here; Megatron and Trainer log this one as {step + 1:,}."
+        if len(packs) < batch:
+            yield f"It has only {len(packs):,} of {batch:,} packs, so loaders that drop the remainder skip it."
+        yield from self._legend()
+        for pack in packs:
+            if rank in (None, self._rank(pack)):
+                yield ""
+                yield from self._pack(pack)
+
+    def pack(self, pack: int) -> Iterator[str]:
+        yield from self._pack(check_whole("--pack", pack, low=0, high=len(self.plan) - 1))
+        yield from self._legend()
+
+    def sample(self, given: str) -> Iterator[str]:
+        source, index = self._parse(given)
+        yield self._bold(self._title(source, index))
+        served = 0
+        for chunk in chunks(self.plan):
+            samples = self.plan.samples(chunk.start, chunk.stop)
+            places = np.flatnonzero(samples.indices == index)
+            places = places[samples.sources[places] == source]
+            for place, pack in zip(places.tolist(), chunk.pack_of(places).tolist(), strict=True):
+                number = place - chunk.offsets[pack - chunk.start]
+                yield f"  served in pack {pack:,}{self._where(pack)}, place {number}, length {samples.lengths[place]:,}"
+            served += len(places)
+        lost = [
+            length
+            for draws in dropped_draws(self.plan)
+            for length in draws.lengths[(draws.indices == index) & (draws.sources == source)].tolist()
+        ]
+        if lost:
+            yield f"  never served: drawn {counted(len(lost), 'time')} and dropped as oversize, length {lost[0]:,}"
+        elif not served:
+            yield "  never served: the run ends before its turn comes"
+        yield from self._text(source, index)
+        yield from self._legend()
+
+    def _parse(self, given: str) -> tuple[int, int]:
+        name, colon, index = given.rpartition(":")
+        if not (index.isascii() and index.isdigit() and (colon or len(self.names) == 1)):
+            raise ValueError(f"--sample is {quoted(given)}; give a source and an index, such as '{self.names[0]}:0'.")
+        if name in self.names or not colon:
+            source = self.names.index(name) if colon else 0
+        elif name.isascii() and name.isdigit() and int(name) < len(self.names):
+            source = int(name)
+        else:
+            known = ", ".join(map(quoted, self.names[:10])) + ", …" * (len(self.names) > 10)
+            raise ValueError(f"there is no source {quoted(name)}; the plan has {known}.{nearest(name, self.names)}")
+        last = self.plan.settings.source_sizes[source] - 1
+        return source, check_whole(f"the index in {quoted(self.names[source])}", int(index), low=0, high=last)
+
+    def _pack(self, pack: int) -> Iterator[str]:
+        samples = self.plan.samples(pack, pack + 1)
+        lengths, costs = samples.lengths.tolist(), samples.costs
+        used = f"{sum(lengths):,} of {self.plan.settings.max_length:,} positions"
+        yield self._bold(f"Pack {pack:,}{self._where(pack)}: {counted(len(samples), 'sample')}, {used}")
+        for place, (source, index) in enumerate(samples):
+            size = counted(lengths[place], "token")
+            if SUPERVISED in costs:
+                size += f", {costs[SUPERVISED][place]:,} supervised"
+            if IMAGES in costs and costs[IMAGES][place]:
+                size += f", {counted(costs[IMAGES][place], 'image')}"
+            yield f"  {self._title(source, index)}  {size}"
+            yield from self._text(source, index)
+
+    def _rank(self, pack: int) -> int:
+        return 0 if self.shape is None else pack // self.shape.micro_batch_size % self.shape.data_parallel_size
+
+    def _where(self, pack: int) -> str:
+        if self.shape is None:
+            return ""
+        rank = f", rank {self._rank(pack)}" * (self.shape.data_parallel_size > 1)
+        return f" (step {pack // self.shape.global_batch_size:,}{rank})"
+
+    def _title(self, source: int, index: int) -> str:
+        origin = "" if self.datasets is None else "  {}:{}".format(*self.datasets[source].origin(index))
+        return printable(f"{self.names[source]}:{index}{origin}")
+
+    def _legend(self) -> Iterator[str]:
+        if self.text:
+            yield f"Tokens under loss stand between {OPEN} and {CLOSE}."
+
+    def _bold(self, text: str) -> str:
+        return f"{_BOLD}{text}{_RESET}" if self.colour else text
+
+    def _text(self, source: int, index: int) -> Iterator[str]:
+        if not self.text or self.datasets is None:
+            return
+        lines = [""]
+        for piece, supervised in _runs(self.datasets[source], index):
+            safe = ["\t".join(map(printable, line.split("\t"))) for line in piece.translate(_SPELLED_OUT).split("\n")]
+            if supervised:
+                safe[0] = OPEN + safe[0]
+                safe[-1] += CLOSE
+                safe = [f"{_GREEN}{line}{_RESET}" for line in safe] if self.colour else safe
+            lines[-1:] = [lines[-1] + safe[0], *safe[1:]]
+        yield from (f"    │ {line}" for line in (lines if lines[-1] else lines[:-1]))
+
+
+def _runs(dataset: Any, index: int) -> Iterator[tuple[str, bool]]:
+    """A sample's text in pieces, each wholly under loss or wholly not."""
+    from packing.recipe import store_of
+
+    ids, mask = dataset.tokens(index)
+    mask = np.concatenate([[False], mask[1:]])  # Nothing predicts a sample's first token.
+    image_ids = store_of(dataset).image_token_ids
+    start = 0
+    for start_of_next, stop in pairwise([0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]):
+        text = _decoded(dataset, ids[start:stop].tolist(), image_ids)
+        # A first token that is only part of a character goes with the rest of it.
+        if stop == 1 < len(ids) and text.endswith("\ufffd"):
+            continue
+        yield text, bool(mask[start_of_next])
+        start = stop
+
+
+def _decoded(dataset: Any, ids: list[int], image_ids: Sequence[int]) -> str:
+    pieces = []
+    for image_id, group in groupby(ids, lambda token: token if token in image_ids else None):
+        run = list(group)
+        many = image_id is not None and len(run) > _FEW
+        pieces.append(f"{dataset.decode(run[:1])}×{len(run)}" if many else dataset.decode(run))
+    return "".join(pieces)

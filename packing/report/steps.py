@@ -1,0 +1,73 @@
+"""A plan as training steps: how many, and how long the ranks would wait for each other."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
+from packing.plan.cost import HIDDEN_SIZE, StepShape, pack_costs, pack_images
+from packing.report.chunks import Chunk, chunks
+from samplers.checks import check_whole
+
+EXAMPLE = StepShape(global_batch_size=64, data_parallel_size=8, micro_batch_size=1)
+STEPS_NAMED = 20
+
+
+def step_shape(
+    metadata: dict[str, Any],
+    global_batch_size: int | None,
+    data_parallel_size: int | None,
+    micro_batch_size: int | None,
+) -> StepShape | None:
+    """Fills in what was not given from what a plan was balanced for, or else with 1. None if nothing is known."""
+    given = {
+        "global_batch_size": global_batch_size,
+        "data_parallel_size": data_parallel_size,
+        "micro_batch_size": micro_batch_size,
+    }
+    known = {name: metadata[BALANCED][name] for name in given} if BALANCED in metadata else {}
+    known |= {name: value for name, value in given.items() if value is not None}
+    if not known:
+        return None
+    ranks, micro = (check_whole(name, known.get(name, 1)) for name in ("data_parallel_size", "micro_batch_size"))
+    return StepShape.checked(known.get("global_batch_size", ranks * micro), ranks, micro)
+
+
+def cost_model(plan: PackPlan) -> dict[str, Any]:
+    """The model that the plan was balanced under, or the default one."""
+    balanced = plan.metadata.get(BALANCED, {})
+    return {"hidden_size": balanced.get("hidden_size", HIDDEN_SIZE), "image_cost": balanced.get("image_cost", 0)}
+
+
+def rank_costs(plan: PackPlan, shape: StepShape, first: int, last: int) -> Iterator[tuple[Chunk, NDArray[np.float64]]]:
+    """The steps `[first, last)` in chunks, each with its modelled costs by `[step, rank]`."""
+    batch = shape.global_batch_size
+    for chunk in chunks(plan, first * batch, last * batch, multiple=batch):
+        yield chunk, shape.by_rank(pack_costs(plan, chunk.start, chunk.stop, **cost_model(plan)))
+
+
+def step_figures(plan: PackPlan, given: StepShape | None) -> dict[str, Any]:
+    shape = given or EXAMPLE
+    count, remainder = divmod(len(plan), shape.global_batch_size)
+    busy = elapsed = 0.0
+    uneven, named = 0, list[int]()
+    for chunk, costs in rank_costs(plan, shape, 0, count if shape.data_parallel_size > 1 else 0):
+        busy += costs.sum() / shape.data_parallel_size
+        elapsed += costs.max(axis=1).sum()
+        if (images := pack_images(plan, chunk.start, chunk.stop)) is not None:
+            sees = shape.by_rank(images) > 0
+            steps = np.flatnonzero(sees.any(axis=1) & ~sees.all(axis=1)) + chunk.start // shape.global_batch_size
+            uneven += len(steps)
+            named += steps[: STEPS_NAMED - len(named)].tolist()
+    return dataclasses.asdict(shape) | {
+        "assumed": given is None,
+        "count": count,
+        "remainder": remainder,
+        "waiting": max(float(1 - busy / elapsed), 0.0) if elapsed else None,
+        "uneven_images": uneven,
+        "first_uneven_images": named,
+    }

@@ -1,0 +1,63 @@
+"""A report as one screen of text."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from packing.plan import PackPlan
+from packing.progress import printable
+from packing.report import sections
+from packing.report.figures import Report, describe
+from packing.report.terminal import labelled, plain, rendered, tabled
+from packing.report.words import clipped, counted, quoted
+
+SOURCES_SHOWN, CLEANED_SHOWN, SHIFTS_SHOWN = 12, 4, 2
+
+
+def summary(
+    plan: PackPlan,
+    *,
+    global_batch_size: int | None = None,
+    data_parallel_size: int | None = None,
+    micro_batch_size: int | None = None,
+) -> str:
+    """What `packplan inspect` prints, warnings included."""
+    report = describe(
+        plan,
+        global_batch_size=global_batch_size,
+        data_parallel_size=data_parallel_size,
+        micro_batch_size=micro_batch_size,
+    )
+    warnings = "\n".join(f"warning: {printable(warning['message'])}" for warning in report["warnings"])
+    return f"{as_text(report)}\n\n{warnings}".rstrip()
+
+
+def as_text(report: Report, width: int | None = None, colour: bool = False) -> str:
+    """All but the warnings."""
+    shown = sections.largest_sources(report, SOURCES_SHOWN)
+    parts: list[RenderableType] = [
+        labelled({"Plan": sections.settings_line(report)} | sections.facts(report)),
+        Text(),
+        tabled(sections.sources_table(report, shown, narrow=(width or 110) < 110), width),
+        *_cleaning(report),
+    ]
+    if report["comparison"]:
+        parts += [Text(), tabled(sections.comparison_table(report), width)]
+    return rendered(parts, width, colour)
+
+
+def _cleaning(report: Report) -> Iterator[Text]:
+    cleaned = sections.cleaned_sources(report)
+    for source in cleaned[:CLEANED_SHOWN]:
+        yield Text()
+        yield plain(f"Rows of {quoted(source['name'])}", "bold")
+        for step in source["ops"]:
+            yield plain(f"  {step['name']}: {sections.op_counts(step)}")
+            for example in step["examples"][:1]:
+                text = f': "{clipped(example["text"], 40)}"' if example["text"] else ""
+                yield plain(f"    such as {sections.example_origin(example)}{text}", "dim")
+            for shift in step["shifts"][:SHIFTS_SHOWN]:
+                yield plain(f"    shifts {sections.shift_sentence(shift)}")
+    if len(cleaned) > CLEANED_SHOWN:
+        yield plain(f"Rows of {counted(len(cleaned) - CLEANED_SHOWN, 'more source')}: see --html or --json.", "dim")

@@ -1,0 +1,170 @@
+"""Checks a plan against its checksums, its guarantees and its data. Each check yields its problems in words."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packing.plan import PackPlan
+from packing.plan.balance import fingerprint_before_balancing
+from packing.plan.build import replan
+from packing.report.chunks import SAMPLES_AT_ONCE, all_draws, chunks, dropped_draws, oversize, sample_hashes
+from packing.report.diff import difference
+from packing.report.steps import step_shape
+from packing.report.words import counted, quoted
+
+PROBLEMS_NAMED = 10
+
+
+class Outcome(NamedTuple):
+    claim: str
+    problems: list[str]
+    skipped: str = ""  # Why the claim was not checked.
+
+
+def verify(plan: PackPlan, check_sources: bool = True) -> Iterator[Outcome]:
+    """Stops early where the plan is too broken for the remaining checks to mean anything."""
+    for claim, check in ("the plan matches its checksums", _checksums), ("its arrays are well formed", _structure):
+        yield (outcome := _run(claim, check, plan))
+        if outcome.problems:
+            return
+    yield _run("every scheduled sample is in exactly one pack, or dropped", _schedule, plan)
+    yield _run("no pack breaks a limit, and only oversize samples are dropped or extended", _limits, plan)
+    yield _run("the same lengths and settings give the same plan again", _reproduced, plan)
+    of_stores, of_sources = "the token stores are sound and every sample is whole", "the sources are unchanged"
+    if "recipe" not in plan.metadata:
+        yield Outcome(of_sources, [], "the plan was made from lengths, so it does not know its data")
+        return
+    yield _run(of_stores, _stores, plan)
+    yield _run(of_sources, _sources, plan) if check_sources else Outcome(of_sources, [], "--skip-sources was given")
+
+
+def _run(claim: str, check: Callable[[PackPlan], Iterator[str]], plan: PackPlan) -> Outcome:
+    try:
+        return Outcome(claim, list(islice(check(plan), PROBLEMS_NAMED)))
+    except ModuleNotFoundError as error:
+        return Outcome(claim, [], str(error))
+    except (ValueError, OSError) as error:
+        return Outcome(claim, [str(error)])
+
+
+def _checksums(plan: PackPlan) -> Iterator[str]:
+    plan.read_through()
+    if plan.content_fingerprint() != plan.fingerprint:
+        yield "the settings and packs do not give the recorded fingerprint"
+
+
+def _structure(plan: PackPlan) -> Iterator[str]:
+    offsets, stages, sizes = plan.offsets, plan.totals.stage_offsets, np.array(plan.settings.source_sizes)
+    if offsets[0] != 0 or offsets[-1] != len(plan.piece_order) - len(plan.dropped):
+        yield "the packs do not cover the samples"
+    for start in range(0, len(plan), SAMPLES_AT_ONCE):
+        if len(empty := np.flatnonzero(np.diff(offsets[start : start + SAMPLES_AT_ONCE + 1]) <= 0)):
+            yield f"pack {start + empty[0]:,} is empty"
+            return
+    if (stages[0], stages[-1], len(stages) - 1) != (0, len(plan), len(plan.settings.epochs)) or stages != sorted(
+        stages
+    ):
+        yield "the stages do not cover the packs"
+    for draws in all_draws(plan):
+        if draws.sources.max() >= len(sizes) or (draws.indices.view(np.uint32) >= sizes[draws.sources]).any():
+            yield "a sample is named that no source has"
+            return
+
+
+def _sum_of_hashes(sources: np.ndarray, indices: np.ndarray) -> int:
+    parts = (slice(start, start + SAMPLES_AT_ONCE) for start in range(0, len(sources), SAMPLES_AT_ONCE))
+    return sum(int(sample_hashes(sources[part], indices[part]).sum()) for part in parts)
+
+
+def _schedule(plan: PackPlan) -> Iterator[str]:
+    from samplers.schedule import make_schedule
+
+    settings, dropped = plan.settings, plan.dropped
+    schedule = make_schedule(
+        settings.source_sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed
+    )
+    if len(schedule.sources) != len(plan.piece_order):
+        yield f"the settings schedule {len(schedule.sources):,} samples, and the plan has {len(plan.piece_order):,}"
+        return
+    drawn = lost = slice(0, 0)
+    for stage, (start, stop) in enumerate(pairwise(plan.totals.stage_offsets)):
+        packed, count = plan.samples(start, stop), int(schedule.counts[stage].sum())
+        drawn, lost = slice(drawn.stop, drawn.stop + count), slice(lost.stop, lost.stop + count - len(packed))
+        found = _sum_of_hashes(packed.sources, packed.indices)
+        found += _sum_of_hashes(dropped.sources[lost], dropped.indices[lost])
+        if (found - _sum_of_hashes(schedule.sources[drawn], schedule.indices[drawn])) % 2**64:
+            yield f"stage {stage} holds other samples than its settings schedule"
+
+
+def _limits(plan: PackPlan) -> Iterator[str]:
+    settings, extends = plan.settings, plan.settings.oversize_policy == "extend"
+    tokens = room = extended = 0
+    for chunk in chunks(plan):
+        draws = chunk.draws
+        alone = (chunk.sizes == 1) & oversize(settings, draws)[chunk.offsets[:-1]] & extends
+        lengths = draws.lengths.astype(np.int64)
+        used = [
+            ("max_length", chunk.by_pack(lengths + -lengths % settings.align), settings.max_length),
+            ("max_samples", chunk.sizes, settings.max_samples or np.inf),
+            *((quoted(name), chunk.by_pack(draws.costs[name]), most) for name, most in settings.limits.items()),
+        ]
+        for name, amounts, most in used:
+            for pack in np.flatnonzero((amounts > most) & ~alone)[:PROBLEMS_NAMED].tolist():
+                yield f"pack {chunk.start + pack:,} takes {amounts[pack]:,} of {name}, which allows {most:,}"
+        tokens += int(lengths.sum())
+        room += int(np.maximum(chunk.by_pack(lengths), settings.max_length).sum())
+        extended += int(alone.sum())
+    if fitting := sum(int((~oversize(settings, draws)).sum()) for draws in dropped_draws(plan)):
+        yield f"{counted(fitting, 'dropped sample')} would have fitted"
+    if len(plan.dropped) and settings.oversize_policy != "drop":
+        yield f"samples are dropped, though oversize_policy is {quoted(settings.oversize_policy)}"
+    if (tokens, room, extended) != (plan.totals.tokens, plan.totals.room, plan.totals.extended):
+        yield "the recorded totals are not those of the packs"
+    if plan.lower_bound > len(plan):
+        yield f"the lower bound of {plan.lower_bound:,} is above the plan's own {len(plan):,} packs"
+
+
+def _reproduced(plan: PackPlan) -> Iterator[str]:
+    again = replan(plan)
+    if again.fingerprint != fingerprint_before_balancing(plan):
+        yield "packing again gives other packs, so a run that rebuilds the plan here would not resume this one"
+    elif (shape := step_shape(plan.metadata, None, None, None)) and difference(
+        again, plan, shape
+    ).first_step is not None:
+        yield "balancing has moved packs from one step to another"
+
+
+def _stores(plan: PackPlan) -> Iterator[str]:
+    from packing.recipe import datasets_of, store_of
+
+    datasets, names = datasets_of(plan), plan.metadata["names"]
+    for name, dataset in zip(names, datasets, strict=True):
+        store = store_of(dataset)
+        if plan.folder and "stores" in plan.metadata and not _is_inside(store.folder, plan):
+            yield f"the token store of {quoted(name)} is missing from the plan's folder"
+        yield from (f"{quoted(name)}: {problem}" for problem in store.check())
+    yield from _changed_lengths(plan, datasets, names)
+
+
+def _is_inside(path: Path, plan: PackPlan) -> bool:
+    top = plan.folder if plan.metadata["split"] == "train" else plan.folder and plan.folder.parent
+    return top in path.parents
+
+
+def _changed_lengths(plan: PackPlan, datasets: Sequence[Any], names: list[str]) -> Iterator[str]:
+    starts = np.cumsum([0, *map(len, datasets)])
+    stored = np.concatenate([dataset.lengths for dataset in datasets])
+    for draws in all_draws(plan):
+        lengths = stored[starts[draws.sources] + draws.indices]
+        for place in np.flatnonzero(lengths != draws.lengths)[:PROBLEMS_NAMED].tolist():
+            sample = f"{names[draws.sources[place]]}:{draws.indices[place]}"
+            yield f"{sample} has length {lengths[place]:,} and was planned at {draws.lengths[place]:,}"
+
+
+def _sources(plan: PackPlan) -> Iterator[str]:
+    from packing.recipe import changed_sources
+
+    yield from changed_sources(plan)
