@@ -189,7 +189,11 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             for place, sample in zip(wanted, fetched, strict=True):
                 samples[place] = sample
         self._room_check(pack, pieces, samples)
-        return samples if self.transform is None else self.transform(samples)
+        if self.transform is None:
+            return samples
+        result = self.transform(samples)
+        self._room_check.after_transform(pack, result)
+        return result
 
     def __iter__(self) -> Iterator[Any]:
         return (self[pack] for pack in range(len(self)))
@@ -233,7 +237,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
 
     def _schedule_all(self, max_length: int, oversize_policy: str = "drop") -> tuple[Pairs, PackingResult]:
         """This dataset's draws, packed to another limit. The dataset itself does not change."""
-        plan = replan(self.plan, max_length=max_length, oversize_policy=oversize_policy)
+        plan = replan(self.plan, may_be_empty=True, max_length=max_length, oversize_policy=oversize_policy)
         return plan.piece_order, plan.packing_result
 
 

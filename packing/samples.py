@@ -25,11 +25,13 @@ def has_own_length(sample: Mapping[str, Any]) -> bool:
     method = type(sample).__len__
     if method is dict.__len__ or method is UserDict.__len__:
         return False
-    keys = sum(1 for _ in sample)
-    if len(sample) != keys:
+    keys = list(sample.keys())
+    if len(sample) != len(keys):
         return True
-    # The two agree. That is chance for one of Bridge's samples, and the rule for a home-made mapping.
-    return isinstance(sample, dict) and "tokens" in sample and len(sample["tokens"]) - 1 == keys
+    # The two agree, by chance or because it counts keys. A dict needs no __len__ of its own to count them.
+    return isinstance(sample, dict | UserDict) and any(
+        len(sample[key]) - 1 == len(keys) for key in TOKEN_KEYS if key in keys
+    )
 
 
 def sample_length(sample: Any) -> int:

@@ -10,7 +10,7 @@ from samplers.looped import torch_permutation
 
 # From this size on torch.randperm switches to another algorithm, which we leave to torch.
 _TORCH_LARGE_SIZE = (2**32 - 1) // 20
-_BLOCK = 624  # The words of a Mersenne Twister.
+_BLOCK, _LAG = 624, 397  # The Mersenne Twister's words, and how far ahead it looks.
 
 
 def fill_sequential(stream: NDArray[np.int32], size: int) -> None:
@@ -84,15 +84,25 @@ def _seed_twister(state: NDArray[np.uint32], seed: np.uint64) -> None:
 
 @compiled
 def _twister_jumps(state: NDArray[np.uint32], left: int, count: int, jumps: NDArray[np.uint32]) -> None:
-    """The next outputs of MT19937, each modulo the number of samples still to place."""
+    """The next outputs of MT19937, each modulo the number of samples still to place. The loops vectorise."""
+    for i in range(_BLOCK - _LAG):
+        state[i] = _twist(state[i], state[i + 1], state[i + _LAG])
+    for i in range(_LAG - 1):
+        state[i + _BLOCK - _LAG] = _twist(state[i + _BLOCK - _LAG], state[i + _BLOCK - _LAG + 1], state[i])
+    state[_BLOCK - 1] = _twist(state[_BLOCK - 1], state[0], state[_LAG - 1])
     for i in range(count):
-        mixed = (state[i] & 0x80000000) | (state[i + 1 if i + 1 < _BLOCK else 0] & 0x7FFFFFFF)
-        word = state[i + 397 if i + 397 < _BLOCK else i + 397 - _BLOCK] ^ (mixed >> 1) ^ ((mixed & 1) * 0x9908B0DF)
-        state[i] = word
-        word ^= word >> 11
+        word = state[i] ^ (state[i] >> 11)
         word ^= (word << 7) & 0x9D2C5680
         word ^= (word << 15) & 0xEFC60000
-        jumps[i] = np.uint32(word ^ (word >> 18)) % np.uint32(left - i)
+        # The remainder is exact in float64 at this size, and much quicker.
+        value, modulus = np.float64(np.uint32(word ^ (word >> 18))), np.float64(np.int32(left - i))
+        jumps[i] = np.int32(value - np.floor(value / modulus) * modulus)
+
+
+@compiled
+def _twist(word: np.uint32, following: np.uint32, lagged: np.uint32) -> np.uint32:
+    mixed = (word & 0x80000000) | (following & 0x7FFFFFFF)
+    return np.uint32(lagged ^ (mixed >> 1) ^ ((mixed & 1) * 0x9908B0DF))
 
 
 @compiled

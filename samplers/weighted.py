@@ -51,8 +51,8 @@ class WeightedRandomSampler(EndlessSampler):
         return super().state_dict() | {"counts": [float(count) for count in self._counts], "rng_state": rng_state}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         saved = state_dict.get("counts")
         entries = [0] * self.size if saved is None else check_per_source("the state's counts", saved, self.size)
         counts = [check_whole(f"the state's counts[{i}]", each, low=0, high=2**53) for i, each in enumerate(entries)]
-        super().load_state_dict(state_dict)
         self._restart(counts)

@@ -82,7 +82,11 @@ def announced(plan: PackPlan) -> PackPlan:
 
 
 def make_plan(
-    lengths: Sequence[NDArray[np.int32]], settings: Settings, costs: Costs, names: Sequence[str] | None = None
+    lengths: Sequence[NDArray[np.int32]],
+    settings: Settings,
+    costs: Costs,
+    names: Sequence[str] | None = None,
+    may_be_empty: bool = False,
 ) -> PackPlan:
     """`build_plan` for arguments that are already checked. `names` are the sources' names in messages."""
     from packing.algorithms import pack_problem
@@ -109,7 +113,7 @@ def make_plan(
         stages.append(pack_problem(problem, settings.strategy))
         del problem
     oversize = np.concatenate(oversize_draws)
-    if not any(len(groups) for groups in stages):
+    if not (may_be_empty or any(len(groups) for groups in stages)):
         cause = _why_oversize(columns, oversize[columns["lengths"][oversize].argmin()], settings, labels)
         raise ValueError(
             f"every sample is dropped, so there are no packs. Even the shortest is too large: {cause}; "
@@ -118,7 +122,7 @@ def make_plan(
     return _assemble(columns, stages, bounds, oversize, settings)
 
 
-def replan(plan: PackPlan, **changes: Any) -> PackPlan:
+def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPlan:
     """The plan's own draws under other packing settings, such as `max_length` or `strategy`.
 
     A plan knows the lengths of the samples that it drew and no others, so the schedule must stay as it is.
@@ -136,8 +140,8 @@ def replan(plan: PackPlan, **changes: Any) -> PackPlan:
 
     costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
     with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
-        other = make_plan(by_source(packed.lengths, dropped.lengths), settings, costs)
-    return other.with_metadata(**plan.metadata)
+        other = make_plan(by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty)
+    return other.with_metadata(**{key: value for key, value in plan.metadata.items() if key != "balanced"})
 
 
 def _scatter(joined: np.ndarray, starts: np.ndarray, samples: Samples, values: np.ndarray) -> None:

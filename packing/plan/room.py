@@ -1,6 +1,7 @@
 """Notices, as a pack is served, that its samples have grown since the plan was made."""
 
 import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,18 @@ class RoomCheck:
                 f"pack {pack} has outgrown its room: it takes {self._taken(found)} positions of {room}, because sample "
                 f"{index} of datasets[{source}] has length {found[worst]} and was planned at {planned[worst]}. "
                 "The data changed or the lengths are wrong; build the plan again from current lengths."
+            )
+
+    def after_transform(self, pack: int, result: Any) -> None:
+        """`pack_samples`, known by its `position_id`, pads without knowing the limit."""
+        limit = self.plan.settings.max_length
+        if not isinstance(result, dict) or getattr(result.get("position_id"), "ndim", 0) != 1:
+            return
+        if (width := len(result["position_id"])) > limit >= self.plan.samples(pack, pack + 1).lengths.sum():
+            warnings.warn(
+                f"pack_samples padded a pack to {width} positions, past max_length={limit}; "
+                "make max_length a multiple of seqlen_divisible_by.",
+                stacklevel=3,
             )
 
     def _taken(self, lengths: list[int]) -> int:
