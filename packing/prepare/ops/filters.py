@@ -1,10 +1,13 @@
 """The shipped filters. Each keeps the rows whose statistic lies within its bounds, ends included."""
 
 import math
+import string
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from packing.prepare.ops.base import Filter
 from packing.prepare.ops.batch import TEXT_COLUMNS, Batch
@@ -12,6 +15,8 @@ from packing.prepare.ops.content import ROLES, Roles, Translation
 from samplers.checks import as_number, check_choice, check_whole, shown
 
 RoleNames = str | Sequence[str] | None
+_ASCII_LETTERS = string.ascii_letters.encode()
+_HASH_BASE = 0x2545F4914F6CDD1D
 _NOT_LETTERS = Translation(lambda character: None if unicodedata.category(character)[0] in "LM" else character)
 
 
@@ -41,6 +46,7 @@ class _TextFilter(Filter):
 
     reads = TEXT_COLUMNS
     movable = True
+    batch_size = 128  # Larger ones are slower, as their words no longer fit in the cache.
     stat: str
 
     def __init__(self, bounds: tuple[float, float], roles: RoleNames) -> None:
@@ -52,10 +58,14 @@ class _TextFilter(Filter):
     def value(self, intermediate: Any) -> float:
         return len(intermediate)
 
+    def values(self, intermediates: list[Any]) -> list[float]:
+        return [self.value(each) for each in intermediates]
+
     def compute_stats_batched(self, samples: Batch) -> Batch:
         intermediates = self.shared(self.shares[0] if self.shares else "text", samples)
+        values = iter(self.values([each for each in intermediates if each is not None]))
         for stats, each in zip(self.stats(samples), intermediates, strict=True):
-            stats[self.stat] = None if each is None else self.value(each)
+            stats[self.stat] = None if each is None else next(values)
         return samples
 
     def process_batched(self, samples: Batch) -> list[bool]:
@@ -109,12 +119,28 @@ class WordRepetitionFilter(_TextFilter):
         super().__init__(_bounds("ratio", min_ratio, max_ratio, top=1), roles)
         self.rep_len = check_whole("rep_len", rep_len, high=100)
 
-    def value(self, intermediate: list[str]) -> float:
-        total = len(intermediate) - self.rep_len + 1
-        if total < 2:
-            return 0.0
-        counts = Counter(zip(*(intermediate[i:] for i in range(self.rep_len)), strict=False))
-        return (total - list(counts.values()).count(1)) / total
+    def values(self, intermediates: list[list[str]]) -> list[float]:
+        """Compares hashes of the runs, for all rows at once, which is several times as quick as counting tuples."""
+        counts = np.array([len(words) for words in intermediates], dtype=np.int64)
+        totals, firsts = np.maximum(counts - self.rep_len + 1, 0), counts.cumsum() - counts
+        runs = _run_hashes(" ".join([" ".join(words) for words in intermediates if words]), self.rep_len)
+        for first, total in zip(firsts.tolist(), totals.tolist(), strict=True):
+            runs[first : first + total].sort()
+        twins = np.flatnonzero(runs[1:] == runs[:-1])
+        twins = twins[twins + 1 < (firsts + totals)[np.searchsorted(firsts, twins, side="right") - 1]]  # Within a row.
+        repeated = np.union1d(twins, twins + 1)
+        found = np.searchsorted(repeated, firsts + totals) - np.searchsorted(repeated, firsts)
+        return (found / np.maximum(totals, 1)).tolist()
+
+
+def _run_hashes(words: str, length: int) -> NDArray[np.int64]:
+    """A 64-bit polynomial hash of each run of `length` words in a text that has one space between words."""
+    data = np.frombuffer(f" {words} ".encode(errors="surrogatepass"), np.uint8)
+    powers = np.full(len(data), _HASH_BASE, np.int64).cumprod()
+    sums = (powers * data).cumsum()
+    spaces = np.flatnonzero(data == ord(" "))
+    starts, stops = spaces[:-length], spaces[length:]
+    return (sums[stops] - sums[starts]) * powers[::-1][starts]  # The factor undoes where in the text a run lies.
 
 
 class SpecialCharactersFilter(_TextFilter):
@@ -128,7 +154,9 @@ class SpecialCharactersFilter(_TextFilter):
         super().__init__(_bounds("ratio", min_ratio, max_ratio, top=1), roles)
 
     def value(self, intermediate: str) -> float:
-        return len(intermediate.translate(_NOT_LETTERS)) / max(len(intermediate), 1)
+        # Bytes translate far quicker than text, and for most rows they settle it.
+        rest = intermediate.encode(errors="replace").translate(None, _ASCII_LETTERS).decode()
+        return len(rest if rest.isascii() else rest.translate(_NOT_LETTERS)) / max(len(intermediate), 1)
 
 
 class _ImageFilter(Filter):

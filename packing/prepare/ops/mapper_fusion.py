@@ -28,7 +28,7 @@ def fuse_consecutive_mappers(ops: Sequence[Operator], vram_limit: float = 0.9) -
     _check_fraction("vram_limit", vram_limit)
     groups: list[list[Any]] = []
     for op in ops:
-        if groups and not _obstacle([*groups[-1], op], vram_limit):
+        if not _obstacle([op], vram_limit) and groups and not _obstacle([*groups[-1], op], vram_limit):
             groups[-1].append(op)
         else:
             groups.append([op])
