@@ -1,0 +1,154 @@
+import json
+import logging
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from packing import MixedPackedDataloader, PackBatchSampler
+from tests.ranks.launch import on_ranks
+
+
+class Numbered(list):
+    fingerprint = "first"
+
+
+def dataset_of(count=24, fingerprint="first", **options):
+    """Pack i holds sample i alone."""
+    source = Numbered([i] * (5 + i % 4) for i in range(count))
+    source.fingerprint = fingerprint
+    return MixedPackedDataloader([source], [1], 8, dataset_sampling="sequential", transform=first_token, **options)
+
+
+def first_token(pack):
+    return pack[0][0]
+
+
+def sampler_of(dataset, rank=0, ranks=2, **options):
+    options = {"global_batch_size": 4, "data_parallel_rank": rank, "data_parallel_size": ranks} | options
+    return PackBatchSampler(dataset, **options)
+
+
+def test_each_rank_takes_a_micro_batch_in_turn():
+    samplers = [sampler_of(dataset_of(16), rank, global_batch_size=8, micro_batch_size=2) for rank in (0, 1)]
+    assert list(samplers[0]) == [[0, 1], [4, 5], [8, 9], [12, 13]]
+    assert list(samplers[1]) == [[2, 3], [6, 7], [10, 11], [14, 15]]
+    assert len(samplers[0]) == 4
+
+
+def test_eleven_packs_give_four_ranks_equal_steps_and_the_remainder_is_reported():
+    with pytest.warns(UserWarning, match="the last 3 of 11 packs"):
+        assert [list(sampler_of(dataset_of(11), rank, 4)) for rank in range(4)] == [[[r], [r + 4]] for r in range(4)]
+
+
+def test_the_rank_comes_from_torch_distributed_or_the_launcher(monkeypatch):
+    dataset = dataset_of(4)
+    assert on_ranks(2, lambda rank: list(PackBatchSampler(dataset, global_batch_size=2))) == [[[0], [2]], [[1], [3]]]
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(PackBatchSampler(dataset.plan, global_batch_size=2)) == [[1], [3]]
+
+
+@pytest.mark.parametrize("ranks_after", [1, 2, 4])
+def test_a_balanced_run_resumes_at_any_step_on_any_number_of_ranks(ranks_after):
+    plan = dataset_of().plan
+
+    def steps(ranks, state=None):
+        balanced = plan.balanced(global_batch_size=8, data_parallel_size=ranks)
+        samplers = [sampler_of(balanced, rank, ranks, global_batch_size=8) for rank in range(ranks)]
+        for sampler in samplers if state else ():
+            sampler.load_state_dict(json.loads(json.dumps(state)))
+        packs = [balanced[batch[0]] for turn in zip(*samplers, strict=True) for batch in turn]
+        return [sorted(packs[start : start + 8]) for start in range(0, len(packs), 8)], samplers[0]
+
+    unbroken, sampler = steps(2)
+    assert len(unbroken) == 3
+    for done in range(4):
+        assert steps(ranks_after, sampler.state_dict(done))[0] == unbroken[done:]
+
+
+def test_steps_done_is_right_although_workers_draw_ahead():
+    dataset = dataset_of()
+    sampler, resumed = sampler_of(dataset), sampler_of(dataset)
+    assert list(islice(DataLoader(dataset, batch_sampler=sampler, num_workers=1, collate_fn=sum), 2)) == [0, 2]
+    resumed.load_state_dict(sampler.state_dict(steps_done=1))
+    assert next(iter(resumed)) == [4]  # A look at one batch does not lose it.
+    assert list(resumed) == [[pack] for pack in range(4, 24, 2)]
+    assert len(list(resumed)) == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("stop", [0, 3, 12, 13])
+def test_a_stateful_loader_resumes_without_fetching_what_is_done(num_workers, stop):
+    def loader_of(dataset):
+        return StatefulDataLoader(
+            dataset, batch_sampler=sampler_of(dataset, 1), num_workers=num_workers, collate_fn=sum
+        )
+
+    loader, unbroken = loader_of(dataset_of()), list(range(1, 24, 2))
+    assert list(islice(iter(loader), stop)) == unbroken[:stop]
+    dataset, finished = dataset_of(), stop > len(unbroken)
+    for done in () if finished else unbroken[:stop]:
+        dataset.datasets[0][done] = None
+    resumed = loader_of(dataset)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == (unbroken if finished else unbroken[stop:])
+
+
+def test_a_state_from_inside_a_step_resumes_only_on_the_same_ranks():
+    sampler, resumed = sampler_of(dataset_of()), sampler_of(dataset_of())
+    next(iter(sampler))
+    resumed.load_state_dict(sampler.state_dict())
+    assert next(iter(resumed)) == [2]
+    with pytest.raises(ValueError, match=r"inside a step of 4.*and 2 ranks"):
+        sampler_of(dataset_of(), ranks=4).load_state_dict(sampler.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({"seed": 1}, "seed is 1, not 1234"),
+        ({"count": 28}, "source 0 has 28 samples, not 24"),
+        ({"fingerprint": "second"}, "source 0 differs in its samples"),
+        ({"lengths": [[8] * 24]}, "lengths or costs differ"),
+    ],
+)
+def test_changed_data_is_refused_by_name_unless_allowed(changes, told, caplog):
+    state, changed = sampler_of(dataset_of()).state_dict(2), dataset_of(**changes)
+    with pytest.raises(ValueError, match=f"{told}.*allow_changed_data=True"):
+        sampler_of(changed).load_state_dict(state)
+    allowed = sampler_of(changed, allow_changed_data=True)
+    with caplog.at_level(logging.WARNING):
+        allowed.load_state_dict(state)
+    assert next(iter(allowed)) == [8]
+    assert told in caplog.text
+
+
+def test_a_state_of_the_first_release_still_loads(request):
+    sampler = sampler_of(dataset_of())
+    sampler.load_state_dict(json.loads((request.config.rootpath / "tests/fixtures/sampler_state_v1.json").read_text()))
+    assert next(iter(sampler)) == [8]
+
+
+def test_mistakes_are_named():
+    dataset = dataset_of()
+    state = sampler_of(dataset).state_dict()
+    balanced = dataset.plan.balanced(global_batch_size=4, data_parallel_size=2)
+    for mistake, told in [
+        (lambda: sampler_of([1, 2]), "give a MixedPackedDataloader"),
+        (lambda: sampler_of(dataset, ranks=3), "multiple of 3"),
+        (lambda: sampler_of(dataset, rank=2), "data_parallel_rank is 2"),
+        (lambda: sampler_of(dataset, rank=None), "both or neither"),
+        (lambda: sampler_of(dataset, global_batch_size=32), "24 packs, fewer than"),
+        (lambda: sampler_of(balanced, global_batch_size=8), "was balanced for"),
+        (lambda: sampler_of(dataset).state_dict(7), "steps_done is 7"),
+        (lambda: sampler_of(dataset).load_state_dict({}), "state_dict returned"),
+        (lambda: sampler_of(dataset).load_state_dict(state | {"consumed_packs": 28}), "has only 24"),
+        (lambda: sampler_of(dataset).load_state_dict(state | {"plan": {"version": 2}}), "cannot read"),
+    ]:
+        with pytest.raises(ValueError, match=told):
+            mistake()
+    with pytest.warns(UserWarning, match="was balanced for"):
+        sampler_of(balanced, ranks=4)
