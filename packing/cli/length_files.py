@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from packing.machine import total_memory
 from packing.plan.settings import PEAK_BYTES_PER_DRAW
-from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks, with_newlines
+from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks
 from samplers.checks import MAX_COUNT, check_counts, shown
 
 _NPY = b"\x93NUMPY"
@@ -96,10 +96,14 @@ def _text_chunks(path: Path) -> Iterator[bytes]:
     return chunks(str(path), encoding_of(next(raw_chunks(str(path)), b""), None))
 
 
+def _with_newlines(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
 def _head(path: Path) -> str:
     data = next(_text_chunks(path), b"").replace(BOM, b"")
     whole_lines = data if len(data) <= _HEAD_BYTES else data[: data.rfind(b"\n", 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
-    return with_newlines(whole_lines).decode(errors="replace")
+    return _with_newlines(whole_lines).decode(errors="replace")
 
 
 def _head_lines(head: str) -> list[tuple[int, str]]:
@@ -184,12 +188,12 @@ def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
     for chunk in _text_chunks(path):
         data = rest + chunk
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        block, rest = with_newlines(data[:end]), data[end:]
+        block, rest = _with_newlines(data[:end]), data[end:]
         yield line, block
         line += block.count(b"\n")
         if len(rest) > _LONGEST_LINE:
             raise ValueError(f"{path}:{line}: the line is far too long; {_HOW}.")
-    yield line, with_newlines(rest)
+    yield line, _with_newlines(rest)
 
 
 def _read_table(path: Path, layout: _Layout) -> NDArray[np.int32]:
