@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from packing.cli.arguments import parse
-from packing.cli.output import WarningHandler, tell, warn
+from packing.cli.output import WarningHandler, tell
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # The last two are what a shell reports for those signals.
 
@@ -17,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger, handler = logging.getLogger("packplan"), WarningHandler(logging.WARNING)
+    logger, handler = logging.getLogger("packplan"), WarningHandler()
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            warnings.showwarning = handler.show
             status = _run(argv)
         sys.stdout.flush()
         return status

@@ -17,8 +17,19 @@ def warn(message: str) -> None:
 
 
 class WarningHandler(logging.Handler):
+    """Shows log records and Python's warnings as plain lines, each once."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        warn(record.getMessage())
+        self.show(record.getMessage())
+
+    def show(self, message: object, *_: object, **__: object) -> None:
+        if str(message) not in self._shown:
+            self._shown.add(str(message))
+            warn(str(message))
 
 
 def has_colour() -> bool:

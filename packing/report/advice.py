@@ -116,7 +116,7 @@ def _drift(report: Figures) -> Iterator[str]:
         yield (
             f"The mix drifts: {quoted(drift['source'])} has {percent(drift['share'])} of the tokens in packs "
             f"{drift['start']:,} to {drift['stop'] - 1:,}, against {percent(drift['stage_share'])} overall. "
-            'If a source is sorted by length, set its sampling to "random".'
+            'If a source is sorted by length, set its sampling to "random"; under "lookahead", lower the window.'
         )
 
 

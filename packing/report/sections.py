@@ -1,5 +1,6 @@
 """A report as sentences and tables of plain strings, which the text and the page both lay out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     labels: int = 1
+    marked: int | None = None  # A row that stands out.
 
 
 def settings_line(report: Figures) -> str:
@@ -42,7 +44,7 @@ def facts(report: Figures) -> dict[str, str]:
         tokens += f"; {supervised:,} supervised ({percent(supervised / max(report['tokens'], 1))})"
     lines = {
         "Tokenizer": f"bytes. {BYTES_COUNTED}" if tokenizer == "bytes" else tokenizer,
-        "Packs": f"{report['packs']:,}, {distance_from_bound(report)}",
+        "Packs": _packs(report),
         "Fill": percent(report["fill"], 2),
         "Tokens": tokens,
         "Oversize": _oversize(report),
@@ -55,11 +57,11 @@ def facts(report: Figures) -> dict[str, str]:
     return {label: line for label, line in lines.items() if line}
 
 
-def distance_from_bound(report: Figures) -> str:
-    bound = report["lower_bound"]
-    if not (extra := report["packs"] - bound):
-        return "the fewest possible"
-    return f"{extra:,} ({percent(extra / max(bound, 1), 2)}) above the lower bound of {bound:,}"
+def _packs(report: Figures) -> str:
+    packs, bound = report["packs"], report["lower_bound"]
+    if not (extra := packs - bound):
+        return f"{packs:,}, the fewest possible"
+    return f"{packs:,}, which is {extra:,} ({percent(extra / max(bound, 1), 2)}) above the lower bound of {bound:,}"
 
 
 def _oversize(report: Figures) -> str:
@@ -93,7 +95,7 @@ def _steps(steps: Figures) -> str:
     left = f"{counted(steps['remainder'], 'pack')} left over" if steps["remainder"] else "no pack left over"
     if steps["assumed"]:
         return f"{steps['count']:,} if --global-batch-size is {steps['global_batch_size']}, {left}"
-    return f"{steps['count']:,} of {counted(steps['global_batch_size'], 'pack')}, {left}"
+    return f"{steps['count']:,} at {counted(steps['global_batch_size'], 'pack')} a step, {left}"
 
 
 def _waiting(steps: Figures) -> str | None:
@@ -133,7 +135,9 @@ def sources_table(report: Figures, shown: list[int], narrow: bool = False) -> Ta
     }
     for unit, (title, share) in SHARES.items():
         if unit == report["asked_unit"]:  # Beside the share that it is to be compared with.
-            columns["asked"] = [percent(min(source["asked_share"], 1)) for source in sources]
+            columns["asked" if unit == "samples" else f"{title} asked"] = [
+                percent(min(source["asked_share"], 1)) for source in sources
+            ]
         if report[unit] is not None:
             columns[title] = got(unit, share)
     columns[lost] = [number(source[lost]) for source in sources]
@@ -142,14 +146,15 @@ def sources_table(report: Figures, shown: list[int], narrow: bool = False) -> Ta
 
 def comparison_table(report: Figures) -> Table:
     rows, own = [], (report["settings"]["max_length"], report["settings"]["strategy"])
+    marked = [(row["max_length"], row["strategy"]) for row in report["comparison"]].index(own)
     padded = {row["max_length"]: row["packs"] for row in report["comparison"] if row["strategy"] == "padding"}
     for row in report["comparison"]:
-        strategy = row["strategy"] + " (this plan)" * ((row["max_length"], row["strategy"]) == own)
+        strategy = row["strategy"] + " (this plan)" * (len(rows) == marked)
         gain = f"{padded[row['max_length']] / row['packs']:.2f}x" if row["packs"] else "-"
         counts = [f"{row[name]:,}" for name in ("packs", "steps", "dropped")]
         rows.append([f"{row['max_length']:,}", strategy, *counts, percent(row["fill"], 2), gain])
     steps = f"steps of {report['steps']['global_batch_size']:,}"
-    return Table(["max_length", "strategy", "packs", steps, "dropped", "fill", "gain"], rows, labels=2)
+    return Table(["max_length", "strategy", "packs", steps, "dropped", "fill", "gain"], rows, labels=2, marked=marked)
 
 
 def cleaned_sources(report: Figures) -> list[Figures]:
@@ -164,10 +169,13 @@ def cleaned_sources(report: Figures) -> list[Figures]:
     return sorted((source for source in report["sources"] if any(map(is_notable, source["ops"]))), key=kept)
 
 
-def op_counts(step: Figures) -> str:
-    removed = step["rows_in"] - step["rows_out"]
-    change = f"{'~' * step['estimated']}{removed:,} removed ({percent(removed / max(step['rows_in'], 1))})"
-    return f"{step['rows_in']:,} in, {step['rows_out']:,} out" + (f", {change}" if removed else "")
+def op_counts(steps: list[Figures]) -> Iterator[tuple[Figures, str]]:
+    """Each step, with its rows in and out."""
+    for before, step in zip([None, *steps], steps, strict=False):
+        removed, absent = step["rows_in"] - step["rows_out"], before["rows_out"] - step["rows_in"] if before else 0
+        line = f"{step['rows_in']:,} in" + f" ({absent:,} held out or broken)" * (absent > 0)
+        change = f", {'~' * step['estimated']}{removed:,} removed ({percent(removed / max(step['rows_in'], 1))})"
+        yield step, f"{line}, {step['rows_out']:,} out" + change * (removed > 0)
 
 
 def shift_sentence(shift: Figures) -> str:

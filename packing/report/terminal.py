@@ -13,7 +13,7 @@ from packing.report.sections import Table
 from packing.report.words import clipped
 
 _GAP = 2
-_NARROWEST_LABEL = 14
+_NARROWEST_LABEL = 10
 _UNLIMITED = 10_000
 
 

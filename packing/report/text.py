@@ -10,7 +10,7 @@ from packing.progress import printable
 from packing.report import sections
 from packing.report.figures import Report, describe
 from packing.report.terminal import labelled, plain, rendered, tabled
-from packing.report.words import clipped, counted, quoted
+from packing.report.words import counted, quoted
 
 SOURCES_SHOWN, CLEANED_SHOWN, SHIFTS_SHOWN = 12, 4, 2
 
@@ -52,10 +52,10 @@ def _cleaning(report: Report) -> Iterator[Text]:
     for source in cleaned[:CLEANED_SHOWN]:
         yield Text()
         yield plain(f"Rows of {quoted(source['name'])}", "bold")
-        for step in source["ops"]:
-            yield plain(f"  {step['name']}: {sections.op_counts(step)}")
+        for step, counts in sections.op_counts(source["ops"]):
+            yield plain(f"  {step['name']}: {counts}")
             for example in step["examples"][:1]:
-                text = f': "{clipped(example["text"], 40)}"' if example["text"] else ""
+                text = f': "{example["text"][:48]}{"…" * (len(example["text"]) > 48)}"' if example["text"] else ""
                 yield plain(f"    such as {sections.example_origin(example)}{text}", "dim")
             for shift in step["shifts"][:SHIFTS_SHOWN]:
                 yield plain(f"    shifts {sections.shift_sentence(shift)}")
