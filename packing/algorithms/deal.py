@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.algorithms.exchange import kept_apart
+from packing.algorithms.repair import kept_apart
 from packing.algorithms.histogram import Histogram, fits_table
 from packing.algorithms.patterns import Patterns
 from packing.algorithms.problem import Counts, Groups, Problem

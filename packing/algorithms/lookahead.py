@@ -9,17 +9,18 @@ from packing.algorithms.problem import Groups, Problem
 from packing.algorithms.repeats import find_repeats, spare_packs
 
 
-def lookahead(problem: Problem) -> Groups:
+def lookahead(problem: Problem, *, thorough: bool = False) -> Groups:
+    """`thorough` searches longer for exact fits."""
     bound = lower_bound(problem)
     oversize = problem.oversize()
     if problem.extend or not oversize.any():
-        return _packed(problem, oversize, bound)
+        return _packed(problem, oversize, bound, thorough)
     kept = np.flatnonzero(~oversize).astype(np.int32)
-    groups = _packed(problem.subset(kept), oversize[kept], bound)
+    groups = _packed(problem.subset(kept), oversize[kept], bound, thorough)
     return Groups(kept[groups.order], groups.offsets, bound)
 
 
-def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int) -> Groups:
+def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough: bool) -> Groups:
     count = len(problem.sizes)
     rows, limits = [problem.sizes, *problem.costs], [problem.capacity, *problem.budgets.tolist()]
     fitting = count - int(np.count_nonzero(oversize))
@@ -41,7 +42,8 @@ def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int) -> Groups
         problem.window,
         first_reach=max(400, problem.window // 10, 32 * count // max(bound, 1)),
         mean=mean,
-        tolerance=capacity if places_bind else capacity >> 12,
+        tolerance=capacity if places_bind else 0 if thorough else capacity >> 12,
+        pairs_tried=64 if thorough else 6,
         reserve=mean // 2 if places_bind else 0,
     )
     budgets = Budgets(np.array(rows), np.array(limits, np.int32)) if rows else None

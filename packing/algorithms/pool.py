@@ -24,7 +24,7 @@ OVERSIZE = 2**32 - 1
 _NONE = Slot(2**32 - 1)
 _NEXT, _PREVIOUS = 0, 1
 _BUCKET_BITS, _SUMMARY_WORDS = 14, 5
-_PAIRS_TRIED, _REFUSALS = 6, 32
+_REFUSALS = 32
 # Samples that fill gaps well are served early, so the start of a run has too many and its end too few. To keep
 # that within sampling noise, the pool's reach grows and shrinks by one place in this many.
 _RAMP = 32
@@ -52,6 +52,7 @@ class Goal(NamedTuple):
     first_reach: int
     mean: int
     tolerance: int  # Waste that is not worth a longer search.
+    pairs_tried: int
     reserve: int  # Room to keep for each free place, where `max_samples` is what ends packs.
 
 
@@ -159,16 +160,17 @@ def _choose(
                 return pick, passed, patience
 
     slot, head = pool.by_age[passed, _NEXT], len(pool.sizes)
-    tries = _PAIRS_TRIED if goal.tolerance == goal.capacity or _fillable(room, places, typical, low, high) else 0
+    oldest = _NONE
+    while slot != head and patience and (room >= goal.mean or pool.sizes[slot] <= room):
+        if pool.sizes[slot] <= room and not _refuses(budgets, company, level, pool.samples[slot]):
+            oldest = slot
+            break
+        passed, slot, patience = slot, pool.by_age[slot, _NEXT], patience - 1
+    tries = goal.pairs_tried if goal.tolerance == goal.capacity or _fillable(room, places, typical, low, high) else 0
     while tries and slot != head:
         tries -= 1
         rest = room - pool.sizes[slot]
-        if rest < 0 or _refuses(budgets, company, level, pool.samples[slot]):
-            if slot == pool.by_age[passed, _NEXT]:
-                passed = slot
-                if patience and (rest >= 0 or room >= goal.mean):
-                    patience, tries = patience - 1, tries + 1
-        elif pool.sizes[slot] <= limit:
+        if pool.sizes[slot] <= limit and not _refuses(budgets, company, level, pool.samples[slot]):
             if rest <= goal.tolerance or (rest >= goal.mean and _fillable(rest, places - 1, typical, low, high)):
                 return slot, passed, patience
             if places > 1 and low <= rest:
@@ -186,7 +188,7 @@ def _choose(
         if limit == room:
             break
         limit = room
-    return pick, passed, patience
+    return (oldest if pick == _NONE else pick), passed, patience
 
 
 @inlined

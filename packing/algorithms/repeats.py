@@ -21,7 +21,7 @@ class Repeats(NamedTuple):
 
 def spare_packs(packs: int) -> int:
     """How many more packs it is worth to keep the copies of a sample apart."""
-    return max(packs // 100, min(packs // 2, 3))
+    return max(packs // 100, min(packs // 20, 3))
 
 
 def find_repeats(problem: Problem) -> Repeats | None:

@@ -8,6 +8,7 @@ import numpy as np
 from packing.algorithms.best_fit import best_fit
 from packing.algorithms.lookahead import lookahead
 from packing.algorithms.next_fit import next_fit
+from packing.algorithms.optimal import optimal
 from packing.algorithms.problem import Counts, Groups, Problem, in_units
 from packing.extras import require
 from samplers.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
@@ -16,7 +17,7 @@ _PACKERS: dict[str, Callable[[Problem], Groups]] = {
     "next_fit": next_fit,
     "lookahead": lookahead,
     "best_fit": best_fit,
-    "optimal": next_fit,  # TODO
+    "optimal": optimal,
 }
 STRATEGIES = tuple(_PACKERS)
 _TAKE_LIMITS = ("next_fit", "lookahead")

@@ -1,0 +1,150 @@
+"""The linear program of Gilmore and Gomory: how often to use each pattern, with fractions allowed.
+
+Patterns are too many to list, so they are added as needed: the program's duals give each size a value, and a
+knapsack finds the packs that are worth more than the one pack they cost. Where sizes are too many or too fine,
+they are rounded up first, so that every pattern still fits.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.algorithms.histogram import Histogram
+from packing.algorithms.knapsack import Knapsack, Values, Whole, layers
+from packing.algorithms.patterns import Patterns
+from packing.extras import require
+from samplers.checks import MAX_COUNT
+
+_MOST_ROWS = 1536
+_MOST_CELLS, _MOST_KNAPSACK_STEPS = 1 << 22, 1 << 28
+_VALUE_OF_A_PACK = 2**36
+# Work is counted in knapsack steps. A simplex step costs about this many for each row and for each column.
+_SIMPLEX_ROW, _SIMPLEX_COLUMN = 400, 100
+_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
+
+
+class Relaxation:
+    """The program for a histogram of positive sizes. `rounded` is that histogram as it sees it, for packs of `room`."""
+
+    def __init__(self, counted: Histogram, capacity: int, max_samples: int) -> None:
+        depth = layers(int(counted.sizes[0]), capacity, max_samples)
+        cells = min(_MOST_CELLS, _MOST_KNAPSACK_STEPS // min(len(counted.sizes), _MOST_ROWS))
+        common = int(np.gcd.reduce(counted.sizes))
+        self._unit = min(capacity, -(-capacity * depth // (cells * common)) * common)
+        self._counted, self._max_samples = counted, max_samples if depth > 1 else MAX_COUNT
+        self.room = capacity // self._unit
+        units = np.minimum(-(-counted.sizes // self._unit), self.room)
+        last = _row_ends(units, counted.counts)
+        self._slots = counted.sizes[last]
+        self.rounded = Histogram(units[last], self._demand(counted))
+        self._columns = Patterns.none()  # Of rows, not sizes.
+        self._values = self.rounded.sizes / self.room  # Those that have proved the most in the latest solve.
+        self._work = self._turn = 0
+
+        highspy = require("highspy", "strategy 'optimal'")
+        self._highs, self._solved = highspy.Highs(), highspy.HighsModelStatus.kOptimal
+        for option, value in {"output_flag": False, "solver": "simplex", "parallel": "off", "presolve": "off"}.items():
+            self._highs.setOptionValue(option, value)
+        rows = len(last)
+        no_entries = 0, np.zeros(rows, np.int32), np.empty(0, np.int32), np.empty(0)
+        self._highs.addRows(rows, np.zeros(rows), np.full(rows, np.inf), *no_entries)
+        # A slot may hold a smaller sample at no cost. Saying so makes values rise with size, and saves many rounds.
+        steps = np.arange(rows - 1)
+        self._add_columns(0.0, 2 * steps, np.column_stack((steps, steps + 1)).ravel(), np.tile([1, -1], rows - 1))
+
+    def start_with(self, patterns: Patterns) -> None:
+        """Takes a packing of `rounded`."""
+        self._add(replace(patterns, sizes=np.searchsorted(self.rounded.sizes, patterns.sizes).astype(np.int32)))
+
+    def solve(self, left: Histogram, gap: float, work: int) -> tuple[Patterns, Values] | None:
+        """Patterns with slots for all of `left`, and their uses.
+
+        It stops within `gap` packs of the best, or when all solves together have done `work`. None if that is
+        before it has any solution.
+        """
+        demand = self._demand(left).astype(np.float64)
+        rows = len(demand)
+        self._highs.changeRowsBounds(rows, np.arange(rows, dtype=np.int32), demand, np.full(rows, np.inf))
+        result, proven, method = None, 0.0, _DUAL_SIMPLEX
+        while self._run(method, work):
+            solution = self._highs.getSolution()
+            uses = np.array(solution.col_value[rows - 1 :])
+            result = replace(self._columns, sizes=self._slots[self._columns.sizes].astype(np.int32)), uses
+            better, proven = self._price(np.clip(solution.row_dual, 0, 1), demand, proven)
+            if not better.packs or math.fsum(uses) - proven <= gap:
+                break
+            self._add(better)
+            method = _PRIMAL_SIMPLEX
+        return result
+
+    def lower_bound(self) -> int:
+        """True for any values, whatever the solver did: the samples' worth, over the most that one pack can hold."""
+        # Here sizes are rounded down, which keeps every real pack possible.
+        seen = self._counted.sizes >= self._unit
+        sizes, counts = self._counted.sizes[seen], self._counted.counts[seen]
+        if not len(sizes):
+            return 0
+        values = np.floor(np.interp(sizes, np.append(0, self._slots), np.append(0, self._values)) * _VALUE_OF_A_PACK)
+        # Sizes close together count as the smallest of them, to limit the knapsack's work.
+        firsts = np.unique(np.linspace(0, len(sizes) - 1, 16 * _MOST_ROWS).astype(np.int64))
+        sizes, values, counts = sizes[firsts], values[firsts], np.add.reduceat(counts, firsts)
+        best = Knapsack(sizes // self._unit, values, self.room, self._max_samples).best
+        worth = sum(int(value) * count for value, count in zip(values.tolist(), counts.tolist(), strict=True))
+        return -(-worth // best) if best else 0
+
+    def _demand(self, counted: Histogram) -> Whole:
+        rows = np.searchsorted(self._slots, counted.sizes)
+        return np.bincount(rows, counted.counts, len(self._slots)).astype(np.int64)
+
+    def _run(self, method: int, work: int) -> bool:
+        if self._work >= work:
+            return False
+        step = _SIMPLEX_ROW * len(self._slots) + _SIMPLEX_COLUMN * len(self._columns.uses) + len(self._columns.sizes)
+        self._highs.setOptionValue("simplex_strategy", method)
+        self._highs.setOptionValue("simplex_iteration_limit", min((work - self._work) // step + 1, MAX_COUNT))
+        self._highs.run()
+        self._work += (self._highs.getInfo().simplex_iteration_count + 50) * step
+        return bool(self._highs.getModelStatus() == self._solved)
+
+    def _price(self, duals: Values, demand: Values, proven: float) -> tuple[Patterns, float]:
+        """Patterns that would improve the solution, and the number of packs now proven necessary."""
+        wanted = np.flatnonzero(demand)
+        # Duals swing widely from round to round, so look first halfway between them and the best values so far.
+        for values in ((self._values + duals) / 2, duals):
+            whole = np.floor(values[wanted] * _VALUE_OF_A_PACK)
+            knapsack = Knapsack(self.rounded.sizes[wanted], whole, self.room, self._max_samples)
+            scaled = np.minimum(values * (_VALUE_OF_A_PACK / max(knapsack.best, 1)), 1)
+            if (worth := math.fsum(scaled * demand)) > proven:
+                proven, self._values = worth, scaled
+            self._turn += 1
+            packs = knapsack.best_packs(self._turn)
+            self._work += knapsack.work
+            packs = replace(packs, sizes=wanted[packs.sizes].astype(np.int32))
+            better = packs.used(np.add.reduceat(duals[packs.sizes], packs.offsets[:-1]) > 1 + 1e-7)
+            if better.packs:
+                break
+        return better, proven
+
+    def _add(self, patterns: Patterns) -> None:
+        rows = len(self._slots)
+        firsts = np.arange(len(patterns.uses)) * rows
+        cells, copies = np.unique(np.repeat(firsts, patterns.held) + patterns.sizes, return_counts=True)
+        self._add_columns(1.0, np.searchsorted(cells, firsts), cells % rows, copies)
+        self._columns += patterns
+
+    def _add_columns(self, cost: float, starts: Whole, rows: Whole, entries: NDArray[np.integer]) -> None:
+        count = len(starts)
+        matrix = starts.astype(np.int32), rows.astype(np.int32), entries.astype(np.float64)
+        self._highs.addCols(count, np.full(count, cost), np.zeros(count), np.full(count, np.inf), len(rows), *matrix)
+
+
+def _row_ends(units: Whole, counts: Whole) -> Whole:
+    """The last size of each row. Rows are narrowest where samples are densest, which loses least to rounding."""
+    last = np.flatnonzero(np.diff(units, append=-1))
+    if len(last) <= _MOST_ROWS:
+        return last
+    samples = np.diff(np.cumsum(counts)[last], prepend=0)
+    weight = np.cumsum(np.sqrt(samples * np.diff(units[last], prepend=units[0] - 1)))
+    return last[np.flatnonzero(np.diff(np.ceil(weight / weight[-1] * _MOST_ROWS), append=-1))]
