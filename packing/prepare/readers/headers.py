@@ -1,6 +1,5 @@
 """Finds a delimited file's delimiter and header from its first rows."""
 
-import itertools
 import re
 import warnings
 from collections import Counter
@@ -44,7 +43,7 @@ class _Sample(NamedTuple):
 def _sample(head: bytes, start: int, delimiter: str) -> _Sample:
     table = Table(delimiter, (), padded=delimiter != " ")
     rows = []
-    for begin, end, cells in itertools.islice(split_rows(head[start:], table), 4 * _SAMPLE_ROWS):
+    for begin, end, cells in split_rows(head[start:], table):
         if cells is None:
             cells = head[start + begin : start + end].split(delimiter.encode())
         texts = [cell.decode(errors="replace").strip() for cell in cells]
@@ -94,9 +93,13 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
     if type(options.header) is int:
         start = sum(map(len, head.splitlines(keepends=True)[: options.header - 1]))
     delimiters = options.delimiter or (declared[1].decode() if declared else usual + _DELIMITERS)
+    blank = len(head) - len(head[start:].lstrip())
+    start = max(start, head.rfind(b"\n", 0, blank) + 1)
     samples = [_sample(head, start, delimiter) for delimiter in dict.fromkeys(delimiters)]
     if not all(sample.rows for sample in samples):
-        if start < len(head) or type(options.header) is not int:
+        if window.has(len(head) + 1):
+            raise ValueError(f"{window.file} has no row or header in its first MiB; remove what comes before them.")
+        if type(options.header) is not int or not head.strip():
             return None
         raise ValueError(f"{window.file}: header is {options.header}, but the file has fewer lines.")
 

@@ -112,11 +112,10 @@ def shard_bytes(shard: Shard) -> bytes:
             raise changed(file)
     else:
         data = b"".join(stretch(file, encoding, shard.start, shard.stop, lambda: chunks(file, encoding)))
-    return with_newlines(data).removeprefix(BOM)
-
-
-def with_newlines(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    # Files that were joined with `cat` have byte-order marks inside.
+    return data.removeprefix(BOM).replace(b"\n" + BOM, b"\n")
 
 
 def decoded(data: bytes, encoding: str) -> str:

@@ -15,6 +15,7 @@ from packing.prepare.readers.window import LINE_END, Window
 from packing.prepare.rows import RowError
 
 MAX_COLUMNS = 1024
+_START = rb"(?>%b|)" % BOM  # Planning sees the marks inside a file, which reading removes.
 _END = rb"(?:%b|\Z)" % LINE_END
 _LINE = re.compile(rb"[^\r\n]*+" + _END)
 
@@ -35,8 +36,8 @@ def _grammar(delimiter: str, width: int, *, quotes: bool, padded: bool) -> _Gram
     spare = rb'(?:%b *+(?:"")?)*+' % mark
     return _Grammar(
         re.compile(rb"%b(%b)" % (mark, cell)),
-        re.compile(rb"(?:%b(?:%b%b){%d}%b|[ \t%b]*+)%b" % (cell, mark, cell, width - 1, spare, mark, _END)),
-        re.compile(rb"%b(?:%b%b){0,%d}%b" % (cell, mark, cell, MAX_COLUMNS, _END)),
+        re.compile(_START + rb"(?:%b(?:%b%b){%d}%b|[ \t%b]*+)%b" % (cell, mark, cell, width - 1, spare, mark, _END)),
+        re.compile(_START + rb"%b(?:%b%b){0,%d}%b" % (cell, mark, cell, MAX_COLUMNS, _END)),
     )
 
 
@@ -126,7 +127,6 @@ def _record(cells: list[bytes] | None, table: Table, encoding: str) -> dict[str,
     if len(cells) < width or any(map(bytes.strip, cells[width:])):
         advice = f"; quote any cell that holds {table.delimiter!r}" if len(cells) > width else ""
         raise ValueError(f"the row has {len(cells)} cell(s) but the table has {width} column(s){advice}")
-    cells[0] = cells[0].removeprefix(BOM)
     values = tuple(decoded(cell, encoding) for cell in cells[:width])
     if table.has_header and width > 1 and tuple(map(str.strip, values)) == table.names:
         return None

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard
-from packing.prepare.readers.streams import BOM, CHUNK_BYTES, decoded, shard_bytes
+from packing.prepare.readers.streams import decoded, shard_bytes
 from packing.prepare.readers.window import LINE_END, Window
 from packing.prepare.rows import RowError
 
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(?:%b|\Z)" % LINE_END)
-_LINE_END = re.compile(rb"\n|\r(?!\n|\Z)")
 _PARAGRAPH_END = re.compile(rb"(?s).*?(?:(?>%b)[ \t]*+%b|\Z)" % (LINE_END, LINE_END))
 _PARAGRAPH = re.compile(rb"(?m)(?:^[ \t]*+[^\n].*+\n?)++")
 
@@ -27,11 +26,13 @@ def plan_lines(window: Window, container: str, size: int) -> Iterator[Shard]:
         if start:
             yield window.cut(start, container)
         yield replace(window.cut(0, "oversize"), size=1)
-        while not (found := _LINE_END.search(window.data)) and window.has(CHUNK_BYTES):
-            window.drop(len(window.data) - 1)
-            window.has(CHUNK_BYTES)
-        found = found or _LINE_END.search(window.data)
-        window.drop(found.end() if found else len(window.data))
+        while window.has(1) and b"\n" not in window.data and b"\r" not in window.data:
+            window.drop(len(window.data))
+        window.drop(window.end_of(_REST_OF_LINE, _first_line_end(window.data)) or 0)
+
+
+def _first_line_end(data: bytearray) -> int:
+    return min((at for at in map(data.find, (b"\n", b"\r")) if at >= 0), default=0)
 
 
 def plan_paragraphs(window: Window, size: int) -> Iterator[Shard]:
@@ -49,9 +50,9 @@ def plan_document(window: Window) -> Iterator[Shard]:
 
 
 def numbered_lines(shard: Shard) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank. Files that were joined with `cat` have byte-order marks inside."""
+    """The lines that are not blank."""
     for number, line in enumerate(shard_bytes(shard).split(b"\n"), shard.line):
-        if (line := line.removeprefix(BOM)) and not line.isspace():
+        if line and not line.isspace():
             yield number, line
 
 

@@ -22,12 +22,14 @@ POSITIONS = {"prompt": 0, "completion": 1}
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("utf-16"),
         "\n \n" + CLEAN + ",\n\n",
+        pytest.param("\n,\n" * 300 + CLEAN, id="many blank rows"),
         " Question ;ANSWER\n" + BODY.format(";"),
         "question\tanswer\n" + BODY.format("\t"),
         "question, answer\n" + BODY.format(", "),
         "sep=|\nquestion|answer\n" + BODY.format("|"),
         CLEAN.replace("answer\n", "answer,\n").replace("4\n", "4,,\n"),
-        CLEAN.replace("What", "question,answer\nWhat"),
+        CLEAN.replace("What", '\ufeff"question","answer"\nWhat'),
+        CLEAN.replace('"Is', '\ufeff"Is'),
     ],
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
