@@ -4,6 +4,7 @@ import importlib
 import operator
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -179,16 +180,14 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     def __getitem__(self, idx: int) -> Any:
         """Indices wrap around, so any whole number names a pack."""
         pack = operator.index(idx) % len(self.plan)
-        pieces = self.plan[pack]
-        places: dict[int, list[int]] = {}
-        for place, (source, _) in enumerate(pieces):
-            places.setdefault(source, []).append(place)
-        samples: list[Any] = [None] * len(pieces)
-        for source, wanted in places.items():
-            fetched = fetch(self.datasets[source], [pieces[place][1] for place in wanted], self._in_bulk[source])
-            for place, sample in zip(wanted, fetched, strict=True):
-                samples[place] = sample
-        self._room_check(pack, pieces, samples)
+        pieces = self.plan.samples(pack, pack + 1)
+        sources = pieces.sources.tolist()
+        wanted: defaultdict[int, list[int]] = defaultdict(list)
+        for source, index in zip(sources, pieces.indices.tolist(), strict=True):
+            wanted[source].append(index)
+        fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
+        samples = [next(fetched[source]) for source in sources]
+        self._room_check(pack, pieces, sources, samples)
         if self.transform is None:
             return samples
         result = self.transform(samples)

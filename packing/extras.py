@@ -10,8 +10,7 @@ _EXTRAS = {
     "tokenizers": "data",
     "transformers": "data",
     "zstandard": "data",
-    "matplotlib": "report",
-    "scipy": "report",
+    "scipy": "data",
     "megatron": "bridge",
 }
 

@@ -4,6 +4,8 @@ from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from samplers.checks import shown
 
 IGNORE_INDEX = -100
@@ -36,6 +38,8 @@ def has_own_length(sample: Mapping[str, Any]) -> bool:
 
 def sample_length(sample: Any) -> int:
     """The positions that a sample takes: a plain mapping's tokens, and `len()` of anything else."""
+    if type(sample) is dict and type(ids := sample.get("input_ids")) is np.ndarray and ids.ndim == 1:
+        return len(ids)  # The common case, and one that runs for every sample served.
     if not isinstance(sample, Mapping) or has_own_length(sample):
         return len(sample)
     for key in TOKEN_KEYS:

@@ -85,9 +85,7 @@ def many_sources(data, samples):
         a, b = (
             best_time(lambda x=x, m=mixing: build_plan(x, [1] * len(x), MAX_LENGTH, mixing=m), 5) for x in (few, many)
         )
-        print(
-            f"{samples:,} samples, {mixing}: 3 sources {a * 1e3:.0f} ms, 1,000 sources {b * 1e3:.0f} ms, {b / a:.1f} times"
-        )
+        print(f"{samples:,} samples, {mixing}: 3 sources {a:.3f} s, 1,000 sources {b:.3f} s, {b / a:.1f} times")
 
 
 def peak_memory():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,8 +59,8 @@ class PackPlan:
 
     def samples(self, start: int = 0, stop: int | None = None) -> Samples:
         """The samples of the packs `[start, stop)`. Of a stored plan it reads no more than those."""
-        first, last = (self.pack_offsets(pack, pack)[0] for pack in (start, len(self) if stop is None else stop))
-        return Samples(self._arrays, int(first), int(last))
+        stop = len(self) if stop is None else stop
+        return Samples(self._arrays, self.pack_offsets(start, start).item(), self.pack_offsets(stop, stop).item())
 
     def pack_offsets(self, start: int, stop: int) -> NDArray[np.int32]:
         """`offsets[start : stop + 1]`, without reading the rest."""
@@ -188,6 +189,10 @@ class PackPlan:
 
     def __repr__(self) -> str:
         return f"<PackPlan: {self.summary()}>"
+
+    def _repr_html_(self) -> str:
+        # A convenience that reaches up a layer, so the import waits for the call.
+        return str(importlib.import_module("packing.report.page").notebook_summary(self))
 
 
 def _reopen(folder: Path, fingerprint: str, metadata: dict[str, Any]) -> PackPlan:

@@ -2,11 +2,12 @@
 
 import pickle
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from packing.plan.measure import LengthFn
 from packing.plan.plan import PackPlan
+from packing.plan.views import Samples
 from packing.samples import sample_length
 
 
@@ -17,9 +18,9 @@ class RoomCheck:
         self.plan, self.length_fn = plan, length_fn
         self.measured_by = plan.metadata.get("measured_by") or ["given"] * len(plan.settings.source_sizes)
 
-    def __call__(self, pack: int, pieces: Sequence[tuple[int, int]], samples: Sequence[Any]) -> None:
-        planned = self.plan.samples(pack, pack + 1).lengths.tolist()
-        found = [self._length(piece[0], *each) for piece, *each in zip(pieces, samples, planned, strict=True)]
+    def __call__(self, pack: int, pieces: Samples, sources: list[int], samples: list[Any]) -> None:
+        planned = pieces.lengths.tolist()
+        found = list(map(self._length, sources, samples, planned))
         if found == planned:
             return
         room = max(self.plan.settings.max_length, self._taken(planned))
@@ -54,8 +55,7 @@ class RoomCheck:
             return sample_length(sample)
         if self.length_fn is not None:
             return int(self.length_fn(sample))
-        # Given lengths may be of tokens that a transform has yet to make, from text or from a tuple of things.
-        if how == "given" and not isinstance(sample, str | bytes | tuple) and _may_be_tokens(sample):
+        if how == "given" and (type(sample) is dict or _may_be_tokens(sample)):
             try:
                 return sample_length(sample)
             except (TypeError, ValueError):
@@ -72,7 +72,9 @@ class RoomCheck:
 
 
 def _may_be_tokens(sample: Any) -> bool:
-    """False for a list of turns or an image array, whose `len()` says nothing of tokens."""
+    """Given lengths may count tokens that a transform has yet to make from text, turns, an image or a tuple."""
+    if isinstance(sample, str | bytes | tuple):
+        return False
     if isinstance(sample, list):
         return not sample or not isinstance(sample[0], str | Mapping | list)
     return getattr(sample, "ndim", 1) == 1

@@ -72,7 +72,7 @@ class Samples(PairView):
         self._arrays, self._start = arrays, start
 
     def _read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        return self._arrays.read(name, self._start + start, self._start + (len(self) if stop is None else stop))
+        return self._arrays.read(name, self._start + start, self._start + (self._size if stop is None else stop))
 
     def _columns(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         return self._read("sources", start, stop), self._read("indices", start, stop)

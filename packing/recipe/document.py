@@ -1,0 +1,92 @@
+"""A recipe as plain data: read from YAML, or copied from a mapping."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from samplers.checks import nearest, shown
+
+MAX_BYTES = 16 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 2_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e9` as a number and dates as text, and refuses a repeated key, where YAML keeps the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.constructor.ConstructorError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+(\.\d*)?[eE][-+]?\d+$"), list("0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_yaml(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no recipe at {path}; give the path of a YAML file.")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(
+            f"the file is larger than {MAX_BYTES >> 20} MiB, so it is no recipe; name data under `sources`."
+        )
+    try:
+        return yaml.load(path.read_bytes(), _Loader)  # From bytes, PyYAML handles byte-order marks and UTF-16.
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(
+            f"{where}not valid YAML: {error.problem}. Indent with spaces, and quote text that has ':', '#' or '*'."
+        ) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"cannot be read as text ({str(error).splitlines()[0]}); save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError(f"is nested more than {MAX_DEPTH} levels deep; flatten it.") from None
+
+
+def plain(document: Any) -> Any:
+    """A deep copy made of what JSON can hold, since a plan records its recipe."""
+    values = 0
+
+    def copied(value: Any, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            raise ValueError(f"is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values; simplify it.")
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Mapping):
+            return {str(key): copied(each, depth + 1) for key, each in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, bytes):
+            return [copied(each, depth + 1) for each in value]
+        raise ValueError(f"holds {shown(value)}; a recipe takes only text, numbers, lists and mappings.")
+
+    return copied(document, 0)
+
+
+def check_keys(entry: Any, known: Iterable[str], elsewhere: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The mapping without its empty keys. `elsewhere` says where a key that is real but misplaced belongs."""
+    if not isinstance(entry, dict):
+        raise ValueError(f"expected `key: value` lines and found {shown(entry)}.")
+    known = sorted(known)
+    for key in entry:
+        if key not in known:
+            if elsewhere and key in elsewhere:
+                raise ValueError(f"the key {key!r} belongs {elsewhere[key]}.")
+            hint = nearest(key, known) or f" The keys here are {', '.join(known)}."
+            raise ValueError(f"unknown key {key!r}.{hint}")
+    return {key: value for key, value in entry.items() if value is not None}

@@ -1,0 +1,98 @@
+"""How much of each source a recipe asks for: epochs, or shares and a budget, in one stage or several."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from packing.recipe.document import check_keys
+from samplers.checks import check_choice, check_positive
+from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
+
+SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Either `epochs`, or the arguments of `epochs_for`."""
+
+    epochs: list[float] | None
+    shares: dict[str, Any]
+
+    @classmethod
+    def parse(cls, entry: Any, names: Sequence[str], default_unit: str | None = None) -> Self:
+        """`epochs` and `weights` map names to numbers. A source that they do not name sits the stage out."""
+        entry = check_keys(entry, ("epochs", "weights", *SHARE_KEYS))
+        shares = {key: value for key, value in entry.items() if key != "epochs"}
+        if "epochs" in entry:
+            if shares:
+                raise ValueError(
+                    f"`epochs` and `{next(iter(shares))}` are both given. Epochs fix the mix by themselves; give "
+                    "either epochs, or weights or a temperature with an optional budget."
+                )
+            return cls(_by_source("epochs", entry["epochs"], names), {})
+        if not shares:
+            raise ValueError("give `epochs` or `weights`, such as `epochs: {" + names[0] + ": 1}`.")
+        for first, second in ("weights", "temperature"), ("total_samples", "total_tokens"):
+            if first in shares and second in shares:
+                raise ValueError(f"`{first}` and `{second}` are both given; keep one of them.")
+        for key in shares.keys() - {"weights", "unit"}:
+            check_positive(key, shares[key])
+        shares["unit"] = check_choice("unit", shares.get("unit", default_unit or "samples"), UNITS)
+        if "weights" in shares:
+            shares["weights"] = _by_source("weights", shares["weights"], names)
+        return cls(None, shares)
+
+
+def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
+    try:
+        numbers = check_keys(numbers, names)
+    except ValueError as error:
+        raise ValueError(f"`{key}` maps the names of sources to numbers: {error}") from None
+    result = [check_positive(f"{key} of {name!r}", numbers.get(name, 0), or_zero=True) for name in names]
+    if not any(result):
+        raise ValueError(f"`{key}` leaves every source out; give one a positive number.")
+    return result
+
+
+def resolve_epochs(
+    stages: Sequence[Stage],
+    names: Sequence[str],
+    caps: Sequence[float],
+    lengths: Sequence[np.ndarray],
+    supervised: Sequence[np.ndarray],
+    kept: Sequence[np.ndarray],
+) -> tuple[list[list[float]], dict[str, Any] | None]:
+    """Epochs by stage and source, and the shares asked for where all stages ask in one unit.
+
+    `kept` marks the samples that will be served. `caps` holds for the whole run.
+    """
+    if any(stage.epochs is None for stage in stages):
+        # `epochs_for` knows one reason for a drop, so every dropped sample is made to look too long.
+        longest = max(int(array.max(initial=1, where=mask)) for array, mask in zip(lengths, kept, strict=True))
+        lengths = [np.where(mask, array, longest + 1) for array, mask in zip(lengths, kept, strict=True)]
+    result: list[list[float]] = []
+    used = np.zeros(len(names))
+    for number, stage in enumerate(stages):
+        left = [None if cap == math.inf else max(cap - done, 1e-12) for cap, done in zip(caps, used, strict=True)]
+        try:
+            epochs = stage.epochs or epochs_for(
+                lengths, supervised=supervised, max_length=longest, max_epochs=left, **stage.shares
+            )
+        except ValueError as error:
+            message = re.sub(r"dataset (\d+)", lambda match: f"source {names[int(match[1])]!r}", str(error))
+            raise ValueError(f"stage {number}: {message}" if len(stages) > 1 else message) from None
+        result.append(epochs)
+        used += epochs
+    for name, total, cap in zip(names, used, caps, strict=True):
+        if total > cap * (1 + 1e-9):
+            raise ValueError(f"source {name!r} would get {total:g} epochs, more than max_epochs={cap:g}; change one.")
+
+    units = {stage.shares.get("unit") for stage in stages}
+    if len(units) > 1 or (unit := units.pop()) is None:
+        return result, None
+    asked = used * amounts_per_epoch(lengths, supervised, longest)[unit]
+    return result, {"unit": unit, "shares": (asked / asked.sum()).tolist()}

@@ -1,0 +1,90 @@
+import codecs
+
+import pytest
+
+from packing.recipe import Recipe
+
+TEXT = "# A mix\nmax_length: 64\ntotal_tokens: 1e6\nsources:\n  - {name: 2026-01-02, path: données.jsonl}\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [TEXT.encode(), codecs.BOM_UTF8 + TEXT.encode(), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n\r\n").encode()],
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
+    (tmp_path / "mix.yaml").write_bytes(content)
+    recipe = Recipe.load(tmp_path / "mix.yaml")
+    assert (recipe.names, recipe.sources[0].paths) == (["2026-01-02"], [str(tmp_path / "données.jsonl")])
+    assert recipe.stages[0].shares["total_tokens"] == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "expected `key: value` lines"),
+        (b"max_length: 8\nmax_length: 9\n", "line 2.*'max_length' is given twice"),
+        (b"sources:\n\t- a.jsonl\n", "line 2: not valid YAML.*Indent with spaces"),
+        (b"max_length: !!python/name:os.getcwd\n", "not valid YAML"),
+        (TEXT.encode("latin-1"), "save it as UTF-8"),
+        (b"ops: " + b"[" * 5000 + b"]" * 5000, "32 levels"),
+        (b"ops: &self [*self]", "32 levels"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, content, message):
+    (tmp_path / "mix.yaml").write_bytes(content)
+    with pytest.raises(ValueError, match=f"mix.yaml: .*{message}"):
+        Recipe.load(tmp_path / "mix.yaml")
+
+
+def test_a_recipe_means_the_same_from_any_folder_and_after_a_round_trip(write_recipe, tmp_path, monkeypatch):
+    write_recipe(a={"image_root": "pictures"}, chat_template="chat.jinja")
+    monkeypatch.chdir(tmp_path)
+    recipe = Recipe.load("mix.yaml", max_length=32, align=None)
+    monkeypatch.chdir(tmp_path.parent)
+    again = Recipe.load(recipe.as_mapping())
+    assert (again.sources, again.settings, again.cache_dir) == (recipe.sources, recipe.settings, tmp_path / "cache")
+    options = again.sources[0].options
+    assert (options.image_root, options.chat_template) == (str(tmp_path / "pictures"), str(tmp_path / "chat.jinja"))
+    assert (again.settings.max_length, again.settings.align) == (32, 1)
+
+
+def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(write_recipe):
+    shared, own = {"text_length_filter": {"min_len": 1}}, {"text_length_filter": {"min_len": 2}}
+    a, b = Recipe.load(write_recipe(b={"loss": "last_turn", "ops": [own]}, loss="all", ops=[shared])).sources
+    assert (a.options.loss, a.options.ops, b.options.loss, b.options.ops) == (
+        "all",
+        [shared],
+        "last_turn",
+        [shared, own],
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"max_lenght": 8}, "unknown key 'max_lenght'. Did you mean 'max_length'"),
+        ({"a": {"epoch": 2}}, r"sources\[0\]: unknown key 'epoch'. Did you mean 'epochs'"),
+        ({"a": {"strategy": "best_fit"}}, "'strategy' belongs at the top"),
+        ({"epochs": 2}, "'epochs' belongs to an entry of `sources`"),
+        ({"max_length": None}, "'max_length' is missing"),
+        ({"max_length": "2k"}, "max_length is '2k'"),
+        ({"sources": "a.jsonl"}, "give a list"),
+        ({"a": {"path": None}}, "'path' is missing"),
+        ({"a": {"name": "b"}}, "two sources are named 'b'"),
+        ({"a": {"epochs": 0}}, "epochs of 'a' is 0"),
+        ({"a": {"epochs": 2}, "b": {"weight": 1}}, "`epochs` and `weights` are both given"),
+        ({"a": {"epochs": 2}, "total_tokens": 9}, "`epochs` and `total_tokens` are both given"),
+        ({"a": {"weight": 2}}, "source 'b' has no `weight`"),
+        ({"a": {"epochs": 2}, "stages": [{"epochs": {"a": 1}}]}, "`epochs` outside it would be ignored"),
+        ({"stages": [{"epochs": {"aa": 1}}]}, r"stages\[0\].*unknown key 'aa'. Did you mean 'a'"),
+        ({"stages": [{}]}, "give `epochs` or `weights`"),
+        ({"limits": {"image": 2}}, "limits: unknown key 'image'. Did you mean 'images'"),
+        ({"limits": {"images": 2}, "strategy": "best_fit"}, "lookahead"),
+        ({"validation": "5%"}, "give a fraction below 1"),
+        ({"validation": 0.5, "test": 0.5}, "take every row"),
+        ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
+    ],
+)
+def test_mistakes_are_found_before_anything_is_tokenized(write_recipe, keys, message):
+    with pytest.raises(ValueError, match=message):
+        Recipe.load(write_recipe(**keys))
