@@ -114,7 +114,7 @@ def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Mes
         )
     if is_empty(caption):
         raise ValueError(f"{columns['caption']} is empty, so the image has no caption")
-    caption = as_text(columns["caption"], caption)
+    caption = as_text(columns["caption"], caption).strip()  # As Megatron-Bridge does.
     if images.PLACEHOLDER in caption:
         raise ValueError(f"{columns['caption']} has an {images.PLACEHOLDER} placeholder; write the row as `messages`")
     if not is_empty(values.get("prompt")):

@@ -107,3 +107,7 @@ def test_half_a_caption_row_is_broken(tmp_path, row, reason):
 def test_file_name_beside_text_is_an_image_only_when_it_names_one(recognise, tmp_path):
     assert recognise({"file_name": "a.jpg", "text": "T"}) == captioned(tmp_path / "a.jpg", "T")
     assert recognise({"file_name": "a.pdf", "text": "T"}) == {"text": "T", "meta": {"file_name": "a.pdf"}}
+
+
+def test_space_around_a_caption_and_its_image_is_removed(recognise, tmp_path):
+    assert recognise({"file_name": " a.jpg ", "caption_0": " C \n"}) == captioned(tmp_path / "a.jpg", "C")
