@@ -16,19 +16,31 @@ Floats, Ints, Flags = NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]
 _EVEN_ENOUGH = 1.0001
 
 
-@compiled
 def assign_steps(costs: Floats, has_image: Flags, stages: Ints, ranks: Ints) -> Ints:
-    """The pack for each place in a run of whole steps. A step that cannot be bettered keeps its order."""
-    size = len(ranks)
-    result = np.arange(len(costs))
-    for start in range(0, len(costs), size):
-        cost, image, stage = costs[start : start + size], has_image[start : start + size], stages[start : start + size]
-        order = _greedy(cost, stage, ranks)
-        _spread_images(order, cost, image, stage, ranks)
-        _trade(order, cost, image, stage, ranks)
-        if _score(order, cost, image, ranks) < _score(np.arange(size), cost, image, ranks):
-            result[start : start + size] = start + _costliest_first(order, cost, stage, ranks)
-    return result
+    """The pack for each place, given arrays of `[step, place]`. A step that cannot be bettered keeps its order."""
+    by_cost = np.argsort(-costs, axis=1, kind="stable")
+    new_ranks = np.empty_like(by_cost)
+    bettered = np.array(
+        [_assign(*step, ranks) for step in zip(new_ranks, by_cost, costs, has_image, stages, strict=True)]
+    )
+    # Each rank starts with its costliest pack, so ranks that also meet at every micro batch have like work in hand.
+    groups = np.take_along_axis(stages * len(ranks) + new_ranks, by_cost, axis=1)
+    packs = np.take_along_axis(by_cost, np.argsort(groups, axis=1, kind="stable"), axis=1)
+    order = np.empty_like(packs)
+    np.put_along_axis(order, np.argsort(stages * len(ranks) + ranks, axis=1, kind="stable"), packs, axis=1)
+    order[~bettered] = np.arange(len(ranks))
+    return order
+
+
+@compiled
+def _assign(new_ranks: Ints, by_cost: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: Ints) -> bool:
+    """Fills in each pack's rank, and says whether that is better than the order as it was."""
+    order = _greedy(by_cost, costs, stages, ranks)
+    _spread_images(order, costs, has_image, stages, ranks)
+    _trade(order, costs, has_image, stages, ranks)
+    for place, pack in enumerate(order):
+        new_ranks[pack] = ranks[place]
+    return _score(order, costs, has_image, ranks) < _score(np.arange(len(order)), costs, has_image, ranks)
 
 
 @compiled
@@ -48,9 +60,9 @@ def _score(order: Ints, costs: Floats, has_image: Flags, ranks: Ints) -> tuple[i
 
 
 @compiled
-def _greedy(costs: Floats, stages: Ints, ranks: Ints) -> Ints:
+def _greedy(by_cost: Ints, costs: Floats, stages: Ints, ranks: Ints) -> Ints:
     order, loads = np.full(len(costs), -1), np.zeros(ranks[-1] + 1)
-    for pack in np.argsort(-costs, kind="mergesort"):
+    for pack in by_cost:
         best, least = -1, np.inf
         for place in range(len(order)):
             if order[place] < 0 and stages[place] == stages[pack] and loads[ranks[place]] < least:
@@ -102,13 +114,3 @@ def _trade(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: In
         if mine < 0:
             return
         order[mine], order[theirs] = order[theirs], order[mine]
-
-
-@compiled
-def _costliest_first(order: Ints, costs: Floats, stages: Ints, ranks: Ints) -> Ints:
-    """Sorts each rank's packs, so that ranks that also meet at every micro batch have like work in hand."""
-    groups = stages * len(ranks) + ranks
-    by_cost = np.argsort(-costs[order], kind="mergesort")
-    result = np.empty_like(order)
-    result[np.argsort(groups, kind="mergesort")] = order[by_cost[np.argsort(groups[by_cost], kind="mergesort")]]
-    return result

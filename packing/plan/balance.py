@@ -33,7 +33,8 @@ def balanced_order(
         has_image = np.zeros(len(costs), bool) if images is None else images > 0
         stages = np.searchsorted(plan.totals.stage_offsets, order[: len(costs)], "right")
         ranks = np.arange(shape.global_batch_size) // shape.micro_batch_size % shape.data_parallel_size
-        order[: len(costs)] = start + assign_steps(costs, has_image, stages, ranks)
+        steps = order[: len(costs)].reshape(-1, shape.global_batch_size)
+        steps[:] = steps[:, :1] + assign_steps(*(x.reshape(steps.shape) for x in (costs, has_image, stages)), ranks)
     return order
 
 

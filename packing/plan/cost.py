@@ -40,7 +40,8 @@ class StepShape:
         steps = len(of_packs) // self.global_batch_size
         turns = self.global_batch_size // (self.data_parallel_size * self.micro_batch_size)
         whole = of_packs[: steps * self.global_batch_size]
-        return whole.reshape(steps, turns, self.data_parallel_size, self.micro_batch_size).sum(axis=(1, 3))
+        dealt = whole.reshape(steps, turns, self.data_parallel_size, self.micro_batch_size)
+        return np.einsum("strm->sr", dealt, dtype=np.result_type(dealt, np.int64))
 
 
 def pack_costs(
@@ -56,7 +57,7 @@ def pack_costs(
     stop = len(plan) if stop is None else stop
     lengths = plan.samples(start, stop).lengths.astype(np.int64)
     # Whole numbers are summed, so that no machine rounds them differently.
-    costs = _by_pack(plan, start, stop, lengths) + _by_pack(plan, start, stop, lengths * lengths) / (6 * hidden_size)
+    costs = by_pack(plan, start, stop, lengths) + by_pack(plan, start, stop, lengths * lengths) / (6 * hidden_size)
     if not image_cost:
         return costs
     if (images := pack_images(plan, start, stop)) is None:
@@ -70,7 +71,7 @@ def pack_costs(
 def pack_images(plan: "PackPlan", start: int, stop: int) -> NDArray[np.int64] | None:
     """The images in each pack, if the plan has counted them."""
     images = plan.samples(start, stop).costs.get(IMAGES)
-    return None if images is None else _by_pack(plan, start, stop, images)
+    return None if images is None else by_pack(plan, start, stop, images)
 
 
 def slowest_over_mean(costs: NDArray[np.float64], shape: StepShape) -> float | None:
@@ -82,6 +83,8 @@ def slowest_over_mean(costs: NDArray[np.float64], shape: StepShape) -> float | N
     return float(ranks.max(axis=1).sum() / ranks.mean(axis=1).sum()) if ranks.any() else None
 
 
-def _by_pack(plan: "PackPlan", start: int, stop: int, of_samples: np.ndarray) -> NDArray[np.int64]:
-    offsets = plan.pack_offsets(start, stop)
-    return np.add.reduceat(of_samples, offsets[:-1] - offsets[0], dtype=np.int64)
+def by_pack(plan: "PackPlan", start: int, stop: int, of_samples: np.ndarray) -> NDArray[np.int64]:
+    """Sums one whole number for each sample of the packs `[start, stop)` into one for each pack."""
+    offsets, sums = plan.pack_offsets(start, stop), np.zeros(len(of_samples) + 1, np.int64)
+    np.cumsum(of_samples, dtype=np.int64, out=sums[1:])  # Should it wrap around, that cancels in the difference.
+    return np.diff(sums.take(offsets - offsets[0]))

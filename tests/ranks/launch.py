@@ -40,7 +40,7 @@ def on_ranks(count, work, *, timeout=120, failing=False):
         paths = [folder / f"result{rank}" for rank in range(count)]
         results = [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
     failures = [result for result in results if isinstance(result, Failure)]
-    assert failing or not (failures or any(process.exitcode for process in processes)), "\n".join(failures)
+    assert failing or not (failures or any(process.exitcode for process in processes)), "\n".join(set(failures))
     return results
 
 

@@ -1,0 +1,9 @@
+"""The Megatron-Bridge adapter: the only code that imports Megatron."""
+
+from packing.extras import require
+
+require("megatron.bridge", "packing.bridge")
+
+from packing.bridge.provider import MixedPackedDataProvider  # noqa: E402
+
+__all__ = ["MixedPackedDataProvider"]

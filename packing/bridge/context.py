@@ -1,0 +1,45 @@
+"""What Bridge's context, and Megatron's global state, tell of the run."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from megatron.core import num_microbatches_calculator, parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+
+@dataclass(frozen=True)
+class Run:
+    packs_needed: dict[str, int]  # By split.
+    packs_per_evaluation: int
+    data_parallel: int
+    context_parallel: int
+    tensor_parallel: int
+    global_batch_size: int | None  # None outside Bridge's own set-up.
+    vocab_size: int | None
+    vocabulary: dict[str, int] | None
+
+    @classmethod
+    def of(cls, context: Any) -> Self:
+        groups = context.pg_collection
+        if groups is None and parallel_state.is_initialized():
+            groups = ProcessGroupCollection.use_mpu_process_groups(["dp", "cp", "tp"])
+        dp, cp, tp = (
+            1 if (group := getattr(groups, name, None)) is None else group.size() for name in ("dp", "cp", "tp")
+        )
+        needed = {"train": context.train_samples, "validation": context.valid_samples, "test": context.test_samples}
+        size = getattr(context.tokenizer, "vocab_size", None)
+        return cls(needed, context.test_samples, dp, cp, tp, _global_batch_size(), size, _vocabulary(context.tokenizer))
+
+
+def _global_batch_size() -> int | None:
+    with suppress(AttributeError):  # The calculator is not there yet.
+        return num_microbatches_calculator.get_current_global_batch_size()
+    return None
+
+
+def _vocabulary(tokenizer: Any) -> dict[str, int] | None:
+    """That of the Hugging Face tokenizer inside Megatron's wrappers. Other libraries spell tokens their own way."""
+    while tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
+        tokenizer = getattr(tokenizer, "_tokenizer", None) or getattr(tokenizer, "tokenizer", None)
+    return None if tokenizer is None else tokenizer.get_vocab()

@@ -1,0 +1,95 @@
+"""How many packs each of Bridge's loaders needs, and in which order it gets them."""
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from packing.bridge.checkpoint import Checkpoint
+from packing.bridge.context import Run
+from packing.plan.balance import BALANCED, balanced_order
+from packing.plan.cost import StepShape
+from packing.run.served import ServedPacks
+from packing.run.splits import Split
+
+if TYPE_CHECKING:
+    from packing.bridge.provider import MixedPackedDataProvider
+
+
+def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> Split:
+    needed, packs = run.packs_needed["train"], len(train.plan)
+    if packs >= needed or provider.fixed_pack_idx is not None:
+        return train
+    if provider.further_passes:
+        return train.lasting(needed)
+    if provider.dataloader_type != "single":
+        warnings.warn(
+            f"the run needs {needed:,} packs and the plan has {packs:,}, so the {provider.dataloader_type!r} loader "
+            f"will serve the same packs {needed / packs:.3g} times. Set further_passes=True to pack each pass afresh.",
+            stacklevel=2,
+        )
+        return train
+    size = run.global_batch_size or provider.global_batch_size
+    shorter = f"lower train_iters to {packs // size:,}" if size and packs >= size else "lower train_iters"
+    raise ValueError(
+        f"the run needs {needed:,} packs (train_iters x global_batch_size), and the plan has {packs:,}. Either "
+        f"{shorter}, raise the epochs, or set further_passes=True to go on with freshly shuffled passes."
+    )
+
+
+def in_training_order(
+    provider: "MixedPackedDataProvider", run: Run, train: Split, served: ServedPacks, checkpoint: Checkpoint
+) -> ServedPacks:
+    """`train` is the split before further passes were added."""
+    if provider.fixed_pack_idx is not None:
+        size = max(run.packs_needed["train"] + 1, served.size)  # Bridge's sampler wants one left at a last resume.
+        return dataclasses.replace(served, size=size, order=np.array([provider.fixed_pack_idx % served.size]))
+    stored = train.plan.metadata.get(BALANCED, {})
+    size = provider.global_batch_size or stored.get("global_batch_size")
+    if provider.dataloader_type != "single":
+        _warn_of_shuffling(provider, staged=len(served.packs.plan.settings.epochs) > 1, balanced=size is not None)
+        return served
+    if size is None:
+        return served
+    _check_step_size(size, run, stored.get("global_batch_size"), checkpoint)
+    shape = StepShape.checked(size, run.data_parallel)
+    costs = vars(provider) if provider.global_batch_size else stored
+    order = balanced_order(served.packs.plan, shape, 0, served.size, costs["hidden_size"], costs["image_cost"])
+    return dataclasses.replace(served, order=order)
+
+
+def for_evaluation(
+    provider: "MixedPackedDataProvider", run: Run, split: str, served: ServedPacks, checkpoint: Checkpoint
+) -> ServedPacks:
+    """Held-out packs start over when they run out, since the `single` loader makes one pass in the whole run."""
+    needed = run.packs_needed[split] if provider.dataloader_type == "single" else run.packs_per_evaluation
+    if provider.dataloader_type == "single" and split == "validation":
+        needed += checkpoint.consumed_valid_samples  # Bridge's count assumes that evaluation was always as it is now.
+    return dataclasses.replace(served, size=max(needed, served.size))
+
+
+def _warn_of_shuffling(provider: "MixedPackedDataProvider", *, staged: bool, balanced: bool) -> None:
+    if undone := ["the order of the stages and passes"] * staged + ["the balancing"] * balanced:
+        warnings.warn(
+            f"dataloader_type={provider.dataloader_type!r} shuffles the packs, which undoes {' and '.join(undone)}; "
+            'use "single".',
+            stacklevel=3,
+        )
+
+
+def _check_step_size(size: int, run: Run, stored_size: int | None, checkpoint: Checkpoint) -> None:
+    if run.global_batch_size not in (None, size) or stored_size not in (None, size):
+        other = (
+            f"the run's is {run.global_batch_size}" if stored_size in (None, size) else f"the plan's is {stored_size}"
+        )
+        raise ValueError(
+            f"packs are to be balanced for global_batch_size={size}, but {other}, so they would move between steps; "
+            "give the same size everywhere."
+        )
+    if checkpoint.consumed_train_samples % size:
+        raise ValueError(
+            f"the checkpoint has consumed {checkpoint.consumed_train_samples:,} packs, which is inside a balanced step "
+            f"of {size}, so some would be repeated and others skipped. "
+            "Keep the old global batch size, or do not balance."
+        )

@@ -1,0 +1,128 @@
+"""The provider on several gloo ranks."""
+
+from types import SimpleNamespace
+
+import megatron.core.utils
+import pytest
+import torch
+from megatron.bridge.training import gpt_step
+from megatron.bridge.training.state import TrainState
+from megatron.core.context_parallel.layout import _build_thd_zigzag_metadata
+
+from packing.plan.cost import StepShape, pack_costs, slowest_over_mean
+from tests.bridge import harness
+from tests.bridge.harness import WIDTH, CudaAsCpu, built, provider_of, recipe_in
+from tests.ranks.launch import on_ranks
+
+
+def partitioned_indices(offsets, total, ranks, rank):
+    """Megatron's own CPU code, in place of the GPU kernel that does the same."""
+    return _build_thd_zigzag_metadata(offsets, None, ranks, 1).rank_order_indices.view(ranks, -1)[rank]
+
+
+def expected_slice(pack, cp_rank):
+    """Chunks 0 and 3, or 1 and 2, of each padded sample and then of the tail: (token, label, has loss)."""
+    segments = []
+    for sample in pack:
+        ids, mask = sample["input_ids"].tolist(), [*sample["loss_mask"].tolist()[1:], False]
+        labels = [label if counts else -100 for label, counts in zip([*ids[1:], None], mask, strict=True)]
+        segments.append([*zip(ids, labels, mask, strict=True)] + [(0, -100, False)] * (-len(ids) % 4))
+    segments.append([(0, -100, False)] * (WIDTH - sum(map(len, segments))))
+    quarters = [(segment, len(segment) // 4) for segment in segments]
+    return [
+        at for segment, size in quarters for n in (cp_rank, 3 - cp_rank) for at in segment[n * size : (n + 1) * size]
+    ]
+
+
+def test_get_batch_is_right_on_every_rank_of_data_2_context_2_and_pipeline_3(tmp_path):
+    recipe = recipe_in(tmp_path)
+    packs = built(provider_of(recipe=recipe, align=4))[0]
+
+    def work(rank):
+        megatron.core.utils.tex = SimpleNamespace(thd_get_partitioned_indices=partitioned_indices)
+        sizes = {"pipeline_model_parallel_size": 3, "context_parallel_size": 2}
+        groups = harness.start_megatron(**sizes)
+        cfg = harness.training_config(provider_of(recipe=recipe), calculate_per_token_loss=True, **sizes)
+        batches = harness.iterators_of(cfg, groups)[0]
+        with CudaAsCpu():
+            steps = [gpt_step.get_batch(batches, cfg, pg_collection=groups) for _ in range(3)]
+        return (groups.dp.rank(), groups.cp.rank(), groups.pp.rank()), steps
+
+    results = dict(on_ranks(12, work))
+    assert len(results) == 12
+    for (dp, cp, stage), steps in results.items():
+        for step, (tokens, labels, loss_mask, _, positions, boundaries) in enumerate(steps):
+            pack = packs[2 * step + dp]
+            want_tokens, want_labels, want_mask = map(list, zip(*expected_slice(pack, cp), strict=True))
+            lengths = torch.tensor([0, *(len(sample["input_ids"]) for sample in pack)])
+            assert boundaries["cu_seqlens_q"][0, : len(lengths)].tolist() == lengths.cumsum(0).tolist()
+            padded = boundaries["cu_seqlens_q_padded"][0].tolist()
+            assert padded[: len(lengths)] == (lengths + -lengths % 4).cumsum(0).tolist() and padded[-1] == WIDTH
+            assert boundaries["padding_mask"][0].tolist() == [token == 0 for token in want_tokens]
+            if stage < 2:
+                assert tokens[0].tolist() == want_tokens
+                assert positions[0, 0] == cp * padded[1] // 4
+            if stage > 0:
+                assert (labels[0].tolist(), loss_mask[0].tolist()) == (want_labels, want_mask)
+
+
+def test_tensor_parallelism_aligns_for_sequence_parallelism_unless_align_is_given(tmp_path):
+    recipe = recipe_in(tmp_path, validation=0.2)
+
+    def work(rank):
+        groups = harness.start_megatron(tensor_model_parallel_size=2, context_parallel_size=3)
+        with pytest.raises((ValueError, RuntimeError), match="align is 4, and context-parallel size 3"):
+            built(provider_of(recipe=recipe, align=4), pg_collection=groups)
+        ways = [{"recipe": recipe}, {"recipe": recipe | {"align": 4}}, {"recipe": recipe, "align": 12, "eval_align": 2}]
+        return [[split.collate_fn.align for split in built(provider_of(**way))[:2]] for way in ways]
+
+    assert on_ranks(6, work) == [[[6, 6], [12, 12], [12, 2]]] * 6
+
+
+def run_of(recipe, ranks, folder, *, train_iters, start=0):
+    """The rows of each step from `start` on, and the ranks' packs. Leaves a checkpoint's data files after step 4."""
+    size = 12
+
+    def work(rank):
+        provider = provider_of(recipe=recipe, global_batch_size=size, hidden_size=1, further_passes=True)
+        provider.resume_from = folder
+        cfg = harness.training_config(provider, train_iters=train_iters, global_batch_size=size)
+        state = TrainState(step=start, consumed_train_samples=start * size)
+        batches = harness.iterators_of(cfg, harness.start_megatron(), state)[0]
+        steps = [[next(batches) for _ in range(size // ranks)] for _ in range(start, train_iters)]
+        if rank == 0 and not start:
+            harness.save_checkpoint(cfg, folder, 4)
+        return [[batch["tokens"][0].tolist() for batch in step] for step in steps]
+
+    return [sorted(pack for share in step for pack in share) for step in zip(*on_ranks(ranks, work), strict=True)]
+
+
+def test_a_longer_run_resumed_in_a_later_pass_on_other_ranks_has_the_packs_of_an_unbroken_one(tmp_path):
+    recipe = recipe_in(tmp_path, rows=90)
+    assert len(built(provider_of(recipe=recipe, global_batch_size=2))[0]) < 4 * 12
+    unbroken = run_of(recipe, 1, tmp_path / "unbroken", train_iters=8)
+    assert run_of(recipe, 2, tmp_path / "broken", train_iters=5) == unbroken[:5]
+    assert run_of(recipe, 3, tmp_path / "broken", train_iters=8, start=4) == unbroken[4:]
+
+
+def test_the_provider_serves_the_balanced_plan_and_ranks_wait_less(tmp_path):
+    provider = provider_of(recipe=recipe_in(tmp_path, rows=200), global_batch_size=8, hidden_size=1)
+    train = built(provider, pg_collection=SimpleNamespace(dp=SimpleNamespace(size=lambda: 2)))[0]
+    plan, shape = train.packs.plan, StepShape.checked(8, 2)
+    balanced = plan.balanced(global_batch_size=8, data_parallel_size=2, hidden_size=1)
+    assert [plan[train.pack_number(i)] for i in range(len(train))] == list(balanced)
+    before, after = (slowest_over_mean(pack_costs(each, hidden_size=1), shape) for each in (plan, balanced))
+    assert after < before
+
+
+def test_a_global_batch_size_that_is_not_the_runs_is_refused(tmp_path):
+    cfg = harness.training_config(provider_of(recipe=recipe_in(tmp_path), global_batch_size=4))
+    (failure,) = on_ranks(1, lambda rank: harness.iterators_of(cfg, harness.start_megatron()), failing=True)
+    assert "global_batch_size=4, but the run's is 2" in failure.message
+
+
+@pytest.mark.parametrize(("rows", "told"), [(59, "source 'rows' has 59 samples, not 60"), (0, "rows.jsonl")])
+def test_a_rank_with_other_or_unreadable_data_stops_all_with_the_reason(tmp_path, rows, told):
+    recipes = [recipe_in(tmp_path / "0"), recipe_in(tmp_path / "1", rows)]
+    failures = on_ranks(2, lambda rank: built(provider_of(recipe=recipes[rank])), failing=True)
+    assert all(told in failure.message for failure in failures)

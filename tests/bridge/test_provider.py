@@ -1,0 +1,243 @@
+import logging
+from functools import partial
+
+import pytest
+import torch
+import yaml
+from megatron.bridge.data.packing.config import PackedSequenceSpecs
+from megatron.bridge.training.config import ConfigContainer, TokenizerConfig
+from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
+from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
+from megatron.bridge.utils.instantiate_utils import instantiate
+
+from packing.bridge import MixedPackedDataProvider
+from packing.recipe import Recipe, build_folder
+from tests.bridge import harness, own_data
+from tests.bridge.harness import WIDTH, built, provider_of, recipe_in, rows_of
+from tests.ranks.launch import on_ranks
+
+MIXED = "tests.bridge.own_data:mixed"
+
+
+def packs_of(dataset):
+    return [rows_of(pack) for pack in dataset]
+
+
+def test_a_recipe_and_its_built_plan_give_the_same_three_splits_with_no_row_in_two(tmp_path):
+    (tmp_path / "mix.yaml").write_text(yaml.safe_dump(recipe_in(tmp_path, validation=0.2, test=0.1)))
+    build_folder(Recipe.load(tmp_path / "mix.yaml"), tmp_path / "plan")
+    splits = [packs_of(split) for split in built(MixedPackedDataProvider(recipe=tmp_path / "mix.yaml"))]
+    (tmp_path / "rows.jsonl").unlink()
+    assert [packs_of(split) for split in built(MixedPackedDataProvider(plan=tmp_path / "plan"))] == splits
+    assert sorted(row for split in splits for pack in split for row in pack) == list(range(60))
+    assert [sum(map(len, split)) for split in splits] == [42, 12, 6]
+
+
+def test_a_factory_gives_the_splits_that_it_has_and_takes_arguments():
+    provider = provider_of(factory=own_data.mixed, factory_args={"count": 10, "epochs": [2]}, seq_length=WIDTH)
+    train, valid, test = built(provider)
+    assert provider.factory == MIXED
+    assert sorted(row for pack in packs_of(train) for row in pack) == sorted([*range(10)] * 2)
+    assert (sorted(packs_of(valid)[0]), test) == ([0, 1, 2], None)
+    assert len(built(provider_of(factory=own_data.finished, seq_length=WIDTH))[0]) == 4
+
+
+def test_seq_length_replaces_the_recipes_max_length(tmp_path):
+    train = built(provider_of(recipe=recipe_in(tmp_path), seq_length=24, pad_to_max_length=True))[0]
+    assert train.packs.plan.settings.max_length == 24
+    assert train.collate_fn([train[0]])["tokens"].shape == (1, 24)
+
+
+@pytest.mark.parametrize("source", ["recipe", "factory"])
+def test_it_survives_overrides_validation_and_a_checkpoints_yaml(tmp_path, source):
+    fields = {"recipe": recipe_in(tmp_path)} if source == "recipe" else {"factory": own_data.mixed}
+    overrides = ["dataset.seq_length=32", "dataset.align=4", "dataset.pad_cu_seqlens=true", "train.train_iters=3"]
+    cfg = process_config_with_overrides(harness.training_config(provider_of(**fields)), cli_overrides=overrides)
+    cfg.validate()
+    cfg.validate()
+    specs = cfg.dataset.offline_packing_specs
+    assert (specs.packed_sequence_size, specs.pad_cu_seqlens, cfg.dataset.persistent_workers) == (32, True, False)
+    before = packs_of(built(cfg.dataset)[0])
+
+    cfg.to_yaml(str(tmp_path / "run_config.yaml"))
+    restored = instantiate(yaml.safe_load((tmp_path / "run_config.yaml").read_text())["dataset"])
+    assert restored == cfg.dataset and restored.plan_identity["fingerprint"]
+    assert ConfigContainer.from_yaml(str(tmp_path / "run_config.yaml")).dataset == restored
+    assert packs_of(built(restored)[0]) == before
+
+
+@pytest.mark.parametrize(
+    "fields", [{"pad_cu_seqlens": True}, {"offline_packing_specs": PackedSequenceSpecs(pad_cu_seqlens=True)}]
+)
+def test_pad_cu_seqlens_gives_every_batch_of_every_split_the_same_shapes(tmp_path, fields):
+    train, valid, _ = built(provider_of(recipe=recipe_in(tmp_path, validation=0.2), align=4, **fields))
+    batches = [split.collate_fn([pack]) for split in (train, valid) for pack in split]
+    shapes = {
+        (b["tokens"].shape, b["cu_seqlens_q"].shape, int(b["max_seqlen_q"]), b["pad_between_seqs"]) for b in batches
+    }
+    assert len(shapes) == 1 < len({len(pack) for pack in train})
+
+
+def test_a_plan_shorter_than_the_run_fails_with_both_numbers_and_the_remedies(tmp_path):
+    provider = provider_of(recipe=recipe_in(tmp_path), global_batch_size=4)
+    packs = len(built(provider)[0])
+    assert len(built(provider, train=packs)[0]) == packs
+    with pytest.raises(
+        ValueError, match=f"needs 1,000 packs.* has {packs}.*train_iters to {packs // 4}.*further_passes"
+    ):
+        built(provider, train=1000)
+
+
+@pytest.mark.parametrize("source", ["recipe", "plan", "factory"])
+def test_further_passes_are_fresh_and_a_longer_run_keeps_the_earlier_packs(tmp_path, source):
+    recipe = recipe_in(tmp_path, strategy="best_fit")
+    recipe["sources"][0]["epochs"] = 0.75
+    if source == "plan":
+        build_folder(Recipe.load(recipe), tmp_path / "plan")
+    value = {"recipe": recipe, "plan": tmp_path / "plan", "factory": MIXED}[source]
+    provider = provider_of(**{source: value}, seq_length=WIDTH, further_passes=True)
+    first, longer, longest = (packs_of(built(provider, train=size)[0]) for size in (4, 30, 100))
+    assert len(first) < 30 <= len(longer) < 100 <= len(longest)
+    assert longer[: len(first)] == first and longest[: len(longer)] == longer
+    assert len({tuple(pack) for pack in longer}) > 0.9 * len(longer)
+    assert len({row for pack in longest for row in pack}) == (40 if source == "factory" else 60)
+
+
+def test_further_passes_do_not_measure_again():
+    own_data.Counted.reads = 0
+    built(provider_of(factory=MIXED, factory_args={"count": 100}, seq_length=WIDTH, further_passes=True), train=200)
+    assert 100 < own_data.Counted.reads < 130
+
+
+@pytest.mark.parametrize("loader", ["single", "cyclic", "batch"])
+def test_one_validation_pack_lasts_for_every_evaluation(tmp_path, loader):
+    recipe = recipe_in(tmp_path, validation=0.03, test=0.03)
+
+    def work(rank):
+        cfg = harness.training_config(provider_of(recipe=recipe, dataloader_type=loader), train_iters=6)
+        _, valid, test = harness.iterators_of(cfg, harness.start_megatron())
+        per_evaluation = 1 if loader == "batch" else 2
+        return [
+            sum(len(next(split)["tokens"]) for _ in range(n * per_evaluation)) for split, n in ((valid, 4), (test, 1))
+        ]
+
+    assert on_ranks(1, work) == [[8, 2]]
+
+
+def test_fixed_pack_idx_serves_one_pack_for_a_run_of_any_length(tmp_path):
+    recipe = recipe_in(tmp_path)
+    train = built(provider_of(recipe=recipe, fixed_pack_idx=3), train=500)[0]
+    assert len(train) >= 500
+    assert {tuple(pack) for pack in packs_of(train)} == {tuple(rows_of(built(provider_of(recipe=recipe))[0][3]))}
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys", "needed", "told"),
+    [
+        ({"dataloader_type": "cyclic", "global_batch_size": 2}, {}, 4, "undoes the balancing"),
+        ({"dataloader_type": "batch"}, {"stages": [{"epochs": {"rows": 1}}] * 2}, 4, "undoes the order of the stages"),
+        ({"dataloader_type": "cyclic"}, {}, 1000, "will serve the same packs"),
+    ],
+)
+def test_a_shuffling_loader_warns_of_what_it_undoes(tmp_path, fields, keys, needed, told):
+    with pytest.warns(UserWarning, match=told):
+        built(provider_of(recipe=recipe_in(tmp_path, **keys), **fields), train=needed)
+
+
+def test_a_stored_plan_is_served_only_where_its_packs_fit(tmp_path):
+    build_folder(Recipe.load(recipe_in(tmp_path)), tmp_path / "plan")
+    with pytest.raises(ValueError, match=r"takes 48 positions, more than seq_length=32.*build the plan again"):
+        built(provider_of(plan=tmp_path / "plan", seq_length=32))
+    with pytest.raises(ValueError, match=r"padded to a multiple of 4, more than seq_length=48.*and align 4"):
+        built(provider_of(plan=tmp_path / "plan", align=4))
+    assert built(provider_of(plan=tmp_path / "plan", align=4, seq_length=80))[0].collate_fn.align == 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({"factory": None}, "give one of recipe, plan and factory; the provider has none"),
+        ({"plan": "folder"}, "has plan and factory"),
+        ({"seq_length": None}, "seq_length is missing"),
+        ({"seq_length": 0}, "seq_length is 0"),
+        ({"step": "vln"}, "Did you mean 'vlm'"),
+        ({"further_passes": "no"}, "give True or False"),
+        ({"dataloader_type": "external"}, "use one of"),
+        ({"dataloader_type": "batch", "step": "vlm"}, "have no such rows"),
+        ({"dataloader_type": "batch", "step": "step37"}, "have no such rows"),
+        ({"step": "step37", "pad_cu_seqlens": True}, "cannot honour pad_cu_seqlens"),
+        ({"step": "step37", "seq_length": 64}, "are for PackCollator"),
+        ({"enable_offline_packing": False}, "would lose the samples' boundaries"),
+        ({"align": 5, "pad_to_max_length": True}, "seq_length of 45 or 50"),
+        ({"factory_args": {"length": 50}}, r"takes 50 positions.*sample \d+ of source 0.*drop"),
+        ({"factory_args": {"epoch": [1]}}, "Did you mean 'epochs'"),
+        ({"factory_args": {"count": torch.ones(1)}}, "factory_args must survive"),
+        ({"factory": lambda split: None}, "cannot be imported by name"),
+        ({"factory": partial(own_data.mixed, count=9)}, "cannot be imported by name"),
+        ({"factory": "tests.bridge.own_data:missing"}, "cannot be imported"),
+        ({"factory": own_data.nothing}, 'returned None for split="train"'),
+        ({"factory": own_data.nothing, "factory_args": {"value": 3}}, "return a list of datasets"),
+        ({"factory": own_data.finished, "further_passes": True}, "cannot be planned further"),
+        ({"factory": own_data.pictured}, 'use step="vlm"'),
+    ],
+)
+def test_mistakes_fail_at_set_up_by_name(fields, told):
+    with pytest.raises(ValueError, match=told):
+        built(provider_of(**{"factory": MIXED, "seq_length": WIDTH} | fields), train=5)
+
+
+def test_ids_past_the_runs_vocabulary_are_refused(tmp_path):
+    small = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=20))
+    with pytest.raises(ValueError, match="another vocabulary than the run"):
+        built(provider_of(recipe=recipe_in(tmp_path)), tokenizer=small)
+    with pytest.raises(ValueError, match="the first train pack has token id"):
+        built(provider_of(factory=MIXED, seq_length=500), train=1, tokenizer=small)
+
+
+def checkpoint_of(folder, provider, **counts):
+    cfg = harness.training_config(provider)
+    built(provider)
+    return harness.save_checkpoint(cfg, folder, 3, **counts)
+
+
+def test_resuming_on_changed_data_or_settings_is_refused_by_name_unless_allowed(tmp_path, caplog):
+    recipe, saved = recipe_in(tmp_path), tmp_path / "checkpoints"
+    iteration = checkpoint_of(saved, provider_of(recipe=recipe))
+    caplog.clear()
+    built(
+        provider_of(recipe=recipe_in(tmp_path / "moved"), resume_from=saved, global_batch_size=2, further_passes=True),
+        99,
+    )
+    assert "unchecked" not in caplog.text
+    for fields, told in [
+        ({"seq_length": 40}, "max_length is 40, not 48"),
+        ({"align": 4, "resume_from": iteration}, "align is 4, not 1"),
+        ({"recipe": recipe | {"seed": 5}}, "seed is 5, not 1234"),
+        ({"dataloader_type": "cyclic"}, "dataloader_type is 'cyclic', not 'single'"),
+        ({"global_batch_size": 4}, "consumed 6 packs, which is inside a balanced step of 4"),
+    ]:
+        with pytest.raises(ValueError, match=told):
+            built(provider_of(**{"recipe": recipe, "resume_from": saved} | fields))
+
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(rows.read_text().replace("102", "202"))  # No length changes.
+    with pytest.raises(ValueError, match="source 'rows' differs in its data"):
+        built(provider_of(recipe=recipe, resume_from=saved))
+    built(provider_of(recipe=recipe, resume_from=saved, allow_changed_data=True))
+    assert "although the data or its settings have changed" in caplog.text
+
+
+def test_validation_lasts_after_a_resume_that_evaluates_less_often(tmp_path):
+    recipe = recipe_in(tmp_path, validation=0.1)
+    checkpoint_of(tmp_path / "saved", provider_of(recipe=recipe), consumed_valid_samples=30)
+    assert len(built(provider_of(recipe=recipe, resume_from=tmp_path / "saved"), valid=8)[1]) >= 38
+
+
+def test_the_log_says_when_a_resume_went_unchecked(tmp_path, caplog):
+    recipe = recipe_in(tmp_path)
+    harness.save_checkpoint(harness.training_config(None), tmp_path / "foreign", 3)
+    for folder, told in (None, "is not set"), (tmp_path, "no checkpoint in"), (tmp_path / "foreign", "was not trained"):
+        caplog.clear()
+        with caplog.at_level(logging.WARNING):
+            built(provider_of(recipe=recipe, resume_from=folder))
+        assert "goes unchecked" in caplog.text and told in caplog.text
