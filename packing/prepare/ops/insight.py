@@ -2,7 +2,6 @@
 
 import json
 import math
-import numbers
 import os
 import warnings
 from collections import Counter
@@ -74,7 +73,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, float | str]]:
     elif isinstance(value, str | bool):
         if len(str(value)) <= _MAX_CATEGORY_LENGTH:
             yield name, str(value)
-    elif isinstance(value, numbers.Real) and abs(value) < _LARGEST:
+    elif isinstance(value, int | float) and abs(value) < _LARGEST:
         yield name, float(value)
 
 

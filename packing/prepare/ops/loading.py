@@ -17,8 +17,10 @@ from packing.prepare.ops.filters import measuring_filters
 from packing.prepare.ops.mappers import FixUnicodeMapper, ReplaceContentMapper, WhitespaceNormalizationMapper
 from samplers.checks import check_choice, nearest, shown
 
-_OTHERS = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper, DocumentDeduplicator)
-SHIPPED: dict[str, type[Operator]] = {cls.name: cls for cls in (*map(type, measuring_filters()), *_OTHERS)}
+_OTHERS: Any = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper, DocumentDeduplicator)
+SHIPPED: dict[str, type[Operator]] = {op.name: type(op) for op in measuring_filters()} | {
+    cls.name: cls for cls in _OTHERS
+}
 _GROUP = "general_fused_op"
 Folder = str | os.PathLike[str] | None
 

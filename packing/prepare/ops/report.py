@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -90,8 +91,12 @@ class Merge:
         noted = {e["row"]: e for e in self.examples if e["step"] == step == self.fates[e["row"]]}
         reasons = {row: noted[row]["reason"] for row in sorted(noted)[:EXAMPLES]}
         if step in self.originals:
-            reasons = {r: "the same as {}, line {}".format(*self._origin(o)) for r, o in self.originals[step].items()}
+            reasons = {row: self._same_as(row, original) for row, original in self.originals[step].items()}
         return [_example(self._origin(r), why, noted[r]["text"] if r in noted else "") for r, why in reasons.items()]
+
+    def _same_as(self, row: int, original: int) -> str:
+        file, line = self._origin(original)
+        return f"the same as line {line}" + ("" if file == self._origin(row)[0] else f" of {Path(file).name}")
 
     def _origin(self, row: int) -> tuple[str, int]:
         number = int(np.searchsorted(self.starts, row, side="right")) - 1

@@ -23,7 +23,7 @@ def test_the_report_gives_counts_and_examples_for_each_step():
     assert [step["examples"] for step in report["steps"]] == [
         [],
         [{"file": "a.jsonl", "line": 2, "reason": "text_len is 1", "text": "a"}],
-        [{"file": "a.jsonl", "line": 3, "reason": "the same as a.jsonl, line 1", "text": "abc"}],
+        [{"file": "a.jsonl", "line": 3, "reason": "the same as line 1", "text": "abc"}],
     ]
     assert json.loads(json.dumps(report, allow_nan=False)) == report
 
