@@ -56,26 +56,45 @@ def settled(stamp: Stamp) -> Stamp:
 
 def file_digests(paths: Iterable[str], memo: Path) -> NDArray[np.void]:
     """Each file's SHA-256, zeros for one that cannot be read. Reads only files whose stamp is not in `memo`."""
-    known = _recall(memo)
+    known, is_locked = _recall(memo), False
     chunks = [np.zeros(0, RECORD)]
-    done, changed, remaining = 0, False, iter(paths)
-    while chunk := list(islice(remaining, 4096)):
-        stamps = [stamp_of(path) for path in chunk]
-        records = np.zeros(len(chunk), RECORD)
-        earlier = known[done : done + len(chunk)]
-        records[: len(earlier)] = earlier
-        stale = np.flatnonzero((records["stamp"] != stamps).any(axis=1) | ~records["stamp"].any(axis=1)).tolist()
-        if stale:
-            records["stamp"][stale] = [settled(stamps[i]) for i in stale]
-            with ThreadPoolExecutor(8) as pool:
-                records["digest"][stale] = list(pool.map(digest_or_zeros, [chunk[i] for i in stale]))
-            changed = True
-        chunks.append(records)
-        done += len(chunk)
-    everything = np.concatenate(chunks)
-    if changed:
-        remember(everything, memo)
+    done, remaining = 0, iter(paths)
+    with contextlib.ExitStack() as stack:
+        while chunk := list(islice(remaining, 4096)):
+            records, stale = _look_up(chunk, known[done:])
+            if stale and not is_locked:  # One rank reads the files, and the others its memo.
+                _lock(memo, stack)
+                known, is_locked = _recall(memo), True
+                records, stale = _look_up(chunk, known[done:])
+            if stale:
+                with ThreadPoolExecutor(8) as pool:
+                    records["digest"][stale] = list(pool.map(digest_or_zeros, [chunk[i] for i in stale]))
+            chunks.append(records)
+            done += len(chunk)
+        everything = np.concatenate(chunks)
+        if is_locked:
+            remember(everything, memo)
     return np.ascontiguousarray(everything["digest"])
+
+
+def _look_up(paths: list[str], known: NDArray[np.void]) -> tuple[NDArray[np.void], list[int]]:
+    """The files' records, and which of them still lack their digest."""
+    stamps = [stamp_of(path) for path in paths]
+    records = np.zeros(len(paths), RECORD)
+    records[: len(known)] = known[: len(paths)]
+    records[[stamp == NO_STAMP for stamp in stamps]] = np.zeros(1, RECORD)
+    stale = np.flatnonzero((records["stamp"] != stamps).any(axis=1)).tolist()
+    for i in stale:
+        records["stamp"][i] = settled(stamps[i])
+    return records, stale
+
+
+def _lock(memo: Path, stack: contextlib.ExitStack) -> None:
+    from filelock import FileLock
+
+    with contextlib.suppress(OSError, NotImplementedError):  # It only saves work, so a read-only cache does without.
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(memo.with_suffix(".lock")))
 
 
 def remember(records: NDArray[np.void], memo: Path) -> None:

@@ -14,7 +14,7 @@ from packing.prepare.rows import Row, RowError
 from packing.prepare.template import TODAY, Message, Template, with_reasoning_aliases
 from packing.prepare.tokenizer import BYTES, FIXED_IMAGE_TOKENS, Span, TokenizerFacts
 from packing.prepare.turns import TurnFinder
-from packing.prepare.vision import Processor, Shape, fixed_expansion, fixed_token_count
+from packing.prepare.vision import Processor, Shape, fixed_expansion, fixed_token_count, image_token_ids
 
 
 @dataclass(slots=True)
@@ -40,6 +40,7 @@ class Encoder:
         }
         self._fixed_count = fixed_token_count(options.image_tokens, facts)
         self._placeholder = FIXED_IMAGE_TOKENS[1] if self._fixed_count else facts.processor.get("placeholder", "")
+        self._has_image_token = bool(image_token_ids(options.image_tokens, facts))
         self._confirmed: set[bool] = set()
 
     def encode(self, rows: Sequence[Row]) -> list[Sample | RowError]:
@@ -49,7 +50,7 @@ class Encoder:
             if "messages" in row.fields:
                 self._check_setup(row)
             try:
-                results.append(self._draft(row.fields))
+                results.append(self._without_stray_image_token(self._draft(row.fields)))
             except ValueError as error:
                 results.append(RowError(row.file, row.line, str(error)))
         drafts = [sample for sample in results if isinstance(sample, Sample) and not sample.ids]
@@ -99,6 +100,12 @@ class Encoder:
         text = prompt + completion
         spans = None if self._options.loss == "all" else [(len(prompt), len(text))] if completion else []
         return Sample(text, spans=spans, is_document=True, notes=[] if completion else ["a completion is empty"])
+
+    def _without_stray_image_token(self, sample: Sample) -> Sample:
+        """A model would fill such a token with the features of another sample's image."""
+        if self._has_image_token and not sample.shapes and self._placeholder in sample.text:
+            raise ValueError(f"it has no image, but its text holds the image token {self._placeholder}; take that out")
+        return sample
 
     def _tokenized(self, ids: list[int], mask: list[int] | None) -> Sample:
         # Under the default tokenizer such rows are taken on trust: their own is not known.

@@ -1,14 +1,13 @@
-"""A store's folder: flat little-endian arrays, and a manifest that gives each one's type, size and checksum."""
+"""A store's folder: flat little-endian arrays in one file, and a manifest with their places and the checksums."""
 
 import contextlib
 import errno
-import hashlib
 import json
 import mmap
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,42 +20,54 @@ from packing.prepare.cache import digest_of, file_digest
 FORMAT = "packplan-token-store"
 VERSION = 1
 MANIFEST = "manifest.json"
+ARRAYS = "arrays.bin"
+_WORTH_MAPPING = 64 << 10
 
 Manifest = dict[str, Any]
 
 
-class ArrayWriter:
-    """Appends to the arrays of a new store, so that none has to fit in memory."""
+class StoreWriter:
+    """Appends to the arrays and side files of a new store, so that none has to fit in memory."""
 
-    def __init__(self, folder: Path, types: dict[str, DTypeLike]) -> None:
+    def __init__(self, folder: Path, types: dict[str, DTypeLike], side_files: Sequence[str]) -> None:
         self._types = {name: np.dtype(kind).newbyteorder("<") for name, kind in types.items()}
-        self._hashes = {name: hashlib.sha256() for name in types}
+        self._folder, self._side_files = folder, side_files
         self._files: dict[str, BinaryIO] = {}
-        self._folder = folder
 
-    def __enter__(self) -> "ArrayWriter":
+    def __enter__(self) -> "StoreWriter":
         with contextlib.ExitStack() as stack:
-            self._files = {name: stack.enter_context((self._folder / name).open("wb")) for name in self._types}
+            for name in (*self._types, *self._side_files):
+                self._files[name] = stack.enter_context((self._folder / name).open("w+b"))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def append(self, name: str, values: ArrayLike | bytes) -> None:
-        data = values if isinstance(values, bytes) else np.ascontiguousarray(values, self._types[name]).data
-        self._files[name].write(data)
-        self._hashes[name].update(data)
+    def append(self, name: str, values: ArrayLike) -> None:
+        self._files[name].write(np.ascontiguousarray(values, self._types[name]).data)
 
-    def finish(self) -> dict[str, Any]:
-        """The manifest's entry for each array, once all are on disk."""
-        for file in self._files.values():
+    def write(self, side_file: str, data: bytes) -> None:
+        self._files[side_file].write(data)
+
+    def finish(self) -> Manifest:
+        """Joins the arrays behind the first, which should be the largest: each mapped file holds a descriptor."""
+        first, *others = self._types
+        joined = self._files[first]
+        arrays = {first: {"type": self._types[first].str, "offset": 0, "bytes": joined.tell()}}
+        for name in others:
+            joined.write(bytes(-joined.tell() % 8))
+            arrays[name] = {"type": self._types[name].str, "offset": joined.tell(), "bytes": self._files[name].tell()}
+            self._files[name].seek(0)
+            shutil.copyfileobj(self._files[name], joined)
+            (self._folder / name).unlink()
+        (self._folder / first).rename(self._folder / ARRAYS)
+        files = {}
+        for name, file in [(ARRAYS, joined), *((name, self._files[name]) for name in self._side_files)]:
             file.flush()
             os.fsync(file.fileno())
-        return {
-            name: {"type": self._types[name].str, "bytes": file.tell(), "sha256": self._hashes[name].hexdigest()}
-            for name, file in self._files.items()
-        }
+            files[name] = {"bytes": file.tell(), "sha256": file_digest(self._folder / name).hex()}
+        return {"arrays": arrays, "files": files}
 
 
 @contextlib.contextmanager
@@ -101,26 +112,31 @@ def read_manifest(folder: Path) -> Manifest:
             f"The token store {folder} has format version {manifest.get('version')!r}, and this packplan reads "
             f"version {VERSION}. Upgrade packplan, or build the store again."
         )
-    if manifest.get("checksum") != _checksum(manifest) or any(Path(name).name != name for name in manifest["arrays"]):
+    files = manifest.get("files", ())
+    if manifest.get("checksum") != _checksum(manifest) or not files or any(Path(name).name != name for name in files):
         raise damaged(folder, f"its {MANIFEST} was changed")
     return manifest
 
 
-def map_array(folder: Path, name: str, entry: dict[str, Any]) -> NDArray[Any]:
-    try:
-        with (folder / name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size != entry["bytes"]:
-                raise damaged(folder, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
-            # Not np.memmap, whose slices cost several times as much.
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"", entry["type"])
-    except FileNotFoundError:
-        raise damaged(folder, f"{name} is missing") from None
+def map_arrays(folder: Path, manifest: Manifest) -> dict[str, NDArray[Any]]:
+    for name, entry in manifest["files"].items():
+        if not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
+        if (size := (folder / name).stat().st_size) != entry["bytes"]:
+            raise damaged(folder, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
+    with (folder / ARRAYS).open("rb") as file:
+        is_small = manifest["files"][ARRAYS]["bytes"] < _WORTH_MAPPING
+        # Not np.memmap, whose slices cost several times as much.
+        data = memoryview(file.read() if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return {
+        name: np.frombuffer(data[entry["offset"] : entry["offset"] + entry["bytes"]], entry["type"])
+        for name, entry in manifest["arrays"].items()
+    }
 
 
 def checksum_problems(folder: Path, manifest: Manifest) -> list[str]:
     problems = []
-    for name, entry in manifest["arrays"].items():
+    for name, entry in manifest["files"].items():
         try:
             if file_digest(folder / name).hex() != entry["sha256"]:
                 problems.append(f"{folder / name} does not match its checksum")

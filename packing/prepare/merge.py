@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from packing.prepare.cache import RECORD
-from packing.prepare.manifest import ArrayWriter, Manifest
+from packing.prepare.manifest import Manifest, StoreWriter
 from packing.prepare.parts import Arrays, Job, read_parts
 from packing.prepare.readers import MegatronDataset
 from packing.prepare.tokenizer import TOKENIZER_FILE
@@ -24,10 +24,8 @@ _TYPES: dict[str, DTypeLike] = {
     "first_images": np.int64,  # Each sample's first entry in image_offsets.
     "image_offsets": np.int64,
     "image_data": np.uint8,
-    "skipped.jsonl": np.uint8,
-    "watched.jsonl": np.uint8,
-    TOKENIZER_FILE: np.uint8,
 }
+_SIDE_FILES = ("skipped.jsonl", "watched.jsonl", TOKENIZER_FILE)
 
 
 def merge_parts(job: Job, folder: Path, name: str) -> tuple[Manifest, NDArray[np.void]]:
@@ -35,12 +33,12 @@ def merge_parts(job: Job, folder: Path, name: str) -> tuple[Manifest, NDArray[np
     duplicates, ops_report = _merge_operators(job, name)
     highest = max((summary["max_token_id"] for summary, _ in read_parts(job)), default=0)
     columns = (*_PER_SAMPLE, "tokens", "loss", "lines", "positions", "image_sizes", "image_data", "watched")
-    with ArrayWriter(folder, {"tokens": np.min_scalar_type(highest), **_TYPES}) as writer:
+    with StoreWriter(folder, {"tokens": np.min_scalar_type(highest), **_TYPES}, _SIDE_FILES) as writer:
         merger = _Merger(writer, len(job.place.files))
         for number, (summary, arrays) in enumerate(read_parts(job, *columns)):
             merger.add(summary, arrays, np.isin(arrays["positions"], duplicates[number] if duplicates else []))
         if job.facts.backend == "tokenizers":
-            writer.append(TOKENIZER_FILE, job.tokenizer_file.read_bytes())
+            writer.write(TOKENIZER_FILE, job.tokenizer_file.read_bytes())
         manifest = merger.finish()
     if not 0 < merger.samples <= MAX_COUNT:
         raise ValueError(_why_unusable(job, name, merger))
@@ -49,7 +47,7 @@ def merge_parts(job: Job, folder: Path, name: str) -> tuple[Manifest, NDArray[np
 
 def index_megatron(files: list[str], folder: Path) -> Manifest:
     """Megatron's tokens stay where they are; the store holds only what planning asks of each sample."""
-    with ArrayWriter(folder, {"tokens": np.uint8, **_TYPES}) as writer:
+    with StoreWriter(folder, {"tokens": np.uint8, **_TYPES}, _SIDE_FILES) as writer:
         merger = _Merger(writer, len(files))
         for number, file in enumerate(files):
             lengths = MegatronDataset([file]).lengths
@@ -67,7 +65,7 @@ def index_megatron(files: list[str], folder: Path) -> Manifest:
 
 
 class _Merger:
-    def __init__(self, writer: ArrayWriter, files: int) -> None:
+    def __init__(self, writer: StoreWriter, files: int) -> None:
         self._writer = writer
         self.samples = 0
         self.watched = [np.zeros(0, RECORD)]
@@ -122,14 +120,14 @@ class _Merger:
         self._writer.append("loss_bits", np.packbits(self._spare_bits))
         images = hashlib.sha256(b"".join(records["digest"].tobytes() for records in self.watched)).hexdigest()
         notes = list(self._notes.values())
-        return self._totals | {"images_digest": images, "warnings": notes, "arrays": self._writer.finish()}
+        return self._totals | {"images_digest": images, "warnings": notes} | self._writer.finish()
 
     def _add_offsets(self, name: str, sizes: NDArray[Any]) -> None:
         self._writer.append(name, self._ends[name] + np.cumsum(sizes, dtype=np.int64))
         self._ends[name] += int(sizes.sum(dtype=np.int64))
 
     def _add_lines(self, name: str, entries: list[Any]) -> None:
-        self._writer.append(name, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
+        self._writer.write(name, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
     def _add_notes(self, file: int, notes: dict[str, list[int]], lines: NDArray[Any], keep: NDArray[np.bool_]) -> None:
         for message, samples in notes.items():

@@ -24,6 +24,7 @@ from packing.prepare.tokenizer import (
     bytes_facts,
     vocabulary_digest,
 )
+from samplers.checks import nearest
 
 _FACTS_VERSION = 1
 _NOT_TOKENIZER_FILES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack"}
@@ -61,9 +62,16 @@ def open_tokenizer(backend: str, file: Path, name: str, trust_remote_code: bool)
 def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Any:
     loader = require("transformers", "An image processor").AutoProcessor
     try:
-        return loader.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+        processor = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
     except Exception as error:  # transformers raises many kinds.
         raise ValueError(f"The processor of {name!r} cannot be loaded: {error}") from error
+    images = getattr(processor, "image_processor", None)
+    declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
+    known = [each for each in (*vars(processor), *dir(images), *declared) if not each.startswith("_")]
+    for key in arguments:
+        if key not in known:  # transformers would pass over it in silence.
+            raise ValueError(f"processor_args has {key!r}, which the processor of {name!r} lacks.{nearest(key, known)}")
+    return processor
 
 
 def describe_processor(processor: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.prepare.cache import cache_folder, digest_of, file_digests, stamp_of
-from packing.prepare.manifest import checksum_problems, map_array, new_folder, read_manifest, write_manifest
+from packing.prepare.manifest import checksum_problems, map_arrays, new_folder, read_manifest, write_manifest
 from packing.prepare.place import Place
 from packing.prepare.rows import RowError
 from packing.prepare.tokenizer import BYTES, TOKENIZER_FILE
@@ -33,7 +33,7 @@ class TokenStore:
         self.folder = Path(folder).absolute()
         self._trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
         self._manifest = manifest = read_manifest(self.folder)
-        self._arrays = {name: map_array(self.folder, name, entry) for name, entry in manifest["arrays"].items()}
+        self._arrays = map_arrays(self.folder, manifest)
         self._serve(manifest["serving"])
         self.supervised: NDArray[np.int32] = self._arrays["supervised"]
         self.images: NDArray[np.int32] = self._arrays["images"]
@@ -79,7 +79,25 @@ class TokenStore:
         return {"input_ids": ids, "loss_mask": mask}
 
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
-        return [self[index] for index in indices]
+        wanted = list(indices)
+        rows = np.array(wanted)
+        is_plain = self.layout == "input_ids" and not self._manifest["in_place"] and rows.dtype == np.int64
+        if not (is_plain and 0 <= min(wanted) <= max(wanted) < len(self) and not self.images[rows].any()):
+            return [self[index] for index in wanted]
+        # Widening and unpacking once for all the samples takes a third of the time.
+        offsets, tokens, bits = self._arrays["token_offsets"], self._arrays["tokens"], self._arrays["loss_bits"].data
+        spans = list(zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True))
+        view = tokens.view(np.uint8).data
+        size = tokens.itemsize
+        ids = np.frombuffer(b"".join([view[a * size : b * size] for a, b in spans]), tokens.dtype).astype(np.int64)
+        mask = np.unpackbits(np.frombuffer(b"".join([bits[a >> 3 : (b + 7) >> 3] for a, b in spans]), np.uint8))
+        samples, token, bit, flags = [], 0, 0, mask.view(bool)
+        for start, end in spans:
+            origin = bit - (start & ~7)
+            following = token + end - start
+            samples.append({"input_ids": ids[token:following], "loss_mask": flags[origin + start : origin + end]})
+            token, bit = following, origin + ((end + 7) & ~7)
+        return samples
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
@@ -124,7 +142,7 @@ class TokenStore:
         if target.exists() and read_manifest(target)["key"] != self.key:
             raise ValueError(f"{target} holds another token store; give a new folder.")
         with new_folder(target, beside=target.parent) as partial:
-            for name in self._arrays:
+            for name in self._manifest["files"]:
                 try:
                     (partial / name).hardlink_to(self.folder / name)
                 except OSError:

@@ -19,13 +19,16 @@ from itertools import chain
 
 from filelock import FileLock, Timeout
 
+from packing.machine import total_memory
 from packing.prepare.parts import Job, PartMaker
 
 logger = logging.getLogger("packplan")
 
-# A worker takes about half a second to start, so less work than this is done without any.
-_WORTH_WORKERS_BYTES = 4 << 20
-_WORTH_WORKERS_SECONDS = 2.0
+# A worker takes about half a second to start, so each needs this much work to be worth it.
+_BYTES_A_WORKER = 512 << 10
+_SECONDS_A_WORKER = 1.5
+_MANY_WORKERS = 16  # With work for fewer, two shards are timed first.
+_WORKER_MEMORY = 1 << 30
 _POLL_SECONDS = 0.02
 
 
@@ -37,12 +40,12 @@ def make_parts(job: Job, workers: int, advance: Callable[[int], None]) -> None:
     maker = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(_one_tokenizer_thread())
-        unstarted = min(workers, len(missing)) - 1
+        unstarted = min(workers, len(missing), total_memory() // _WORKER_MEMORY) - 1
 
         def make(number: int) -> None:
             nonlocal maker, unstarted
-            if unstarted > 0 and _is_worth_workers(job, [n for n in missing if n > number], durations):
-                for _ in range(unstarted):
+            if unstarted > 0 and (worth := _workers_worth_starting(job, [n for n in missing if n > number], durations)):
+                for _ in range(min(unstarted, worth)):
                     stack.enter_context(_worker(job))
                 unstarted = 0
             maker = maker or PartMaker(job)
@@ -53,11 +56,13 @@ def make_parts(job: Job, workers: int, advance: Callable[[int], None]) -> None:
         _finish(job, missing, make, advance)
 
 
-def _is_worth_workers(job: Job, remaining: list[int], durations: list[float]) -> bool:
-    if sum(job.shards[number].size for number in remaining) >= _WORTH_WORKERS_BYTES:
-        return True
-    # Images make small shards slow. The first shard says little, as it pays for imports.
-    return len(durations) > 1 and durations[-1] * len(remaining) >= _WORTH_WORKERS_SECONDS
+def _workers_worth_starting(job: Job, remaining: list[int], durations: list[float]) -> int:
+    by_size = sum(job.shards[number].size for number in remaining) // _BYTES_A_WORKER
+    if by_size >= _MANY_WORKERS:
+        return by_size
+    if len(durations) < 2:  # The first shard says little, as it pays for imports.
+        return 0
+    return int(durations[-1] * len(remaining) / _SECONDS_A_WORKER)  # Images make small shards slow.
 
 
 def _finish(job: Job, missing: list[int], make: Callable[[int], None], advance: Callable[[int], None]) -> None:

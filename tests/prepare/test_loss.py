@@ -1,0 +1,274 @@
+import functools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packing import PackCollator
+from packing.prepare import SourceOptions
+from packing.prepare.template import Template
+from packing.prepare.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
+from packing.prepare.turns import TurnFinder
+from tests.prepare.support import GPT2, SMOLLM, chat, prepare, supervised_texts
+
+END = "<|im_end|>"
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+TOOL_CHAT = {
+    "tools": TOOLS,
+    "messages": [
+        {"role": "user", "content": "q"},
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "content": "result"},
+        {"role": "assistant", "content": "a"},
+    ],
+}
+
+
+def each_turn(body, prompt="<|im_start|>assistant\n"):
+    return "{% for m in messages %}" + body + "{% endfor %}{% if add_generation_prompt %}" + prompt + "{% endif %}"
+
+
+def chatml_with(content):
+    return each_turn("<|im_start|>{{ m.role }}\n{{ " + content + " }}<|im_end|>\n")
+
+
+# As Qwen3's does, it keeps a think block in the last turn only, and adds one there if there is none.
+THINKING = chatml_with(
+    "m.content if m.role == 'user' else m.content.split('</think>')[-1] if not loop.last "
+    "else m.content if m.content.startswith('<think>') else '<think></think>' + m.content"
+)
+TEMPLATES = {
+    "trims": (chatml_with("m.content | trim"), ["one" + END, "two" + END]),
+    "rewrites": (chatml_with("m.content | upper | tojson"), ['" ONE "' + END, '"TWO"' + END]),
+    "thinks": (THINKING, [" one " + END, "<think></think>two" + END]),
+    "reads only parts": (chatml_with("m.content[0].text"), [" one " + END, "two" + END]),
+    "looks at the question": (
+        chatml_with("'Q' if m.content.endswith('?') else m.content"),
+        [" one " + END, "two" + END],
+    ),
+    "marks too little": (
+        each_turn("<|im_start|>{{ m.role }}\n{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>\n"),
+        [" one " + END, "two" + END],
+    ),
+    "has no generation prompt": (
+        each_turn("{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content + eos_token }}", ""),
+        [" one <|endoftext|>", "two<|endoftext|>"],
+    ),
+    "ignores the generation prompt": (
+        each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>", ""),
+        [" one " + END, "two" + END],
+    ),
+    "has no special tokens": (each_turn("{{ m.role }}: {{ m.content }}\n", "assistant: "), [" one \n", "two\n"]),
+    "ends the whole chat too": (chatml_with("m.content") + "{{ eos_token }}", [" one " + END, "two" + END]),
+    "ends the last turn differently": (
+        each_turn("<|im_start|>{{ m.role }}\n{{ m.content + (eos_token if loop.last else '<|im_end|>') }}"),
+        [" one " + END, "two<|endoftext|>"],
+    ),
+    "closes a turn with two tokens": (
+        each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ eos_token }}"),
+        [f" one {END}<|endoftext|>", f"two{END}<|endoftext|>"],
+    ),
+    "insists on three turns": (
+        "{% if messages | length == 4 and messages[0].content[0] != 'w' %}{{ raise_exception('no') }}{% endif %}"
+        + chatml_with("m.content"),
+        [" one " + END, "two" + END],
+    ),
+}
+
+
+@functools.cache
+def pretrained(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_loss_is_on_each_answer_and_its_end_whatever_the_template_does(tmp_path, kind):
+    template, expected = TEMPLATES[kind]
+    assert (
+        supervised_texts(prepare(tmp_path, [chat("why?", " one ", "how?", "two")], chat_template=template)) == expected
+    )
+
+
+@pytest.mark.parametrize(("name", "template"), [(SMOLLM, None), (SMOLLM, THINKING), (GPT2, CHATML)])
+def test_ids_equal_the_rendering_of_the_whole_chat(tmp_path, name, template):
+    rows = [chat("¿Qué?", "<think>hm</think>日本語 🙂", "And?", "That."), chat("a", "b")]
+    store = prepare(tmp_path, rows, tokenizer=name, chat_template=template)
+    for index, row in enumerate(rows):
+        expected = pretrained(name).apply_chat_template(row["messages"], chat_template=template)["input_ids"]
+        assert store[index]["input_ids"].tolist() == expected
+    first, second = supervised_texts(store)
+    assert first.endswith("日本語 🙂" + END)
+    assert second.endswith("That." + END)
+    assert store.vocab_digest == vocabulary_digest(pretrained(name).get_vocab())
+    assert store.vocab_size == len(pretrained(name))
+
+
+def test_an_answer_that_merges_with_the_headers_newline_is_still_covered(tmp_path):
+    store = prepare(tmp_path, [chat("q", "    indented")], tokenizer=SMOLLM)
+    assert supervised_texts(store) == ["\n    indented" + END]
+
+
+@given(st.lists(st.lists(st.sampled_from(["a", " ", "\n", "é", "~7391^", "<|im_start|>assistant\n", END])), min_size=1))
+def test_no_text_in_a_chat_can_move_the_loss(pieces):
+    messages = chat(*("".join(text) for text in pieces))["messages"]
+    text, spans, _ = TurnFinder(Template(CHATML, {}), ["<|im_start|>", END], None).find(messages)
+    [(ids, ranges)] = ByteTokenizer().encode([text], [[span for _, span in spans]])
+    answers = [message["content"] + END for message in messages[1::2]]
+    assert [ByteTokenizer().decode(ids[start:end]) for start, end in ranges] == answers
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        ("assistant", ["b" + END, "d" + END]),
+        ("last_turn", ["d" + END]),
+        ("after_prompt", ["d" + END + "\n"]),
+        ("all", [Template(CHATML, {}).render(chat(*"abcd")["messages"])]),
+    ],
+)
+def test_the_loss_option_chooses_the_turns(tmp_path, loss, expected):
+    assert supervised_texts(prepare(tmp_path, [chat(*"abcd")], loss=loss)) == expected
+
+
+def test_a_turn_of_weight_zero_has_no_loss(tmp_path):
+    row = chat(*"abcd")
+    row["messages"][1]["weight"] = 0
+    assert supervised_texts(prepare(tmp_path, [row])) == ["d" + END]
+
+
+def test_tool_calls_have_loss_and_their_results_have_none(tmp_path):
+    call = f"<tool_call>{json.dumps(CALL['function'])}</tool_call>"
+    assert supervised_texts(prepare(tmp_path, [TOOL_CHAT])) == [call + END, "a" + END]
+
+
+def test_a_call_keeps_its_own_end_token_and_gets_its_arguments_in_the_form_the_template_reads(tmp_path):
+    call = "m.tool_calls[0].function"
+    ending = f"{call}.name + {call}.arguments + '<|pad|>' if m.tool_calls else m.content + '<|im_end|>'"
+    template = each_turn("{{ '' if tools }}<|im_start|>{{ m.role }}\n{{ " + ending + " }}")
+    store = prepare(tmp_path, [TOOL_CHAT], chat_template=template)
+    assert supervised_texts(store) == ['add{"x": 1}<|pad|>', "a" + END]
+
+
+def test_a_template_that_leaves_out_tool_calls_is_refused_and_one_that_leaves_out_tools_is_counted(tmp_path):
+    with pytest.raises(ValueError, match="line 1: the chat template leaves out the tool call of turn 2"):
+        prepare(tmp_path, [TOOL_CHAT], tokenizer=SMOLLM)
+    with pytest.warns(UserWarning, match="in 2 rows, the chat template leaves out the list of tools.*line 2"):
+        prepare(tmp_path, [chat("a", "b")] + [chat("a", "b") | {"tools": TOOLS}] * 2, tokenizer=SMOLLM)
+
+
+def test_a_template_that_leaves_out_an_answer_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="leaves out the answer of turn 2"):
+        prepare(tmp_path, [chat(*"abcd")], chat_template=chatml_with("m.content if loop.revindex < 3"))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (chatml_with("m.content if m.role != 'user'"), "leaves out the text of a 'user' turn"),
+        (chatml_with("m.content.split('</think>')[-1]"), "leaves out part of the last answer"),
+        (each_turn("{{ m.role }}:{{ m.content }}", "assistant:"), "no end-of-turn token"),
+        ("{{ strftime_now('%Y') }}" + CHATML, "held at 2025-01-01"),
+    ],
+)
+def test_what_a_template_loses_or_lacks_is_counted(tmp_path, template, message):
+    with pytest.warns(UserWarning, match=message):
+        prepare(tmp_path, [chat("q", f"<think>{'hm ' * 20}</think>a")], chat_template=template)
+
+
+def test_rows_with_nothing_to_learn_from_are_kept_and_counted(tmp_path):
+    with pytest.warns(UserWarning, match="nothing to learn from in 1 row. The first: .*line 2"):
+        store = prepare(tmp_path, [chat("a", "b"), chat("unanswered")])
+    assert (store.without_loss, store.supervised.tolist()) == (1, [2, 0])
+
+
+def test_there_is_one_start_token_when_both_template_and_tokenizer_add_it(tmp_path):
+    from tokenizers.processors import TemplateProcessing
+    from transformers import PreTrainedTokenizerFast
+
+    backend = pretrained(SMOLLM).backend_tokenizer
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<repo_name>", eos_token=END)
+    bos = tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("B $A", special_tokens=[("B", bos)])
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    tokenizer.chat_template = "{{ bos_token }}" + CHATML
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    for row in (chat("a", "b"), {"text": "a b c"}, {"text": "<repo_name>a b c" + END}):
+        ids = prepare(tmp_path, [row], tokenizer=tmp_path / "tokenizer")[0]["input_ids"].tolist()
+        assert (ids[0], ids.count(bos)) == (bos, 1)
+        assert "text" not in row or tokenizer.decode(ids) == "<repo_name>a b c" + END
+
+
+def test_without_a_template_a_completion_follows_its_prompt_and_a_chat_is_refused(tmp_path):
+    store = prepare(tmp_path, [{"prompt": "The sky is", "completion": " blue"}], tokenizer=GPT2)
+    assert store[0]["input_ids"].tolist() == pretrained(GPT2)("The sky is blue<|endoftext|>")["input_ids"]
+    assert supervised_texts(store) == [" blue<|endoftext|>"]
+    with pytest.raises(ValueError, match=r"no chat template.*set chat_template"):
+        prepare(tmp_path, [chat("a", "b")], tokenizer=GPT2, on_error="skip")
+
+
+def test_a_tokenizer_without_offsets_works_too(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    ByT5Tokenizer().save_pretrained(tmp_path / "byt5")
+    store = prepare(tmp_path, [chat("a", "é", "c", "d")], tokenizer=tmp_path / "byt5", chat_template="chatml")
+    assert supervised_texts(store) == ["é" + END, "d" + END]
+
+
+def test_targets_are_shifted_once_and_a_real_zero_is_a_target(tmp_path):
+    rows = [{"input_ids": [1, 2, 3, 4, 5], "labels": [-100, -100, -100, 4, 5]}]
+    store = prepare(tmp_path, [*rows, {"input_ids": [5, 0, 6, 0], "labels": [5, 0, 6, 0]}])
+    labels = PackCollator("megatron", width=8, pad_token_id=0)([[store[0]], [store[1]]])["labels"]
+    assert labels.tolist() == [[-100, -100, 4, 5] + [-100] * 4, [0, 6, 0] + [-100] * 5]
+    assert store.supervised.tolist() == [2, 3]
+    assert (store.vocab_digest, store.max_token_id) == (None, 6)
+
+
+def test_ids_beyond_the_named_vocabulary_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 1: it holds the id 50,257"):
+        prepare(tmp_path, [{"input_ids": [1, 50_257]}], tokenizer=GPT2)
+
+
+def test_remote_code_runs_only_when_asked(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    folder, trace = tmp_path / "custom", tmp_path / "ran"
+    ByT5Tokenizer().save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    code = f"from transformers import ByT5Tokenizer\nopen({str(trace)!r}, 'w').close()\nclass Own(ByT5Tokenizer): ...\n"
+    (folder / "own.py").write_text(code)
+    with pytest.raises(ValueError, match="set trust_remote_code: true"):
+        prepare(tmp_path, [{"text": "a"}], tokenizer=folder)
+    assert not trace.exists()
+    assert len(prepare(tmp_path, [{"text": "a"}], tokenizer=folder, trust_remote_code=True)) == 1
+    assert trace.exists()
+
+
+def test_a_template_comes_from_a_file_and_takes_arguments(tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ greeting }}" + CHATML, encoding="utf-8-sig")
+    store = prepare(tmp_path, [chat("a", "b")], chat_template=tmp_path / "own.jinja", template_args={"greeting": "Hi"})
+    assert store.decode(store[0]["input_ids"]).startswith("Hi<|im_start|>user")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": "assistent"}, "Did you mean 'assistant'"),
+        ({"chat_template": "chatmll"}, "Did you mean 'chatml'"),
+        ({"image_tokens": 0}, "image_tokens is 0"),
+        ({"image_tokens": "auto"}, "or 'processor'"),
+        ({"trust_remote_code": "no"}, "true or false"),
+        ({"tokenizer": None}, "tokenizer is None"),
+        ({"template_args": ["a"]}, "give a mapping"),
+        ({"on_error": "ignore"}, "'stop', 'skip'"),
+        ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        SourceOptions(**options)

@@ -1,0 +1,164 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from packing.prepare import SourceOptions, TokenStore, prepare_source, workers
+from packing.prepare.parts import PartMaker
+from tests.prepare.support import chat, contents, write_rows
+
+SHARDS = 6
+# Notes each process that runs it, and holds up the first shards until PARTNERS processes have come.
+MEETING = """
+import os, pathlib, signal, time
+from packing.prepare import Mapper
+
+class Meet(Mapper):
+    def process_batched(self, samples):
+        return samples
+
+from packing.prepare.parts import PartMaker
+make = PartMaker.make
+
+def meet_then_make(self, number):
+    folder = pathlib.Path(__file__).parent
+    (folder / f"{os.getpid()}.pid").touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.glob("*.pid"))) < int(os.environ["PARTNERS"]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if os.environ.get("RANK") == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    make(self, number)
+    with (folder / "made").open("a") as log:
+        print(number, file=log)
+
+PartMaker.make = meet_then_make
+"""
+UNGUARDED_SCRIPT = """
+import sys
+from packing.prepare import SourceOptions, prepare_source, workers
+workers._BYTES_A_WORKER = 1
+print("started")
+options = SourceOptions(ops=["meeting.Meet"], ops_folder=".")
+print(prepare_source("data", options, cache_dir="cache", num_workers=int(sys.argv[1])).folder)
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    for shard in range(SHARDS):
+        write_rows(tmp_path / "data" / f"{shard}.jsonl", [chat(f"{shard}?", "x" * n) for n in range(1, 8 + shard)])
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def start(tmp_path, data):
+    (tmp_path / "meeting.py").write_text(MEETING)
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    started = []
+
+    def start(num_workers, **environment):
+        command = [sys.executable, "script.py", str(num_workers)]
+        how = {"cwd": tmp_path, "env": os.environ | environment, "stdout": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, **how))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finished(process, tmp_path):
+    greeting, folder = process.communicate(timeout=120)[0].splitlines()
+    assert (greeting, process.returncode) == ("started", 0)
+    return contents(TokenStore(tmp_path / folder))
+
+
+def made(tmp_path):
+    return sorted(map(int, (tmp_path / "made").read_text().split()))
+
+
+def test_workers_start_from_an_unguarded_script_and_change_nothing(tmp_path, data, start):
+    assert finished(start(3, PARTNERS="3"), tmp_path) == contents(prepare_source(data, num_workers=1))
+    assert len(list(tmp_path.glob("*.pid"))) == 3
+
+
+def test_ranks_share_the_shards_and_outlive_one_that_is_killed(tmp_path, data, start):
+    doomed, *others = (start(1, PARTNERS="3", RANK=str(rank), LOCAL_WORLD_SIZE="3") for rank in range(3))
+    expected = contents(prepare_source(data))
+    assert [finished(rank, tmp_path) for rank in others] == [expected] * 2
+    assert doomed.wait() == -signal.SIGKILL
+    assert made(tmp_path) == list(range(SHARDS))
+    assert len(list((tmp_path / "cache" / "stores").iterdir())) == 1
+
+
+def test_small_inputs_start_no_worker(tmp_path, data, monkeypatch):
+    monkeypatch.setattr(workers, "_SECONDS_A_WORKER", 60)
+    monkeypatch.setattr(workers, "_worker", lambda _: pytest.fail("a worker was started"))
+    assert len(prepare_source(data, cache_dir=tmp_path / "cache", num_workers=8)) == 57
+
+
+def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, monkeypatch):
+    make, calls = PartMaker.make, []
+
+    def interrupted_once(self, number):
+        calls.append(number)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        make(self, number)
+
+    expected = contents(prepare_source(data))
+    monkeypatch.setattr(PartMaker, "make", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)
+    assert contents(prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)) == expected
+    assert calls == [0, 1, 2, 3, 3, 4, 5]
+    assert not list((tmp_path / "cache").rglob("*.npz"))
+
+
+@pytest.mark.parametrize("room", [2_000, 12_000], ids=["in a shard", "in the merge"])
+def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room):
+    for file in data.iterdir():
+        file.write_text(file.read_text() * 4)
+    program = f"""
+import resource
+from packing.prepare import prepare_source
+resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+prepare_source("data", cache_dir="cache", num_workers=1)
+"""
+    failed = subprocess.run([sys.executable, "-B", "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert "no room for the token store" in failed.stderr
+    left = [path.suffix for path in (tmp_path / "cache").rglob("*")]
+    assert (left.count(".npz"), left.count(".partial"), left.count(".json")) == (SHARDS * (room > 2_000), 0, 0)
+    assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
+
+
+def test_the_first_broken_row_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
+    for shard in (1, 3):
+        write_rows(data / f"{shard}.jsonl", [chat("a", "b"), "{oops"])
+    attempt, tries = workers._attempt, []
+
+    def slow_elsewhere(job, number, make):
+        tries.append(number)
+        return "locked" if number == 1 and 3 not in tries else attempt(job, number, make)
+
+    monkeypatch.setattr(workers, "_attempt", slow_elsewhere)
+    with pytest.raises(ValueError, match=r"1\.jsonl, line 2"):
+        prepare_source(data, SourceOptions(), num_workers=1)
+    assert max(tries) == 3
+
+
+def test_a_file_that_changes_during_the_build_is_refused(tmp_path, data, monkeypatch):
+    make = PartMaker.make
+
+    def meddling(self, number):
+        with (data / "5.jsonl").open("a") as file:
+            file.write("\n")
+        make(self, number)
+
+    monkeypatch.setattr(PartMaker, "make", meddling)
+    with pytest.raises(ValueError, match=r"5\.jsonl changed while it was being read"):
+        prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)
