@@ -1,6 +1,6 @@
 """Trains one small model on the CPU twice, padded and packed, and prints the real tokens a second of each.
 
-Both runs see the same samples once, in the same number of steps. Needs transformers; downloads nothing.
+Both runs see the same samples once, in about as many steps. Needs transformers; downloads nothing.
 
     python examples/padded_vs_packed.py [--samples 512]
 """
@@ -16,8 +16,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from packing import MixedPackedDataloader, PackCollator, custom_collate_fn
-from packing.collate import check_isolation
+from packing import MixedPackedDataloader, PackCollator, check_isolation, custom_collate_fn
 
 END = 256  # The tokens are bytes, and this one ends a text.
 MAX_LENGTH = 512

@@ -15,30 +15,35 @@ Numbers = NDArray[Any]
 Namer = Callable[[int], str]
 
 _UNREADABLE = (TypeError, ValueError, OverflowError, RuntimeError, struct.error)
+_KINDS = {True: "iu", False: "biuf"}  # The dtypes that hold whole numbers, and any numbers.
 
 
-def join_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> tuple[Numbers, list[int]]:
-    """Joins one number a token, `[n]` or `[1, n]`, into a new array (int64 if `whole`), with each value's length."""
-    kinds = "iu" if whole else "biuf"
-    try:
-        flat, lengths = _join_alike(values)
-        if flat.ndim == 1 and flat.dtype.kind in kinds:
-            return (flat.astype(np.int64, copy=False) if whole else flat), lengths
-    except _UNREADABLE:
-        pass  # The slow way either manages, or finds the sample to blame.
+def read_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> list[Numbers]:
+    """Each value, one number a token as `[n]` or `[1, n]`, as a flat array that may share its memory."""
     arrays = []
     for index, value in enumerate(values):
         array = as_numpy(value)
         if array.ndim == 2 and len(array) == 1:
             array = array[0]
-        if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+        if array.ndim != 1 or (array.dtype.kind not in _KINDS[whole] and array.size):
             raise ValueError(
                 f"{key!r} of {name(index)} is {shown(value)}; give a flat list, array or tensor with "
                 f"one {'integer' if whole else 'number'} for each token."
             )
         arrays.append(array)
-    flat = np.concatenate(arrays, dtype=np.int64 if whole else np.float32, casting="unsafe")
-    return flat, [len(array) for array in arrays]
+    return arrays
+
+
+def join_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> tuple[Numbers, list[int]]:
+    """The same values end to end in a new array (int64 if `whole`), and the length of each."""
+    try:
+        flat, lengths = _join_alike(values)
+        if flat.ndim == 1 and flat.dtype.kind in _KINDS[whole]:
+            return (flat.astype(np.int64, copy=False) if whole else flat), lengths
+    except _UNREADABLE:
+        pass  # Reading them one by one either manages, or finds the sample to blame.
+    arrays = read_numbers(values, key, name, whole=whole)
+    return np.concatenate(arrays, dtype=np.int64 if whole else np.float32, casting="unsafe"), list(map(len, arrays))
 
 
 def _join_alike(values: Sequence[Any]) -> tuple[Numbers, list[int]]:
@@ -55,7 +60,10 @@ def _join_alike(values: Sequence[Any]) -> tuple[Numbers, list[int]]:
 def as_numpy(value: Any) -> Numbers:
     """What is not a block of numbers comes back with a dtype that says so."""
     if isinstance(value, torch.Tensor):
-        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+        try:
+            return value.numpy()
+        except _UNREADABLE:  # It is on a GPU, has a gradient, or is of a type that numpy lacks.
+            return (value.float() if value.is_floating_point() else value).numpy(force=True)
     try:
         return np.asarray(value)
     except _UNREADABLE:
@@ -102,6 +110,6 @@ def check_same_lengths(key: str, found: Sequence[int], lengths: Sequence[int], n
         )
 
 
-def sample_at(token: Any, lengths: Numbers) -> int:
+def sample_at(token: Any, lengths: Numbers | list[int]) -> int:
     """The sample that holds this token of a joined array."""
-    return int(np.searchsorted(lengths.cumsum(), token, side="right"))
+    return int(np.searchsorted(np.cumsum(lengths), token, side="right"))

@@ -1,5 +1,6 @@
 """InputProcessor's work on one sample: tensors with a batch axis, shifted labels, and explicit boundaries."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,7 +33,9 @@ def prepare(sample: Any, owner: str, *, labels_shifted: bool, needs_labels: bool
     if joined.labels is not None or joined.loss_mask is not None or (needs_labels and joined.input_ids is not None):
         shifted = labels_shifted and joined.labels is not None
         joined.labels = read_targets(joined, shifted=shifted)
-        if not shifted:
+        if shifted:
+            _warn_if_rotated(joined, joined.labels)
+        else:
             joined.labels = shift(joined.labels, joined.lengths, IGNORE_INDEX)
             shift_target_keys(joined.extras, joined.lengths)
         if "loss_weights" in joined.extras:
@@ -77,6 +80,17 @@ def _feature(joined: Joined, lengths: Numbers, slots: Numbers) -> Feature:
         LENGTHS: tuple(lengths.tolist()),
         SLOTS: tuple(slots.tolist()),
     }
+
+
+def _warn_if_rotated(joined: Joined, labels: Numbers) -> None:
+    ends = joined.lengths.cumsum()
+    # Only a warning: where one token both starts and ends a text, this is right.
+    if joined.input_ids is not None and (labels[ends - 1] == joined.input_ids[ends - joined.lengths]).any():
+        warnings.warn(
+            "a sample's last label is its own first token, as when labels are rotated rather than shifted; "
+            "unless that is its end-of-text, set the last label to -100.",
+            stacklevel=2,
+        )
 
 
 def _sequence_lengths(joined: Joined) -> Numbers:

@@ -13,6 +13,8 @@ _LENGTHS = (7, 12, 5)
 # Relative to the largest logit. Rounding alone stays well below these.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FULL_PRECISION_TOLERANCE = 1e-4
+# Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
+_NO_GRADIENT = 1e-7
 _ADVICE = (
     "Try PackCollator(seq_idx=True) for a model with a recurrent state, PackCollator(block_mask=True), or another "
     "attn_implementation. If none passes, train this model on padded batches."
@@ -126,12 +128,12 @@ def _captured_output(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
 
 
 def _gradient_before(start: int, logits: torch.Tensor, embedded: list[torch.Tensor]) -> bool:
-    """Whether logits from `start` on depend on earlier tokens. Masked-out paths give exact zeros in any precision."""
+    """Whether logits from `start` on depend on earlier tokens."""
     rows = [each for each in embedded if each.shape[:2] == logits.shape[:2]]
     if not rows:
         raise ValueError("the model did not call its input embeddings on the row, so isolation cannot be checked.")
     (gradient,) = torch.autograd.grad(logits[0, start:].float().logsumexp(dim=-1).sum(), rows[0])
-    return bool((gradient[0, :start].abs() > 0).any())
+    return bool(gradient[0, :start].abs().max() > _NO_GRADIENT * gradient.abs().max())
 
 
 def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any], tolerance: float) -> None:

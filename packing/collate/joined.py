@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -62,9 +64,9 @@ def is_pack(item: object) -> bool:
 
 def check_batch(batch: Any) -> list[Any]:
     """The batch as a list of samples or packs, with nothing empty."""
-    if isinstance(batch, Mapping):
-        return [batch]
     if not is_pack(batch):
+        if isinstance(batch, Mapping):
+            return [batch]
         raise ValueError(f"the batch is {shown(batch)}; give a list of packs, each a list of samples.")
     if not batch:
         raise ValueError("the batch is empty; give at least one sample.")
@@ -92,7 +94,7 @@ def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
     if set(map(type, samples)) != {dict}:
         for index, sample in enumerate(samples):
             check_sample(sample, name(index))
-    columns = {key: [sample.get(key) for sample in samples] for key in _keys(samples)}
+    columns = _columns(samples)
     ids = columns.pop("input_ids", None)
     input_ids, lengths = _read_tokens(ids, samples, name)
     joined = Joined(np.array(lengths), name, input_ids)
@@ -111,10 +113,12 @@ def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
     return joined
 
 
-def _keys(samples: Sequence[Mapping[str, Any]]) -> list[str]:
-    # In order of appearance. Arrow tables fill in None for a key that a row lacks.
-    keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, samples)) for key in layout)
-    return [key for key in keys if any(sample.get(key) is not None for sample in samples)]
+def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    # Arrow tables fill in None for a key that a row lacks, so None means absent.
+    columns = {key: [sample.get(key) for sample in samples] for key in dict.fromkeys(chain.from_iterable(samples))}
+    return {
+        key: values for key, values in columns.items() if values[0] is not None or set(map(type, values)) != {NoneType}
+    }
 
 
 def _read_tokens(

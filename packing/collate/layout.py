@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,16 @@ def round_up(value: Any, multiple: int) -> Any:
     return value if multiple == 1 else -(-value // multiple) * multiple
 
 
-def offsets(lengths: Numbers, size: int | None = None) -> Numbers:
+def offsets(lengths: list[int], size: int = 0) -> Numbers:
     """int32 offsets from 0, lengthened to `size` by repeating the last."""
-    result = np.zeros(size or len(lengths) + 1, dtype=np.int32)
-    result[1 : len(lengths) + 1] = lengths
-    return result.cumsum(dtype=np.int32)
+    result = [0, *accumulate(lengths)]
+    return np.array(result + result[-1:] * (size - len(result)), dtype=np.int32)
 
 
-def flash_attention_arguments(segments: Numbers, size: int | None = None, longest: int | None = None) -> dict[str, Any]:
+def flash_attention_arguments(segments: list[int], size: int = 0, longest: int | None = None) -> dict[str, Any]:
     """What a transformers model needs, beside restarting positions, to keep the segments of one row apart."""
     boundaries = torch.from_numpy(offsets(segments, size))
-    longest = longest or int(segments.max())
+    longest = longest or max(segments)
     return {
         "cu_seq_lens_q": boundaries,
         "cu_seq_lens_k": boundaries,
@@ -51,37 +51,36 @@ class Layout:
         *,
         left: bool = False,
     ) -> None:
-        slots = lengths if slots is None else slots
-        self.row_segments: list[Numbers] = []
-        self.row_lengths: list[Numbers] = []
-        start = 0
-        for count in counts or [len(lengths)]:
-            self.row_segments.append(slots[start : start + count])
-            self.row_lengths.append(lengths[start : start + count])
-            start += count
-        self.used = [int(row.sum()) for row in self.row_segments]
+        # Plain lists: a row has few segments, and at that size numpy costs more than it saves.
+        tokens = lengths.tolist()
+        room = tokens if slots is None else slots.tolist()
+        rows = [slice(*span) for span in pairwise([0, *accumulate(counts or [len(tokens)])])]
+        self.row_segments: list[list[int]] = [room[row] for row in rows]
+        self.row_lengths: list[list[int]] = [tokens[row] for row in rows]
+        self.used = list(map(sum, self.row_segments))
         self.width = width or max(self.used)
         for row, used in enumerate(self.used):
             if used < self.width:
-                order = -1 if left else 1
-                self.row_segments[row] = np.concatenate([self.row_segments[row], [self.width - used]][::order])
-                self.row_lengths[row] = np.concatenate([self.row_lengths[row], [0]][::order])
-        self.shape = (len(self.used), self.width)
-        self.segments = np.concatenate(self.row_segments)
+                place = 0 if left else len(self.row_segments[row])
+                self.row_segments[row].insert(place, self.width - used)
+                self.row_lengths[row].insert(place, 0)
+        self.shape = (len(rows), self.width)
+        self.segments = list(chain.from_iterable(self.row_segments))
 
     @cached_property
     def real(self) -> Numbers:
         """For each position of the rows laid end to end, whether a sample's token is there."""
-        lengths = np.concatenate(self.row_lengths)
-        runs = np.column_stack([lengths, self.segments - lengths]).ravel()
-        return np.repeat(np.arange(len(runs)) % 2 == 0, runs)
+        real = np.zeros(self.shape[0] * self.width, dtype=bool)
+        for start, length in zip(accumulate([0, *self.segments[:-1]]), chain(*self.row_lengths), strict=True):
+            real[start : start + length] = True
+        return real
 
     def merge_rows(self) -> None:
         """Makes one long row of them all. The segments stay as they are."""
         self.width *= self.shape[0]
         self.shape = (1, self.width)
         self.used = [sum(self.used)]
-        self.row_segments, self.row_lengths = [self.segments], [np.concatenate(self.row_lengths)]
+        self.row_segments, self.row_lengths = [self.segments], [list(chain(*self.row_lengths))]
 
     def positions(self) -> Numbers:
         """Counts from 0 in each segment, through its padding."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import Numbers
 from packing.collate.features import LENGTHS, SLOTS, Feature, per_token_tensors, without_lengths
 from packing.collate.joined import Joined, join_samples
 from packing.collate.layout import Layout, flash_attention_arguments, offsets
@@ -51,10 +50,10 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
         joined.position_ids = counting(slots)
     batch = _tensors(joined, Layout(joined.lengths), megatron)
     if megatron:
-        real_offsets = torch.from_numpy(offsets(lengths))
-        return batch | {"packed_seq_params": _packed_seq_params(slots), "cu_seqlens_unpadded": real_offsets}
+        real_offsets = torch.from_numpy(offsets(lengths.tolist()))
+        return batch | {"packed_seq_params": _packed_seq_params(slots.tolist()), "cu_seqlens_unpadded": real_offsets}
     check_counts_from_zero(joined.position_ids, slots, joined.lengths, joined.name)
-    return batch | flash_attention_arguments(slots)
+    return batch | flash_attention_arguments(slots.tolist())
 
 
 def _join(features: Sequence[Feature], names: list[str]) -> Joined:
@@ -69,12 +68,12 @@ def _tensors(joined: Joined, layout: Layout, megatron: bool) -> Feature:
     return batch
 
 
-def _packed_seq_params(slots: Numbers) -> Any:
+def _packed_seq_params(slots: list[int]) -> Any:
     try:
         kind = require("megatron.core.packed_seq_params", "packed_seq_params").PackedSeqParams
     except ModuleNotFoundError:  # Then no model here can want the class itself.
         kind = SimpleNamespace
-    boundaries, longest = torch.from_numpy(offsets(slots)), torch.tensor(int(slots.max()), dtype=torch.int32)
+    boundaries, longest = torch.from_numpy(offsets(slots)), torch.tensor(max(slots), dtype=torch.int32)
     return kind(
         qkv_format="thd",
         cu_seqlens_q=boundaries,

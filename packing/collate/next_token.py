@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import check_same_lengths, join_numbers
-from packing.collate.layout import Layout, offsets, round_up
+from packing.collate.columns import Numbers, check_same_lengths, read_numbers
+from packing.collate.layout import offsets, round_up
+from packing.collate.positions import counting
 from packing.samples import has_own_length
 from samplers.checks import check_whole, shown
 
@@ -32,9 +33,10 @@ def pack_samples(
             f"padded to {round_up(max_length, multiple)}; change one of them."
         )
     _check_pieces(pieces)
-    tokens, counts = join_numbers([piece["tokens"] for piece in pieces], "tokens", _name)
-    mask, found = join_numbers([piece["loss_mask"] for piece in pieces], "loss_mask", _name, whole=False)
-    check_same_lengths("loss_mask", found, counts, _name)
+    tokens = read_numbers([piece["tokens"] for piece in pieces], "tokens", _name)
+    masks = read_numbers([piece["loss_mask"] for piece in pieces], "loss_mask", _name, whole=False)
+    counts = list(map(len, tokens))
+    check_same_lengths("loss_mask", list(map(len, masks)), counts, _name)
     lengths = [count and count - 1 for count in counts]
     for index, piece in enumerate(pieces):
         if len(piece) != lengths[index] or not has_own_length(piece):
@@ -42,24 +44,29 @@ def pack_samples(
                 f"len() of sample {index} is not one less than its 'tokens', so it was not planned for pack_samples. "
                 "Wrap it in packing.samples.NextTokenSample before planning, or use PackCollator."
             )
-    layout = Layout(np.array(lengths), width=round_up(sum(lengths), multiple))
-    if max_length is not None and layout.width > max_length:
+    width = round_up(sum(lengths), multiple)
+    if max_length is not None and width > max_length:
         raise ValueError(
-            f"the pack takes {layout.width:,} positions, more than max_length={max_length}; "
+            f"the pack takes {width:,} positions, more than max_length={max_length}; "
             "plan with that max_length and oversize_policy='drop'."
         )
-    is_input = np.ones(len(tokens), dtype=bool)
-    is_input[np.cumsum([count for count in counts if count], dtype=np.int64) - 1] = False
-    is_target = np.concatenate([is_input[-1:], is_input[:-1]])
+    if padding := width - sum(lengths):
+        tokens.append(np.zeros(padding + 1, dtype=np.int64))
+        masks.append(np.zeros(padding + 1, dtype=np.float32))
+        lengths.append(padding)
     return {
-        "tokens": layout.place(tokens[is_input], 0)[0],
-        "labels": layout.place(tokens[is_target], 0)[0],
-        "loss_masks": layout.place(mask[is_target].astype(np.float32, copy=False), 0)[0],
-        "cu_seqlens": torch.from_numpy(offsets(layout.segments)),
-        "max_seq_len": torch.tensor(int(layout.segments.max())),
-        "position_id": torch.from_numpy(layout.positions()),
+        "tokens": _joined([each[:-1] for each in tokens], np.int64),
+        "labels": _joined([each[1:] for each in tokens], np.int64),
+        "loss_masks": _joined([each[1:] for each in masks], np.float32),
+        "cu_seqlens": torch.from_numpy(offsets(lengths)),
+        "max_seq_len": torch.from_numpy(np.array(max(lengths), dtype=np.int64)),
+        "position_id": torch.from_numpy(counting(lengths)),
         "image_paths": [image for piece in pieces for image in piece.get("image_paths", ())],
     }
+
+
+def _joined(arrays: list[Numbers], dtype: type) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(arrays, dtype=dtype, casting="unsafe"))
 
 
 def _check_pieces(pieces: Any) -> None:

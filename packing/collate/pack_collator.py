@@ -139,7 +139,7 @@ class PackCollator:
         labels = read_targets(joined, shifted=False)
         labels[joined.lengths.cumsum() - joined.lengths] = IGNORE_INDEX  # The model shifts them along the whole row.
         self._add_weights(joined, labels)
-        size = self.max_samples and layout.shape[0] * (self.max_samples + 1) + 1
+        size = layout.shape[0] * (self.max_samples + 1) + 1 if self.max_samples else 0
         layout.merge_rows()
         batch = {
             "input_ids": layout.place(joined.ids, self.pad_token_id),
@@ -181,11 +181,11 @@ class PackCollator:
     def _megatron_boundaries(self, layout: Layout) -> dict[str, Any]:
         size = self.max_samples + 2 if self.max_samples else max(map(len, layout.row_segments)) + 1
 
-        def stacked(rows: list[Numbers]) -> torch.Tensor:
+        def stacked(rows: list[list[int]]) -> torch.Tensor:
             return torch.from_numpy(np.array([offsets(row, size) for row in rows]))
 
         physical = stacked(layout.row_segments)
-        longest = [layout.width if self.max_samples else row.max() for row in layout.row_segments]
+        longest = [layout.width if self.max_samples else max(row) for row in layout.row_segments]
         boundaries: dict[str, Any] = dict.fromkeys(
             ("max_seqlen_q", "max_seqlen_kv"), torch.from_numpy(np.array(longest, dtype=np.int32))
         )
@@ -225,8 +225,8 @@ def _warn_of_unused_masks(joined: Joined, samples: list[Mapping[str, Any]]) -> N
 def _positions(joined: Joined, layout: Layout) -> torch.Tensor:
     positions = layout.positions()
     # Padding that counted past the samples could leave a learned table, or make dynamic RoPE rescale them.
-    limit = max(int(joined.lengths.max()), _ALWAYS_VALID_POSITIONS)
-    if layout.segments.max() > limit:
+    limit = max(_ALWAYS_VALID_POSITIONS, *map(max, layout.row_lengths))
+    if max(layout.segments) > limit:
         np.minimum(positions, limit - 1, out=positions)
     if joined.position_ids is None or joined.position_ids.ndim == 1:
         return torch.from_numpy(positions.reshape(layout.shape))
@@ -237,7 +237,7 @@ def _block_mask(layout: Layout, dtype: torch.dtype) -> torch.Tensor:
     # Additive, because eager attention adds a boolean mask to its scores rather than applying it.
     mask = torch.full((layout.width, layout.width), torch.finfo(dtype).min, dtype=dtype)
     start = 0
-    for length in layout.segments.tolist():
+    for length in layout.segments:
         mask[start : start + length, start : start + length].triu_(1)
         start += length
     return mask[None, None]

@@ -12,12 +12,10 @@ _GRID_KEYS = ("image_grid_thw", "video_grid_thw")
 _ROPE_INDEX_KEYS = ("input_ids", "mm_token_type_ids", "second_per_grid_ts", *_GRID_KEYS)
 
 
-def counting(lengths: Numbers) -> Numbers:
+def counting(lengths: Sequence[int] | Numbers) -> Numbers:
     """0, 1, 2, ... starting again at each segment."""
-    ends = lengths.cumsum()
-    positions = np.arange(ends[-1], dtype=np.int64)
-    positions -= np.repeat(ends - lengths, lengths)
-    return positions
+    count = np.arange(max(lengths), dtype=np.int64).data  # Buffers slice and join faster than arrays.
+    return np.frombuffer(bytearray().join([count[:length] for length in lengths]), dtype=np.int64)
 
 
 def join_positions(values: Sequence[Any], lengths: list[int], name: Namer) -> Numbers:

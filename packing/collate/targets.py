@@ -17,8 +17,7 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
     """
     if joined.labels is not None:
         labels = joined.labels
-        _refuse_any((labels < 0) & (labels != IGNORE_INDEX), labels, "labels", _NEITHER, joined)
-        _check_shift(joined, labels, shifted)
+        _check_labels(joined, labels, shifted)
     elif joined.input_ids is not None:
         labels = joined.input_ids.copy()
     else:
@@ -42,13 +41,14 @@ def _refuse_any(wrong: Numbers, values: Numbers, key: str, reason: str, joined: 
         raise ValueError(f"{key!r} of {joined.name(sample_at(token, joined.lengths))} holds {values[token]}, {reason}.")
 
 
-def _check_shift(joined: Joined, labels: Numbers, shifted: bool) -> None:
+def _check_labels(joined: Joined, labels: Numbers, shifted: bool) -> None:
     """A sample gives itself away when its labels follow its tokens under one convention and not the other."""
-    if joined.input_ids is None:
-        return
     supervised = labels != IGNORE_INDEX
-    off_own = supervised & (labels != joined.input_ids)
-    if not shifted and not off_own.any():
+    off_own = supervised if joined.input_ids is None else supervised & (labels != joined.input_ids)
+    if not shifted and not np.count_nonzero(off_own):
+        return
+    _refuse_any(supervised & (labels < 0), labels, "labels", _NEITHER, joined)
+    if joined.input_ids is None:
         return
     ends = joined.lengths.cumsum()
 

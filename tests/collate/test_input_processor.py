@@ -235,6 +235,11 @@ def test_the_finished_batch_moves_to_the_device():
     assert batch["packed_seq_params"].cu_seqlens_kv.is_meta
 
 
+def test_rotated_labels_warn_of_their_last_target():
+    with pytest.warns(UserWarning, match="rotated rather than shifted"):
+        InputProcessor()([X, Y | {"labels": [22, 23, 21]}])
+
+
 def test_a_mistyped_option_warns():
     with pytest.warns(UserWarning, match="Did you mean 'labels_shifted'"):
         InputProcessor(label_shifted=False)
