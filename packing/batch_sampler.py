@@ -1,6 +1,8 @@
 """PackBatchSampler: deals a plan's packs out to the ranks of a plain torch loop, and resumes."""
 
 import dataclasses
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -54,13 +56,14 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         # Inside a step, which packs are done depends on the order and on how they were dealt.
         self._dealing = dataclasses.asdict(shape) | {"order": plan.metadata.get(BALANCED) and plan.fingerprint}
         self._start = self._consumed = 0  # In packs, over all ranks.
+        self._drawn_ahead = False
 
     def __len__(self) -> int:
         """The micro batches of the whole plan, those before a resume included."""
         return self._end // self._stride
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._consumed = self._start
+        self._consumed, self._drawn_ahead = self._start, _called_by_loader_with_workers()
         return _Batches(self)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
@@ -69,6 +72,11 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         A plain `DataLoader` with workers draws ahead of the training loop, so with one give `steps_done`: the
         optimizer steps finished since the plan's start. Without it the state counts the batches handed out.
         """
+        if steps_done is None and self._drawn_ahead:
+            raise ValueError(
+                "the DataLoader's workers draw ahead of training, so resuming from here would skip packs; "
+                "call state_dict(steps_done=...), or use torchdata's StatefulDataLoader and save its state."
+            )
         size = self._shape.global_batch_size
         steps = None if steps_done is None else check_whole("steps_done", steps_done, low=0, high=self._end // size)
         consumed = self._consumed if steps is None else steps * size
@@ -90,7 +98,7 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
                     "{global_batch_size}, micro_batch_size={micro_batch_size} and {data_parallel_size} ranks, "
                     "or from a state saved between steps.".format_map(dealing)
                 )
-        self._start = self._consumed = consumed
+        self._start, self._consumed, self._drawn_ahead = consumed, consumed, False
 
     def _batch_at(self, consumed: int) -> list[int] | None:
         if consumed >= self._end:
@@ -120,6 +128,12 @@ class _Batches(Iterator[list[int]]):
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         if state["finished"]:
             next(self, None)
+
+
+def _called_by_loader_with_workers() -> bool:
+    """A sampler is told nothing of its loader, so only the call stack shows this."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(frame.f_code.co_qualname.startswith("_MultiProcessingDataLoaderIter.") for frame in frames)
 
 
 def _packs_in_whole_steps(packs: int, size: int) -> int:

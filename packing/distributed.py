@@ -81,7 +81,7 @@ class _ManyRanks(Ranks):
         self.rank, self.count = rank_and_count()
         name = [uuid.uuid4().hex]  # The store outlives this block, and under torchrun even a restart.
         dist.broadcast_object_list(name)
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         self._store = dist.PrefixStore(f"packplan/{name[0]}", store)
         self._patience = store.timeout.total_seconds()
         self._meetings = 0

@@ -7,12 +7,16 @@ A step has as many places as packs. `ranks[p]` is the rank that serves place p, 
 there. A pack takes only a place of its own stage, so `stages[p]` is true of a place and of its pack.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from samplers.jit import compiled
 
-Floats, Ints, Flags = NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 _EVEN_ENOUGH = 1.0001
 
 
@@ -79,7 +83,8 @@ def _spread_images(order: Ints, costs: Floats, has_image: Flags, stages: Ints, r
     if not images.any():
         return
     for rank in np.flatnonzero(images == 0):
-        best, least = (-1, -1), np.inf
+        best: tuple[Any, Any] = (-1, -1)
+        least = np.inf
         for mine in np.flatnonzero(ranks == rank):
             for theirs in range(len(order)):
                 spare = has_image[order[theirs]] and images[ranks[theirs]] > 1 and stages[theirs] == stages[mine]
@@ -99,7 +104,8 @@ def _trade(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: In
         slowest = loads.argmax()
         if loads[slowest] <= loads.mean() * _EVEN_ENOUGH:
             return
-        best, least = (-1, -1), loads[slowest]
+        best: tuple[Any, Any] = (-1, -1)
+        least = loads[slowest]
         for mine in np.flatnonzero(ranks == slowest):
             for theirs, rank in enumerate(ranks):
                 saved = costs[order[mine]] - costs[order[theirs]]

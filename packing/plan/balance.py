@@ -34,7 +34,10 @@ def balanced_order(
         stages = np.searchsorted(plan.totals.stage_offsets, order[: len(costs)], "right")
         ranks = np.arange(shape.global_batch_size) // shape.micro_batch_size % shape.data_parallel_size
         steps = order[: len(costs)].reshape(-1, shape.global_batch_size)
-        steps[:] = steps[:, :1] + assign_steps(*(x.reshape(steps.shape) for x in (costs, has_image, stages)), ranks)
+        grid = steps.shape
+        steps[:] = steps[:, :1] + assign_steps(
+            costs.reshape(grid), has_image.reshape(grid), stages.reshape(grid), ranks
+        )
     return order
 
 

@@ -1,6 +1,8 @@
 import logging
+import os
 from functools import partial
 
+import megatron.bridge
 import pytest
 import torch
 import yaml
@@ -21,6 +23,12 @@ MIXED = "tests.bridge.own_data:mixed"
 
 def packs_of(dataset):
     return [rows_of(pack) for pack in dataset]
+
+
+def test_the_release_under_test_is_the_one_that_the_docs_name(request):
+    release = os.environ.get("BRIDGE_RELEASE", "0.8.0")
+    assert megatron.bridge.__version__.startswith(release)
+    assert f"| {release} " in (request.config.rootpath / "docs" / "megatron-bridge.md").read_text()
 
 
 def test_a_recipe_and_its_built_plan_give_the_same_three_splits_with_no_row_in_two(tmp_path):

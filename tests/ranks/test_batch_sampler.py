@@ -72,6 +72,8 @@ def test_steps_done_is_right_although_workers_draw_ahead():
     dataset = dataset_of()
     sampler, resumed = sampler_of(dataset), sampler_of(dataset)
     assert list(islice(DataLoader(dataset, batch_sampler=sampler, num_workers=1, collate_fn=sum), 2)) == [0, 2]
+    with pytest.raises(ValueError, match="workers draw ahead"):
+        sampler.state_dict()
     resumed.load_state_dict(sampler.state_dict(steps_done=1))
     assert next(iter(resumed)) == [4]  # A look at one batch does not lose it.
     assert list(resumed) == [[pack] for pack in range(4, 24, 2)]

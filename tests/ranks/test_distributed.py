@@ -77,14 +77,14 @@ def test_more_ranks_than_samples_and_measuring_workers(alone):
 def test_a_build_may_outlast_the_time_out_of_collectives(alone):
     def work(rank):
         def length(sample):
-            time.sleep(9 * (rank == 1) / 16)
+            time.sleep(7 * (rank == 1) / 16)
             return len(sample)
 
         plan = packs(Counted(), length_fn=length, distributed=True).plan
         dist.barrier()
         return plan.fingerprint
 
-    assert on_ranks(2, work, timeout=6) == [alone.fingerprint] * 2
+    assert on_ranks(2, work, timeout=5) == [alone.fingerprint] * 2
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
