@@ -69,7 +69,7 @@ class Inputs:
         if self.split == "train":
             plan = PackPlan.load(self.paths[0])
         else:
-            from packing.recipe.folder import load_split as load_split
+            from packing.recipe.folder import load_split
 
             plan = load_split(self.paths[0], self.split)
         if all(getattr(plan.settings, name) == value for name, value in self.options.items()):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from packing.machine import total_memory
 from packing.plan.settings import PEAK_BYTES_PER_DRAW
 from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks
+from packing.report.words import counted
 from samplers.checks import MAX_COUNT, check_counts, shown
 
 _NPY = b"\x93NUMPY"
@@ -27,7 +28,10 @@ _PLAIN = re.compile(r"\+?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,_'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
 _LENGTH = re.compile(r"(?:(?:seq|sequence|sample|token|input)s?)?(?:len|length|size)s?|(?:n|num)?tokens|tokencounts?")
 _COUNT = re.compile(r"counts?|n|freq|frequency|occurrences|(?:n|num)?(?:samples|rows|sequences)")
-_LABEL = re.compile(r"(?:sample|row)?(?:id|idx|index)?|unnamed0")
+_LABEL = re.compile(r"(?:sample|row)?(?:id|idx|index)?|unnamed0|notes?|comments?|remarks?|name|file|source")
+_COMMENT = re.compile(r"\s*(?:```|#(?!N/A|[A-Z/0]+[!?]|#{4,}\s*(?:[,;]|$)))")  # Not a spreadsheet's #REF! or #####.
+_MISSING = re.compile(r"(?i)[-+]?(?:nan|inf|infinity|n/?a|null|none)|#.*|")
+_EMPTY_CELL = '""'  # How pandas writes a missing value in a single column.
 _HOW = "give one whole number a line, or a histogram under the header `length,count`"
 
 
@@ -45,7 +49,7 @@ def holds_lengths(path: Path) -> bool:
         return True
     head = _head(path)
     lines = [line for _, line in _head_lines(head)]
-    if _JSON_LIST.match(head) or any(_names_the_columns(line) for line in lines[:10]):
+    if _JSON_LIST.match(head) or _roles(lines) == ["length"] or any(_names_the_columns(line) for line in lines[:10]):
         return True
     numeric = [any(_is_numeric(_cells(line, separator)) for separator in (None, *_SEPARATORS)) for line in lines]
     body = numeric[numeric.index(True) :] if True in numeric[:10] else []
@@ -112,7 +116,9 @@ def _head_lines(head: str) -> list[tuple[int, str]]:
 
 def _is_blank(line: str) -> bool:
     """Also a comment, unless it is the header as `np.savetxt` writes it."""
-    return not line.strip(f'{_SEPARATORS}"\x1a\xa0') or (line.lstrip().startswith("#") and not _names_the_columns(line))
+    if line == _EMPTY_CELL:
+        return False
+    return not line.strip(f'{_SEPARATORS}"\x1a\xa0') or bool(_COMMENT.match(line) and not _names_the_columns(line))
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
@@ -134,7 +140,7 @@ def _is_numeric(cells: list[str]) -> bool:
 
 
 def _roles(header: list[str]) -> list[str]:
-    names = [re.sub(r"\(.*\)|[^a-z0-9]", "", cell.lower()) for cell in header]
+    names = [re.sub(r"\(.*\)|[\W_]", "", cell[:100].lower()) for cell in header]
     patterns = {"length": _LENGTH, "count": _COUNT, "label": _LABEL}
     return [next((role for role, known in patterns.items() if known.fullmatch(name)), "other") for name in names]
 
@@ -154,22 +160,31 @@ def _names_the_columns(line: str) -> bool:
     return _header_in(line) is not None
 
 
+def _starts_with_a_value(line: str) -> bool:
+    line = line.strip(f"{_SEPARATORS}\"'")
+    return bool(_NUMBER.match(line) or _MISSING.fullmatch(re.split(f"[{_SEPARATORS}]", line)[0]))
+
+
 def _layout(path: Path, lines: list[tuple[int, str]]) -> _Layout:
     for number, line in lines[:10]:
         if found := _header_in(line):
             roles = _roles(found[1])
             return _Layout(found[0], number + 1, found[1], [roles.index(r) for r in ("length", "count") if r in roles])
-    # Lines above the first that starts like a number are a title or a header.
-    start = next(place for place, (_, line) in enumerate(lines) if _NUMBER.match(line.lstrip(f"{_SEPARATORS}\"'")))
+    for number, line in reversed(lines[:10]):  # The last, since a title above it may read the same.
+        if _roles(cells := _cells(line.rstrip(_SEPARATORS), None)) == ["length"]:
+            return _Layout(None, number + 1, cells, [0])
+    start = next(place for place, (_, line) in enumerate(lines) if _starts_with_a_value(line))
     above, body = lines[start - 1][1] if start else "", [line for _, line in lines[start:]]
     counts = {separator: sum(len(_cells(line, separator)) > 1 for line in body) for separator in _SEPARATORS}
     separator = next((separator for separator in _SEPARATORS if counts[separator] > len(body) / 2), None)
     header = _cells(above, separator)
-    if separator is None or _roles(header) == ["length"]:
+    if separator is None:
+        if start:
+            warnings.warn(f"{path}: {shown(above)} on line {lines[start - 1][0]} is taken for a title.", stacklevel=2)
         return _Layout(None, lines[start][0], _cells(above, None), [0])
 
     rows = [_cells(line, separator) for line in body]
-    firsts = [int(row[0]) for row in rows if row[0].isdecimal() and len(row[0]) < 11]
+    firsts = [int(row[0]) for row in rows if row and row[0].isdecimal() and len(row[0]) < 11]
     ascending = len(firsts) > 1 and all(a < b for a, b in pairwise(firsts))
     numbered = ascending and firsts[0] <= 1 and firsts[-1] - firsts[0] == len(firsts) - 1
     if len(rows[0]) != 2 or not ascending or numbered or len(header) == 2 or all(map(_GROUPED.fullmatch, body)):
@@ -225,11 +240,15 @@ def _rows(path: Path, layout: _Layout, text: str, first_line: int) -> Iterator[l
         if _is_blank(line):
             continue
         cells = _cells(line if layout.separator else line.strip().rstrip(_SEPARATORS), layout.separator)
-        if cells == layout.header or (layout.separator and cells[0].lower().rstrip(":") in ("total", "sum")):
+        if (cells and cells == layout.header) or (
+            layout.separator and "".join(cells[:1]).lower().rstrip(":") in ("total", "sum")
+        ):
             continue
         try:
+            if line == _EMPTY_CELL:
+                raise ValueError("the value is missing")
             if not max(layout.columns) < len(cells) <= width:
-                raise ValueError(f"{shown(line)} has {len(cells)} values where {width} are expected")
+                raise ValueError(f"{shown(line)} does not have {counted(width, 'value')}")
             yield [_whole_number(cells[column], layout.separator) for column in layout.columns]
         except ValueError as error:
             raise ValueError(f"{path}:{number}: {error}; {_HOW}.") from None

@@ -58,6 +58,9 @@ class Chunk:
 def chunks(plan: PackPlan, start: int = 0, stop: int | None = None, multiple: int = 1) -> Iterator[Chunk]:
     """Covers the packs `[start, stop)`. Every chunk but the last holds a multiple of `multiple` packs."""
     stop = len(plan) if stop is None else stop
+    # Once it has freed a large block, glibc keeps smaller ones for reuse. Without this, every temporary is paged in
+    # anew, which takes longer than all the counting.
+    np.empty(256 * SAMPLES_AT_ONCE, np.uint8)
     while start < stop:
         offsets = plan.pack_offsets(start, min(start + SAMPLES_AT_ONCE, stop))
         reach = np.int32(min(int(offsets[0]) + SAMPLES_AT_ONCE, int(offsets[-1])))

@@ -1,0 +1,249 @@
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from packing import PackPlan, build_plan
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+@pytest.fixture
+def lengths(packplan):
+    Path("a.txt").write_text("6\n4\n6\n4\n5\n11\n")  # Three packs of 10, fill 5/6, and one of six dropped.
+
+
+def test_lengths_are_planned_with_the_commands_defaults(packplan, lengths):
+    np.save("b.npy", [3, 3, 3])
+    report = json.loads(packplan("inspect a.txt b.npy --max-length 10 --epochs 1 2 --json").out)
+    plan = build_plan([[6, 4, 6, 4, 5, 11], [3, 3, 3]], [1, 2], 10, "drop", mixing="exact", strategy="lookahead")
+    assert report["fingerprint"] == plan.fingerprint
+    assert [(source["name"], source["samples"]) for source in report["sources"]] == [("a", 5), ("b", 6)]
+
+
+def test_results_go_to_standard_output_and_warnings_to_standard_error(packplan, lengths):
+    status, out, err = packplan("inspect a.txt --max-length 10 --global-batch-size 2")
+    assert status == 0
+    assert "83.33%" in out
+    assert "1 at 2 packs a step, 1 pack left over" in out
+    assert "warning" not in out
+    assert err.startswith("warning: 'a' loses 1 of its 6 samples")
+
+
+def test_a_recipe_and_its_stored_plan_give_the_same_report(packplan, built):
+    report = json.loads(packplan("inspect plan --json").out)
+    assert report == json.loads(packplan("inspect mix.yaml --json").out)
+    assert report == json.loads(packplan("inspect plan/manifest.json --json").out)
+    sums, notes = report["sources"]
+    assert [sums[name] for name in ("name", "rows", "samples", "dropped", "repeats")] == ["sums", 8, 14, 2, 8]
+    assert sums["supervised_tokens"] == 2 * sum(len(str(2 * n)) + 1 for n in range(7))
+    assert notes["ops"][0]["examples"][0]["line"] == 2
+
+
+def test_what_each_operator_removed_is_in_the_text_and_on_the_page(packplan, built):
+    out = packplan("inspect plan --html out/report.html").out
+    for shown in out, Path("out/report.html").read_text("utf-8"):
+        assert "1_text_length_filter" in shown
+        assert "4 in, 3 out, 1 removed (25.0%)" in shown
+        assert "notes.jsonl:2" in shown
+        assert "sums.jsonl:8" in shown
+
+
+def test_data_without_a_tokenizer_says_that_bytes_were_counted(packplan, recipe):
+    assert "Lengths are bytes" in packplan("inspect notes.jsonl --max-length 2,048").out
+    _, out, err = packplan("inspect notes.jsonl --max-length 2048 --epochs 2 --json")
+    assert "Lengths are bytes" in err
+    assert json.loads(out)["samples"] == 8
+
+
+def test_a_stored_plan_can_be_tried_at_another_length(packplan, built):
+    report = json.loads(packplan("inspect plan --max-length 200 --json").out)
+    assert report["fingerprint"] == json.loads(packplan("inspect mix.yaml --max-length 200 --json").out)["fingerprint"]
+    assert report["sources"][0]["ops"] == []
+    assert PackPlan.load("plan").settings.max_length == 48
+
+
+def test_compare_sets_padding_beside_the_strategies(packplan, lengths):
+    rows = [line.split() for line in packplan("inspect a.txt --max-length 10 --compare 12").out.splitlines()]
+    assert ["10", "padding", "5", "0", "1", "50.00%", "1.00x"] in rows
+    assert ["12", "best_fit", "4", "0", "0", "75.00%", "1.50x"] in rows
+
+
+@pytest.mark.parametrize(
+    ("threshold", "status"),
+    [
+        ("--min-fill 0.83", 0),
+        ("--min-fill 84%", 1),
+        ("--max-dropped 1", 0),
+        ("--max-dropped 0", 1),
+        ("--max-dropped 17%", 0),
+        ("--max-dropped 0.16", 1),
+    ],
+)
+def test_a_missed_threshold_exits_1_after_the_whole_report(packplan, lengths, threshold, status):
+    result = packplan(f"inspect a.txt --max-length 10 --json {threshold}")
+    assert (result.status, json.loads(result.out)["packs"]) == (status, 3)
+    assert (threshold.split()[0] in result.err) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "usage: packplan"),
+        ("inspect missing.yaml", "there is no file or folder 'missing.yaml'"),
+        ("inspect a.txt", "give --max-length"),
+        ("inspect a.txt --max-length 0", "max_length is 0"),
+        ("inspect a.txt --max-length big", "'big' is not a whole number"),
+        ("inspect a.txt --max-length 2", "every sample is dropped"),
+        ("inspect a.txt --max-length 10 --strategy bestfit", "Did you mean 'best_fit'?"),
+        ("inspect a.txt --max-length 10 --epochs nan", "--epochs is nan"),
+        ("inspect a.txt --max-length 10 --epochs 1e12", "Lower the epochs"),
+        ("inspect a.txt --max-length 10 --epochs 1 2", "one for each file"),
+        ("inspect a.txt --max-length 10 --min-fill 95", "0.95 or 95%"),
+        ("inspect a.txt --max-length 10 --tokenizer gpt2", "--tokenizer does not apply"),
+        ("inspect a.txt --max-length 10 --global-batch-size 6 --ranks 4", "a multiple of 4"),
+        ("inspect a.txt sums.jsonl --max-length 10", "a file of lengths and sums.jsonl is data"),
+        ("inspect --html sums.jsonl notes.jsonl --max-length 10", "would overwrite sums.jsonl"),
+        ("inspect mix.yaml --epochs 2", "--epochs does not apply"),
+        ("inspect plan --seed 1", "--seed does not apply"),
+        ("inspect plan --split test", "no test split"),
+        ("build plan -o other", "built already"),
+        ("build mix.yaml -o a.txt", "is a file"),
+        ("show plan --step 0", "give --global-batch-size"),
+        ("show plan --step 99 --global-batch-size 2", "--step is 99"),
+        ("show plan --step 0 --ranks 2 --rank 2", "from 0 to 1"),
+        ("show plan --pack -1", "--pack is -1"),
+        ("show plan --sample sum:1", "Did you mean 'sums'?"),
+        ("show plan --sample sums:8", "from 0 to 7"),
+        ("show plan --sample sums", "such as 'sums:0'"),
+        ("verify nothing", "there is no file or folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(packplan, lengths, built, line, message):
+    status, out, err = packplan(line)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_the_traceback_is_there_on_request(packplan, monkeypatch):
+    monkeypatch.setenv("PACKPLAN_TRACEBACK", "1")
+    with pytest.raises(FileNotFoundError):
+        packplan("inspect missing.yaml")
+
+
+def test_a_missing_extra_is_a_mistake_and_is_left_out_of_a_comparison(packplan, lengths, monkeypatch):
+    monkeypatch.setitem(sys.modules, "highspy", None)
+    status, _, err = packplan("inspect a.txt --max-length 10 --strategy optimal")
+    assert (status, "packplan[optimal]" in err) == (2, True)
+    assert "optimal" not in packplan("inspect a.txt --max-length 10 --compare").out
+
+
+def test_show_gives_file_line_and_the_text_with_its_loss_marked(packplan, built):
+    assert re.search(
+        r"sums:0  \S+sums.jsonl:1  6 tokens, 2 supervised\n    │ 0\+0\?⟦0<\S+>⟧\n", packplan("show plan --pack 0").out
+    )
+
+
+def test_show_spells_out_escapes_and_marks_in_the_text(packplan, built):
+    out = packplan("show plan --sample notes:1").out
+    assert "notes.jsonl:3" in out
+    assert "    │ a⟦ \\u27e6mark\\u27e7\\x1b[2J\n    │ and [bold]more" in out
+
+
+def test_show_lists_each_ranks_packs_of_a_step(packplan):
+    plan = build_plan([[4, 5, 9] * 20], [1], 10)
+    plan.save("plain")
+    out = packplan("show plain --step 1 --global-batch-size 8 --ranks 2 --micro-batch-size 2 --rank 1").out
+    assert re.findall(r"Pack (\d+) \(step 1, rank 1\)", out) == ["10", "11", "14", "15"]
+    assert re.findall(r"dataset 0:(\d+)", out) == [str(i) for pack in (10, 11, 14, 15) for _, i in plan[pack]]
+
+
+def test_show_finds_every_place_where_a_sample_is_served(packplan, built):
+    plan = PackPlan.load("plan")
+    for sample in {*plan.piece_order}:
+        out = packplan("show plan --no-text --global-batch-size 2 --sample {}:{}".format(*sample)).out
+        places = [(p, p // 2, place) for p, pack in enumerate(plan) for place, x in enumerate(pack) if x == sample]
+        assert [tuple(map(int, x)) for x in re.findall(r"pack (\d+) \(step (\d+)\), place (\d+)", out)] == places
+        assert ("drawn 2 times and dropped" in out) == (sample == (0, 7))
+
+
+def test_show_reads_only_what_it_shows_and_verify_reads_everything(packplan):
+    build_plan([np.full(200_000, 5)], [1], 10).save("large")
+    file = next(Path("large").glob("indices.*.npy"))
+    saved, content = file.stat(), bytearray(file.read_bytes())
+    content[-1] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(saved.st_atime_ns, saved.st_mtime_ns))
+    assert packplan("show large --pack 50000").status == 0
+    assert packplan("show large --pack 99999").status == 2
+    status, out, _ = packplan("verify large")
+    assert (status, "indices fail their checksum" in out) == (1, True)
+
+
+def test_images_are_counted_and_their_tokens_written_once(packplan):
+    shutil.copytree(Path(__file__).parents[2] / "examples", "examples")
+    assert "×16" in packplan("show examples/mix.yaml --sample shapes:0").out
+    assert "1 image" in packplan("show examples/mix.yaml --step 0 --ranks 8 --no-text").out
+
+
+def test_diff_exits_0_for_the_same_and_1_with_what_changed(packplan, built):
+    assert packplan("diff plan mix.yaml")[:2] == (0, "The plans are the same.\n")
+    edit("sums.jsonl", "1+1?", "1*2?")
+    status, out, _ = packplan("diff plan mix.yaml")
+    assert status == 1
+    assert "'sums' differs in its files" in out
+    assert "none differs" in out
+    out = packplan("diff plan mix.yaml --max-length 200 --global-batch-size 2").out
+    assert "max_length: 48 -> 200" in out
+    assert "step 0 differs at 2 packs a step" in out
+
+
+def test_verify_passes_a_moved_plan_and_notices_changed_or_missing_sources(packplan, built):
+    Path("plan").rename("moved")
+    status, out, _ = packplan("verify moved")
+    assert (status, out.count("ok  ")) == (0, 7)
+    edit("sums.jsonl", "1+1?", "1*2?")
+    status, out, _ = packplan("verify moved")
+    assert (status, "source 'sums' has changed" in out) == (1, True)
+    Path("sums.jsonl").unlink()
+    assert packplan("verify moved").status == 1
+    assert packplan("verify moved --skip-sources").status == 0
+    assert "1+1?" in packplan("show moved --sample sums:1").out
+
+
+def flip_a_token():
+    file = next(Path("plan/stores").glob("*/tokens*"))
+    content = bytearray(file.read_bytes())
+    content[-1] ^= 1
+    file.unlink()  # It is linked to the cache's copy.
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_token,
+        lambda: shutil.rmtree("plan/stores"),
+        lambda: shutil.rmtree("plan/validation"),
+        lambda: Path("plan/manifest.json").unlink(),
+        lambda: edit("plan/manifest.json", '"seed": 1234', '"seed": 1235'),
+        lambda: next(Path("plan").glob("lengths.*.npy")).write_bytes(b""),
+        lambda: next(Path("plan/validation").glob("offsets.*.npy")).unlink(),
+    ],
+)
+def test_verify_exits_1_for_any_damage_in_any_split(packplan, recipe, damage):
+    edit("mix.yaml", "epochs: 2", "validation: 0.4")
+    assert "(train, validation)" in packplan("build mix.yaml -o plan").err
+    assert json.loads(packplan("inspect plan --split validation --json").out)["split"] == "validation"
+    assert packplan("verify plan").status == 0
+    damage()
+    status, out, _ = packplan("verify plan")
+    assert (status, "FAILED" in out) == (1, True)
