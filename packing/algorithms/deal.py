@@ -10,10 +10,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.algorithms.repair import kept_apart
 from packing.algorithms.histogram import Histogram, fits_table
 from packing.algorithms.patterns import Patterns
 from packing.algorithms.problem import Counts, Groups, Problem
+from packing.algorithms.repair import kept_apart
 from samplers.jit import compiled
 
 _BLOCK = 128

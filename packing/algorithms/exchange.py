@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.algorithms.inline import inlined
+from packing.algorithms.inline import inlined, signed
 from packing.algorithms.problem import Counts, Groups, Problem
 from packing.algorithms.repeats import Repeats
 from samplers.jit import compiled
@@ -19,7 +19,7 @@ Whole = NDArray[np.int64]
 
 _HANDFUL, _MATCHES_TRIED = 8, 12
 # Each round allows a pack more partners. Old neighbours matter less than repeats, and get the first rounds only.
-_PARTNERS, _ROUNDS_FOR_NEIGHBOURS = (8, 64, 256, 4096, 65536), 3
+_PARTNERS, _ROUNDS_FOR_NEIGHBOURS = (8, 64, 256, 1024, 4096, 65536, 4096, 0), 3
 _WEIGHT_OF_A_REPEAT = 1 << 20
 
 
@@ -37,6 +37,7 @@ class _Packs(NamedTuple):
     pack_of: Counts
     first: Counts
     following: Counts
+    suspect: NDArray[np.bool_]  # Not found in order since it last changed.
 
 
 class _Pair(NamedTuple):
@@ -64,12 +65,14 @@ def exchanged(
     following[groups.order[groups.offsets[1:] - 1]] = -1
     limits = problem.sizes, problem.capacity, problem.max_samples
     copies = repeats.identity, repeats.previous, repeats.fair_share(count)
-    packs = _Packs(*limits, *copies, by_size, rank, pack_of, groups.order[groups.offsets[:-1]], following)
+    first = groups.order[groups.offsets[:-1]]
+    packs = _Packs(*limits, *copies, by_size, rank, pack_of, first, following, np.ones(count, np.bool_))
     # Trading stops short of a side's end, which leaves a pack room to double.
     longest = 2 * int(np.diff(groups.offsets).max()) + 8 * _HANDFUL
     pair = _Pair(
         np.empty((2, longest), np.int32),
-        *np.zeros((2, 2), np.int64),
+        np.zeros(2, np.int64),
+        np.zeros(2, np.int64),
         np.zeros(len(repeats.copies), np.int32),
         np.zeros(count, np.int32),
         np.empty((2, 1 << _HANDFUL), np.int64),
@@ -84,16 +87,17 @@ def exchanged(
 
 @compiled
 def _settle(packs: _Packs, pair: _Pair, work: int, neighbour_work: int, order: Counts, offsets: Counts) -> bool:
-    """Gives up after `work` steps, and on old neighbours after `neighbour_work`. Writes the packs to `order` and `offsets`."""
+    """Gives up after `work` steps, and on old neighbours after `neighbour_work`. Writes `order` and `offsets`."""
     count, scales = len(packs.first), 1
     while len(packs.by_size) >> scales:
         scales += 1
     for turn in range(len(_PARTNERS)):
-        remaining = 0
         for pack in range(count):
-            for attempt in range(min(_PARTNERS[turn], 64 * count) if work > 0 else 0):
+            attempt = 0
+            while packs.suspect[pack]:
                 draw, repeated = _trouble(packs, pair, pack, turn < _ROUNDS_FOR_NEIGHBOURS and neighbour_work > 0)
-                if draw < 0:
+                packs.suspect[pack] = draw >= 0
+                if draw < 0 or work <= 0 or attempt == min(_PARTNERS[turn], 64 * count):
                     break
                 # A partner of nearly the same size is the likeliest to fit, and any other is worth a try.
                 reach = 4 + (len(packs.by_size) >> _below(pair, scales))
@@ -102,12 +106,7 @@ def _settle(packs: _Packs, pair: _Pair, work: int, neighbour_work: int, order: C
                 if packs.pack_of[partner] != pack:
                     steps += _meet(packs, pair, draw, partner, min(2 + attempt + 4 * turn, _HANDFUL))
                 work, neighbour_work = work - steps * repeated, neighbour_work - steps * (not repeated)
-                if work <= 0:
-                    break
-            else:
-                remaining += 1
-        if not remaining:
-            break
+                attempt += 1
 
     settled = True
     for pack in range(count):
@@ -116,7 +115,7 @@ def _settle(packs: _Packs, pair: _Pair, work: int, neighbour_work: int, order: C
             order[place] = draw
             place, draw = place + 1, packs.following[draw]
         offsets[pack + 1] = place
-        settled &= _trouble(packs, pair, pack, False)[0] < 0
+        settled &= not packs.suspect[pack]
     return settled
 
 
@@ -151,7 +150,9 @@ def _meet(packs: _Packs, pair: _Pair, draw: int, partner: int, handful: int) -> 
     while failures < patience and lead[0] >= 0:
         subsets = _offer(packs, pair, 0, lead[0], handful), _offer(packs, pair, 1, lead[1], handful)
         steps += 32 + subsets[0] + subsets[1]
-        failures = 0 if _trade(packs, pair, subsets) else failures + 1
+        failures += 1
+        if _trade(packs, pair, subsets):
+            failures, packs.suspect[both[1]] = 0, True
         lead = _uneven(packs, pair), _below(pair, pair.held[1])
     for side in range(2):
         _forget(packs, pair, side)
@@ -201,7 +202,7 @@ def _offer(packs: _Packs, pair: _Pair, side: int, lead: int, handful: int) -> in
         if offered and packs.previous[draw] >= 0 and pair.of_identity[packs.identity[draw]] * (1 - 2 * side) <= 0:
             continue  # The other side has as many copies already.
         members[side, offered], members[side, place] = draw, members[side, offered]
-        term = np.int64(packs.sizes[draw]) << _HANDFUL | 1 << offered
+        term = signed(packs.sizes[draw]) << _HANDFUL | 1 << offered
         offered += 1
         if side == 0 and offered == 1:
             sums[0, 0] = term
@@ -222,7 +223,7 @@ def _offer(packs: _Packs, pair: _Pair, side: int, lead: int, handful: int) -> in
 def _trade(packs: _Packs, pair: _Pair, subsets: tuple[int, int]) -> bool:
     """Makes the best of the first few trades that fit, if it is a gain."""
     most = min(packs.max_samples, pair.members.shape[1] - _HANDFUL)
-    best, gain, tried, start = (np.int64(0), np.int64(0)), 0, 0, 0
+    best, gain, tried, start = (signed(0), signed(0)), 0, 0, 0
     for ours in range(subsets[0]):
         given = pair.sums[0, ours] >> _HANDFUL
         while start < subsets[1] and pair.load[1] + given - (pair.sums[1, start] >> _HANDFUL) > packs.capacity:
@@ -305,4 +306,4 @@ def _forget(packs: _Packs, pair: _Pair, side: int) -> None:
 def _below(pair: _Pair, count: int) -> int:
     """A random number from the high bits of Knuth's 64-bit congruential generator."""
     pair.random[0] = pair.random[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return np.int64((pair.random[0] >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
+    return signed((pair.random[0] >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))

@@ -33,12 +33,11 @@ def histogram(sizes: Counts, capacity: int) -> Histogram:
     top = capacity if capacity <= _SMALL_TABLE else min(capacity, int(sizes.max(initial=0)))
     if not fits_table(top, len(sizes)):
         distinct, counts = np.unique(sizes[sizes <= capacity], return_counts=True)
-    else:
-        table = np.zeros(top + 2, np.int32)
-        _count(sizes, table)
-        distinct = np.flatnonzero(table[:-1] != 0)
-        counts = table[distinct]
-    return Histogram(distinct.astype(np.int64), counts.astype(np.int64))
+        return Histogram(distinct.astype(np.int64), counts.astype(np.int64))
+    table = np.zeros(top + 2, np.int32)
+    _count(sizes, table)
+    present = np.flatnonzero(table[:-1] != 0)
+    return Histogram(present.astype(np.int64), table[present].astype(np.int64))
 
 
 @compiled

@@ -1,10 +1,15 @@
 """Helpers of compiled loops."""
 
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
+import numpy as np
 from numba.extending import register_jitable
 
 from samplers.jit import Function
+
+# In compiled code, `int()` leaves an unsigned number unsigned.
+signed = cast(Callable[[Any], int], np.int64)
 
 
 def inlined(function: Function) -> Function:

@@ -29,29 +29,32 @@ def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough:
     # The limit that needs the most packs is the one to fill; the others only refuse samples.
     totals = [int(row.sum(dtype=np.int64)) for row in rows]
     tightest = max(range(len(rows)), key=lambda row: totals[row] / max(limits[row], 1))
-    sizes, capacity, total = rows.pop(tightest).view(np.uint32), limits.pop(tightest), totals[tightest]
-    pool = empty_pool(count, problem.window, top=int(sizes.max(initial=0)))
+    sizes, capacity, total = rows.pop(tightest).view(np.uint32), limits.pop(tightest), totals.pop(tightest)
+    top = int(sizes.max(initial=0))
     if fitting < count:
         sizes[oversize] = OVERSIZE
 
     mean = total // max(fitting, 1)
     places_bind = fitting * capacity > total * problem.max_samples
+    first_reach = max(400, problem.window // 10, 32 * count // max(bound, 1))
+    # In a narrow range of sizes, a long reach hardly tightens the packs, and lets their mean length wander.
+    reach = min(problem.window, 2 * first_reach) if 3 * top < 4 * mean else problem.window
     goal = Goal(
         capacity,
         problem.max_samples,
-        problem.window,
-        first_reach=max(400, problem.window // 10, 32 * count // max(bound, 1)),
-        mean=mean,
+        reach,
+        first_reach,
+        mean,
         tolerance=capacity if places_bind else 0 if thorough else capacity >> 12,
-        pairs_tried=64 if thorough else 6,
+        pairs_tried=64 if thorough else 12 if rows else 6,
         reserve=mean // 2 if places_bind else 0,
     )
-    budgets = Budgets(np.array(rows), np.array(limits, np.int32)) if rows else None
+    budgets = Budgets(np.array(rows), np.array(limits, np.int32), np.array(totals) / max(total, 1)) if rows else None
     company = None
     if repeats := find_repeats(problem):
         pack_of, of_pack = np.full(count, -1, np.int32), np.empty(count, np.int32)
         company = Company(*repeats, pack_of, repeats.fair_share(bound), of_pack, spare_packs(bound))
     order, offsets = np.empty(count, np.int32), np.zeros(count + 1, np.int32)
-    packs = fill_packs(sizes, pool, goal, budgets, company, order, offsets)
+    packs = fill_packs(sizes, empty_pool(count, reach, top), goal, budgets, company, order, offsets)
     offsets.resize(packs + 1, refcheck=False)
     return Groups(order, offsets, bound)

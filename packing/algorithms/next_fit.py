@@ -3,6 +3,7 @@
 import numpy as np
 
 from packing.algorithms.bounds import lower_bound
+from packing.algorithms.inline import signed
 from packing.algorithms.problem import Counts, Groups, Problem
 from samplers.jit import compiled
 
@@ -11,9 +12,10 @@ def next_fit(problem: Problem) -> Groups:
     bound = lower_bound(problem)
     count = len(problem.sizes)
     order, offsets = np.empty(count, np.int32), np.empty(count + 1, np.int32)
-    limits = problem.capacity, problem.max_samples, problem.costs, problem.budgets
-    spent = np.zeros(len(problem.budgets), np.int64)
-    kept, packs = _cut(problem.sizes, *limits, spent, problem.extend, order, offsets)
+    # Numba compiles a leaner loop for each limit that is None.
+    max_samples = problem.max_samples if problem.max_samples < count else None
+    further = (problem.costs, problem.budgets, np.zeros_like(problem.budgets)) if len(problem.budgets) else None
+    kept, packs = _cut(problem.sizes, problem.capacity, max_samples, further, problem.extend, order, offsets)
     order.resize(kept, refcheck=False)
     offsets.resize(packs + 1, refcheck=False)
     return Groups(order, offsets, bound)
@@ -23,35 +25,33 @@ def next_fit(problem: Problem) -> Groups:
 def _cut(
     sizes: Counts,
     capacity: int,
-    max_samples: int,
-    costs: Counts,
-    budgets: Counts,
-    spent: np.ndarray,
+    max_samples: int | None,
+    further: tuple[Counts, Counts, Counts] | None,
     extend: bool,
     order: Counts,
     offsets: Counts,
 ) -> tuple[int, int]:
+    # Conditions are masks, -1 where they hold and 0 where not, since no branch here could be predicted.
+    sign = 63 + (capacity >> 63)  # Always 63. If the compiler could tell, it would turn the masks into branches.
     kept = packs = held = 0
     room = 0  # No room means no open pack: even an empty sample opens the next.
     for sample in range(len(sizes)):
-        size = sizes[sample]
-        oversize = size > capacity
-        opens = (size > room) | (room <= 0) | (held == max_samples)
-        for limit in range(len(budgets)):
-            oversize |= costs[limit, sample] > budgets[limit]
-            opens |= spent[limit] + costs[limit, sample] > budgets[limit]
-        for limit in range(len(budgets)):
-            spent[limit] = costs[limit, sample] + (0 if opens else spent[limit])
-        if oversize and not extend:
-            room = 0
-            continue
-        # Written every time and kept when a pack opens, since a branch here could not be predicted.
-        offsets[np.uint32(packs)] = kept
-        order[np.uint32(kept)] = sample
-        packs += opens
-        kept += 1
-        stays = np.int64(opens) - 1
-        held = (held & stays) + 1
-        room = 0 if oversize else ((room & stays) | (capacity & ~stays)) - size
+        size = signed(sizes[sample])
+        oversize, opens = (capacity - size) >> sign, (room - (size + (size == 0))) >> sign
+        if max_samples is not None:
+            opens |= (max_samples - held - 1) >> sign
+        if further is not None:
+            costs, budgets, left = further
+            for limit in range(len(budgets)):
+                oversize |= (budgets[limit] - costs[limit, sample]) >> sign
+                opens |= (left[limit] - costs[limit, sample]) >> sign
+            for limit in range(len(budgets)):
+                left[limit] += ((budgets[limit] - left[limit]) & opens) - costs[limit, sample]
+        offsets[np.uint32(packs)], order[np.uint32(kept)] = kept, sample  # Overwritten unless they count.
+        served = -signed(extend) | ~oversize
+        packs -= opens & served
+        kept -= served
+        held = (held & ~opens) + 1
+        room = (room - size + ((capacity - room) & opens)) & ~oversize
     offsets[packs] = kept
     return kept, packs

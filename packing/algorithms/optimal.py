@@ -18,9 +18,13 @@ from packing.algorithms.patterns import Patterns
 from packing.algorithms.problem import Groups, Problem
 from packing.algorithms.relaxation import Relaxation
 
-_WORK = 50 * 10**9  # In the relaxation's steps: some tens of seconds.
+# The most rows and work (of which 10**9 is under half a second) for each try. With many distinct sizes, a rough
+# program that is solved to the end often beats a fine one that is cut short. With few, the second try starts
+# from other patterns, which may round better.
+_ROUGH, _FINE = (512, 15 * 10**9), (2048, 45 * 10**9)
+_WORK_FOR_A_PACK = 6 * 10**9  # The most that it is worth to save one.
 _MODEL_SAMPLES = 1 << 18
-_NEGLIGIBLE = 1e-5  # A share of the packs that is not worth starting the program for.
+_NEGLIGIBLE = 1e-5  # A share of the packs that is not worth starting a large program for.
 
 
 def optimal(problem: Problem) -> Groups:
@@ -29,7 +33,7 @@ def optimal(problem: Problem) -> Groups:
     by_best_fit = search.best
     search.improve()
     groups = deal(problem, counted, search.best, search.bound)
-    took_spare_packs = len(groups) - groups.lower_bound > by_best_fit.packs - search.bound
+    took_spare_packs = len(groups) - groups.lower_bound > search.best.packs - search.bound
     if took_spare_packs and search.best is not by_best_fit:
         return min(groups, deal(problem, counted, by_best_fit, search.bound), key=len)
     return groups
@@ -48,22 +52,24 @@ class _Search:
         )
         if self.best.packs > self.bound:
             self._consider(_filled(positive, *self._limits, _MODEL_SAMPLES))
-        if self.best.packs > self.bound * (1 + _NEGLIGIBLE):
-            self._dive(positive)
+        negligible = _NEGLIGIBLE if len(positive.sizes) > _ROUGH[0] else 0
+        for rows, work in _ROUGH, _FINE:
+            if self.best.packs > self.bound * (1 + negligible):
+                self._dive(positive, rows, min(work, _WORK_FOR_A_PACK * (self.best.packs - self.bound)))
 
     def _consider(self, started: Patterns) -> None:
         self.best = min(self.best, completed(started, self._counted, *self._limits), key=lambda found: found.packs)
 
-    def _dive(self, counted: Histogram) -> None:
-        relaxation = Relaxation(counted, *self._limits)
+    def _dive(self, counted: Histogram, rows: int, work: int) -> None:
+        relaxation = Relaxation(counted, *self._limits, rows)
         rounded, limits = relaxation.rounded, (relaxation.room, self._limits[1])
         if histogram_bound(rounded, *limits) > self.best.packs * (1 + _NEGLIGIBLE) and self._is_close():
             return  # Rounding the sizes loses more than there is to gain.
         relaxation.start_with(completed(Patterns.none(), rounded, *limits))
         model = min(len(rounded.sizes) * -(-counted.samples // self.bound), _MODEL_SAMPLES)
-        relaxation.start_with(_filled(rounded, *limits, model))
+        relaxation.start_with(_filled(rounded, *limits, model, seed=rows))
         gap = max(0.05, self.bound * 1e-7)
-        solution = relaxation.solve(counted, gap, _WORK * 3 // 4)
+        solution = relaxation.solve(counted, gap, work * 3 // 4)
         self.bound = max(self.bound, relaxation.lower_bound())
 
         fixed, left = Patterns.none(), counted
@@ -79,13 +85,13 @@ class _Search:
             before, left, gap = left.samples, fixed.left_of(counted), 0.2
             self._consider(fixed)
             self._consider(fixed + _filled(left, *self._limits, _MODEL_SAMPLES))
-            solution = relaxation.solve(left, gap, _WORK) if 0 < left.samples < before else None
+            solution = relaxation.solve(left, gap, work) if 0 < left.samples < before else None
 
     def _is_close(self) -> bool:
         return self.best.packs <= self.bound * 1.001 + 1
 
 
-def _filled(counted: Histogram, capacity: int, max_samples: int, model: int) -> Patterns:
+def _filled(counted: Histogram, capacity: int, max_samples: int, model: int, seed: int = 0) -> Patterns:
     """Packs a scale model of the histogram with `lookahead`, scales up its tighter packs, and goes on with the rest."""
     result = Patterns.none()
     while counted.samples:
@@ -97,7 +103,7 @@ def _filled(counted: Histogram, capacity: int, max_samples: int, model: int) -> 
             if not counts.any():
                 counts = counted.counts
         sizes = np.repeat(counted.sizes, counts).astype(np.int32)
-        sizes = sizes[np.argsort(np.random.PCG64(0).random_raw(len(sizes)), kind="stable")]
+        sizes = sizes[np.argsort(np.random.PCG64(seed).random_raw(len(sizes)), kind="stable")]
         groups = lookahead(Problem(sizes, capacity, max_samples=max_samples), thorough=True)
         packs = Patterns.of(sizes[groups.order], np.diff(groups.offsets), np.full(len(groups), scale))
         if scale > 1:

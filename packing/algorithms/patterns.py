@@ -40,8 +40,8 @@ class Patterns:
     def loads(self) -> NDArray[np.int64]:
         return np.diff(np.concatenate(([0], np.cumsum(self.sizes, dtype=np.int64)))[self.offsets])
 
-    def used(self, uses: NDArray[np.integer]) -> "Patterns":
-        """The same patterns, in other numbers."""
+    def used(self, uses: np.ndarray) -> "Patterns":
+        """The same patterns, in other numbers. False is none and True is one."""
         return Patterns.of(self.sizes, self.held, uses)
 
     def __add__(self, other: "Patterns") -> "Patterns":

@@ -13,7 +13,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy.typing import NDArray
 
-from packing.algorithms.inline import inlined
+from packing.algorithms.inline import inlined, signed
 from packing.algorithms.problem import Counts
 from samplers.jit import compiled
 
@@ -48,8 +48,8 @@ class Pool(NamedTuple):
 class Goal(NamedTuple):
     capacity: int
     max_samples: int
-    window: int
-    first_reach: int
+    reach: int  # How far past the oldest sample the pool may go: never more than the window.
+    first_reach: int  # The same at both ends of the run.
     mean: int
     tolerance: int  # Waste that is not worth a longer search.
     pairs_tried: int
@@ -59,6 +59,7 @@ class Goal(NamedTuple):
 class Budgets(NamedTuple):
     costs: Counts
     left: Counts
+    rates: NDArray[np.float64]  # The mean cost of a unit of room.
 
 
 class Company(NamedTuple):
@@ -73,8 +74,8 @@ class Company(NamedTuple):
     spare_packs: int
 
 
-def empty_pool(samples: int, window: int, top: int) -> Pool:
-    ring = 1 << window.bit_length()
+def empty_pool(samples: int, reach: int, top: int) -> Pool:
+    ring = 1 << reach.bit_length()
     slots, shift = min(ring, samples), max(top.bit_length() - _BUCKET_BITS, 0)
     buckets = (top >> shift) + 1
     sizes, numbers = np.empty((2, slots), np.uint32)
@@ -100,8 +101,8 @@ def fill_packs(
     typical = goal.mean << 8  # A running mean of the oldest samples' sizes, in 256ths.
     while served < count:
         oldest = pool.by_age[head, _NEXT]
-        first = admitted if oldest == head else np.int64(pool.samples[oldest])
-        last = min(count - 1, first + min(goal.window, goal.first_reach + min(first, count - first) // _RAMP))
+        first = admitted if oldest == head else signed(pool.samples[oldest])
+        last = min(count - 1, first + min(goal.reach, goal.first_reach + min(first, count - first) // _RAMP))
         while admitted <= last:
             _admit(pool, admitted, sizes[np.uint32(admitted)])
             admitted += 1
@@ -110,7 +111,7 @@ def fill_packs(
             pick = pool.by_age[head, _NEXT]
             room, passed, patience, level = goal.capacity, head, _REFUSALS, _OLD_NEIGHBOURS
             if pool.sizes[pick] != OVERSIZE:
-                typical += ((np.int64(pool.sizes[pick]) << 8) - typical) >> 4
+                typical += ((signed(pool.sizes[pick]) << 8) - typical) >> 4
         else:
             places = goal.max_samples - held
             pick, passed, patience = _choose(
@@ -172,8 +173,12 @@ def _choose(
         rest = room - pool.sizes[slot]
         if pool.sizes[slot] <= limit and not _refuses(budgets, company, level, pool.samples[slot]):
             if rest <= goal.tolerance or (rest >= goal.mean and _fillable(rest, places - 1, typical, low, high)):
-                return slot, passed, patience
-            if places > 1 and low <= rest:
+                short = _shortfall(budgets, pool.samples[slot], rest)
+                if short == 0:
+                    return slot, passed, patience
+                if short < waste or pick == _NONE:
+                    pick, waste = slot, short
+            elif places > 1 and low <= rest:
                 partner = _largest(pool, budgets, company, level, rest, slot)
                 if partner != _NONE and rest - pool.sizes[partner] < min(waste, low + 1 + goal.tolerance):
                     pick, waste = slot, rest - pool.sizes[partner]
@@ -238,6 +243,18 @@ def _refuses(budgets: Budgets | None, company: Company | None, level: int, sampl
 
 
 @inlined
+def _shortfall(budgets: Budgets | None, sample: np.uint32, rest: int) -> int:
+    """How much of the room left after this sample the further budgets would not pay for, at the mean rates."""
+    short = 0
+    if budgets is not None:
+        for limit in range(len(budgets.left)):
+            left = budgets.left[limit] - budgets.costs[limit, sample]
+            if left < rest * budgets.rates[limit]:
+                short = max(short, rest - int(left / budgets.rates[limit]))
+    return short
+
+
+@inlined
 def _relents(pool: Pool, company: Company, level: int, more_to_come: bool) -> bool:
     """Whether to drop a level. A repeat is taken only when the pool has nothing else to give."""
     if level != _REPEATS:
@@ -277,7 +294,7 @@ def _close(budgets: Budgets | None, company: Company | None, order: Counts, star
 
 @inlined
 def _admit(pool: Pool, sample: int, size: np.uint32) -> None:
-    slot, bucket = Slot(sample & pool.ring_mask), min(np.int64(size) >> pool.shift, pool.buckets)
+    slot, bucket = Slot(sample & pool.ring_mask), min(signed(size) >> pool.shift, pool.buckets)
     pool.sizes[slot], pool.samples[slot] = size, sample
     _append(pool.by_age, Slot(len(pool.sizes)), slot)
     _append(pool.by_size, Slot(len(pool.sizes) + bucket), slot)
@@ -287,7 +304,7 @@ def _admit(pool: Pool, sample: int, size: np.uint32) -> None:
 
 @inlined
 def _release(pool: Pool, slot: Slot) -> None:
-    bucket = min(np.int64(pool.sizes[slot]) >> pool.shift, pool.buckets)
+    bucket = min(signed(pool.sizes[slot]) >> pool.shift, pool.buckets)
     word = np.uint32(_SUMMARY_WORDS + (bucket >> 6))
     _remove(pool.by_age, slot)
     pool.used[word] ^= _bit(bucket) * np.uint64(_remove(pool.by_size, slot))
@@ -320,7 +337,7 @@ def _highest(used: NDArray[np.uint64], bucket: int) -> int:
     word = bucket >> 6
     found = used[np.uint32(_SUMMARY_WORDS + word)] << np.uint64(63 - (bucket & 63))
     if found:
-        return bucket - np.int64(leading_zeros(found))
+        return bucket - signed(leading_zeros(found))
     summary = word >> 6
     found = used[np.uint32(summary)] & (_bit(word) - np.uint64(1))
     while not found:
@@ -328,8 +345,8 @@ def _highest(used: NDArray[np.uint64], bucket: int) -> int:
             return -1
         summary -= 1
         found = used[np.uint32(summary)]
-    word = summary * 64 + 63 - np.int64(leading_zeros(found))
-    return word * 64 + 63 - np.int64(leading_zeros(used[np.uint32(_SUMMARY_WORDS + word)]))
+    word = summary * 64 + 63 - signed(leading_zeros(found))
+    return word * 64 + 63 - signed(leading_zeros(used[np.uint32(_SUMMARY_WORDS + word)]))
 
 
 @inlined
@@ -338,5 +355,5 @@ def _lowest(used: NDArray[np.uint64]) -> int:
     summary = 0
     while not used[np.uint32(summary)]:
         summary += 1
-    word = summary * 64 + np.int64(trailing_zeros(used[np.uint32(summary)]))
-    return word * 64 + np.int64(trailing_zeros(used[np.uint32(_SUMMARY_WORDS + word)]))
+    word = summary * 64 + signed(trailing_zeros(used[np.uint32(summary)]))
+    return word * 64 + signed(trailing_zeros(used[np.uint32(_SUMMARY_WORDS + word)]))

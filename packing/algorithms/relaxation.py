@@ -17,7 +17,6 @@ from packing.algorithms.patterns import Patterns
 from packing.extras import require
 from samplers.checks import MAX_COUNT
 
-_MOST_ROWS = 1536
 _MOST_CELLS, _MOST_KNAPSACK_STEPS = 1 << 22, 1 << 28
 _VALUE_OF_A_PACK = 2**36
 # Work is counted in knapsack steps. A simplex step costs about this many for each row and for each column.
@@ -28,15 +27,15 @@ _DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
 class Relaxation:
     """The program for a histogram of positive sizes. `rounded` is that histogram as it sees it, for packs of `room`."""
 
-    def __init__(self, counted: Histogram, capacity: int, max_samples: int) -> None:
+    def __init__(self, counted: Histogram, capacity: int, max_samples: int, most_rows: int) -> None:
         depth = layers(int(counted.sizes[0]), capacity, max_samples)
-        cells = min(_MOST_CELLS, _MOST_KNAPSACK_STEPS // min(len(counted.sizes), _MOST_ROWS))
+        cells = min(_MOST_CELLS, _MOST_KNAPSACK_STEPS // min(len(counted.sizes), most_rows))
         common = int(np.gcd.reduce(counted.sizes))
         self._unit = min(capacity, -(-capacity * depth // (cells * common)) * common)
         self._counted, self._max_samples = counted, max_samples if depth > 1 else MAX_COUNT
         self.room = capacity // self._unit
         units = np.minimum(-(-counted.sizes // self._unit), self.room)
-        last = _row_ends(units, counted.counts)
+        last = _row_ends(units, counted.counts, most_rows)
         self._slots = counted.sizes[last]
         self.rounded = Histogram(units[last], self._demand(counted))
         self._columns = Patterns.none()  # Of rows, not sizes.
@@ -88,7 +87,7 @@ class Relaxation:
             return 0
         values = np.floor(np.interp(sizes, np.append(0, self._slots), np.append(0, self._values)) * _VALUE_OF_A_PACK)
         # Sizes close together count as the smallest of them, to limit the knapsack's work.
-        firsts = np.unique(np.linspace(0, len(sizes) - 1, 16 * _MOST_ROWS).astype(np.int64))
+        firsts = np.arange(0, len(sizes), -(-len(sizes) // (8 * len(self._slots))))
         sizes, values, counts = sizes[firsts], values[firsts], np.add.reduceat(counts, firsts)
         best = Knapsack(sizes // self._unit, values, self.room, self._max_samples).best
         worth = sum(int(value) * count for value, count in zip(values.tolist(), counts.tolist(), strict=True))
@@ -140,11 +139,11 @@ class Relaxation:
         self._highs.addCols(count, np.full(count, cost), np.zeros(count), np.full(count, np.inf), len(rows), *matrix)
 
 
-def _row_ends(units: Whole, counts: Whole) -> Whole:
+def _row_ends(units: Whole, counts: Whole, most_rows: int) -> Whole:
     """The last size of each row. Rows are narrowest where samples are densest, which loses least to rounding."""
     last = np.flatnonzero(np.diff(units, append=-1))
-    if len(last) <= _MOST_ROWS:
+    if len(last) <= most_rows:
         return last
     samples = np.diff(np.cumsum(counts)[last], prepend=0)
     weight = np.cumsum(np.sqrt(samples * np.diff(units[last], prepend=units[0] - 1)))
-    return last[np.flatnonzero(np.diff(np.ceil(weight / weight[-1] * _MOST_ROWS), append=-1))]
+    return last[np.flatnonzero(np.diff(np.ceil(weight / weight[-1] * most_rows), append=-1))]

@@ -1,11 +1,16 @@
 """Keeps the copies of a sample apart after sorting, which tends to put them side by side."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from packing.algorithms.exchange import exchanged
+from packing.algorithms.lookahead import lookahead
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.problem import Counts, Groups, Problem
 from packing.algorithms.repeats import Repeats, find_repeats, spare_packs
+
+_MANY_REPEATS = 1 << 17
 
 
 def kept_apart(problem: Problem, groups: Groups, by_size: Counts, seed: np.uint64) -> Groups:
@@ -13,6 +18,11 @@ def kept_apart(problem: Problem, groups: Groups, by_size: Counts, seed: np.uint6
     repeats = find_repeats(problem) if len(groups) > 1 else None
     if repeats is None:
         return groups
+    if len(repeats.identity) - len(repeats.copies) > _MANY_REPEATS and repeats.copies.max() > 2:
+        # Nearly every sample would have to be traded. Packing them unsorted is far quicker, and often as tight.
+        unsorted = lookahead(replace(problem, extend=False, window=Problem.window), thorough=True)
+        if len(unsorted) <= len(groups):
+            return replace(unsorted, lower_bound=groups.lower_bound)
     groups, settled = exchanged(problem, groups, repeats, by_size, seed)
     return groups if settled else _with_spare_packs(problem, groups, repeats)
 

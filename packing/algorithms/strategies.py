@@ -63,7 +63,7 @@ def pack_lengths(
         window: How many places "lookahead" may move a sample.
         seed: Decides the order of packs under "best_fit" and "optimal".
     """
-    counts = check_counts("lengths", lengths)
+    counts = np.require(check_counts("lengths", lengths), requirements="W")  # Numba compiles anew for read-only ones.
     if len(counts) > MAX_COUNT:
         raise ValueError(f"lengths has {len(counts):,} samples; the limit is {MAX_COUNT:,}. Pack them in parts.")
     max_length, align = check_whole("max_length", max_length), check_whole("align", align)
