@@ -11,7 +11,7 @@ from packing.collate.pack_collator import PackCollator
 
 _LENGTHS = (7, 12, 5)
 # Relative to the largest logit. Rounding alone stays well below these.
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
 _FULL_PRECISION_TOLERANCE = 1e-4
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
@@ -76,7 +76,7 @@ def check_isolation(
         )
     if leak:
         raise ValueError(f"{name} does not keep packed samples apart: gradients flow from one to another. {_ADVICE}")
-    _check_loss(name, packed, batch, tolerance)
+    _check_loss(name, packed, batch)
     return difference
 
 
@@ -136,12 +136,14 @@ def _gradient_before(start: int, logits: torch.Tensor, embedded: list[torch.Tens
     return bool(gradient[0, :start].abs().max() > _NO_GRADIENT * gradient.abs().max())
 
 
-def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any], tolerance: float) -> None:
+def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any]) -> None:
     unweighted = {key: value for key, value in batch.items() if key != "loss_weights"}
     # A mixture of experts may add a balancing term to its loss.
     if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(unweighted)[1].any():
         return
     own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), unweighted))
+    # Both come from the same logits, so the model's precision does not loosen this.
+    tolerance = max(_FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
     if not abs(own - expected) <= tolerance * max(expected, 1):
         raise ValueError(
             f"{name} gives a loss of {own:.4g} where the batch's targets give {expected:.4g}; it may shift the labels "

@@ -6,7 +6,7 @@ import transformers
 from torch.testing import assert_close
 
 from packing.collate import InputProcessor, PackCollator, check_isolation, weighted_loss
-from tests.collate.tiny_models import TEXT, build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
+from tests.collate.tiny_models import build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
 
 SAMPLES = random_samples([7, 12, 2, 5])
 PACKS = [SAMPLES[:2], SAMPLES[2:]]
@@ -111,8 +111,9 @@ def test_the_check_finds_a_leak_too_small_for_the_tolerance():
         check_isolation(llama(), lambda packs: PackCollator()(packs) | {"use_cache": True}, tolerance=10)
 
 
-def test_the_check_finds_a_loss_that_shifts_twice():
-    model = build(transformers.LlamaConfig(**TEXT))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_finds_a_loss_that_shifts_twice(dtype):
+    model = llama().to(dtype)
     own = model.loss_function
     model.loss_function = lambda *args, shift_labels=None, **kwargs: own(*args, **kwargs)
     check_isolation(model)
