@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from packing.prepare.cache import RECORD
 from packing.prepare.manifest import Manifest, StoreWriter
 from packing.prepare.parts import Arrays, Job, read_parts
+from packing.prepare.place import with_example_files
 from packing.prepare.readers import MegatronDataset
 from packing.prepare.tokenizer import TOKENIZER_FILE
 from samplers.checks import MAX_COUNT
@@ -42,7 +43,7 @@ def merge_parts(job: Job, folder: Path, name: str) -> tuple[Manifest, NDArray[np
         manifest = merger.finish()
     if not 0 < merger.samples <= MAX_COUNT:
         raise ValueError(_why_unusable(job, name, merger))
-    return manifest | {"ops_report": ops_report}, np.concatenate(merger.watched)
+    return manifest | {"ops_report": ops_report}, np.frombuffer(merger.watched, RECORD)
 
 
 def index_megatron(files: list[str], folder: Path) -> Manifest:
@@ -68,7 +69,7 @@ class _Merger:
     def __init__(self, writer: StoreWriter, files: int) -> None:
         self._writer = writer
         self.samples = 0
-        self.watched = [np.zeros(0, RECORD)]
+        self.watched = bytearray()  # Not a list of arrays: a small one kept from each part fragments the heap.
         self.first_skipped: tuple[int, int, str] | None = None
         self._ends = {"token_offsets": 0, "first_images": 0, "image_offsets": 0}
         self._spare_bits = np.zeros(0, bool)
@@ -92,12 +93,12 @@ class _Merger:
         bits = np.concatenate([self._spare_bits, arrays["loss"]])
         whole = len(bits) - len(bits) % 8
         self._writer.append("loss_bits", np.packbits(bits[:whole]))
-        self._spare_bits = bits[whole:]
+        self._spare_bits = bits[whole:].copy()
         self._writer.append("image_data", arrays["image_data"])
         self._add_offsets("image_offsets", arrays["image_sizes"])
         self._add_lines("skipped.jsonl", [[file, *skipped] for skipped in summary["skipped"]])
         self._add_lines("watched.jsonl", [[file, reference] for reference in summary["watched"]])
-        self.watched.append(arrays["watched"])
+        self.watched += arrays["watched"].tobytes()
         if summary["skipped"] and not self.first_skipped:
             self.first_skipped = (file, *summary["skipped"][0])
         totals["file_warnings"] += summary["file_warnings"]
@@ -118,7 +119,7 @@ class _Merger:
 
     def finish(self) -> Manifest:
         self._writer.append("loss_bits", np.packbits(self._spare_bits))
-        images = hashlib.sha256(b"".join(records["digest"].tobytes() for records in self.watched)).hexdigest()
+        images = hashlib.sha256(np.frombuffer(self.watched, RECORD)["digest"].tobytes()).hexdigest()
         notes = list(self._notes.values())
         return self._totals | {"images_digest": images, "warnings": notes} | self._writer.finish()
 
@@ -153,7 +154,9 @@ def _merge_operators(job: Job, name: str) -> tuple[list[NDArray[np.int64]], Any]
     from packing.prepare.ops import ShardSummary
 
     summaries = (ShardSummary.from_bytes(arrays["ops"].tobytes()) for _, arrays in read_parts(job, "ops"))
-    return job.pipeline.merge(summaries, source=name)
+    duplicates, report = job.pipeline.merge(summaries, source=name)
+    numbers = {file: number for number, file in enumerate(job.place.files)}  # The data may move.
+    return duplicates, with_example_files(report, numbers)
 
 
 def _why_unusable(job: Job, name: str, merger: _Merger) -> str:

@@ -1,7 +1,9 @@
 """Where a store's data lies, and how a store names images so that the data can move."""
 
+import copy
 import os
 from dataclasses import dataclass
+from typing import Any
 
 _RELATIVE, _ABSOLUTE, _EMBEDDED = b"r", b"a", b"e"
 
@@ -30,3 +32,12 @@ class Place:
 
     def _folder(self, file: int) -> str:
         return (self.image_root or self.files[file].rpartition(os.sep)[0]).rstrip(os.sep)
+
+
+def with_example_files(ops_report: dict[str, Any], renamed: dict[Any, Any]) -> dict[str, Any]:
+    """A copy of the operators' report in which the removed rows' files go by other names."""
+    report = copy.deepcopy(ops_report)
+    for step in report["steps"]:
+        for example in step["examples"]:
+            example["file"] = renamed.get(example["file"], example["file"])
+    return report

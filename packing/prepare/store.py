@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from packing.prepare.cache import cache_folder, digest_of, file_digests, stamp_of
 from packing.prepare.manifest import checksum_problems, map_arrays, new_folder, read_manifest, write_manifest
-from packing.prepare.place import Place
+from packing.prepare.place import Place, with_example_files
 from packing.prepare.rows import RowError
 from packing.prepare.tokenizer import BYTES, TOKENIZER_FILE
 from packing.samples import NextTokenSample
@@ -43,7 +43,6 @@ class TokenStore:
         self.rows_read: int = manifest["rows_read"]
         self.skipped: int = manifest["skipped"]
         self.without_loss: int = manifest["without_loss"]
-        self.ops_report: dict[str, Any] | None = manifest["ops_report"]
         self.max_token_id: int = manifest["max_token_id"]
         tokenizer = manifest["tokenizer"]
         known = tokenizer["backend"] != BYTES or manifest["tokenized_here"]
@@ -109,6 +108,12 @@ class TokenStore:
     def warnings(self) -> list[dict[str, Any]]:
         """Each with its `message`, the number of `rows` concerned, and the `file` and `line` of the first."""
         return [note | {"file": self.files[note["file"]]} for note in self._manifest["warnings"]]
+
+    @property
+    def ops_report(self) -> dict[str, Any] | None:
+        """What the operators did, if the source has any."""
+        report = self._manifest["ops_report"]
+        return report and with_example_files(report, dict(enumerate(self.files)))
 
     def tokens(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """A sample's ids and loss mask, without opening its images."""

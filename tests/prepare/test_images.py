@@ -52,6 +52,12 @@ def test_fixed_pixels_are_normalised_as_clips_are(tmp_path):
     assert pixels[0, :, 9, 9] == pytest.approx([1.930336, -1.752097, -0.754996], abs=1e-5)
 
 
+def test_pixels_are_decoded_in_the_loaders_workers(tmp_path):
+    store = prepare(tmp_path, [about(picture(tmp_path / "a.png"))], image_size=4)
+    [sample] = torch.utils.data.DataLoader(store, batch_size=None, num_workers=1)
+    assert (sample["pixel_values"].numpy() == store[0]["pixel_values"]).all()
+
+
 def test_a_flickr8k_folder_gives_the_samples_of_pack_samples(tmp_path):
     file = picture(tmp_path / "train" / "a.jpg")
     (tmp_path / "train" / "metadata.csv").write_text("file_name,caption_0\na.jpg,Hi\n")

@@ -214,6 +214,10 @@ def test_operators_run_in_the_same_pass_and_duplicates_go_across_shards(tmp_path
     assert [supervised_texts(store, index) for index in range(3)] == [[name * 9 + "<|im_end|>"] for name in "abc"]
     assert [Path(sample["image_paths"][0][0]).stem for sample in store] == list("abc")
     assert [step["rows_out"] for step in store.ops_report["steps"]] == [5, 4]
+    moved = [file.rename(file.with_stem(f"moved{file.stem}")) for file in files]
+    with pytest.warns(UserWarning, match="skipped 1 row"):
+        report = prepare_source(moved, SourceOptions(ops=ops, on_error="skip")).ops_report
+    assert report["steps"][0]["examples"][0]["file"] == str(moved[0])
 
 
 def test_megatron_pairs_are_served_in_place_and_a_change_is_noticed(tmp_path):
