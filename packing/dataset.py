@@ -160,7 +160,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     ) -> None:
         self.datasets, self.plan, self.transform = datasets, plan, transform
         stages = plan.settings.epochs
-        self.ds_epochs: Any = stages[0] if len(stages) == 1 else stages
+        self.ds_epochs = stages[0] if len(stages) == 1 else stages
         self.dataset_sampling = list(plan.settings.dataset_sampling)
         self._in_bulk = [fetches_in_bulk(dataset) for dataset in datasets]
         self._room_check = RoomCheck(plan, length_fn)

@@ -100,8 +100,8 @@ def _describe(value: Any, depth: int = 0) -> str | None:
     """Text that differs whenever a function's results could, or None if it reaches anything that we cannot see into."""
     if value is None or isinstance(value, str | bytes | int | float | operator.itemgetter | operator.attrgetter):
         return repr(value)
-    if getattr(builtins, getattr(value, "__name__", ""), None) is value:
-        return value.__name__
+    if any(value is builtin for builtin in vars(builtins).values()):
+        return repr(value)
     if (declared := declared_fingerprint(value)) is not None:
         return declared
     if depth > 8:
