@@ -53,7 +53,8 @@ def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough:
     company = None
     if repeats := find_repeats(problem):
         pack_of, of_pack = np.full(count, -1, np.int32), np.empty(count, np.int32)
-        company = Company(*repeats, pack_of, repeats.fair_share(bound), of_pack, spare_packs(bound))
+        spare = np.array([spare_packs(bound)], np.int32)
+        company = Company(repeats.identity, repeats.previous, pack_of, repeats.fair_share(bound), of_pack, spare)
     order, offsets = np.empty(count, np.int32), np.zeros(count + 1, np.int32)
     packs = fill_packs(sizes, empty_pool(count, reach, top), goal, budgets, company, order, offsets)
     offsets.resize(packs + 1, refcheck=False)

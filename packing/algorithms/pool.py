@@ -67,11 +67,10 @@ class Company(NamedTuple):
 
     identity: Counts
     previous: Counts
-    copies: Counts
     pack_of: Counts
     of_identity: Counts
     of_pack: Counts
-    spare_packs: int
+    spare_packs: Counts  # One number: how many more may close early at the end of the run, rather than repeat.
 
 
 def empty_pool(samples: int, reach: int, top: int) -> Pool:
@@ -263,11 +262,11 @@ def _relents(pool: Pool, company: Company, level: int, more_to_come: bool) -> bo
     for _ in range(_REFUSALS):
         if slot == len(pool.sizes):
             break
-        identity = company.identity[pool.samples[slot]]
-        if company.of_identity[identity] > 0 or not (more_to_come or company.copies[identity] > company.spare_packs):
+        if company.of_identity[company.identity[pool.samples[slot]]] > 0:
             return False
         slot = pool.by_age[slot, _NEXT]
-    return True
+    company.spare_packs[0] -= not more_to_come
+    return more_to_come or bool(company.spare_packs[0] < 0)
 
 
 @inlined

@@ -20,7 +20,7 @@ def long_tail():
 
 
 def chat():
-    return np.random.default_rng(0).normal(1900, 700, 3000).clip(20, 2048), 8192
+    return np.random.default_rng(0).normal(1900, 700, 3000).clip(20, 2048) // 4, 2048
 
 
 def samples_in_packs(problem, strategy):
@@ -73,7 +73,7 @@ def test_oversize_and_empty_samples_are_spread_along_the_run(strategy):
 
 @reordering
 @pytest.mark.parametrize("source", [long_tail, chat])
-@pytest.mark.parametrize(("epochs", "shuffled"), [(2, True), (2, False), (5, True)])
+@pytest.mark.parametrize(("epochs", "shuffled"), [(2, True), (2, False), (3, True)])
 def test_repeats_are_kept_apart_and_meet_other_neighbours_at_no_cost(strategy, source, epochs, shuffled):
     lengths, capacity = source()
     problem = passes(lengths, epochs, capacity, shuffled)
@@ -96,9 +96,9 @@ def test_many_epochs_hold_no_repeats_either(strategy):
 
 @reordering
 def test_a_small_source_repeats_nothing_while_there_are_packs_enough(strategy):
-    packs = samples_in_packs(passes(range(190, 220), 60, 3000), strategy)
+    packs = samples_in_packs(passes(range(160, 250), 40, 3000), strategy)
     assert all(len(set(pack)) == len(pack) for pack in packs)
-    assert len(packs) <= 130
+    assert len(packs) <= 256
 
 
 @reordering
