@@ -96,14 +96,18 @@ def diff(arguments: Namespace) -> int:
 
 
 def verify(arguments: Namespace) -> int:
-    failed = 0
+    failed = skipped = 0
     for split, outcome in _outcomes(Inputs(arguments.inputs, arguments), not arguments.skip_sources):
         word = "FAILED" if outcome.problems else "skipped" if outcome.skipped else "ok"
         print(f"{word:<8}{split}{outcome.claim}" + printable(f": {outcome.skipped}") * bool(outcome.skipped))
         for problem in outcome.problems:
             print(f"        - {printable(problem)}")
         failed += bool(outcome.problems)
-    print(f"{counted(failed, 'check')} failed." if failed else "The plan is sound.")
+        skipped += bool(outcome.skipped)
+    if failed:
+        print(f"{counted(failed, 'check')} failed.")
+    else:
+        print(f"No check failed; {skipped} skipped." if skipped else "The plan is sound.")
     return 1 if failed else 0
 
 

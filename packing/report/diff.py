@@ -159,7 +159,7 @@ def _shares(found: Difference) -> Table:
     pairs = [(before.get(source, absent), after.get(source, absent)) for source in before | after]
     pairs.sort(key=lambda pair: -round(abs(pair[1]["token_share"] - pair[0]["token_share"]), 9))
     rows = [
-        [new.get("name", old.get("name"))]
+        [(old | new)["name"]]
         + [
             f"{percent(old[key])} -> {percent(new[key]):>6} {(new[key] - old[key]) * 100:+z6.1f}"
             for key in shares.values()

@@ -40,7 +40,7 @@ def as_page(plan: PackPlan, report: Report) -> str:
             "div.pair",
             _card(
                 "Fill",
-                "The share of positions that hold a token, from the first pack to the last.",
+                "The share of positions that hold a token, first pack to last.",
                 charts.fill(plan, series),
             ),
             _rank_load(report, series),
@@ -85,7 +85,7 @@ def _tiles(report: Report) -> Html:
             f"{counted(extra, 'pack')} above the bound" if extra else "fewest packs possible",
         ),
         (
-            "Bytes" if report["tokenizer"] == "bytes" else "Tokens",
+            "Tokens",
             brief(report["tokens"]),
             f"in {counted(report['samples'], 'sample')}"
             if supervised is None
@@ -125,7 +125,7 @@ def _packs_note(report: Report) -> str:
 
 def _mix_note(report: Report) -> str:
     stages = " Lines mark the stages." * (1 < len(report["stages"]) <= charts.STAGES_DRAWN)
-    return f"Each source's share of tokens, from the first pack to the last.{stages}"
+    return f"Each source's share of tokens, first pack to last.{stages}"
 
 
 def _sources(report: Report, series: Series) -> Html:

@@ -7,7 +7,7 @@ from typing import Any
 from packing.report.words import brief, clipped, counted, decimal, percent, quoted
 
 Figures = dict[str, Any]
-BYTES_COUNTED = "Lengths are bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
+BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
 SHARES = {  # For each unit, its column's title and its share's field.
     "samples": ("samples", "sample_share"),
     "tokens": ("tokens", "token_share"),
@@ -145,7 +145,8 @@ def sources_table(report: Figures, shown: list[int], narrow: bool = False) -> Ta
 
 
 def comparison_table(report: Figures) -> Table:
-    rows, own = [], (report["settings"]["max_length"], report["settings"]["strategy"])
+    rows: list[list[str]] = []
+    own = report["settings"]["max_length"], report["settings"]["strategy"]
     marked = [(row["max_length"], row["strategy"]) for row in report["comparison"]].index(own)
     padded = {row["max_length"]: row["packs"] for row in report["comparison"] if row["strategy"] == "padding"}
     for row in report["comparison"]:

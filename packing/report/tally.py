@@ -48,8 +48,7 @@ def nth_longest(walk: Callable[[], Iterable[Draws]], places: NDArray[np.int64]) 
         table = np.zeros(count * 256, np.int32)
         for draws in walk():
             head = draws.lengths >> shift
-            counts = np.bincount((draws.sources * 256 + (head & 255))[head >> 8 == answers[draws.sources]])
-            table[: len(counts)] += counts
+            np.add.at(table, (draws.sources * 256 + (head & 255))[head >> 8 == answers[draws.sources]], np.int32(1))
         at_least = np.cumsum(table.reshape(count, 256)[:, ::-1], axis=1, dtype=np.int32)
         passed = np.minimum((at_least <= places[:, None]).sum(axis=1), 255)
         places -= np.where(passed > 0, at_least[np.arange(count), passed - 1], 0)

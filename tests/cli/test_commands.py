@@ -58,9 +58,9 @@ def test_what_each_operator_removed_is_in_the_text_and_on_the_page(packplan, bui
 
 
 def test_data_without_a_tokenizer_says_that_bytes_were_counted(packplan, recipe):
-    assert "Lengths are bytes" in packplan("inspect notes.jsonl --max-length 2,048").out
+    assert "counted in bytes" in packplan("inspect notes.jsonl --max-length 2,048").out
     _, out, err = packplan("inspect notes.jsonl --max-length 2048 --epochs 2 --json")
-    assert "Lengths are bytes" in err
+    assert "counted in bytes" in err
     assert json.loads(out)["samples"] == 8
 
 
@@ -215,14 +215,15 @@ def test_verify_passes_a_moved_plan_and_notices_changed_or_missing_sources(packp
     assert (status, "source 'sums' has changed" in out) == (1, True)
     Path("sums.jsonl").unlink()
     assert packplan("verify moved").status == 1
-    assert packplan("verify moved --skip-sources").status == 0
+    status, out, _ = packplan("verify moved --skip-sources")
+    assert (status, out.splitlines()[-1]) == (0, "No check failed; 1 skipped.")
     assert "1+1?" in packplan("show moved --sample sums:1").out
 
 
-def flip_a_token():
-    file = next(Path("plan/stores").glob("*/tokens*"))
+def alter_a_store():
+    file = next(Path("plan/stores").glob("*/arrays.bin"))
     content = bytearray(file.read_bytes())
-    content[-1] ^= 1
+    content[0] ^= 1
     file.unlink()  # It is linked to the cache's copy.
     file.write_bytes(content)
 
@@ -230,7 +231,7 @@ def flip_a_token():
 @pytest.mark.parametrize(
     "damage",
     [
-        flip_a_token,
+        alter_a_store,
         lambda: shutil.rmtree("plan/stores"),
         lambda: shutil.rmtree("plan/validation"),
         lambda: Path("plan/manifest.json").unlink(),
