@@ -12,7 +12,7 @@ from packing.collate.columns import Numbers, as_tensor, holds_numbers
 from packing.collate.joined import Joined, check_sample, join_samples
 from packing.collate.layout import Layout, round_up
 from packing.collate.positions import plain_count
-from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights
+from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
 from packing.samples import IGNORE_INDEX
 
 # A prepared sample says under these keys how long its sequences are, without and with their padding.
@@ -31,6 +31,7 @@ def prepare(sample: Any, owner: str, *, labels_shifted: bool, needs_labels: bool
     joined = join_samples([_with_all_routes(sample, owner)], lambda _: owner)
     joined = replace(joined, lengths=_sequence_lengths(joined))
     if joined.labels is not None or joined.loss_mask is not None or (needs_labels and joined.input_ids is not None):
+        warn_of_unused_masks(joined, [sample])
         shifted = labels_shifted and joined.labels is not None
         joined.labels = read_targets(joined, shifted=shifted)
         if shifted:

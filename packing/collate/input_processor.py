@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from packing.collate.devices import to_device
+from packing.collate.devices import to_device, warn_of_data_parallel
 from packing.collate.features import SLOTS, Feature, pad, prepare
 from packing.collate.joined import check_batch, is_pack
 from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
@@ -57,6 +57,8 @@ class InputProcessor:
         self.labels_shifted = labels_shifted
         self.sequence_parallel = sequence_parallel
         self.device = device
+        if padding_free and framework == "transformers":
+            warn_of_data_parallel()
         self.process_pipeline: list[Callable[..., Any]] = [
             self.prepare_inputs,
             self.pad_cp,

@@ -16,8 +16,9 @@ _FULL_PRECISION_TOLERANCE = 1e-4
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
 _ADVICE = (
-    "Try PackCollator(seq_idx=True) for a model with a recurrent state, PackCollator(block_mask=True), or another "
-    "attn_implementation. If none passes, train this model on padded batches."
+    "Try PackCollator(rope_index=model.model.get_rope_index) for a model that has that method, seq_idx=True for one "
+    "with a recurrent state, block_mask=True, or another attn_implementation. If none passes, train this model on "
+    "padded batches."
 )
 
 

@@ -108,6 +108,12 @@ def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
             setattr(joined, key, _join_per_token(values, key, lengths, name, whole=False))
         elif key == "position_ids":
             joined.position_ids = join_positions(values, lengths, name)
+        elif key == "shift_labels":  # A transformers model prefers these to 'labels', and their padding would be 0.
+            owner = name(next(i for i, value in enumerate(values) if value is not None))
+            raise ValueError(
+                f"{owner} has 'shift_labels', which would replace the batch's own targets; "
+                "remove the key, or give its values to InputProcessor as 'labels'."
+            )
         else:
             _add_other_key(joined, key, values, lengths)
     return joined

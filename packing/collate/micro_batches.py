@@ -12,7 +12,7 @@ from packing.collate.joined import Joined, join_samples
 from packing.collate.layout import Layout, flash_attention_arguments, offsets
 from packing.collate.media import MEDIA_KEYS, join_media
 from packing.collate.parallel import zigzag_indices
-from packing.collate.positions import check_counts_from_zero, counting, lacks_three_axes, refuse_missing_axes
+from packing.collate.positions import check_axes, check_counts_from_zero, counting, lacks_three_axes, warn_of_plain_text
 from packing.extras import require
 
 
@@ -26,8 +26,8 @@ def padded_batch(
     batch = _tensors(joined, layout, megatron)
     if any(map(lacks_three_axes, features)):
         # Given no positions, a model works out three axes for padded rows by itself.
-        if joined.position_ids is not None and not megatron:
-            refuse_missing_axes(features, joined.name)
+        if joined.position_ids is not None:
+            check_axes(features, joined.position_ids, joined.name, megatron=megatron)
     elif joined.position_ids is None:
         counted = np.maximum(batch["attention_mask"].numpy().cumsum(axis=1) - 1, 0)
         batch["position_ids"] = torch.from_numpy(counted) * batch["attention_mask"]
@@ -44,8 +44,9 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
         joined.attention_mask[~Layout(lengths, slots).real] = 1  # The offsets account for pad_cp's padding.
         joined.refuse_padded_samples()
         joined.attention_mask = None
+    check_axes(features, joined.position_ids, joined.name, megatron=megatron)
     if not megatron:
-        refuse_missing_axes(features, joined.name)
+        warn_of_plain_text(features, joined.position_ids)
     if joined.position_ids is None:
         joined.position_ids = counting(slots)
     batch = _tensors(joined, Layout(joined.lengths), megatron)

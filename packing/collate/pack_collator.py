@@ -1,7 +1,6 @@
 """PackCollator: a list of packs in, a batch out."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -10,11 +9,12 @@ import numpy as np
 import torch
 
 from packing.collate.columns import Numbers, sample_at
+from packing.collate.devices import warn_of_data_parallel
 from packing.collate.joined import Joined, check_batch, check_sample, is_pack, join_samples
 from packing.collate.layout import Layout, flash_attention_arguments, offsets, round_up
 from packing.collate.media import VisualInputs, join_media
-from packing.collate.positions import check_counts_from_zero, refuse_missing_axes, with_three_axes
-from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights
+from packing.collate.positions import check_axes, check_counts_from_zero, counting, warn_of_plain_text, with_three_axes
+from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
 from packing.samples import IGNORE_INDEX
 from samplers.checks import check_choice, check_whole, shown
 
@@ -75,6 +75,8 @@ class PackCollator:
             raise ValueError(f"block_mask is {shown(self.block_mask)}; give True, False or a floating torch dtype.")
         if self.framework == "megatron" and (self.seq_idx or self.block_mask):
             raise ValueError("seq_idx and block_mask are for transformers; Megatron derives both from the offsets.")
+        if self.framework == "transformers":
+            warn_of_data_parallel()
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         packs = check_batch(packs)
@@ -110,9 +112,14 @@ class PackCollator:
         joined.refuse_padded_samples()
         if joined.position_ids is not None:
             check_counts_from_zero(joined.position_ids, joined.lengths, joined.lengths, name)
-        if joined.media and self.framework == "transformers":  # Bridge's models work out their own three axes.
-            refuse_missing_axes(samples, name)
-        _warn_of_unused_masks(joined, samples)
+        megatron = self.framework == "megatron"
+        if joined.media:
+            check_axes(samples, joined.position_ids, name, megatron=megatron)
+        if not megatron and self.rope_index is None:
+            warn_of_plain_text(samples, joined.position_ids)
+        elif not megatron and (joined.position_ids is None or joined.position_ids.ndim == 1):
+            joined.position_ids = counting(joined.lengths)[:, None].repeat(4, axis=1)  # Text needs four rows too.
+        warn_of_unused_masks(joined, samples)
         return joined
 
     def _check_fit(self, layout: Layout, counts: list[int]) -> None:
@@ -208,18 +215,6 @@ def _name_in_packs(counts: list[int], index: int) -> str:
         index -= counts[pack]
         pack += 1
     return f"sample {index} of pack {pack}"
-
-
-def _warn_of_unused_masks(joined: Joined, samples: list[Mapping[str, Any]]) -> None:
-    for key in joined.extras.keys() & {"assistant_masks", "completion_mask"}:
-        if any(
-            key in sample and sample.get("labels") is None and sample.get("loss_mask") is None for sample in samples
-        ):
-            warnings.warn(
-                f"samples have {key!r} but neither 'labels' nor 'loss_mask', so every token has loss. "
-                f"To train on the marked tokens only, rename {key!r} to 'loss_mask'.",
-                stacklevel=4,
-            )
 
 
 def _positions(joined: Joined, layout: Layout) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Position ids: the plain count, and the three further axes of multimodal rotary models."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -66,15 +67,32 @@ def lacks_three_axes(sample: Mapping[str, Any]) -> bool:
     )
 
 
-def refuse_missing_axes(samples: Sequence[Mapping[str, Any]], name: Namer) -> None:
+def check_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, name: Namer, *, megatron: bool) -> None:
+    """Raises or warns where a three-axis model would take plain positions without complaint, and train wrongly."""
+    three_axes = positions is not None and positions.ndim == 2
+    if megatron and not three_axes:  # Bridge's models then work out their own.
+        return
     for index, sample in enumerate(samples):
         if lacks_three_axes(sample):
             raise ValueError(
                 f"{name(index)} has 'image_grid_thw' or 'video_grid_thw' but no 'position_ids'. Models such as "
-                "Qwen2-VL need three-axis positions, and would train on wrong ones. Use "
-                "PackCollator(rope_index=model.model.get_rope_index), or give the sample its own 'position_ids' "
-                "(0, 1, 2, ... if the model has only one axis)."
+                "Qwen2-VL need three-axis positions, and would train on wrong ones. Collate with "
+                "PackCollator(rope_index=model.model.get_rope_index), taking the method from the model before PEFT "
+                "or DDP wraps it. Or give every sample its own 'position_ids' (0, 1, 2, ... for a model with one axis)."
             )
+
+
+def warn_of_plain_text(samples: Sequence[Mapping[str, Any]], positions: Numbers | None) -> None:
+    """Qwen2-VL looks for the seams of a row only in positions with four rows, which a row of text alone would lack."""
+    if positions is None or positions.ndim == 1:
+        return
+    if any(np.shape(sample.get("position_ids"))[:-1] in {(), (1,)} for sample in samples):
+        warnings.warn(
+            "some samples have three-axis 'position_ids' and others do not. In a row of those others alone, models "
+            "such as Qwen2-VL would let the samples see each other. Give text three axes too, or use "
+            "PackCollator(rope_index=model.model.get_rope_index).",
+            stacklevel=4,
+        )
 
 
 def with_three_axes(sample: Any, rope_index: Callable[..., Any], owner: str) -> Any:
@@ -86,4 +104,10 @@ def with_three_axes(sample: Any, rope_index: Callable[..., Any], owner: str) -> 
         if holds_numbers(sample.get(key)):
             tensor = as_tensor(sample[key], key, owner)
             arguments[key] = tensor if key == "second_per_grid_ts" else torch.atleast_2d(tensor).long()
-    return {**sample, "position_ids": rope_index(**arguments)[0]}
+    try:
+        return {**sample, "position_ids": rope_index(**arguments)[0]}
+    except TypeError as error:
+        raise ValueError(
+            f"rope_index cannot take the keys {list(arguments)} of {owner} ({error}); give the model's "
+            "get_rope_index, and keep in the sample every key that the model's processor returns."
+        ) from error

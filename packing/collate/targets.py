@@ -1,5 +1,10 @@
 """Which tokens have loss and how much, and the one place where labels are shifted."""
 
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -8,6 +13,8 @@ from packing.collate.joined import TARGET_KEYS, Joined
 from packing.samples import IGNORE_INDEX
 
 _NEITHER = "neither a token id nor -100; mark tokens without loss with -100"
+# Other tools' names for what says where the loss is.
+_TARGET_WORDS = re.compile("label|target|(assistant|completion|response|answer|loss).*mask")
 
 
 def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
@@ -22,6 +29,10 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
         labels = joined.input_ids.copy()
     else:
         raise ValueError(f"{joined.name(0)} has neither 'labels' nor 'input_ids' to take its targets from; add one.")
+    if joined.labels is None and joined.attention_mask is not None:  # A padded sample's own padding is not text.
+        padding = joined.attention_mask == 0
+        labels[padding] = IGNORE_INDEX
+        labels[1:][padding[:-1]] = IGNORE_INDEX
     mask = joined.loss_mask
     if mask is None:
         return labels
@@ -33,6 +44,19 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
         joined.extras["loss_weights"] = weights * joined.extras.get("loss_weights", 1)
     np.putmask(labels, mask == 0, IGNORE_INDEX)
     return labels
+
+
+def warn_of_unused_masks(joined: Joined, samples: Sequence[Mapping[str, Any]]) -> None:
+    for key in filter(_TARGET_WORDS.search, map(str, joined.extras)):
+        if any(
+            sample.get(key) is not None and sample.get("labels") is None and sample.get("loss_mask") is None
+            for sample in samples
+        ):
+            warnings.warn(
+                f"samples have {key!r} but neither 'labels' nor 'loss_mask', so every token has loss. To train on "
+                f"the marked tokens only, rename {key!r} to {'loss_mask' if 'mask' in key else 'labels'!r}.",
+                stacklevel=4,
+            )
 
 
 def _refuse_any(wrong: Numbers, values: Numbers, key: str, reason: str, joined: Joined) -> None:

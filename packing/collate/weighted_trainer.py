@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from packing.collate.devices import DATA_PARALLEL
 from packing.collate.loss import LOSS_KEYS, targets_and_weights, weighted_loss
 from packing.extras import require
 from packing.samples import IGNORE_INDEX
@@ -21,6 +22,8 @@ class WeightedLossTrainer(Trainer):
         super().__init__(*args, compute_loss_func=_loss_of_outputs, **kwargs)
         if self.args.label_smoothing_factor:
             raise ValueError("WeightedLossTrainer does not smooth labels; set label_smoothing_factor=0.")
+        if self.args.n_gpu > 1:
+            raise ValueError(DATA_PARALLEL)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Trainer keeps `labels` from the model and hands it to the loss function, so the weights ride along in it.

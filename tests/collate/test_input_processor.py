@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from packing import InputProcessor, MixedPackedDataloader
+from packing import InputProcessor, MixedPackedDataloader, PackCollator
 from packing.samples import NextTokenSample
 
 N = -100
@@ -275,3 +275,20 @@ def test_a_micro_batch_larger_than_the_batch_or_an_unpadded_split_is_refused():
         processor([X, Y], micro_batch_size=3)
     with pytest.raises(ValueError, match="call pad_cp first"):
         processor.split_cp(processor.collate_fn([X, Y]))
+
+
+@pytest.mark.parametrize("more", [{}, {"loss_mask": [1] * 5}])
+def test_the_padding_that_a_sample_brings_is_never_a_target_and_predicts_none(more):
+    right = {"input_ids": [5, 0, 7, 0, 0], "attention_mask": [1, 1, 1, 0, 0], **more}
+    left = {"input_ids": [0, 0, 5, 0, 7], "attention_mask": [0, 0, 1, 1, 1], **more}
+    labels = InputProcessor(labels_shifted=False)([right, left])["labels"]
+    assert labels.tolist() == [[0, 7, -100, -100, -100], [-100, -100, 0, 7, -100]]
+
+
+@pytest.mark.parametrize("collator", [PackCollator(), InputProcessor()])
+def test_targets_under_another_name_never_go_unnoticed(collator):
+    for key, right in ("loss_masks", "loss_mask"), ("completion_mask", "loss_mask"), ("label_ids", "labels"):
+        with pytest.warns(UserWarning, match=f"every token has loss.*rename '{key}' to '{right}'"):
+            collator([[{"input_ids": [1, 2, 3], key: [0, 0, 1]}]])
+    with pytest.raises(ValueError, match="sample 1 of pack 0 has 'shift_labels'"):
+        collator([[{"input_ids": [4]}, {"input_ids": [1, 2], "shift_labels": [2, -100]}]])

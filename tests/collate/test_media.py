@@ -84,14 +84,42 @@ def test_a_three_axis_model_is_refused_rather_than_given_plain_positions(collato
     assert collator([[PLAIN, sample | {"position_ids": range(5)}]])["image_grid_thw"].tolist() == [[1, 2, 2]]
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_three_axis_model_keeps_a_pack_of_text_alone_apart(attention):
+    model, _ = qwen()
+    model.set_attn_implementation(attention)
+    assert check_isolation(model, PackCollator(align=2, rope_index=model.model.get_rope_index)) < 1e-4
+    with pytest.raises(ValueError, match=r"does not keep packed samples apart.*rope_index"):
+        check_isolation(model, PackCollator())
+
+
+def test_a_key_that_rope_index_needs_is_named():
+    model, (sample, _) = qwen()
+    del sample["mm_token_type_ids"]
+    with pytest.raises(ValueError, match=r"sample 0 of pack 0.*mm_token_type_ids"):
+        PackCollator(rope_index=model.model.get_rope_index)([[sample]])
+
+
+@pytest.mark.parametrize(
+    "collator",
+    [PackCollator("megatron"), InputProcessor(framework="megatron"), InputProcessor(None, True, "megatron")],
+)
+def test_under_megatron_all_images_bring_three_axes_or_none_does(collator):
+    sample = with_image(1, pixel_values=pixels(4, 24), image_grid_thw=[[1, 2, 2]])
+    assert collator([sample, sample])
+    with pytest.raises(ValueError, match=r"sample 1.* has 'image_grid_thw'"):
+        collator([sample | {"position_ids": torch.arange(5).expand(3, 1, 5)}, sample])
+
+
 @pytest.mark.parametrize("count", [[], [[0, 1, 2]]], ids=["three rows", "four rows"])
 def test_three_axis_positions_are_joined_sample_by_sample(count):
     axes = [[0, 0, 1], [0, 1, 1], [0, 0, 2]]
     pack = [{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5], "position_ids": torch.tensor(count + axes)[:, None]}]
     joined = [[[0, 1, *row]] for row in ([0, 1, 2], *axes)]
-    assert PackCollator()([pack])["position_ids"].tolist() == joined
+    for collator in PackCollator(), InputProcessor():
+        with pytest.warns(UserWarning, match="Give text three axes too"):
+            assert collator([pack])["position_ids"].tolist() == joined
     assert PackCollator("megatron")([pack])["position_ids"].tolist() == joined[1:]
-    assert InputProcessor()([pack])["position_ids"].tolist() == joined
     assert InputProcessor(framework="megatron")([pack])[0]["position_ids"].tolist() == joined[1:]
 
 

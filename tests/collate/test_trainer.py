@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,17 @@ def test_a_step_that_the_ranks_cannot_share_is_refused(monkeypatch):
         trainer_arguments(range(12), global_batch_size=6)
     with pytest.raises(ValueError, match="3 packs for 4 ranks"):
         trainer_arguments(range(3))
+
+
+def test_one_process_with_several_gpus_is_told_to_start_one_for_each(tmp_path, monkeypatch):
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True)
+    arguments._n_gpu = 2
+    with pytest.raises(ValueError, match=r"DataParallel.*torchrun"):
+        WeightedLossTrainer(llama(), arguments)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    with pytest.warns(UserWarning, match=r"DataParallel.*torchrun"):
+        PackCollator()
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with warnings.catch_warnings(action="error"):
+        PackCollator()
