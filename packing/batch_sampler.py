@@ -16,6 +16,16 @@ from packing.plan.balance import BALANCED
 from packing.plan.cost import StepShape
 from samplers.checks import check_whole, shown
 
+# The classes in torch, torchdata and accelerate that draw from a sampler in ways that it has to know of.
+_STATEFUL = {"_StatefulMultiProcessingDataLoaderIter", "_StatefulSingleProcessDataLoaderIter"}
+_DEALING_AGAIN = {"BatchSamplerShard", "DataLoaderDispatcher"}
+_DRAWING_AHEAD = {
+    "_MultiProcessingDataLoaderIter",
+    "_StatefulMultiProcessingDataLoaderIter",
+    "DataLoaderShard",
+    *_DEALING_AGAIN,
+}
+
 
 class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
     """Yields this rank's micro batches in the plan's order. Every rank gets as many, and none waits for another.
@@ -63,19 +73,26 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         return self._end // self._stride
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._consumed, self._drawn_ahead = self._start, _called_by_loader_with_workers()
+        callers = _callers()
+        if self._shape.data_parallel_size > 1 and callers & _DEALING_AGAIN:
+            raise ValueError(
+                "accelerate would share this rank's batches out among the ranks once more, and most packs would be "
+                "lost. Keep the DataLoader out of accelerator.prepare, or give the sampler data_parallel_rank=0 and "
+                "data_parallel_size=1."
+            )
+        self._consumed, self._drawn_ahead = self._start, bool(callers & _DRAWING_AHEAD)
         return _Batches(self)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position in the plan. It is small, plain and the same on every rank.
 
-        A plain `DataLoader` with workers draws ahead of the training loop, so with one give `steps_done`: the
+        A loader with workers, or under accelerate, draws ahead of the training loop, so there give `steps_done`: the
         optimizer steps finished since the plan's start. Without it the state counts the batches handed out.
         """
-        if steps_done is None and self._drawn_ahead:
+        if steps_done is None and self._drawn_ahead and not _callers() & _STATEFUL:
             raise ValueError(
-                "the DataLoader's workers draw ahead of training, so resuming from here would skip packs; "
-                "call state_dict(steps_done=...), or use torchdata's StatefulDataLoader and save its state."
+                "accelerate and a DataLoader's workers draw ahead of training, so resuming from here would skip packs; "
+                "call state_dict(steps_done=...), or use torchdata's StatefulDataLoader and save the loader's state."
             )
         size = self._shape.global_batch_size
         steps = None if steps_done is None else check_whole("steps_done", steps_done, low=0, high=self._end // size)
@@ -130,10 +147,9 @@ class _Batches(Iterator[list[int]]):
             next(self, None)
 
 
-def _called_by_loader_with_workers() -> bool:
-    """A sampler is told nothing of its loader, so only the call stack shows this."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(frame.f_code.co_qualname.startswith("_MultiProcessingDataLoaderIter.") for frame in frames)
+def _callers() -> set[str]:
+    """The classes on the call stack. A sampler is told nothing of its loader, so only they show what that is."""
+    return {frame.f_code.co_qualname.partition(".")[0] for frame, _ in traceback.walk_stack(inspect.currentframe())}
 
 
 def _packs_in_whole_steps(packs: int, size: int) -> int:

@@ -3,6 +3,8 @@ import logging
 from itertools import islice
 
 import pytest
+from accelerate import PartialState
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -94,9 +96,32 @@ def test_a_stateful_loader_resumes_without_fetching_what_is_done(num_workers, st
     dataset, finished = dataset_of(), stop > len(unbroken)
     for done in () if finished else unbroken[:stop]:
         dataset.datasets[0][done] = None
+    if num_workers:
+        with pytest.raises(ValueError, match="save the loader's state"):
+            loader.batch_sampler.state_dict()
     resumed = loader_of(dataset)
     resumed.load_state_dict(loader.state_dict())
     assert list(resumed) == (unbroken if finished else unbroken[stop:])
+
+
+def test_accelerate_cannot_deal_the_packs_twice_or_skip_the_one_that_it_holds():
+    def work(rank):
+        def prepared(sampler):
+            loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=sum)
+            return prepare_data_loader(loader, num_processes=2, process_index=1)
+
+        PartialState(cpu=True)
+        dataset = dataset_of()
+        with pytest.raises(ValueError, match=r"packs would be lost.*data_parallel_size=1"):
+            next(iter(prepared(sampler_of(dataset, 1))))
+        whole = sampler_of(dataset, ranks=1)
+        assert list(islice(prepared(whole), 2)) == [1, 3]
+        with pytest.raises(ValueError, match="steps_done"):
+            whole.state_dict()
+        whole.load_state_dict(whole.state_dict(steps_done=1))
+        return list(prepared(whole))
+
+    assert on_ranks(1, work) == [list(range(5, 24, 2))]  # In a process of its own, as accelerate's state is global.
 
 
 def test_a_state_from_inside_a_step_resumes_only_on_the_same_ranks():
