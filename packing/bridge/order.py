@@ -23,15 +23,17 @@ def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> 
         return train
     if provider.further_passes:
         return train.lasting(needed)
-    if provider.dataloader_type != "single":
+    size = run.global_batch_size or provider.global_batch_size
+    if provider.dataloader_type != "single" and packs >= (size or 1):  # These start over, so one step is enough.
         warnings.warn(
             f"the run needs {needed:,} packs and the plan has {packs:,}, so the {provider.dataloader_type!r} loader "
             f"will serve the same packs {needed / packs:.3g} times. Set further_passes=True to pack each pass afresh.",
             stacklevel=2,
         )
         return train
-    size = run.global_batch_size or provider.global_batch_size
-    shorter = f"lower train_iters to {packs // size:,}" if size and packs >= size else "lower train_iters"
+    shorter = "lower train_iters"
+    if size:
+        shorter = f"{shorter} to {packs // size:,}" if packs >= size else f"lower global_batch_size from {size:,}"
     raise ValueError(
         f"the run needs {needed:,} packs (train_iters x global_batch_size), and the plan has {packs:,}. Either "
         f"{shorter}, raise the epochs, or set further_passes=True to go on with freshly shuffled passes."

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from packing.bridge.context import Run
-from packing.collate import PackCollator, pack_samples
+from packing.collate import pack_samples
 from packing.collate.parallel import alignment
 from packing.run.checks import check_vocabulary, check_width, has_images, stores_in
-from packing.run.served import ServedPacks, TextCollator, only_pack
+from packing.run.served import ServedPacks, TextCollator, VisionCollator, only_pack
 from packing.run.splits import Split
 from samplers.checks import check_whole
 
@@ -81,7 +81,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: Split, most_samp
         finish = partial(pack_samples, seqlen_divisible_by=multiple, max_length=width)
         served = ServedPacks(split.packs(), len(plan), only_pack, finish)
     else:
-        collator = (TextCollator if provider.step == "gpt" else PackCollator)(
+        collator = (TextCollator if provider.step == "gpt" else VisionCollator)(
             "megatron",
             align=align,
             width=width if provider.pad_to_max_length else None,

@@ -1,5 +1,6 @@
 """All that a trainer's loader workers receive."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from packing.collate import PackCollator
+from packing.collate.layout import Layout
 from packing.dataset import MixedPackedDataloader, Transform
 from packing.plan.views import position
 
@@ -49,6 +51,17 @@ class TextCollator(PackCollator):
         if "visual_inputs" in batch:
             raise ValueError('a sample has images, which the model would never see with step="gpt"; use step="vlm".')
         return batch
+
+
+class VisionCollator(PackCollator):
+    """Aligned padding at the tail goes to the last sample, as Bridge's Qwen3-VL refuses a sequence with no token."""
+
+    def _megatron_boundaries(self, layout: Layout) -> dict[str, Any]:
+        layout = copy.deepcopy(layout)
+        for segments, lengths in zip(layout.row_segments, layout.row_lengths, strict=True):
+            if self.align > 1 and lengths[-1] == 0:
+                segments[-2:], lengths[-1:] = [sum(segments[-2:])], []
+        return super()._megatron_boundaries(layout)
 
 
 def only_pack(batch: Sequence[Any]) -> Any:

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from megatron.bridge.data.base import DatasetBuildContext
+from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import model as qwen3_vl
 from megatron.bridge.models.stepfun import step37_flickr8k_step
 from megatron.bridge.models.stepfun.data.flickr8k.provider import Step37Flickr8kSFTDataProvider
 from megatron.bridge.training import vlm_step
 from megatron.bridge.training.config import TokenizerConfig
 from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
+from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_params
 from megatron.core.models.gpt import GPTModel
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -117,6 +119,22 @@ def test_the_steps_for_images_train_and_get_one_image_for_each_sample(example, s
     assert shape == (starts, 3, 28, 28) and starts > 1
     assert width == 448 or step == "vlm"
     assert loss == pytest.approx(np.log(harness.VOCAB), abs=0.3)
+
+
+@pytest.mark.parametrize("align", [1, 4])
+def test_bridges_qwen3_vl_takes_packs_that_are_padded_to_full_width(tmp_path, align):
+    provider = provider_of(recipe=harness.recipe_in(tmp_path), step="vlm", align=align, pad_to_max_length=True)
+    train = built(provider)[0]
+    batches = [train.collate_fn([pack]) for pack in train]
+    assert any(batch["padding_mask"][0, -align:].all() for batch in batches)
+    for batch in batches:
+        offsets, real = get_packed_seq_params(batch), ~batch["padding_mask"]
+        positions, _ = qwen3_vl.get_rope_index(2, 300, 301, 302, batch["tokens"], packed_seq_params=offsets)
+        assert positions[0][real].tolist() == batch["position_ids"][real].tolist()
+        assert offsets.max_seqlen_q == batch.get("cu_seqlens_q_padded", batch["cu_seqlens_q"]).diff().max()
+        if align > 1 and not real.all() and hasattr(qwen3_vl, "_get_packed_seq_padding_mask"):
+            padding = qwen3_vl._get_packed_seq_padding_mask(offsets, total_tokens=harness.WIDTH, device="cpu")
+            assert padding.flatten().tolist() == batch["padding_mask"][0].tolist()
 
 
 def test_images_and_layouts_that_do_not_suit_the_step_are_refused(example):

@@ -152,6 +152,12 @@ def test_a_shuffling_loader_warns_of_what_it_undoes(tmp_path, fields, keys, need
         built(provider_of(recipe=recipe_in(tmp_path, **keys), **fields), train=needed)
 
 
+@pytest.mark.parametrize("loader", ["single", "cyclic", "batch"])
+def test_a_plan_without_one_whole_step_fails_under_every_loader(tmp_path, loader):
+    with pytest.raises(ValueError, match=r"needs 200 packs.*lower global_batch_size from 100"):
+        built(provider_of(recipe=recipe_in(tmp_path), dataloader_type=loader, global_batch_size=100), train=200)
+
+
 def test_a_stored_plan_is_served_only_where_its_packs_fit(tmp_path):
     build_folder(Recipe.load(recipe_in(tmp_path)), tmp_path / "plan")
     with pytest.raises(ValueError, match=r"takes 48 positions, more than seq_length=32.*build the plan again"):
