@@ -1,8 +1,8 @@
 """Five text filters on one core: unfused, fused, and fused by py-data-juicer.
 
-    python -m venv /tmp/peers/dj && scripts/install_torch.sh /tmp/peers/dj
-    /tmp/peers/dj/bin/pip install py-data-juicer==1.6.1 aiohttp av ray
-    python scripts/benchmark_ops.py [--data FOLDER] [--peer-python /tmp/peers/dj/bin/python]
+    python -m venv PEER && scripts/install_torch.sh PEER
+    PEER/bin/pip install py-data-juicer==1.6.1 aiohttp av ray
+    python scripts/benchmark_ops.py [--data FOLDER] [--peer-python PEER/bin/python]
 
 Times are CPU seconds, from rows in memory to the rows that are left. Each fused time includes its probe.
 """
@@ -123,8 +123,8 @@ def chained_datasets_filter(texts):
 
 
 def peer(texts, python):
-    if not python.exists():
-        print(f"There is no {python}, so chained datasets.filter stands in for py-data-juicer. See --help.")
+    if python is None:
+        print("Without --peer-python, chained datasets.filter stands in for py-data-juicer. See --help.")
         return "chained datasets.filter", *chained_datasets_filter(texts)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "texts.json")
@@ -141,7 +141,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder of public data; without it, rows are generated")
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--peer-python", type=Path, default=Path("/tmp/peers/dj/bin/python"))
+    parser.add_argument("--peer-python", type=Path, help="the Python of an environment with py-data-juicer")
     parser.add_argument("--as-peer", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_peer:
@@ -156,7 +156,7 @@ def main():
     results = [
         ("packplan, fused", *timed(lambda: ours(texts, fused=True), repeats=3)),
         ("packplan, unfused", *timed(lambda: ours(texts, fused=False), repeats=3)),
-        ("packplan, as in a build", *timed(lambda: as_in_a_build(texts))),
+        ("packplan, as in a build", *timed(lambda: as_in_a_build(texts), repeats=3)),
         peer(texts, args.peer_python),
     ]
     print(f"{'':26}{'seconds':>8}{'rows/s':>10}{'rows left':>11}{'time / fused':>14}")

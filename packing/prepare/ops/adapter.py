@@ -163,8 +163,7 @@ def _probe(op: Operator, batch: Batch, interval: float) -> tuple[Batch, dict[str
         started = clock()
         for part in map(with_scratch, split(batch, op.batch_size)):
             before = clock()
-            for kind in op.shares:
-                op.shared(kind, part)
+            op._work_out_shared(part)
             sharing += clock() - before
             outputs.append(without(op._apply(part), CONTEXT))
         seconds = max(clock() - started, 1e-9)

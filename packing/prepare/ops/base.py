@@ -1,6 +1,7 @@
 """What an operator is, and the one way in which each kind is applied to a batch."""
 
 import hashlib
+import itertools
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,9 +16,9 @@ from packing.prepare.ops.batch import (
     in_form_of,
     join,
     row_count,
-    select,
     split,
     to_batch,
+    where,
     with_own_stats,
     with_scratch,
 )
@@ -47,6 +48,7 @@ class Operator:
     batch_size = DEFAULT_BATCH_SIZE
     num_proc = 1
     accelerator = "cpu"
+    _counted = ""  # Which of `content.COUNTS` a shipped filter takes, in place of the lines or words themselves.
     _source_digest: ClassVar[str]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -73,6 +75,10 @@ class Operator:
         batch = with_own_stats(to_batch(dataset))
         results = [self._apply(part) for part in split(batch, check_whole("batch_size", self.batch_size))]
         return in_form_of(dataset, join(results) if results else batch)
+
+    def _work_out_shared(self, batch: Batch) -> None:
+        for kind in self.shares:
+            self.shared(kind, batch)
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
         """What is left of a batch that has statistics. The batch itself keeps its columns."""
@@ -105,13 +111,13 @@ class Filter(Operator):
         return view
 
     def _verdicts(self, batch: Batch, rank: int | None = None) -> list[bool]:
-        verdicts = [bool(verdict) for verdict in self.process_batched(self._measure(batch, rank))]
+        verdicts = list(map(bool, self.process_batched(self._measure(batch, rank))))
         if len(verdicts) != row_count(batch):
             raise ValueError(f"{self.name} gave {len(verdicts)} decisions for {row_count(batch)} rows; give one a row.")
         return verdicts
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
-        return select(batch, [i for i, keep in enumerate(self._verdicts(batch, rank)) if keep])
+        return where(batch, self._verdicts(batch, rank))
 
 
 class Mapper(Operator):
@@ -161,6 +167,5 @@ def first_rejections(filters: Sequence[Filter], batch: Batch, rank: int | None =
             for position, keep in zip(positions, verdicts, strict=True):
                 if not keep:
                     outcomes[position] = index
-            left = [i for i, keep in enumerate(verdicts) if keep]
-            batch, positions = select(batch, left), [positions[i] for i in left]
+            batch, positions = where(batch, verdicts), list(itertools.compress(positions, verdicts))
     return outcomes

@@ -1,6 +1,7 @@
 """Batches: dictionaries of columns, with None where a row lacks a field."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 Batch = dict[str, list[Any]]
@@ -21,6 +22,10 @@ def select(batch: Batch, positions: Sequence[int]) -> Batch:
     return {name: [column[i] for i in positions] for name, column in batch.items()}
 
 
+def where(batch: Batch, keep: Sequence[bool]) -> Batch:
+    return {name: list(itertools.compress(column, keep)) for name, column in batch.items()}
+
+
 def split(batch: Batch, size: int) -> Iterator[Batch]:
     for start in range(0, row_count(batch), size):
         yield {name: column[start : start + size] for name, column in batch.items()}
@@ -28,7 +33,7 @@ def split(batch: Batch, size: int) -> Iterator[Batch]:
 
 def join(batches: Sequence[Batch]) -> Batch:
     names = dict.fromkeys(name for batch in batches for name in batch)
-    return {name: [value for batch in batches for value in column_of(batch, name)] for name in names}
+    return {name: list(itertools.chain(*(column_of(batch, name) for batch in batches))) for name in names}
 
 
 def column_of(batch: Batch, name: str) -> list[Any]:
@@ -46,17 +51,21 @@ def with_scratch(batch: Batch) -> Batch:
 
 def with_own_stats(batch: Batch) -> Batch:
     """A view of the batch whose statistics can be written without changing the original's."""
-    return {**batch, STATS: [dict(stats or ()) for stats in column_of(batch, STATS)]}
+    return {**batch, STATS: [{**stats} if stats else {} for stats in column_of(batch, STATS)]}
 
 
 def from_rows(rows: Sequence[Mapping[str, Any]]) -> Batch:
-    names = dict.fromkeys(name for row in rows for name in row)
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
     return {name: [row.get(name) for row in rows] for name in names}
 
 
 def to_rows(batch: Batch) -> list[dict[str, Any]]:
-    rows: Iterable[tuple[Any, ...]] = zip(*batch.values(), strict=True)
-    return [{name: value for name, value in zip(batch, row, strict=True) if value is not None} for row in rows]
+    rows: list[dict[str, Any]] = [{} for _ in range(row_count(batch))]
+    for name, column in batch.items():
+        for row, value in zip(rows, column, strict=True):
+            if value is not None:
+                row[name] = value
+    return rows
 
 
 # A dataset is a dictionary of columns, a list of rows or a Hugging Face dataset.

@@ -2,7 +2,8 @@
 
 import contextlib
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 from packing.prepare.images import decode_image, image_shape, read_image
@@ -27,13 +28,14 @@ class Translation(dict[int, str | None]):
         return self[code]
 
 
-def _within_words(character: str) -> str | None:
+def within_words(character: str) -> str | None:
+    """Punctuation and symbols go, and a character of an unspaced script gets spaces."""
     if unicodedata.category(character)[0] in "PS":
         return None
     return f" {character} " if any(ord(character) in block for block in _UNSPACED) else character
 
 
-_WORDS = Translation(_within_words)
+_WORDS = Translation(within_words)
 
 
 def _is_chosen(column: str, roles: Roles) -> bool:
@@ -50,13 +52,17 @@ def _chat_text(messages: list[dict[str, Any]], roles: Roles) -> str:
 
 
 def _texts(batch: Batch, roles: Roles) -> list[str | None]:
-    texts: list[str | None] = [None] * row_count(batch)
-    for name in TEXT_COLUMNS:
-        for i, value in enumerate(batch.get(name, ())):
-            if value is not None:
-                text = _chat_text(value, roles) if name == "messages" else value if _is_chosen(name, roles) else ""
-                texts[i] = f"{texts[i]}\n{text}" if texts[i] and text else texts[i] or text
+    columns = [_column_texts(name, batch[name], roles) for name in TEXT_COLUMNS if name in batch]
+    texts: list[str | None] = columns[0] if columns else [None] * row_count(batch)
+    for column in columns[1:]:
+        texts = [a if b is None else f"{a}\n{b}" if a and b else a or b for a, b in zip(texts, column, strict=True)]
     return texts
+
+
+def _column_texts(name: str, column: list[Any], roles: Roles) -> list[str | None]:
+    if name == "messages":
+        return [None if turns is None else _chat_text(turns, roles) for turns in column]
+    return list(column) if _is_chosen(name, roles) else [None if text is None else "" for text in column]
 
 
 def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> Batch:
@@ -97,21 +103,40 @@ _FROM_IMAGES: dict[str, Callable[[list[Any]], Any]] = {
     "images": lambda sources: _readable(decode_image, sources),
 }
 KINDS = (*_FROM_TEXT, *_FROM_IMAGES)
+COUNTS = ("special_char_ratio", "avg_line_length", "max_line_length", "num_words", "word_hashes")
 
 
 def shared(kind: str, batch: Batch, roles: Roles = None) -> list[Any]:
     """One intermediate a row, or None for a row with no text or no images. Each is worked out once a context."""
     check_choice("the intermediate", kind, ("text", *KINDS))
-    key = (kind, None if kind in _FROM_IMAGES else roles)
-    contexts = batch.get(CONTEXT, [])
-    if contexts and all(key in context for context in contexts):
-        return [context[key] for context in contexts]
     if kind == "text":
-        values = _texts(batch, roles)
-    else:
-        inputs = shared("text", batch, roles) if kind in _FROM_TEXT else column_of(batch, "images")
-        work = _FROM_TEXT.get(kind) or _FROM_IMAGES[kind]
-        values = [None if each is None else work(each) for each in inputs]
+        return _once((kind, roles), batch, lambda: _texts(batch, roles))
+    if kind in _FROM_TEXT:
+        texts = shared("text", batch, roles)
+        return _once((kind, roles), batch, lambda: for_present(partial(map, _FROM_TEXT[kind]), texts))
+    return _once(kind, batch, lambda: for_present(partial(map, _FROM_IMAGES[kind]), column_of(batch, "images")))
+
+
+def counts(batch: Batch, roles: Roles) -> list[tuple[Any, ...] | None]:
+    """The shipped filters' own intermediate: for each row with text, the values that COUNTS names."""
+    from packing.prepare.ops.counting import count  # Imports numba.
+
+    return _once(("counts", roles), batch, lambda: for_present(count, shared("text", batch, roles)))
+
+
+def for_present(work: Callable[[list[Any]], Iterable[Any]], values: list[Any]) -> list[Any]:
+    """Gives `work` the values that are not None, and puts its results in their places."""
+    present = [value for value in values if value is not None]
+    results = iter(work(present))
+    return list(results) if len(present) == len(values) else [None if v is None else next(results) for v in values]
+
+
+def _once(key: Any, batch: Batch, work: Callable[[], list[Any]]) -> list[Any]:
+    contexts = batch.get(CONTEXT, [])
+    if contexts and key in contexts[0]:
+        with contextlib.suppress(KeyError):
+            return [context[key] for context in contexts]
+    values = work()
     for context, value in zip(contexts, values, strict=False):
         context[key] = value
     return values
@@ -122,4 +147,4 @@ def still_fresh(context: dict[Any, Any], written: Collection[str] | None) -> dic
     if written is None:
         return {}
     text_is_stale, images_are_stale = any(name in written for name in TEXT_COLUMNS), "images" in written
-    return {k: v for k, v in context.items() if not (images_are_stale if k[0] in _FROM_IMAGES else text_is_stale)}
+    return {k: v for k, v in context.items() if not (images_are_stale if k in _FROM_IMAGES else text_is_stale)}

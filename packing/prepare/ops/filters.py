@@ -1,23 +1,16 @@
 """The shipped filters. Each keeps the rows whose statistic lies within its bounds, ends included."""
 
 import math
-import string
-import unicodedata
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from packing.prepare.ops.base import Filter
 from packing.prepare.ops.batch import TEXT_COLUMNS, Batch
-from packing.prepare.ops.content import ROLES, Roles, Translation
+from packing.prepare.ops.content import COUNTS, ROLES, Roles, counts, for_present
 from samplers.checks import as_number, check_choice, check_whole, shown
 
 RoleNames = str | Sequence[str] | None
-_ASCII_LETTERS = string.ascii_letters.encode()
-_HASH_BASE = 0x2545F4914F6CDD1D
-_NOT_LETTERS = Translation(lambda character: None if unicodedata.category(character)[0] in "LM" else character)
 
 
 def check_roles(roles: RoleNames) -> Roles:
@@ -46,7 +39,7 @@ class _TextFilter(Filter):
 
     reads = TEXT_COLUMNS
     movable = True
-    batch_size = 128  # Larger ones are slower, as their words no longer fit in the cache.
+    batch_size = 256  # Their characters then fit in the cache.
     stat: str
 
     def __init__(self, bounds: tuple[float, float], roles: RoleNames) -> None:
@@ -55,22 +48,23 @@ class _TextFilter(Filter):
         self.stat = "_".join((*(self.roles or ()), self.stat))
         self.writes = (self.stat,)
 
-    def value(self, intermediate: Any) -> float:
-        return len(intermediate)
+    def values(self, samples: Batch) -> list[float | None]:
+        position = COUNTS.index(self._counted)
+        return [None if each is None else each[position] for each in counts(samples, self.roles)]
 
-    def values(self, intermediates: list[Any]) -> list[float]:
-        return [self.value(each) for each in intermediates]
+    def _work_out_shared(self, batch: Batch) -> None:
+        if self._counted:
+            counts(batch, self.roles)
 
     def compute_stats_batched(self, samples: Batch) -> Batch:
-        intermediates = self.shared(self.shares[0] if self.shares else "text", samples)
-        values = iter(self.values([each for each in intermediates if each is not None]))
-        for stats, each in zip(self.stats(samples), intermediates, strict=True):
-            stats[self.stat] = None if each is None else next(values)
+        stat = self.stat
+        for stats, value in zip(self.stats(samples), self.values(samples), strict=True):
+            stats[stat] = value
         return samples
 
     def process_batched(self, samples: Batch) -> list[bool]:
-        values = [stats[self.stat] for stats in self.stats(samples)]
-        return [value is None or self.low <= value <= self.high for value in values]
+        low, high, values = self.low, self.high, map(itemgetter(self.stat), self.stats(samples))
+        return [value is None or low <= value <= high for value in values]
 
 
 class _LengthFilter(_TextFilter):
@@ -81,23 +75,23 @@ class _LengthFilter(_TextFilter):
 class TextLengthFilter(_LengthFilter):
     name, stat = "text_length_filter", "text_len"
 
+    def values(self, samples: Batch) -> list[float | None]:
+        return [None if text is None else len(text) for text in self.shared("text", samples)]
+
 
 class AverageLineLengthFilter(_LengthFilter):
-    name, stat, shares = "average_line_length_filter", "avg_line_length", ("lines",)
-
-    def value(self, intermediate: list[str]) -> float:
-        return sum(map(len, intermediate)) / max(len(intermediate), 1)
+    name, shares = "average_line_length_filter", ("lines",)
+    stat = _counted = "avg_line_length"
 
 
 class MaximumLineLengthFilter(_LengthFilter):
-    name, stat, shares = "maximum_line_length_filter", "max_line_length", ("lines",)
-
-    def value(self, intermediate: list[str]) -> float:
-        return max(map(len, intermediate), default=0)
+    name, shares = "maximum_line_length_filter", ("lines",)
+    stat = _counted = "max_line_length"
 
 
 class WordsNumFilter(_TextFilter):
-    name, stat, shares = "words_num_filter", "num_words", ("words",)
+    name, shares = "words_num_filter", ("words",)
+    stat = _counted = "num_words"
 
     def __init__(self, *, min_num: float | None = None, max_num: float | None = None, roles: RoleNames = None) -> None:
         super().__init__(_bounds("num", min_num, max_num), roles)
@@ -106,7 +100,8 @@ class WordsNumFilter(_TextFilter):
 class WordRepetitionFilter(_TextFilter):
     """The share of the runs of `rep_len` words that occur more than once in the row."""
 
-    name, stat, shares = "word_repetition_filter", "word_rep_ratio", ("words",)
+    name, shares = "word_repetition_filter", ("words",)
+    stat, _counted = "word_rep_ratio", "word_hashes"
 
     def __init__(
         self,
@@ -119,44 +114,22 @@ class WordRepetitionFilter(_TextFilter):
         super().__init__(_bounds("ratio", min_ratio, max_ratio, top=1), roles)
         self.rep_len = check_whole("rep_len", rep_len, high=100)
 
-    def values(self, intermediates: list[list[str]]) -> list[float]:
-        """Compares hashes of the runs, for all rows at once, which is several times as quick as counting tuples."""
-        counts = np.array([len(words) for words in intermediates], dtype=np.int64)
-        totals, firsts = np.maximum(counts - self.rep_len + 1, 0), counts.cumsum() - counts
-        runs = _run_hashes(" ".join([" ".join(words) for words in intermediates if words]), self.rep_len)
-        for first, total in zip(firsts.tolist(), totals.tolist(), strict=True):
-            runs[first : first + total].sort()
-        twins = np.flatnonzero(runs[1:] == runs[:-1])
-        twins = twins[twins + 1 < (firsts + totals)[np.searchsorted(firsts, twins, side="right") - 1]]  # Within a row.
-        repeated = np.union1d(twins, twins + 1)
-        found = np.searchsorted(repeated, firsts + totals) - np.searchsorted(repeated, firsts)
-        return (found / np.maximum(totals, 1)).tolist()
+    def values(self, samples: Batch) -> list[float | None]:
+        from packing.prepare.ops.counting import repetition_shares  # Imports numba.
 
-
-def _run_hashes(words: str, length: int) -> NDArray[np.int64]:
-    """A 64-bit polynomial hash of each run of `length` words in a text that has one space between words."""
-    data = np.frombuffer(f" {words} ".encode(errors="surrogatepass"), np.uint8)
-    powers = np.full(len(data), _HASH_BASE, np.int64).cumprod()
-    sums = (powers * data).cumsum()
-    spaces = np.flatnonzero(data == ord(" "))
-    starts, stops = spaces[:-length], spaces[length:]
-    return (sums[stops] - sums[starts]) * powers[::-1][starts]  # The factor undoes where in the text a run lies.
+        return for_present(lambda hashes: repetition_shares(hashes, self.rep_len), super().values(samples))
 
 
 class SpecialCharactersFilter(_TextFilter):
     """The share of characters that are no letter or accent: digits, punctuation, symbols and white space."""
 
-    name, stat = "special_characters_filter", "special_char_ratio"
+    name = "special_characters_filter"
+    stat = _counted = "special_char_ratio"
 
     def __init__(
         self, *, min_ratio: float | None = None, max_ratio: float | None = None, roles: RoleNames = None
     ) -> None:
         super().__init__(_bounds("ratio", min_ratio, max_ratio, top=1), roles)
-
-    def value(self, intermediate: str) -> float:
-        # Bytes translate far quicker than text, and for most rows they settle it.
-        rest = intermediate.encode(errors="replace").translate(None, _ASCII_LETTERS).decode()
-        return len(rest if rest.isascii() else rest.translate(_NOT_LETTERS)) / max(len(intermediate), 1)
 
 
 class _ImageFilter(Filter):

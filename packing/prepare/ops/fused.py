@@ -43,6 +43,9 @@ class FusedFilter(Filter):
     def process_batched(self, samples: Batch) -> NDArray[np.bool_]:
         return np.array([stats.get(self.name) is None for stats in self.stats(samples)], dtype=bool)
 
+    def _verdicts(self, batch: Batch, rank: int | None = None) -> list[bool]:
+        return [outcome == KEPT for outcome in first_rejections(self.fused_filters, batch, rank)]
+
 
 class GeneralFusedOP(Mapper):
     """Takes each batch through mappers and filters in the given order, sharing intermediates until they are stale.

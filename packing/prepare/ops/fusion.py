@@ -35,15 +35,16 @@ def fuse_operators(
 def fuse_filter_group(original_filter_group: Sequence[tuple[Filter, Probe]]) -> list[Filter]:
     """Puts neighbouring filters in their best order, and fuses those that share an intermediate."""
     filters, probes = [op for op, _ in original_filter_group], [probe for _, probe in original_filter_group]
-    groups: list[list[Filter]] = []
+    kinds = list(map(_kinds, filters, probes))
+    groups: list[list[int]] = []
     for index in best_order(filters, probes):
-        if groups and any(_share(member, filters[index]) for member in groups[-1]):
-            groups[-1].append(filters[index])
+        if groups and any(kinds[member] & kinds[index] for member in groups[-1]):
+            groups[-1].append(index)
         else:
-            groups.append([filters[index]])
+            groups.append([index])
     return [
         FusedFilter(f"OpFusion:({','.join(op.name for op in group)})", group) if len(group) > 1 else group[0]
-        for group in groups
+        for group in ([filters[index] for index in indices] for indices in groups)
     ]
 
 
@@ -64,11 +65,12 @@ def best_order(ops: Sequence[Operator], probes: Sequence[Probe]) -> list[int]:
     Filters that share an intermediate move as one group, which pays for it once. Those without a probe come last:
     first the ones that share nothing, and then by kind of intermediate.
     """
+    kinds = list(map(_kinds, ops, probes))
     order: list[int] = []
     for run in commuting_runs(ops):
         groups: list[list[int]] = []
         for index in run:
-            linked = [group for group in groups if any(_share(ops[i], ops[index]) for i in group)]
+            linked = [group for group in groups if any(kinds[i] & kinds[index] for i in group)]
             groups = [group for group in groups if group not in linked] + [sorted([*itertools.chain(*linked), index])]
         groups.sort(key=lambda group: (_price([probes[i] for i in group]), _first_kind([ops[i] for i in group]), group))
         for group in groups:
@@ -91,8 +93,9 @@ def _first_kind(ops: Sequence[Operator]) -> int:
     return min((KINDS.index(kind) for op in ops for kind in op.shares if kind in KINDS), default=-1)
 
 
-def _share(first: Operator, second: Operator) -> bool:
-    return _overlap(first.shares, second.shares)
+def _kinds(op: Operator, probe: Probe) -> set[str]:
+    """What it shares. Without a probe that has timed the shared work, the groups are Data-Juicer's."""
+    return {*op.shares, "counts"} if op._counted and probe and "shared time per row" in probe else {*op.shares}
 
 
 def _overlap(first: Collection[str] | None, second: Collection[str] | None) -> bool:

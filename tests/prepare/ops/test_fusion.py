@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from packing.prepare.ops import (
+    Adapter,
     FusedFilter,
     FusedSequentialBatchOp,
     GeneralFusedOP,
     Mapper,
-    content,
+    counting,
     fuse_consecutive_mappers,
     fuse_filter_group,
     fuse_mapper_group,
@@ -99,10 +100,11 @@ def test_an_error_leaves_no_scratch_behind():
     assert CONTEXT not in samples
 
 
-def test_words_are_split_once_until_a_write_makes_them_stale(monkeypatch):
+def test_words_are_counted_once_until_a_write_makes_them_stale(monkeypatch):
     split, note = [], Returning({"meta": [{}]})
     note.writes = ("meta",)
-    monkeypatch.setitem(content._FROM_TEXT, "words", lambda text: split.append(text) or text.split())
+    count = counting.count
+    monkeypatch.setattr(counting, "count", lambda texts: split.extend(texts) or count(texts))
     fused = GeneralFusedOP(fused_op_list=[WORDS, note, REPEATS, Double(), {"words_num_filter": {"min_num": 4}}])
     samples = {"text": ["a b"]}
     assert fused.process_batched(samples) == {"text": ["a b a b"], "meta": [{}], STATS: [{"num_words": 4}]}
@@ -175,3 +177,16 @@ def test_rounding_does_not_decide_whether_mappers_fit():
 def test_a_share_of_gpu_memory_is_above_0_and_at_most_1(fuse, limit, fraction):
     with pytest.raises(ValueError, match="share of the GPU's memory"):
         fuse([Tagger("a", estimated_vram_fraction=fraction)], limit)
+
+
+def test_probed_text_filters_share_one_pass_over_the_characters(monkeypatch):
+    ops = [
+        op("maximum_line_length_filter", min_len=1),
+        op("special_characters_filter", max_ratio=0.5),
+        op("words_num_filter", min_num=1),
+    ]
+    dataset, counted, count = {"text": ["a b", "", "!!"]}, [], counting.count
+    (fused,) = fuse_operators(ops, Adapter.execute_and_probe(dataset, ops))
+    monkeypatch.setattr(counting, "count", lambda texts: counted.extend(texts) or count(texts))
+    assert fused.run(dataset)["text"] == ["a b"]
+    assert counted == dataset["text"]

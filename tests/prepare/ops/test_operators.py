@@ -1,4 +1,5 @@
 import re
+import unicodedata
 from collections import Counter
 
 import datasets
@@ -40,6 +41,26 @@ def test_word_repetition_equals_a_plain_count(rows, length):
         expected.append({"word_rep_ratio": sum(n for n in runs.values() if n > 1) / max(runs.total(), 1)})
     texts = [{"text": ", ".join(words).title()} for words in rows]
     assert stats_of(op("word_repetition_filter", rep_len=length, min_ratio=0), *texts) == expected
+
+
+@given(st.lists(st.text("aAb1 .\t\r\n\x0b\x1f\x85\u2028\xa0\0éÉ\u0301字か。🙂\U00020000", max_size=14), max_size=5))
+def test_compiled_statistics_equal_those_of_the_lines_and_words_that_users_get(texts):
+    def plain(text, lines, words):
+        runs = Counter(words)
+        return {
+            "special_char_ratio": sum(unicodedata.category(c)[0] not in "LM" for c in text) / max(len(text), 1),
+            "avg_line_length": sum(map(len, lines)) / max(len(lines), 1),
+            "max_line_length": max(map(len, lines), default=0),
+            "num_words": len(words),
+            "word_rep_ratio": sum(n for n in runs.values() if n > 1) / max(len(words), 1),
+        }
+
+    filters = [op(f"{name}_line_length_filter", min_len=0) for name in ("average", "maximum")]
+    filters += [op("special_characters_filter", min_ratio=0), op("words_num_filter", min_num=0)]
+    filters += [op("word_repetition_filter", rep_len=1, min_ratio=0)]
+    batch = {"text": texts}
+    expected = list(map(plain, texts, content.shared("lines", batch), content.shared("words", batch)))
+    assert FusedFilter("all", filters).run(batch)[STATS] == expected
 
 
 def test_bounds_include_their_ends():
