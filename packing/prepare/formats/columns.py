@@ -14,7 +14,7 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
     "completion": ("completion", "output", "response", "answer", "solution", "target"),
     "input": ("input", "context"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions"),

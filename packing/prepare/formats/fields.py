@@ -5,9 +5,9 @@ from typing import Any
 
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import CAPTION, CHAT, TEXT, TOKENS, Match
-from packing.prepare.formats.messages import Message, is_turn, tool_list, turns
+from packing.prepare.formats.messages import Message, holds_turns, tool_list, turns
 from packing.prepare.formats.tokens import tokenized
-from packing.prepare.formats.values import as_string, as_text, is_empty
+from packing.prepare.formats.values import as_list, as_string, as_text, is_empty
 
 Record = dict[str, Any]
 
@@ -36,7 +36,7 @@ def row_fields(match: Match, values: Record, row_format: RowFormat) -> Record:
             raise ValueError(f"{columns['messages']} has no turns")
     elif shape is CAPTION:
         messages = _captioned(columns, values, row_format.prompt)
-    elif _is_chat(values["prompt"]) or _is_chat(values["completion"]):
+    elif _is_chat(values):
         messages = _prompted_chat(columns, values)
     else:
         prompt, completion = _pair(columns, values)
@@ -47,7 +47,7 @@ def row_fields(match: Match, values: Record, row_format: RowFormat) -> Record:
     if not is_empty(values.get("history")):
         messages = turns(columns["history"], values["history"]) + messages
     if not is_empty(values.get("system")):
-        messages = _with_system(messages, as_string(columns["system"], values["system"]))
+        messages = _with_system(messages, _system(columns["system"], values["system"]))
     fields: Record = {"messages": messages}
     if tools := tool_list(values.get("tools")):
         fields["tools"] = tools
@@ -76,8 +76,14 @@ def _wants_images(messages: list[Message], row_format: RowFormat) -> bool:
     return False
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_turn(value[0])
+def _is_chat(values: Record) -> bool:
+    # After a plain prompt, an answer that is the text of a chat's JSON is what was asked for, unless it repeats it.
+    prompt, completion = values["prompt"], values["completion"]
+    if holds_turns("prompt", prompt):
+        return True
+    return holds_turns("completion", completion) and (
+        not isinstance(completion, str) or as_list("completion", completion)[0].get("content") == prompt
+    )
 
 
 def _pair(columns: dict[str, str], values: Record) -> tuple[str, str]:
@@ -94,10 +100,14 @@ def _prompted_chat(columns: dict[str, str], values: Record) -> list[Message]:
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
     prompt, completion = (
         turns(columns[field], values[field])
-        if _is_chat(values[field])
+        if holds_turns(field, values[field])
         else [{"role": role, "content": as_text(columns[field], values[field])}]
         for field, role in (("prompt", "user"), ("completion", "assistant"))
     )
+    # Preference data often gives the whole chat as its answer, perhaps after a system turn.
+    start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)
+    if start is not None and len(completion) > start + len(prompt):
+        prompt, completion = completion[: start + len(prompt)], completion[start + len(prompt) :]
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + completion
 
 
@@ -120,6 +130,12 @@ def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Mes
     if not is_empty(values.get("prompt")):
         prompt = as_text(columns["prompt"], values["prompt"])
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": caption}]
+
+
+def _system(name: str, value: Any) -> str:
+    if isinstance(value, list):  # Anthropic's text blocks.
+        value = turns(name, [{"role": "system", "content": value}])[0]["content"]
+    return as_string(name, value)
 
 
 def _with_system(messages: list[Message], system: str) -> list[Message]:

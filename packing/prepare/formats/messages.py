@@ -1,6 +1,7 @@
 """The turns of a chat, from OpenAI's, ShareGPT's and LLaMA-Factory's spellings to one."""
 
 import json
+import re
 from typing import Any
 
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty, parse_json, unpacked
@@ -20,17 +21,30 @@ _ROLES = {
 _KEYS = {
     **dict.fromkeys(("role", "from", "speaker"), "role"),
     **dict.fromkeys(("content", "value", "text"), "content"),
-    **dict.fromkeys(("weight", "loss", "train", "training"), "weight"),
+    **dict.fromkeys(("weight", "loss", "loss_mask", "train", "training"), "weight"),
     **dict.fromkeys(("tool_calls", _CALL), "tool_calls"),
 }
+# One object for a question and its answer, as in Capybara, Firefly and The Cauldron.
+_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"), ("question", "answer"))
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "source", "base64")
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and {"role", "content"} <= {_KEYS.get(key.strip().lower()) for key in value}
+
+
+def holds_turns(name: str, value: Any) -> bool:
+    """Whether a prompt or a completion is one turn or a list of them, which a table holds as text."""
+    if isinstance(value, str):
+        try:  # A single turn as text may be the very JSON that is asked for.
+            value = unpacked(name, value) if value.startswith("[") and _TURN_AS_TEXT.match(value) else None
+        except ValueError:
+            return False
+    return is_turn(value[0] if isinstance(value, list) and value else value)
 
 
 def turns(name: str, value: Any) -> list[Message]:
@@ -41,27 +55,44 @@ def turns(name: str, value: Any) -> list[Message]:
         if len({len(each) for each in items.values()}) > 1:
             raise ValueError(f"the lists in {name} differ in length")
         items = [dict(zip(items, each, strict=True)) for each in zip(*items.values(), strict=True)]
-    messages = []
-    for index, item in enumerate(as_list(name, items)):
+    items = [items] if is_turn(items) else as_list(name, items)
+    if items and all(isinstance(item, str) and not _TURN_AS_TEXT.match(item) for item in items):
+        if len(items) % 2:
+            raise ValueError(f"{name} holds {len(items)} texts without roles; give a user's and an answer by turns")
+        items = [items[i : i + 2] for i in range(0, len(items), 2)]  # UltraChat.
+    messages: list[Message] = []
+    for index, item in enumerate(items):
         try:
-            if isinstance(item, list) and len(item) == 2:  # Alpaca's history.
-                messages += [_turn({"role": "user", "content": item[0]}), _turn({"role": "gpt", "content": item[1]})]
-            else:
-                messages.append(_turn(item))
+            messages += map(_turn, _exchange(item) or [item])
         except ValueError as error:
             raise ValueError(f"{name}[{index}]: {error}") from None
     return messages
 
 
+def _exchange(item: Any) -> list[Message]:
+    """The two turns of an entry that holds a question and its answer, as Alpaca's history does."""
+    if isinstance(item, dict) and "role" not in item and "from" not in item:
+        keys = next((keys for keys in _EXCHANGES if item.keys() >= set(keys)), ())
+        if keys and (lost := [key for key in item if key not in (*keys, "source") and not is_empty(item[key])]):
+            raise ValueError(f"the turn has {lost[0]!r} beside {keys[0]!r} and {keys[1]!r}, which would be lost")
+        item = [item[key] for key in keys]
+    if isinstance(item, list) and len(item) == 2:
+        return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+    return []
+
+
 def _turn(item: Any) -> Message:
     message: Message = {}
     for key, value in (item if isinstance(item, dict) else as_object("the turn", item)).items():
-        if value is not None:
+        # ShareGPT's pages left a second rendering of some answers under `text`.
+        if value is not None and not (key == "text" and isinstance(item, dict) and item.get("value")):
             known = _KEYS.get(key) or _KEYS.get(key.strip().lower(), key)
+            if known == "masked" and value in (0, 1):  # torchtune's opposite of a weight.
+                known, value = "weight", not value
             if message.setdefault(known, value) != value:
                 raise ValueError(f"the turn gives its {known} twice, the second time as {key!r}; keep one")
     given = message.get("role")
-    role = _ROLES.get(given.strip().lower()) if isinstance(given, str) else None
+    role = _ROLES.get(given.strip().lower().replace("-", "_")) if isinstance(given, str) else None
     if role is None:
         found = f"the turn has no role (its keys are {shown(list(message))})" if given is None else None
         raise ValueError(

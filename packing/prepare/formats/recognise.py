@@ -26,7 +26,12 @@ from samplers.checks import shown
 
 _FILE_NAMES = ("filename", "filenames")
 _CONTENT_NAMES = (KNOWN_NAMES - {*_FILE_NAMES, "tokens"}) | {"chosen", "rejected", "choices", "options", "passage"}
-_CONTENT_PATTERN = re.compile(r"caption\d+|reasoning.*|thinking|rationale|role|explanation|audios?|videos?")
+_CONTENT_PATTERN = re.compile(
+    r"caption\d+|reasoning.*|think(?:ing)?|thoughts?|(?:complex)?cot|rationale|role|explanation|summary|code|answers"
+    r"|[a-d]|(?:op|option|choice)[a-d1-4]"  # The answers to choose from.
+    r"|audios?|videos?|(?:image|img|picture|photo)s?(?:urls?|paths?|bytes|base64)?"
+)
+_VERDICTS = ("label", "iscorrect", "correct")
 _MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
@@ -69,6 +74,11 @@ def unused_warning(file: str, columns: Sequence[str]) -> str:
 
 def unknown_columns(names: Sequence[str]) -> str:
     found = ", ".join(map(shown, names[:20])) or "none"
+    if "chosen" in names:
+        return (
+            f"the columns ({found}) are preference data. To learn the chosen answers, name them: "
+            "`columns: {completion: chosen}` beside a prompt, `{messages: chosen}` for chats, or `{text: chosen}`"
+        )
     return (
         f"the columns ({found}) fit no known format. A row needs `text`; `prompt` and `completion`; `messages`; "
         "`image` and `caption`; or `input_ids`. Say which is which, such as `columns: {prompt: NAME, completion: NAME}`"
@@ -138,6 +148,13 @@ class Recogniser:
             return []
         long = [name for name in reading.unused if _is_long(record[name]) and plain(name) not in self._turned_off]
         return [name for name in reading.unreported + long if not is_empty(record[name])]
+
+    def verdicts(self, record: Record) -> list[str]:
+        """The unused columns that mark this row's answer as a bad one, as in KTO's preference data."""
+        reading = self._choose(record)
+        if reading.match.shape is TEXT or self._is_chosen(reading.match):
+            return []
+        return [name for name in reading.unused if plain(name) in _VERDICTS and str(record[name]).lower() == "false"]
 
     def _is_chosen(self, match: Match) -> bool:
         """Whether the user picked the columns, and so knows that the others are left."""

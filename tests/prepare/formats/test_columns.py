@@ -74,8 +74,8 @@ def test_a_row_about_a_video_is_refused(recognise):
 
 
 def test_unknown_columns_stop_the_file_and_are_listed(tmp_path):
-    with pytest.raises(ValueError, match=r"\('chosen', 'rejected'\) fit no known format.*`columns"):
-        read(write(tmp_path / "a.jsonl", jsonl([{"chosen": "a", "rejected": "b"}])))
+    with pytest.raises(ValueError, match=r"\('left', 'right'\) fit no known format.*`columns"):
+        read(write(tmp_path / "a.jsonl", jsonl([{"left": "a", "right": "b"}])))
 
 
 def test_a_mistyped_column_gets_the_nearest_name(recognise):
@@ -101,3 +101,23 @@ def test_two_spellings_of_one_name_are_ambiguous(recognise):
     with pytest.raises(ValueError, match="have the same name"):
         recognise({"text": "a", "Text": "b"})
     assert recognise({"text": "a", "Text": "b"}, columns={"text": "Text"})["text"] == "b"
+
+
+@pytest.mark.parametrize("column", ["img", "image_url", "Complex_CoT", "A", "option_1", "opa", "summary"])
+def test_short_content_is_known_by_its_columns_name(recognise, column):
+    with pytest.warns(UserWarning, match=f"nothing is learnt from .*'{column}'"):
+        recognise({"question": "Q", "answer": "A", column: "x"})
+
+
+def test_answers_marked_as_bad_are_not_learnt_without_a_word(recognise):
+    good, bad = ({"prompt": "Q", "completion": "A", "label": label} for label in (True, False))
+    recognise(good)
+    with pytest.warns(UserWarning, match="'label' is false"):
+        recognise(good, bad)
+
+
+def test_preference_data_is_told_how_to_be_read(recognise):
+    record = {"question": "Q", "chosen": "A", "rejected": "B"}
+    with pytest.raises(ValueError, match="completion: chosen"):
+        recognise(record)
+    assert recognise(record, columns={"completion": "chosen"})["completion"] == "A"

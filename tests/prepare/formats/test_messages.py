@@ -19,6 +19,16 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"defaul
         {"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
         {"messages": [USER, {"role": "assistant", "content": [{"type": "text", "text": "A", "image": None}]}]},
         {"prompt": [USER], "completion": [ANSWER]},
+        {"prompt": json.dumps([USER]), "completion": repr([ANSWER])},
+        {"prompt": [USER], "completion": ANSWER},
+        {"prompt": "Q", "completion": [USER, ANSWER]},
+        {"prompt": "Q", "completion": json.dumps([USER, ANSWER])},
+        {"prompt": [USER], "completion": [USER, ANSWER]},
+        {"messages": ["Q", "A"]},
+        {"messages": [json.dumps(USER), json.dumps(ANSWER)]},
+        {"conversation": [{"input": "Q", "output": "A"}]},
+        {"conversation": [{"user": "Q", "assistant": "A", "source": "a book"}]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "text": "<p>A</p>", "value": "A"}]},
     ],
 )
 def test_every_spelling_of_a_chat_gives_the_same_turns(recognise, record):
@@ -90,3 +100,26 @@ def test_a_broken_turn_is_named_with_its_place(recognise, turn, reason):
 def test_strings_that_numpy_printed_without_commas_are_not_glued_together(recognise):
     with pytest.raises(ValueError, match="not JSON"):
         recognise({"messages": [USER], "images": "['a.png' 'b.png']"})
+
+
+@pytest.mark.parametrize(("flag", "weight"), [({"masked": True}, 0), ({"masked": False}, 1), ({"loss_mask": 0}, 0)])
+def test_a_mask_on_a_turn_is_its_weight(recognise, flag, weight):
+    assert recognise({"messages": [USER, ANSWER | flag]})["messages"][1] == ANSWER | {"weight": weight}
+
+
+def test_an_answer_that_is_the_json_of_a_chat_stays_text(recognise):
+    record = {"prompt": "Write a chat as JSON.", "completion": json.dumps([USER, ANSWER])}
+    assert recognise(record) == record
+
+
+def test_a_role_may_have_a_hyphen_and_a_system_prompt_text_blocks(recognise):
+    record = {"system": [{"type": "text", "text": "S"}], "messages": [{"from": "function-response", "value": "1"}]}
+    assert recognise(record)["messages"] == [{"role": "system", "content": "S"}, {"role": "tool", "content": "1"}]
+
+
+@pytest.mark.parametrize(
+    ("turns", "reason"), [(["Q", "A", "Q"], "3 texts"), ([{"system": "S", "input": "Q", "output": "A"}], "'system'")]
+)
+def test_turns_without_roles_are_refused_where_something_would_be_guessed_or_lost(recognise, turns, reason):
+    with pytest.raises(ValueError, match=reason):
+        recognise({"messages": turns})
