@@ -9,6 +9,7 @@ import jinja2
 import jinja2.ext
 import jinja2.meta
 import jinja2.parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
@@ -17,6 +18,7 @@ Message = dict[str, Any]
 # No clock reading may enter a store: shards made on different days would disagree.
 TODAY = datetime.datetime(2025, 1, 1)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -38,6 +40,7 @@ class Template:
         self.reads_reasoning = any(key in source for key in _REASONING_KEYS)
         self.reads_date = "strftime_now" in source
         self._variables = {**sandbox.globals, "documents": None, **variables}
+        self._compiled.globals = {}  # They are among the variables; Jinja would list them again for each rendering.
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt: the header that asks the model for its answer."""
@@ -61,6 +64,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # `message.role` would otherwise cost an exception each time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:  # Numbers, which need none of the slow checks.
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
