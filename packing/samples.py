@@ -31,32 +31,45 @@ def has_own_length(sample: Mapping[str, Any]) -> bool:
     if len(sample) != len(keys):
         return True
     # The two agree, by chance or because it counts keys. A dict needs no __len__ of its own to count them.
-    return isinstance(sample, dict | UserDict) and any(
-        len(sample[key]) - 1 == len(keys) for key in TOKEN_KEYS if key in keys
-    )
+    key = next((key for key in TOKEN_KEYS if key in keys), None)
+    return isinstance(sample, dict | UserDict) and (key is None or len(sample[key]) - 1 == len(keys))
 
 
 def sample_length(sample: Any) -> int:
-    """The positions that a sample takes: a plain mapping's tokens, and `len()` of anything else."""
+    """The positions that a sample takes: the tokens of a plain mapping or table row, and `len()` of anything else."""
     if type(sample) is dict and type(ids := sample.get("input_ids")) is np.ndarray and ids.ndim == 1:
         return len(ids)  # The common case, and one that runs for every sample served.
-    if not isinstance(sample, Mapping) or has_own_length(sample):
+    if isinstance(sample, Mapping):
+        keys = None if has_own_length(sample) else sample.keys()
+    else:
+        keys = _table_columns(sample)
+    if keys is None:
         return len(sample)
     for key in TOKEN_KEYS:
-        if key in sample:
+        if key in keys:
             return _token_count(key, sample[key])
     raise ValueError(
-        f"the sample has neither 'input_ids' nor 'tokens' (its keys are {shown(list(sample))}); "
+        f"the sample has neither 'input_ids' nor 'tokens' (its keys are {shown(list(keys))}); "
         "tokenize it first, or pass length_fn= or lengths="
     )
+
+
+def _table_columns(sample: Any) -> Any:
+    """The names in a row from pandas or Arrow, whose `len()` counts rows or columns."""
+    library = type(sample).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(sample, "keys"):
+        return None if sample.keys().dtype.kind == "i" else sample.keys()
+    return getattr(sample, "column_names", None) if library == "pyarrow" else None
 
 
 def _token_count(key: str, tokens: Any) -> int:
     if isinstance(tokens, str):
         raise ValueError(f"the sample's {key!r} is text, not token ids; tokenize it first")
-    nested = getattr(tokens, "ndim", 1) > 1 or (isinstance(tokens, list) and tokens and isinstance(tokens[0], list))
-    if not nested:
+    if getattr(tokens, "ndim", 0) == 1 and tokens.dtype != object:
+        return len(tokens)
+    first = next(iter(tokens), None)
+    if isinstance(first, str) or not hasattr(first, "__len__") or getattr(first, "ndim", 1) == 0:
         return len(tokens)
     if len(tokens) != 1:  # A tokenizer's return_tensors= gives [1, n].
         raise ValueError(f"the sample's {key!r} has {len(tokens)} rows; give one sequence a sample")
-    return _token_count(key, tokens[0])
+    return _token_count(key, first)

@@ -10,15 +10,18 @@ from samplers.weighted import score_steps
 
 
 def bridge_sources(sizes: Sequence[int], epochs: Sequence[float]) -> NDArray[np.uint16]:
-    weights = [epoch * size for epoch, size in zip(epochs, sizes, strict=True)]
-    return interleave(score_steps(weights), int(compensated_sum(weights)))
+    return interleave(score_steps(np.multiply(epochs, sizes)), bridge_draws(sizes, epochs))
+
+
+def bridge_draws(sizes: Sequence[int], epochs: Sequence[float]) -> int:
+    return int(compensated_sum(np.multiply(epochs, sizes).tolist()))
 
 
 def compensated_sum(values: Sequence[float]) -> float:
     """Neumaier's sum, which is Python's own from 3.12 on. Bridge runs there, and the last bit can add a draw."""
     total = lost = 0.0
     for value in values:
-        small, large = sorted((total, value), key=abs)
+        small, large = (total, value) if abs(total) < abs(value) else (value, total)
         total = large + small
         lost += (large - total) + small
     return total + lost

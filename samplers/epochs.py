@@ -47,12 +47,12 @@ def epochs_for(
     per_epoch = amounts_per_epoch(lengths, supervised, max_length)
     amounts = per_epoch[unit]
     shares = _shares(amounts, weights, temperature)
-    hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None and not amounts.any())))
+    hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None)))
     if len(hollow):
         within = "" if max_length is None else " that fit a pack"
         raise ValueError(
             f"dataset {hollow[0]} has no {unit.replace('_', ' ')}{within}, so the only share it can have is 0; "
-            "leave it out, or raise max_length."
+            "leave it out, give it a weight of 0, or raise max_length."
         )
     epochs = np.divide(shares * amounts.sum(), amounts, out=np.zeros(len(amounts)), where=amounts > 0)
     caps = _caps(max_epochs, len(amounts))

@@ -14,8 +14,8 @@ def interleave(steps: NDArray[np.float64], draws: int, phase: float | None = Non
     Source i beats at `(k + phase) * steps[i]` for k from 0. Without a phase it beats at 0 and then
     at running sums of its step, which round differently once a source has 2**29 beats.
 
-    With more than a few sources, time is cut into windows of a few thousand beats. Those of a window are dealt into as many
-    buckets by their time, which leaves next to nothing to sort.
+    With more than a few sources, time is cut into windows of a few thousand beats. Those of a window are dealt into as
+    many buckets by their time, which leaves next to nothing to sort.
     """
     result = np.empty(draws, np.uint16)
     if draws == 0:

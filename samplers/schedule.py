@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samplers.bridge_schedule import bridge_sources
+from samplers.bridge_schedule import bridge_draws, bridge_sources
 from samplers.exact_schedule import exact_counts, exact_sources
 from samplers.jit import compiled
 from samplers.shuffles import fill_independent, fill_like_torch, fill_sequential
@@ -49,6 +49,15 @@ def make_schedule(
     indices = np.empty(len(sources), np.int32)
     _deal(sources, streams, starts, indices)
     return Schedule(sources, indices, counts)
+
+
+def undrawn(sizes: Sequence[int], stages: Sequence[Sequence[float]], mixing: str) -> list[list[int]]:
+    """Each [stage, source] that asks for some epochs and gets no draw. Needs no schedule."""
+    if mixing == "exact":
+        none = exact_counts(sizes, stages) == 0
+    else:  # Bridge starts with one draw from each source in turn.
+        none = np.arange(len(sizes)) >= np.array([[bridge_draws(sizes, epochs)] for epochs in stages])
+    return np.argwhere(none & (np.array(stages) > 0)).tolist()
 
 
 def starts_of(sizes: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:

@@ -73,7 +73,8 @@ def test_an_inherited_getitems_does_not_bypass_an_overridden_getitem():
         def __getitem__(self, index):
             return super().__getitem__(index) * 2
 
-    assert MixedPackedDataloader([Doubled([[1]])], [1], 8)[0] == [[1, 1]]
+    for source in Doubled([[1]]), torch.utils.data.Subset(Doubled([[1]]), [0]):
+        assert MixedPackedDataloader([source], [1], 8)[0] == [[1, 1]]
 
 
 @pytest.mark.parametrize("options", [{}, {"lengths": [[4, 3]]}, {"length_fn": len}, {"align": 4}])
@@ -96,7 +97,7 @@ def test_an_extended_pack_has_the_room_of_its_sample():
         dataset[0]
 
 
-@pytest.mark.parametrize("sample", ["text that a transform will tokenize", {"text": "a"}, 7, ("a", "b"), [{}, {}]])
+@pytest.mark.parametrize("sample", ["text to be tokenized", np.zeros(99), {"text": "a"}, 7, ("a", "b"), [{}, {}]])
 def test_samples_that_are_not_yet_tokens_are_not_held_to_given_lengths(sample):
     assert MixedPackedDataloader([[sample]], [1], 1, lengths=[[1]])[0] == [sample]
 

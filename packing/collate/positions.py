@@ -86,7 +86,7 @@ def warn_of_plain_text(samples: Sequence[Mapping[str, Any]], positions: Numbers 
     """Qwen2-VL looks for the seams of a row only in positions with four rows, which a row of text alone would lack."""
     if positions is None or positions.ndim == 1:
         return
-    if any(np.shape(sample.get("position_ids"))[:-1] in {(), (1,)} for sample in samples):
+    if any(np.shape(sample.get("position_ids", ()))[:-1] in {(), (1,)} for sample in samples):
         warnings.warn(
             "some samples have three-axis 'position_ids' and others do not. In a row of those others alone, models "
             "such as Qwen2-VL would let the samples see each other. Give text three axes too, or use "

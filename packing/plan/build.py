@@ -92,11 +92,13 @@ def make_plan(
     from packing.algorithms import pack_problem
     from samplers.schedule import look_up, make_schedule, starts_of
 
-    labels = [f"dataset {i}" for i in range(len(lengths))] if names is None else [f"source {n!r}" for n in names]
     sizes = settings.source_sizes
+    labels = _labels(len(sizes), names)
     schedule = make_schedule(sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed)
     counts = schedule.counts
-    _check_draws(counts, settings, labels)
+    if not counts.any():
+        raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
+    warn_of_undrawn_sources(settings, names)
     columns: Columns = {"sources": schedule.sources, "indices": schedule.indices, "lengths": look_up(schedule, lengths)}
     columns |= {COST_PREFIX + name: look_up(schedule, values) for name, values in costs.items()}
     del schedule
@@ -151,11 +153,16 @@ def _scatter(joined: np.ndarray, starts: np.ndarray, samples: Samples, values: n
         joined[starts[sources[chunk]] + indices[chunk]] = values[chunk]
 
 
-def _check_draws(counts: NDArray[np.int64], settings: Settings, labels: Sequence[str]) -> None:
-    if not counts.any():
-        raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
-    for stage, source in np.argwhere((counts == 0) & (np.array(settings.epochs) > 0)).tolist():
-        where = f" in stage {stage}" if len(counts) > 1 else ""
+def _labels(count: int, names: Sequence[str] | None) -> list[str]:
+    return [f"dataset {i}" for i in range(count)] if names is None else [f"source {name!r}" for name in names]
+
+
+def warn_of_undrawn_sources(settings: Settings, names: Sequence[str] | None) -> None:
+    from samplers.schedule import undrawn
+
+    labels = _labels(len(settings.source_sizes), names)
+    for stage, source in undrawn(settings.source_sizes, settings.epochs, settings.mixing):
+        where = f" in stage {stage}" if len(settings.epochs) > 1 else ""
         warnings.warn(
             f"{labels[source]} gets no draws{where}: {settings.epochs[stage][source]:g} epochs of "
             f"{settings.source_sizes[source]:,} samples round to none. Raise its epochs if it should take part.",

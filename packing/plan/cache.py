@@ -2,6 +2,7 @@
 
 import builtins
 import dis
+import functools
 import operator
 import types
 import warnings
@@ -14,7 +15,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from packing.files import atomic_file
-from packing.plan.build import make_plan
+from packing.plan.build import make_plan, warn_of_undrawn_sources
 from packing.plan.measure import LengthFn
 from packing.plan.plan import PackPlan
 from packing.plan.settings import Costs, Settings
@@ -26,10 +27,10 @@ _DIGEST_BYTES = 64
 
 def lengths_key(number: int, dataset: Any, fingerprint: str | None, length_fn: LengthFn | None) -> str | None:
     """None, with a warning, where a change to the data or to `length_fn` could go unnoticed."""
-    data, function = fingerprint or cache_fingerprint(dataset), _describe(length_fn)
+    data, function = cache_fingerprint(dataset) if fingerprint is None else str(fingerprint), _describe(length_fn)
     if data is not None and (function is not None or fingerprint is not None):
         kind = f"{type(dataset).__module__}.{type(dataset).__qualname__}"
-        return digest([data, kind, len(dataset), function or _describe(getattr(length_fn, "__code__", ""))])
+        return digest([data, kind, len(dataset), function or _describe_code(length_fn)])
     unknown = "the dataset has no fingerprint" if data is None else "length_fn depends on objects that may change"
     warnings.warn(
         f"the lengths of datasets[{number}] are not cached, because {unknown}. Pass fingerprints=, with a string for "
@@ -69,18 +70,20 @@ def cached_plan(
     """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
     inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
     path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs)], *inputs)
-    plan = _sound_plan(path)
+    plan, built = _sound_plan(path), None
     try:
         if plan is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
                 if (plan := _sound_plan(path)) is None:
-                    plan = make_plan(lengths, settings, costs, names)
-                    plan.save(path)
-                    plan = PackPlan.load(path)
+                    built = make_plan(lengths, settings, costs, names)
+                    built.save(path)
+                    return PackPlan.load(path)
     except OSError as error:
         _warn_unwritable(folder, error)
-    return make_plan(lengths, settings, costs, names) if plan is None else plan
+        return make_plan(lengths, settings, costs, names) if built is None else built
+    warn_of_undrawn_sources(settings, names)
+    return plan
 
 
 def _sound_plan(path: Path) -> PackPlan | None:
@@ -96,6 +99,13 @@ def _warn_unwritable(folder: Path, error: OSError) -> None:
     warnings.warn(f"cannot write to the cache in {folder} ({error}); the next start repeats this work.", stacklevel=3)
 
 
+def _describe_code(function: Any) -> str | None:
+    """A safety net under a caller's fingerprint: the function's own code, without what it reaches."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return _describe(getattr(function, "__code__", type(function).__qualname__))
+
+
 def _describe(value: Any, depth: int = 0) -> str | None:
     """Text that differs whenever a function's results could, or None if it reaches anything that we cannot see into."""
     if value is None or isinstance(value, str | bytes | int | float | operator.itemgetter | operator.attrgetter):
@@ -109,6 +119,10 @@ def _describe(value: Any, depth: int = 0) -> str | None:
     parts: list[Any]
     if isinstance(value, tuple):
         parts = list(value)
+    elif isinstance(value, frozenset):
+        parts = sorted(value, key=repr)
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, tuple(value.keywords.items())]
     elif isinstance(value, types.CodeType):
         parts = [value.co_code, value.co_names, value.co_consts]
     elif isinstance(value, types.FunctionType) and (names := _globals_read(value.__code__)) is not None:

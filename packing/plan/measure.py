@@ -1,26 +1,27 @@
 """Finds the length of every sample, by the cheapest way that a source allows."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.sources import arrow_lengths, fetch, fetches_in_bulk
+from packing.plan.sources import arrow_lengths, fetch, fetches_in_bulk, own_attribute
 from packing.progress import progress_bar
 from packing.samples import sample_length
 from samplers.checks import check_counts, check_size, check_whole
 
 LengthFn = Callable[[Any], int]
 _MOST_IN_CHUNK, _FETCHED_AT_ONCE = 4096, 32
+_FEW_PARTS = 8
 
 
 def known_lengths(number: int, dataset: Any, given: Any, length_fn: LengthFn | None) -> NDArray[np.int32] | None:
     """The lengths where no sample need be read for them. What the caller says beats what the source says."""
     name = f"lengths[{number}]"
     if given is None and length_fn is None:
-        name, given = f"datasets[{number}].lengths", getattr(dataset, "lengths", None)
-        given = given() if callable(given) else given
+        name, given = f"datasets[{number}].lengths", own_attribute(dataset, "lengths")
         if given is None:
             given = arrow_lengths(dataset)
     return None if given is None else check_size(name, check_counts(name, given), len(dataset))
@@ -33,11 +34,25 @@ def measure(
     chunks = _Chunks(number, dataset, length_fn, range(len(dataset)) if span is None else span)
     results = [np.empty(0, np.int32)]
     with progress_bar(f"Measuring dataset {number}", len(chunks.span)) as advance:
-        for chunk, lengths in enumerate(_in_workers(chunks, num_workers)):
+        for chunk, found in enumerate(_in_workers(chunks, num_workers)):
             # What failed in a worker is tried here, so that the error comes with its own traceback.
-            results.append(chunks.measure(chunk) if lengths is None else lengths)
+            results.append(chunks.measure(chunk) if found is None else found)
             advance(len(results[-1]))
-    return np.concatenate(results)
+    lengths = np.concatenate(results)
+    if length_fn is None and len(lengths) > 1 and lengths.min() == lengths.max() <= _FEW_PARTS:
+        _warn_if_parts_were_counted(number, dataset[chunks.span[0]])
+    return lengths
+
+
+def _warn_if_parts_were_counted(number: int, sample: Any) -> None:
+    """Bridge takes `len()` of a tuple of tensors or of a `[1, n]` tensor too, so that stays, but not in silence."""
+    is_tuple_of_arrays = isinstance(sample, tuple) and any(getattr(part, "ndim", 0) > 0 for part in sample)
+    if is_tuple_of_arrays or (getattr(sample, "ndim", 0) == 2 and len(sample) == sample_length(sample) == 1):
+        warnings.warn(
+            f"every sample of datasets[{number}] has len() {len(sample)}, which counts its arrays or rows and not its "
+            "tokens, so its packs will overflow. Pass length_fn= or lengths=.",
+            stacklevel=2,
+        )
 
 
 def _in_workers(chunks: "_Chunks", num_workers: int) -> Iterable[NDArray[np.int32] | None]:

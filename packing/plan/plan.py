@@ -175,6 +175,9 @@ class PackPlan:
             return PackPlan, (self._arrays, self.settings, self.totals, self.metadata)
         return _reopen, (self.folder, self.fingerprint, self.metadata)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackPlan":
+        return self.with_metadata(**self.metadata)  # The rest never changes.
+
     def __eq__(self, other: object) -> bool:
         return self.fingerprint == other.fingerprint if isinstance(other, PackPlan) else NotImplemented
 

@@ -30,7 +30,8 @@ class RoomCheck:
             raise ValueError(
                 f"pack {pack} has outgrown its room: it takes {self._taken(found)} positions of {room}, because sample "
                 f"{index} of datasets[{source}] has length {found[worst]} and was planned at {planned[worst]}. "
-                "The data changed or the lengths are wrong; build the plan again from current lengths."
+                "If the data changed, build the plan again. If a sample's length is not its number of tokens, "
+                "say because a transform shortens it, pass length_fn=."
             )
 
     def after_transform(self, pack: int, result: Any) -> None:
@@ -72,9 +73,9 @@ class RoomCheck:
 
 
 def _may_be_tokens(sample: Any) -> bool:
-    """Given lengths may count tokens that a transform has yet to make from text, turns, an image or a tuple."""
+    """Given lengths may count tokens that a transform has yet to make from text, turns, media or a tuple."""
     if isinstance(sample, str | bytes | tuple):
         return False
     if isinstance(sample, list):
         return not sample or not isinstance(sample[0], str | Mapping | list)
-    return getattr(sample, "ndim", 1) == 1
+    return getattr(sample, "ndim", 1) == 1 and "float" not in str(getattr(sample, "dtype", ""))

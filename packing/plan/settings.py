@@ -138,7 +138,7 @@ def split_limits(limits: Any, sizes: Sequence[int]) -> tuple[dict[str, Any], Cos
 
 
 def _check_epochs(epochs: Any, count: int, mixing: str) -> list[list[float]]:
-    staged = _is_list(epochs) and len(epochs) > 0 and _is_list(epochs[0])
+    staged = _is_list(epochs) and _is_list(next(iter(epochs), None))
     if not staged:
         return [_check_stage("epochs", epochs, count, zero_allowed=False)]
     if len(epochs) > MAX_STAGES:
@@ -161,4 +161,4 @@ def _check_stage(name: str, epochs: Any, count: int, zero_allowed: bool) -> list
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0

@@ -1,5 +1,6 @@
 """What a user's dataset can tell or do beyond `len()` and indexing."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -47,6 +48,8 @@ def fetches_in_bulk(dataset: Any) -> bool:
     if _is_hugging_face(dataset):  # A transform sees the whole batch, and may pad to its longest row.
         return _serves_arrow_rows(dataset)
     for kind in type(dataset).__mro__:
+        if (kind.__module__, kind.__name__) == ("torch.utils.data.dataset", "Subset"):  # It only hands the call on.
+            return fetches_in_bulk(dataset.dataset)
         if "__getitems__" in vars(kind):
             return callable(vars(kind)["__getitems__"])
         if "__getitem__" in vars(kind):  # An inherited `__getitems__` may bypass this override.
@@ -66,10 +69,17 @@ def fetch(dataset: Any, indices: list[int], in_bulk: bool) -> list[Any]:
     return samples
 
 
+def own_attribute(dataset: Any, name: str) -> Any:
+    """An attribute or a method's result. One that `__getattr__` forwards describes another dataset, and is None."""
+    if inspect.getattr_static(dataset, name, None) is None:
+        return None
+    value = getattr(dataset, name, None)
+    return value() if callable(value) else value
+
+
 def declared_fingerprint(dataset: Any) -> str | None:
     """The dataset's own `fingerprint`: its promise that the same value means the same samples."""
-    value = getattr(dataset, "fingerprint", None)
-    value = value() if callable(value) else value
+    value = own_attribute(dataset, "fingerprint")
     return str(value) if isinstance(value, str | bytes | int) else None
 
 
@@ -90,7 +100,8 @@ def arrow_lengths(dataset: Any) -> np.ndarray | None:
     if key is None:
         return None
     column = dataset.data.column(key)
-    if not hasattr(column.type, "value_type") or pa.types.is_nested(column.type.value_type):
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if not is_list or pa.types.is_nested(column.type.value_type):
         return None
     counts = pc.list_value_length(column)
     if dataset._indices is not None:  # Left by shuffle, select and filter.

@@ -80,6 +80,16 @@ def is_plan(folder: Path) -> bool:
 
 def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
     manifest = _read_manifest(folder)
+    while True:
+        try:
+            return manifest, _map_arrays(folder, manifest)
+        except (FileNotFoundError, ValueError):
+            earlier, manifest = manifest, _read_manifest(folder)
+            if manifest == earlier:  # Otherwise a save removed the arrays just now, and there are new ones.
+                raise
+
+
+def _map_arrays(folder: Path, manifest: dict[str, Any]) -> MappedArrays:
     entries = {entry["name"]: entry for entry in manifest["arrays"]}
     mapped = {name: _map_array(folder, entry) for name, entry in entries.items()}
     checksums = mapped.pop("checksums")
@@ -88,7 +98,7 @@ def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
     for name in mapped:
         touched = (folder / entries[name]["file"]).stat().st_mtime_ns > saved_at
         arrays.read(name, 0, _CHECKED_IF_TOUCHED if touched else _CHECKED_AT_ONCE)
-    return manifest, arrays
+    return arrays
 
 
 def _file_stem(name: str, position: int) -> str:

@@ -50,6 +50,8 @@ def read_yaml(path: Path) -> Any:
         ) from None
     except yaml.YAMLError as error:
         raise ValueError(f"cannot be read as text ({str(error).splitlines()[0]}); save it as UTF-8.") from None
+    except (KeyError, AttributeError):  # What PyYAML raises for a value that does not fit its tag.
+        raise ValueError("not valid YAML: a value does not fit its `!!` tag; remove the tag.") from None
     except RecursionError:
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep; flatten it.") from None
 

@@ -27,6 +27,9 @@ def build_folder(recipe: Recipe, folder: str | os.PathLike[str]) -> PackPlan:
 
     folder = Path(folder).expanduser()
     check_destination(folder)
+    for source in recipe.sources:
+        if any(folder.resolve().is_relative_to(Path(path).resolve()) for path in source.paths):
+            raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
     plans, in_use = {}, set()
     for split in recipe.splits:
         datasets, plan = plan_split(recipe, split, cache_plan=False, insights=True)

@@ -85,6 +85,12 @@ def resolve_epochs(
         except ValueError as error:
             message = re.sub(r"dataset (\d+)", lambda match: f"source {names[int(match[1])]!r}", str(error))
             raise ValueError(f"stage {number}: {message}" if len(stages) > 1 else message) from None
+        for name, cap, room, asked_for in zip(names, caps, left, epochs, strict=True):
+            if stage.epochs is None and asked_for and room is not None and room < 1e-9:
+                raise ValueError(
+                    f"stage {number}: source {name!r} has used up max_epochs={cap:g} in the stages before, so the only "
+                    "share it can have is 0. Give those stages a budget, raise max_epochs, or leave it out here."
+                )
         result.append(epochs)
         used += epochs
     for name, total, cap in zip(names, used, caps, strict=True):

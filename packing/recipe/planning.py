@@ -82,7 +82,7 @@ def _describe(datasets: Sequence[Dataset]) -> dict[str, Any]:
     ]
     return {
         "layout": stores[0].layout,
-        "tokenizer": stores[0].tokenizer_name,
+        "tokenizer": next((store.tokenizer_name for store in stores if store.vocab_digest), None),
         "fingerprints": [dataset.fingerprint for dataset in datasets],
         "keys": [store.key for store in stores],
         "rows": rows,

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,6 +81,9 @@ class Recipe:
         self.settings = Settings.checked(
             source_sizes=[1], epochs=[1], dataset_sampling="random", max_length=top["max_length"], **planning
         )
+        for number, stage in enumerate(self.stages):
+            if self.settings.mixing == "bridge" and 0 in (stage.epochs or stage.shares.get("weights", ())):
+                raise ValueError(f"stages[{number}] leaves a source out, which needs `mixing: exact`.")
 
     @classmethod
     def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", **overrides: Any) -> Self:
@@ -217,4 +221,4 @@ def _paths(value: Any, root: Path, key: str) -> list[str]:
 def _default_name(path: str) -> str:
     """`data/maths.jsonl.gz` is "maths", and `chats/*.json` is "chats"."""
     plain_parts = [part for part in Path(path).parts if not set(part) & set("*?[")] or [path]
-    return plain_parts[-1].split(".")[0] or plain_parts[-1]
+    return re.sub(r"(?<=.)(\.[A-Za-z]+)?(\.(gz|zst|zstd))?$", "", plain_parts[-1], count=1)

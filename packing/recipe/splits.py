@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -141,6 +142,11 @@ def _check_files_apart(recipe: Recipe) -> None:
         ]
     reader_of: dict[Any, tuple[Source, list[Any]]] = {}
     for source, files in trained:
+        if _fractions(source) and (twice := [file for file, count in Counter(files).items() if count > 1]):
+            raise ValueError(
+                f"source {source.name!r} reads {twice[0]} twice, through a link, so rows that it holds out would also "
+                "be trained on; narrow its `path`."
+            )
         for file in files:
             other, other_files = reader_of.setdefault(file, (source, files))
             same_rows = files == other_files and source.options == other.options

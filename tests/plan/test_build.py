@@ -5,10 +5,12 @@ import random
 import subprocess
 import sys
 import tracemalloc
+from collections import UserList
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import assume, given
@@ -198,3 +200,9 @@ def test_a_plan_that_cannot_fit_in_memory_is_refused(monkeypatch):
     monkeypatch.setattr(settings, "total_memory", lambda: 2**30)
     with pytest.raises(ValueError, match="1 GiB of memory can plan about 33,554,432"):
         build_plan([[1]], [1e8], 8)
+
+
+def test_epochs_may_be_any_sequence():
+    expected = build_plan([[1], [2]], [1, 2], 8)
+    assert build_plan([[1], [2]], UserList([UserList([1, 2])]), 8) == expected
+    assert build_plan([[1], [2]], pandas.Series([1, 2], index=["a", "b"]), 8) == expected

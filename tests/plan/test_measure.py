@@ -1,5 +1,6 @@
 import os
 from collections import OrderedDict, UserDict
+from functools import partial
 from types import MappingProxyType
 
 import datasets
@@ -33,7 +34,9 @@ def measured(dataset, **options):
 
 @pytest.mark.parametrize("kind", [dict, OrderedDict, UserDict, MappingProxyType, BatchEncoding])
 @pytest.mark.parametrize("key", ["input_ids", "tokens"])
-@pytest.mark.parametrize("tokens", [[1] * 3, np.ones(3), torch.ones(1, 3), [[1] * 3]])
+@pytest.mark.parametrize(
+    "tokens", [[1] * 3, np.ones(3), torch.ones(1, 3), [[1] * 3], [np.ones(3)], list(torch.ones(3))]
+)
 def test_a_plain_mapping_is_measured_by_its_tokens(kind, key, tokens):
     assert sample_length(kind({key: tokens, "labels": tokens})) == 3
 
@@ -168,3 +171,54 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="cannot write to the cache"):
         assert measured(Counted([1, 2], fingerprint="a"), cache_dir=tmp_path / "file") == [1, 2]
+
+
+@pytest.mark.parametrize("form", ["pandas", "arrow"])
+def test_a_row_of_a_table_is_measured_by_its_tokens(form):
+    frame = hugging_face().to_pandas()
+    assert measured(hugging_face().with_format(form)) == measured([frame.iloc[i] for i in range(5)]) == [3, 1, 4, 2, 5]
+
+
+def test_a_column_of_fixed_shape_is_measured():
+    features = datasets.Features({"input_ids": datasets.Array2D((1, 4), "int64")})
+    assert measured(datasets.Dataset.from_dict({"input_ids": [[[1, 2, 3, 4]]]}, features)) == [4]
+
+
+def test_a_dict_with_its_own_len_needs_no_known_key():
+    kind = type("Sample", (dict,), {"__len__": lambda self: len(self["ids"])})
+    assert measured([kind(ids=[1] * n, mask=[]) for n in (1, 2, 3)]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("source", [[torch.ones(1, 9)] * 2, torch.utils.data.TensorDataset(*torch.ones(2, 3, 9))])
+def test_a_len_that_counts_arrays_is_not_silent(source):
+    with pytest.warns(UserWarning, match="counts its arrays or rows"):
+        measured(source)
+
+
+def test_a_wrapper_inherits_neither_lengths_nor_a_fingerprint(tmp_path):
+    class Cut:
+        def __getattr__(self, name):
+            return getattr(Counted([9], lengths=[9], fingerprint="a"), name)
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return [1, 2]
+
+    with pytest.warns(UserWarning, match="has no fingerprint"):
+        assert measured(Cut(), cache_dir=tmp_path) == [2]
+
+
+@pytest.mark.parametrize("fingerprint", [None, b"mine"])
+def test_the_cache_tells_partial_functions_and_sets_apart(tmp_path, fingerprint):
+    functions = partial(lambda _, k: k, k=1), partial(lambda _, k: -k + 3, k=1), lambda _: 3 + (1 in {1, 2})
+    options = {"cache_dir": tmp_path, "fingerprints": [fingerprint]}
+    assert [measured(Counted([1], fingerprint="a"), length_fn=each, **options) for each in functions] == [[1], [2], [4]]
+
+
+@pytest.mark.parametrize("mixing", ["bridge", "exact"])
+def test_a_cached_plan_still_names_a_source_without_draws(tmp_path, mixing):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="dataset 1 gets no draws"):
+            MixedPackedDataloader([[0], [0]], [1, 0.01], 8, lengths=[[1], [1]], mixing=mixing, cache_dir=tmp_path)

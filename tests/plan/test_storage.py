@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from packing import PackPlan, build_plan
+from packing.plan import storage
 from packing.plan.arrays import BLOCK
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/plan_v1"
@@ -135,3 +136,14 @@ def test_a_stored_plan_pickles_as_its_path(tmp_path):
     small_plan().save(tmp_path)
     with pytest.raises(ValueError, match="was replaced while it was in use"):
         pickle.loads(pickled)
+
+
+def test_loading_while_another_process_saves_gives_the_new_plan(tmp_path, monkeypatch):
+    def overtaken(folder, entry):
+        monkeypatch.undo()
+        small_plan(2).save(tmp_path)
+        return storage._map_array(folder, entry)
+
+    small_plan(1).save(tmp_path)
+    monkeypatch.setattr(storage, "_map_array", overtaken)
+    assert PackPlan.load(tmp_path) == small_plan(2)

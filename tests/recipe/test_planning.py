@@ -55,7 +55,7 @@ def test_stages_take_epochs_or_weights(write_recipe):
 
 def test_max_epochs_holds_over_all_stages_and_names_the_source(write_recipe):
     stages = [{"epochs": {"b": 1}}, {"weights": {"a": 1, "b": 1}, "total_samples": 100}]
-    with pytest.raises(ValueError, match="stage 1: source 'b' would need 1 epochs.*at most 50 samples"):
+    with pytest.raises(ValueError, match=r"stage 1: source 'b' would need 1 epochs.*at most 50 samples"):
         from_recipe(write_recipe(stages=stages, max_epochs=1.5))
     with pytest.raises(ValueError, match="source 'a' would get 2 epochs"):
         from_recipe(write_recipe(a={"epochs": 2}, max_epochs=1))
@@ -146,3 +146,19 @@ def test_a_plan_saved_without_stores_finds_its_data_or_says_that_it_changed(writ
     build_plan([[1]], [1], 8).save(tmp_path / "plan")
     with pytest.raises(ValueError, match="made from lengths"):
         from_recipe(tmp_path / "plan")
+
+
+def test_a_stage_does_not_vanish_when_max_epochs_is_used_up(write_recipe):
+    with pytest.raises(ValueError, match="stage 1: source 'b' has used up max_epochs=1"):
+        from_recipe(write_recipe(stages=[{"weights": {"a": 1, "b": 1}}] * 2, max_epochs=1))
+
+
+def test_a_link_cannot_carry_held_out_rows_into_training(write_recipe, tmp_path):
+    (tmp_path / "latest.jsonl").symlink_to("a.jsonl")
+    with pytest.raises(ValueError, match="twice, through a link"):
+        from_recipe(write_recipe(a={"path": ["a.jsonl", "latest.jsonl"]}, validation=0.1))
+
+
+def test_a_plan_is_not_built_into_a_folder_that_it_reads(write_recipe, tmp_path):
+    with pytest.raises(ValueError, match="would be read as data"):
+        build_folder(Recipe.load(write_recipe(a={"path": "."})), tmp_path / "plan")

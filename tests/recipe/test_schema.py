@@ -25,6 +25,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
         (b"max_length: 8\nmax_length: 9\n", "line 2.*'max_length' is given twice"),
         (b"sources:\n\t- a.jsonl\n", "line 2: not valid YAML.*Indent with spaces"),
         (b"max_length: !!python/name:os.getcwd\n", "not valid YAML"),
+        (b"seed: !!bool x\n", "not valid YAML"),
         (TEXT.encode("latin-1"), "save it as UTF-8"),
         (b"ops: " + b"[" * 5000 + b"]" * 5000, "32 levels"),
         (b"ops: &self [*self]", "32 levels"),
@@ -77,6 +78,7 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"a": {"weight": 2}}, "source 'b' has no `weight`"),
         ({"a": {"epochs": 2}, "stages": [{"epochs": {"a": 1}}]}, "`epochs` outside it would be ignored"),
         ({"stages": [{"epochs": {"aa": 1}}]}, r"stages\[0\].*unknown key 'aa'. Did you mean 'a'"),
+        ({"stages": [{"epochs": {"a": 1}}], "mixing": "bridge"}, "needs `mixing: exact`"),
         ({"stages": [{}]}, "give `epochs` or `weights`"),
         ({"limits": {"image": 2}}, "limits: unknown key 'image'. Did you mean 'images'"),
         ({"limits": {"images": 2}, "strategy": "best_fit"}, "lookahead"),
@@ -88,3 +90,8 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
 def test_mistakes_are_found_before_anything_is_tokenized(write_recipe, keys, message):
     with pytest.raises(ValueError, match=message):
         Recipe.load(write_recipe(**keys))
+
+
+def test_a_source_is_named_after_its_file_or_folder():
+    paths = ["data/llama-3.1-chat.jsonl", "maths.csv.gz", "chats/*.json", "v1.5", ".hidden"]
+    assert Recipe.for_files(paths, max_length=8).names == ["llama-3.1-chat", "maths", "chats", "v1.5", ".hidden"]

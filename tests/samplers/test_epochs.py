@@ -56,6 +56,7 @@ def test_an_impossible_wish_names_the_source_and_what_is_achievable():
         ({"unit": "supervised_tokens"}, "needs supervised="),
         ({"supervised": [[1], [1]]}, r"supervised\[0\] has 1 entries"),
         ({"weights": [1, 1], "max_length": 20}, "dataset 1 has no samples that fit"),
+        ({"temperature": 5, "max_length": 20}, "dataset 1 has no samples that fit"),
         ({"max_length": 5}, "dataset 0 has no samples that fit"),
     ],
 )
