@@ -13,7 +13,7 @@ from packing.prepare.pretrained import load_processor, open_tokenizer
 from packing.prepare.rows import Row, RowError
 from packing.prepare.template import TODAY, Message, Template, with_reasoning_aliases
 from packing.prepare.tokenizer import BYTES, FIXED_IMAGE_TOKENS, Span, TokenizerFacts
-from packing.prepare.turns import TurnFinder
+from packing.prepare.turns import TurnFinder, notes_on_lost_text
 from packing.prepare.vision import Processor, Shape, fixed_expansion, fixed_token_count, image_token_ids
 
 
@@ -33,14 +33,16 @@ class Encoder:
     def __init__(self, options: SourceOptions, facts: TokenizerFacts, tokenizer_file: Path) -> None:
         self._options, self._facts = options, facts
         self._tokenizer = open_tokenizer(facts.backend, tokenizer_file, options.tokenizer, options.trust_remote_code)
-        variables = {**facts.named_tokens, **options.template_args}
+        eos = options.template_args.get("eos_token", facts.named_tokens.get("eos_token"))
         self._finders = {
-            name: TurnFinder(Template(source, variables), facts.special_tokens, variables.get("eos_token"))
+            name: TurnFinder(Template(source, facts.named_tokens, options.template_args), facts.special_tokens, eos)
             for name, source in facts.templates.items()
         }
         self._fixed_count = fixed_token_count(options.image_tokens, facts)
         self._placeholder = FIXED_IMAGE_TOKENS[1] if self._fixed_count else facts.processor.get("placeholder", "")
         self._has_image_token = bool(image_token_ids(options.image_tokens, facts))
+        # A processor's `apply_chat_template` adds the start token where its template has none. A tokenizer's does not.
+        self._starts_chats = "settings" in facts.processor
         self._confirmed: set[bool] = set()
 
     def encode(self, rows: Sequence[Row]) -> list[Sample | RowError]:
@@ -57,10 +59,12 @@ class Encoder:
         encoded = self._tokenizer.encode([each.text for each in drafts], [each.spans or () for each in drafts])
         for sample, (ids, spans) in zip(drafts, encoded, strict=True):
             sample.ids, sample.spans = ids, None if sample.spans is None else spans
-            if sample.is_document:
-                self._frame(sample)
             if sample.unexpanded:
                 self._confirm(sample)
+            if sample.is_document:
+                self._frame(sample)
+            elif self._starts_chats:
+                self._start(sample)
         return [
             RowError(row.file, row.line, "it has no tokens") if isinstance(each, Sample) and not each.ids else each
             for row, each in zip(rows, results, strict=True)
@@ -118,12 +122,19 @@ class Encoder:
 
     def _frame(self, sample: Sample) -> None:
         """Gives a document its start and end tokens, unless its text already holds them."""
-        start, end, ids = self._facts.document_start, self._facts.document_end, sample.ids
-        start = [] if ids[: len(start)] == start else start
-        end = [] if ids[len(ids) - len(end) :] == end else end
-        sample.ids = start + ids + end if start or end else ids
+        end = self._facts.document_end
+        if sample.ids[len(sample.ids) - len(end) :] != end:
+            sample.ids += end
+        self._start(sample)
         if sample.spans:
-            sample.spans = [(sample.spans[0][0] + len(start), len(sample.ids))]
+            sample.spans = [(sample.spans[0][0], len(sample.ids))]
+
+    def _start(self, sample: Sample) -> None:
+        start = self._facts.document_start
+        if sample.ids[: len(start)] != start:
+            sample.ids = start + sample.ids
+            sample.spans = sample.spans and [(first + len(start), end + len(start)) for first, end in sample.spans]
+            sample.mask = sample.mask and [0] * len(start) + list(sample.mask)
 
     def _chat(self, turns: list[Message], tools: Any = None, images: Sequence[str | bytes] = ()) -> Sample:
         finder = self._finders["tool_use" if tools and "tool_use" in self._finders else "default"]
@@ -131,8 +142,11 @@ class Encoder:
         text, by_turn, notes = finder.find(messages, tools)
         notes += _notes_on(finder.template, messages, tools)
         taught = [(turn, span) for turn, span in by_turn if messages[turn].get("weight", 1)]
-        first = max(taught)[0] if taught and self._options.loss == "last_turn" else 0
-        sample = Sample(text, spans=[span for turn, span in taught if turn >= first], notes=notes)
+        if taught and self._options.loss in ("last_turn", "after_prompt"):
+            last = max(taught)[0]
+            taught = [(turn, span) for turn, span in taught if turn == last]
+        notes += notes_on_lost_text(messages, taught)
+        sample = Sample(text, spans=[span for _, span in taught], notes=notes)
         expansions: list[str] = []
         if images:
             sample.shapes = [image_shape(image, read_image(image)) for image in images]
@@ -218,6 +232,8 @@ def _notes_on(template: Template, messages: list[Message], tools: Any) -> list[s
         notes.append("the chat template leaves out the list of tools; give a chat_template that reads `tools`")
     if not template.reads_reasoning and any("reasoning_content" in message for message in messages):
         notes.append("the chat template leaves out the reasoning; give a chat_template that reads `reasoning_content`")
+    if template.unread:
+        notes.append(f"the chat template does not read {template.unread}, which template_args gives")
     if template.reads_date:
         notes.append(f"the chat template can read today's date, which is held at {TODAY:%Y-%m-%d}")
     return notes

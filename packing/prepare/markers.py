@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
 
 
 def find_stretches(
-    template: Template, messages: list[Message], tools: Any, text: str
+    template: Template, messages: list[Message], tools: Any, text: str, *, prompt: bool = False
 ) -> tuple[list[Stretch], list[str]]:
     """The stretches of `text` in order, and notes on what the template left out."""
     mark = MARK
@@ -32,7 +32,7 @@ def find_stretches(
     for level in range(3):  # Fewer markers each time, for templates that look at what the messages say.
         marked, expected = _marked(messages, mark, level)
         try:
-            pieces = template.render(marked, tools).split(mark)
+            pieces = template.render(marked, tools, prompt=prompt).split(mark)
         except ValueError:
             continue
         if "".join(pieces[::2]) == text:

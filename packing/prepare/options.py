@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 LOSSES = ("assistant", "last_turn", "all", "after_prompt")
 LAYOUTS = ("input_ids", "pack_samples")
+_GIVEN_BY_ROWS = ("messages", "tools", "add_generation_prompt")
 _NAMED_TEMPLATES: dict[str, dict[str, str]] = {"chatml": {"default": CHATML}, "none": {}}
 
 
@@ -51,6 +52,9 @@ class SourceOptions(ReadOptions):
             "image_tokens": _check_image_tokens(self.image_tokens),
             "image_size": check_whole("image_size", self.image_size, high=8192),
         }
+        for name in _GIVEN_BY_ROWS:
+            if name in (self.template_args or ()):
+                raise ValueError(f"template_args has {name!r}, which is set anew for each row; take it out.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         load_pipeline(self)

@@ -23,7 +23,8 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Template:
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, Any], arguments: Mapping[str, Any] | None = None) -> None:
+        arguments = arguments or {}
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(
@@ -36,10 +37,12 @@ class Template:
             self._compiled = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        self.reads_tools = "tools" in jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+        read = jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+        self.reads_tools = "tools" in read
+        self.unread = ", ".join(f"`{name}`" for name in sorted(arguments.keys() - read))
         self.reads_reasoning = any(key in source for key in _REASONING_KEYS)
         self.reads_date = "strftime_now" in source
-        self._variables = {**sandbox.globals, "documents": None, **variables}
+        self._variables = {**sandbox.globals, "documents": None, **tokens, **arguments}
         self._compiled.globals = {}  # They are among the variables; Jinja would list them again for each rendering.
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:

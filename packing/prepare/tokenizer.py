@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -127,24 +127,27 @@ class FileTokenizer:
         self._backend = require("tokenizers", "This tokenizer").Tokenizer.from_file(str(path))
         # Post-processors trim white space from offsets, and add tokens that we add ourselves.
         self._backend.post_processor = None
+        self._stripping = {n for n, token in self._backend.get_added_tokens_decoder().items() if token.rstrip}
 
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
         encode = self._backend.encode_batch if any(spans) else self._backend.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
-        return [
-            (encoding.ids, [_overlap(encoding, span) for span in its_spans])
-            for encoding, its_spans in zip(encodings, spans, strict=True)
-        ]
+        encoded = []
+        for text, encoding, its_spans in zip(texts, encodings, spans, strict=True):
+            ids = encoding.ids
+            encoded.append((ids, [self._overlap(text, ids, encoding.token_to_chars, span) for span in its_spans]))
+        return encoded
+
+    def _overlap(self, text: str, ids: list[int], characters: Callable[[int], Span], span: Span) -> Span:
+        # A search, as listing every token's offsets would cost a tenth of the tokenizing.
+        tokens = range(len(ids))
+        first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
+        if first < len(ids) and ids[first] in self._stripping and text[span[0] : characters(first)[1]].isspace():
+            first += 1  # A header such as Phi-3's, which has only swallowed the answer's leading white space.
+        return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
-
-
-def _overlap(encoding: Any, span: Span) -> Span:
-    # A search, as listing every token's offsets would cost a tenth of the tokenizing.
-    tokens, characters = range(len(encoding)), encoding.token_to_chars
-    first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
-    return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
 
 
 class PythonTokenizer:

@@ -7,7 +7,7 @@ A template's headers and end-of-turn tokens are learnt from short trial chats.
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from packing.prepare.markers import MARK, Stretch, find_stretches, text_of
@@ -28,11 +28,12 @@ class Turns(NamedTuple):
 class TurnFinder:
     def __init__(self, template: Template, special_tokens: Sequence[str], eos_token: str | None) -> None:
         self.template = template
-        self._special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or "(?!)")
+        self._special = _any_of(special_tokens)
+        self._structure = _any_of([eos_token] if eos_token else [])
         self._eos = eos_token
         self.takes_parts = self._shows([{"type": "text", "text": _TRIAL[0]}])
         self._needs_parts = self.takes_parts and not self._shows(_TRIAL[0])
-        self._needs_argument_text = False
+        self._needs_argument_text, self._shows_arguments = False, True
         self._headers: list[str] = []
         self._enders: list[str] = []
         self._call_enders: list[str] = []
@@ -42,6 +43,7 @@ class TurnFinder:
         for as_text in (False, True):
             with contextlib.suppress(ValueError):
                 self._learn_calls(as_text)
+                self._needs_argument_text, self._shows_arguments = as_text, True
                 break
 
     def adapted(self, message: Message) -> Message:
@@ -55,6 +57,7 @@ class TurnFinder:
     def find(self, messages: list[Message], tools: Any = None) -> Turns:
         text = self.template.render(messages, tools)
         stretches, notes = find_stretches(self.template, messages, tools, text)
+        notes += self._notes_on(messages)
         spans = []
         floor = 0
         for n, own in enumerate(stretches):
@@ -64,39 +67,52 @@ class TurnFinder:
                 continue
             if not (message.get("tool_calls") or text_of(message)):
                 notes.append("an assistant turn is empty")
-            follows_floor = n > 0 and stretches[n - 1].turn == own.turn - 1
-            start = self._start(messages, tools, text, own, floor, follows_floor)
+            previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
+            start = self._start(messages, tools, text, own, floor, previous)
             ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
             floor = self._end(messages, tools, text, own, ceiling)
-            if floor == own.end:
+            if not text[own.end : floor].strip():
                 notes.append(_NO_ENDER)
             spans.append((own.turn, (start, floor)))
-        if spans and _is_cut_short(messages[spans[-1][0]], [span for turn, span in spans if turn == spans[-1][0]]):
-            notes.append("the chat template leaves out part of the last answer, such as its reasoning")
         return Turns(text, spans, notes)
 
-    def _start(self, messages: list[Message], tools: Any, text: str, own: Stretch, floor: int, follows: bool) -> int:
-        search = text.find if follows else text.rfind  # Text that was not placed may hold what looks like a header.
+    def _notes_on(self, messages: list[Message]) -> Iterator[str]:
+        for message in messages:
+            if spelled := self._structure.search(str(message["content"])):
+                yield f"a turn's text spells out {spelled.group()}, which the model will take for the template's own"
+            if not self._shows_arguments and "tool_calls" in message:
+                yield "the chat template leaves out the arguments of a tool call"
+
+    def _start(
+        self, messages: list[Message], tools: Any, text: str, own: Stretch, floor: int, previous: Stretch | None
+    ) -> int:
+        search = text.find if previous else text.rfind  # Text that was not placed may hold what looks like a header.
         for header in self._headers:
             if (at := search(header, floor, own.start)) >= 0:
                 return at + len(header)
-        if own.turn:
-            prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
-            if floor <= prompt <= own.start:
-                return prompt
-        return own.start
+        if not own.turn:
+            return own.start
+        # No known header: the turn starts where the prompt for it would end, as far as the two agree.
+        if previous:
+            tail = self._tail(messages[: own.turn], tools, prompt=True)
+            return max(floor, previous.end + shared_length(tail, text[previous.end : own.start]))
+        prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
+        return prompt if floor <= prompt <= own.start else own.start
 
     def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> int:
         enders = self._call_enders if messages[own.turn].get("tool_calls") else self._enders
         if found := [(at, len(ender)) for ender in enders if (at := text.find(ender, own.end, ceiling)) >= 0]:
             return sum(min(found))
         # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
-        so_far = messages[: own.turn + 1]
-        alone = self.template.render(so_far, tools)
-        ends = [each.end for each in find_stretches(self.template, so_far, tools, alone)[0] if each.turn == own.turn]
         closing = text[own.end : ceiling]
-        closing = closing[: shared_length(closing, alone[max(ends, default=len(alone)) :])]
+        closing = closing[: shared_length(closing, self._tail(messages[: own.turn + 1], tools))]
         return own.end + len(closing.rstrip() or closing)
+
+    def _tail(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+        """What follows the last message's text in a chat that ends there."""
+        text = self.template.render(messages, tools, prompt=prompt)
+        stretches, _ = find_stretches(self.template, messages, tools, text, prompt=prompt)
+        return text[max((each.end for each in stretches if each.turn == len(messages) - 1), default=len(text)) :]
 
     def _shows(self, content: Any) -> bool:
         try:
@@ -116,10 +132,15 @@ class TurnFinder:
         headers = set()
         for gap in (self._after(chat, 0), self._after(chat, 2)):
             closed, agreed = shared_length(gap, plain), shared_length(gap, prompted)
-            # Without a generation prompt, all that precedes the answer is the template's.
-            wholes = [gap] if agreed <= closed else [gap[:agreed].removesuffix("<"), prompted]
+            if agreed > closed:
+                wholes = [gap[:agreed].removesuffix("<"), prompted]
+            else:  # No generation prompt. What precedes the answer is a header, unless it is only Mistral's space.
+                wholes = [gap if gap[closed:].strip() else gap[:closed]]
             headers |= {*wholes, *(whole[closed:] for whole in wholes)}
-        self._headers = sorted(filter(None, headers), key=lambda header: (-len(header), header))
+        # White space alone would also be found inside a tool's call or result.
+        self._headers = sorted(filter(str.strip, headers), key=lambda header: (-len(header), header))
+        used = self._special.findall(self.template.render([self.adapted(message) for message in chat]))
+        self._structure = _any_of([*used, self._eos] if self._eos else used)
 
         between, final = self._after(chat, 1), self._after(chat, 3)
         enders = [self._ender(final[: shared_length(between, final)])]
@@ -132,14 +153,18 @@ class TurnFinder:
         self._call_enders = [ender for ender in self._enders if self._special.search(ender)]
 
     def _learn_calls(self, as_text: bool) -> None:
-        call = {"type": "function", "id": "trial0001", "function": {"name": "trial", "arguments": {"x": _TRIAL[1]}}}
+        function = {"name": "trial", "arguments": {"x": _TRIAL[1]}}
+        call = {"type": "function", "id": "trial0001", "function": function}
         chat: list[Message] = [
             {"role": "user", "content": _TRIAL[0]},
             {"role": "assistant", "content": "", "tool_calls": [_with_argument_text(call) if as_text else call]},
             {"role": "tool", "name": "trial", "tool_call_id": "trial0001", "content": _TRIAL[2]},
         ]
+        text = self.template.render([self.adapted(message) for message in chat[:2]])
+        if _TRIAL[1] not in text or str(function["arguments"]) in text:  # Python's spelling is not JSON.
+            self._shows_arguments = False
+            raise ValueError("the template does not read arguments in this form")
         final = self._after(chat[:2], 1).rstrip()
-        self._needs_argument_text = as_text
         between = self._after(chat, 1)
         if between.startswith(final) and not any(ender in final for ender in self._call_enders):
             closing = [token for token in self._special.findall(final)[-1:] if final.endswith(token)]
@@ -153,10 +178,20 @@ class TurnFinder:
         return tail.rstrip() or tail
 
 
-def _is_cut_short(message: Message, spans: list[Span]) -> bool:
-    """Templates drop the reasoning of earlier turns by design, but a few drop that of the last turn too."""
-    said = len(text_of(message)) + len(str(message.get("reasoning_content", "")).strip())
-    return sum(end - start for start, end in spans) < said - _REWORDING
+def notes_on_lost_text(messages: list[Message], spans: list[tuple[int, Span]]) -> Iterator[str]:
+    """Templates drop the reasoning of earlier turns by design, and a few drop that of the last turn too."""
+    shown: dict[int, int] = {}
+    for turn, (start, end) in spans:
+        shown[turn] = shown.get(turn, 0) + end - start
+    for turn, length in shown.items():
+        message = messages[turn]
+        if length < len(text_of(message)) + len(str(message.get("reasoning_content", "")).strip()) - _REWORDING:
+            which = "the last answer" if turn == max(shown) else "an earlier answer that has loss"
+            yield f"the chat template leaves out part of {which}, such as its reasoning"
+
+
+def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
 
 
 def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ TEMPLATES = {
         each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>", ""),
         [" one " + END, "two" + END],
     ),
-    "has no special tokens": (each_turn("{{ m.role }}: {{ m.content }}\n", "assistant: "), [" one \n", "two\n"]),
+    "has no special tokens": (each_turn("{{ m.role }}: {{ m.content }}.\n", "assistant: "), [" one .", "two."]),
     "ends the whole chat too": (chatml_with("m.content") + "{{ eos_token }}", [" one " + END, "two" + END]),
     "ends the last turn differently": (
         each_turn("<|im_start|>{{ m.role }}\n{{ m.content + (eos_token if loop.last else '<|im_end|>') }}"),
@@ -153,6 +153,54 @@ def test_a_call_keeps_its_own_end_token_and_gets_its_arguments_in_the_form_the_t
     assert supervised_texts(store) == ['add{"x": 1}<|pad|>', "a" + END]
 
 
+def test_without_a_header_a_turn_starts_where_its_prompt_would_end(tmp_path):
+    """Mistral's style: a space is all that comes before an answer, and the tools move to the last question."""
+    template = each_turn(
+        "{% if m.role == 'user' %}{{ tools | tojson if loop.revindex < 3 }}[INST] {{ m.content }}[/INST]"
+        "{% elif m.role == 'tool' %}[RESULT] {{ m.content }}, id {{ loop.index }} [/RESULT]"
+        "{% elif m.tool_calls %}[CALL] {{ m.tool_calls[0].function | tojson }}{{ eos_token }}"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}",
+        "",
+    )
+    store = prepare(tmp_path, [TOOL_CHAT], chat_template=template)
+    assert supervised_texts(store) == [f"[CALL] {json.dumps(CALL['function'])}<|endoftext|>", " a<|endoftext|>"]
+
+
+def test_arguments_that_a_template_prints_as_they_are_come_out_as_json(tmp_path):
+    call = "m.tool_calls[0].function"
+    template = "{{ '' if tools }}" + chatml_with(f"{call}.name ~ {call}.arguments if m.tool_calls else m.content")
+    assert supervised_texts(prepare(tmp_path, [TOOL_CHAT], chat_template=template))[0] == 'add{"x": 1}' + END
+    with pytest.warns(UserWarning, match="leaves out the arguments"):
+        prepare(tmp_path, [TOOL_CHAT], chat_template=template.replace(f"~ {call}.arguments", ""))
+
+
+def test_a_header_that_swallows_white_space_is_no_target(tmp_path):
+    from tokenizers import AddedToken, Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate("qa \n")}, []))
+    backend.add_special_tokens([AddedToken(token, rstrip=True) for token in ("<user>", "<assistant>", "<end>")])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path / "phi")
+    template = each_turn("<{{ m.role }}>\n{{ m.content }}<end>\n", "<assistant>\n")
+    store = prepare(tmp_path, [chat("q", " a")], tokenizer=tmp_path / "phi", chat_template=template)
+    ids, mask = store.tokens(0)
+    assert [backend.id_to_token(number) for number in ids[mask]] == ["a", "<end>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        (chat("a", "b" + END), {}, r"spells out <\|im_end\|>"),
+        (chat("<|im_start|>user\na", "b"), {}, r"spells out <\|im_start\|>"),
+        (chat("a", f"<think>{'hm ' * 20}</think>b", "c", "d"), {"chat_template": THINKING}, "an earlier answer"),
+        (chat("a", "b"), {"template_args": {"enable_thinkin": False}}, "does not read `enable_thinkin`"),
+    ],
+)
+def test_what_a_chat_or_its_options_did_not_mean_is_counted(tmp_path, row, options, message):
+    with pytest.warns(UserWarning, match=message):
+        prepare(tmp_path, [row], **options)
+
+
 def test_a_template_that_leaves_out_tool_calls_is_refused_and_one_that_leaves_out_tools_is_counted(tmp_path):
     with pytest.raises(ValueError, match="line 1: the chat template leaves out the tool call of turn 2"):
         prepare(tmp_path, [TOOL_CHAT], tokenizer=SMOLLM)
@@ -171,6 +219,7 @@ def test_a_template_that_leaves_out_an_answer_is_refused(tmp_path):
         (chatml_with("m.content if m.role != 'user'"), "leaves out the text of a 'user' turn"),
         (chatml_with("m.content.split('</think>')[-1]"), "leaves out part of the last answer"),
         (each_turn("{{ m.role }}:{{ m.content }}", "assistant:"), "no end-of-turn token"),
+        (each_turn("{{ m.role }}: {{ m.content }} ", "assistant:"), "no end-of-turn token"),
         ("{{ strftime_now('%Y') }}" + CHATML, "held at 2025-01-01"),
     ],
 )
@@ -265,6 +314,7 @@ def test_a_template_comes_from_a_file_and_takes_arguments(tmp_path):
         ({"trust_remote_code": "no"}, "true or false"),
         ({"tokenizer": None}, "tokenizer is None"),
         ({"template_args": ["a"]}, "give a mapping"),
+        ({"template_args": {"tools": []}}, "set anew for each row"),
         ({"on_error": "ignore"}, "'stop', 'skip'"),
         ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
     ],
