@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -58,7 +58,12 @@ def decode_image(image: str | bytes) -> Image.Image:
 
 
 def _upright(opened: Image.Image) -> Image.Image:
-    opened.load()
+    # Many training libraries switch this on for the whole process, and pillow then fills in what is missing.
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        opened.load()
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES |= lenient
     return ImageOps.exif_transpose(opened)
 
 
@@ -68,6 +73,8 @@ def _open(data: bytes) -> Image.Image:
         opened = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     if opened.width * opened.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+    if opened.mode == "F" or (opened.mode == "I" and opened.format == "TIFF"):  # They would come out black.
+        raise ValueError("its pixels are floats or signed numbers, whose range is unknown; save it with 8 or 16 bits")
     return opened
 
 

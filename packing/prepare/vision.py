@@ -14,7 +14,6 @@ Shape = tuple[int, int]
 DEFAULT_IMAGE_TOKENS = 169
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
 _CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]
-# Their expansion is decided by a grid of tiles, which they can work out from a shape alone.
 _TILING_PROCESSORS = ("Idefics3Processor", "SmolVLMProcessor")
 
 
@@ -47,19 +46,31 @@ def fixed_pixels(pictures: Sequence[Image.Image], size: int) -> NDArray[np.float
     return pixels
 
 
+def _knows_grid(processor: Any) -> bool:
+    """Whether a grid of tiles decides the expansion, and the processor can work it out from a shape alone."""
+    if type(processor).__name__ not in _TILING_PROCESSORS:
+        return False
+    images = processor.image_processor
+    # Its formula holds only for an image whose longer side is first scaled to a whole number of tiles.
+    return not images.do_image_splitting or (
+        images.do_resize and min(images.size["longest_edge"], 4096) % images.max_image_size["longest_edge"] == 0
+    )
+
+
 class Processor:
     """Asks a Hugging Face processor what a blank image of the same shape becomes, once for each kind of shape."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
         self._placeholder = str(processor.image_token)
+        self._knows_grid = _knows_grid(processor)
         self._expansions: dict[Hashable, str] = {}
         self._spellings: dict[str, str] = {}
 
     def expansion(self, shape: Shape) -> str:
         """The text that takes the place of one placeholder."""
         kind: Hashable = shape
-        if type(self._processor).__name__ in _TILING_PROCESSORS:
+        if self._knows_grid:
             kind = self._processor.image_processor.get_number_of_image_patches(shape[1], shape[0], {})
         if kind not in self._expansions:
             ids = self.ids(self._placeholder, [shape])

@@ -114,7 +114,8 @@ def test_images_held_in_rows_are_served_from_the_store(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.gif", "a.bmp"])
-def test_an_image_that_is_cut_short_is_an_error_at_build_time(tmp_path, name):
+def test_an_image_that_is_cut_short_is_an_error_at_build_time(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     file = picture(tmp_path / name, (64, 64))
     file.write_bytes(file.read_bytes()[:-500])
     with pytest.raises(ValueError, match=f"line 1: the image .*{name}"):
@@ -123,10 +124,12 @@ def test_an_image_that_is_cut_short_is_an_error_at_build_time(tmp_path, name):
 
 def test_other_faults_of_images_are_errors_at_build_time(tmp_path, monkeypatch):
     (tmp_path / "text.jpg").write_text("<html>")
+    Image.new("F", (4, 4), 0.5).save(tmp_path / "floats.tiff")
     good = about(picture(tmp_path / "a.png"))
     for row, options, message in [
         (about("gone.jpg"), {}, "gone.jpg is missing"),
         (about("text.jpg"), {}, "text.jpg is broken"),
+        (about("floats.tiff"), {}, "range is unknown"),
         (chat("<im_patch>", "b"), {}, "it has no image, but"),
         (good | {"images": ["a.png", "a.png"]}, {}, "placeholder"),
         (about("a.png", answer="<im_patch>"), {}, "holds <im_patch> 170 time"),
@@ -193,10 +196,13 @@ def test_a_mistyped_processor_argument_is_named():
         load_processor(SMOLVLM, False, {"do_image_spliting": False})
 
 
-def test_shapes_that_share_an_expansion_really_do():
+@pytest.mark.parametrize("settings", [{}, {"do_resize": False}, {"size": {"longest_edge": 80}}])
+def test_shapes_that_share_an_expansion_really_do(monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setattr(processor(small=True).image_processor, name, value)
     planner = Processor(processor(small=True))
-    edges = [(1, 1), (1, 300), (300, 1), *((400, height + step) for height in (100, 200, 300) for step in range(-4, 5))]
-    for shape in [*edges, *np.random.default_rng(0).integers(1, 300, (40, 2)).tolist()]:
+    edges = [(1, 1), (1, 150), (150, 1), *((160, height + step) for height in (40, 80, 120) for step in range(-2, 3))]
+    for shape in [*edges, *np.random.default_rng(0).integers(1, 150, (20, 2)).tolist()]:
         planned = processor(small=True).tokenizer(planner.expansion(tuple(shape)))["input_ids"]
         assert planned == planner.ids("<image>", [shape]), shape
 
@@ -233,13 +239,19 @@ def test_the_packed_loss_equals_the_samples_own(tmp_path):
 
 
 def test_another_architectures_processor_gives_its_own_ids_and_media(tmp_path):
+    from tokenizers.processors import TemplateProcessing
     from transformers import AutoTokenizer, CLIPImageProcessorPil, LlavaProcessor
 
     squares = CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
     own = LlavaProcessor(squares, AutoTokenizer.from_pretrained(SMOLVLM), patch_size=4)
+    own.tokenizer.bos_token = "<repo_name>"
+    start = [("B", own.tokenizer.bos_token_id)]
+    own.tokenizer.backend_tokenizer.post_processor = TemplateProcessing("B $A", special_tokens=start)
     own.save_pretrained(tmp_path / "llava")
     store = prepare(
         tmp_path, [about(picture(tmp_path / "a.png"))], tokenizer=tmp_path / "llava", chat_template="chatml"
     )
-    assert "<|im_start|>user\n" + "<image>" * 4 + "\nWhat" in store.decode(store[0]["input_ids"])
+    # The template has no start token, so the processor's `apply_chat_template` would add it.
+    assert store.decode(store[0]["input_ids"]).startswith("<repo_name><|im_start|>user\n" + "<image>" * 4 + "\nWhat")
+    assert supervised_texts(store) == ["A cat.<|im_end|>"]
     assert store[0]["pixel_values"].shape == (1, 3, 8, 8)
