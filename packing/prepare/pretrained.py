@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from samplers.checks import nearest
 
 _FACTS_VERSION = 1
 _NOT_TOKENIZER_FILES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack"}
+_TOKENIZER_FILES = re.compile(r"tokeniz|tiktoken|vocab|merges|_tokens|\.model$")
 _LARGEST_TOKENIZER_FILE = 256 << 20
 
 
@@ -119,7 +121,7 @@ def _read_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
     has_image_tokens = all(token in vocabulary for token in FIXED_IMAGE_TOKENS)
     facts = TokenizerFacts(
         backend="tokenizers" if serialized else "transformers",
-        backend_digest=hashlib.sha256(serialized).hexdigest() if serialized else _files_digest(options, cache) or "",
+        backend_digest=hashlib.sha256(serialized).hexdigest() if serialized else _own_digest(tokenizer, options, cache),
         vocab_size=max(len(tokenizer), max(vocabulary.values()) + 1),
         vocab_digest=vocabulary_digest(vocabulary),
         pad_token_id=next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None),
@@ -180,14 +182,21 @@ def _memo(options: SourceOptions, cache: Path) -> Path | None:
     return cache / "tokenizers" / f"facts-{digest_of([_FACTS_VERSION, files, versions, settings])}.json"
 
 
-def _files_digest(options: SourceOptions, cache: Path) -> str | None:
+def _own_digest(tokenizer: Any, options: SourceOptions, cache: Path) -> str:
+    """Of a tokenizer's own files. Its folder also holds the model's, and gains some when the model is first loaded."""
+    own = {*tokenizer.vocab_files_names.values(), f"{type(tokenizer).__module__.rpartition('.')[2]}.py"}
+    return _files_digest(options, cache, lambda name: name in own or bool(_TOKENIZER_FILES.search(name))) or ""
+
+
+def _files_digest(options: SourceOptions, cache: Path, wanted: Callable[[str], bool] = bool) -> str | None:
     folder = _folder_of(options.tokenizer)
     if folder is None:
         return None
     files = [
         path
         for path in sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
-        if path.suffix not in _NOT_TOKENIZER_FILES and path.is_file() and path.stat().st_size < _LARGEST_TOKENIZER_FILE
+        if wanted(path.name) and path.suffix not in _NOT_TOKENIZER_FILES
+        if path.is_file() and path.stat().st_size < _LARGEST_TOKENIZER_FILE
     ]
     paths = [str(path.absolute()) for path in files]
     digests = file_digests(paths, cache / "digests" / digest_of(paths))

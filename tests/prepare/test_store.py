@@ -155,6 +155,16 @@ def test_a_tokenizer_that_changes_in_its_folder_gives_another_store(tmp_path):
     assert (before.lengths[0], after.lengths[0]) == (5, 2)
 
 
+def test_only_a_tokenizers_own_files_count_for_the_key(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    folder = tmp_path / "byt5"
+    ByT5Tokenizer().save_pretrained(folder)
+    store = prepare(tmp_path, [{"text": "a"}], tokenizer=folder)
+    (folder / "generation_config.json").write_text("{}")  # As loading the model adds it to the hub's cache.
+    assert current_key(store.files, SourceOptions(tokenizer=folder), store=store) == store.key
+
+
 def test_a_warm_start_and_decoding_import_neither_transformers_nor_torch(tmp_path):
     file = prepare(tmp_path, [{"text": "warm"}], tokenizer=GPT2).files[0]
     program = f"""
