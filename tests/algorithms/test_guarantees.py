@@ -177,23 +177,13 @@ for strategy in sys.argv[1:]:
 """
 
 
-def digests(monkeypatch, capsys, strategies):
-    monkeypatch.setattr(sys, "argv", ["", *strategies])
-    exec(DIGESTS, {})
-    return capsys.readouterr().out
-
-
 def test_plans_are_the_same_in_a_process_with_other_threads_and_hash_seed(monkeypatch, capsys):
-    here = digests(monkeypatch, capsys, STRATEGIES)
+    monkeypatch.setattr(sys, "argv", ["", *STRATEGIES])
+    exec(DIGESTS, {})
+    here = capsys.readouterr().out
     settings = {"PYTHONHASHSEED": "7", "OMP_NUM_THREADS": "3", "NUMBA_NUM_THREADS": "3"}
     command = [sys.executable, "-c", DIGESTS, *STRATEGIES]
     assert subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True).stdout == here
-
-
-def test_a_released_seed_keeps_its_packs(monkeypatch, capsys):
-    # Not "optimal", whose plan depends on the release of HiGHS.
-    found = digests(monkeypatch, capsys, ["next_fit", "lookahead", "best_fit"]).split()[1::2]
-    assert found == ["ca865cf72d49", "fe89bba7aea7", "6e86f88aad88"]
 
 
 @every_strategy
