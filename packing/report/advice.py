@@ -125,9 +125,11 @@ def _balancing(steps: Figures) -> str:
     return f"plan.balanced({', '.join(f'{name}={steps[name]}' for name in sizes)})"
 
 
-def _is_balanced(plan: PackPlan, steps: Figures) -> bool:
+def _balancing_helps(plan: PackPlan, steps: Figures) -> bool:
+    """With one pack a rank, reordering inside a step changes nothing."""
     balanced = plan.metadata.get(BALANCED, {})
-    return bool(balanced) and all(steps[name] == value for name, value in balanced.items() if name in steps)
+    done = bool(balanced) and all(steps[name] == value for name, value in balanced.items() if name in steps)
+    return steps["global_batch_size"] > steps["data_parallel_size"] and not done
 
 
 def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
@@ -135,7 +137,7 @@ def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
         return
     named = ", ".join(map(str, steps["first_uneven_images"][:8])) + ", …" * (steps["uneven_images"] > 8)
     assumed = f" (assuming {steps['global_batch_size']} packs on {steps['data_parallel_size']} ranks)"
-    balance = "" if _is_balanced(plan, steps) else f"{_balancing(steps)} spreads them where there are enough. "
+    balance = f"{_balancing(steps)} spreads them where there are enough. " * _balancing_helps(plan, steps)
     yield (
         f"In {counted(steps['uneven_images'], 'step')}{assumed * steps['assumed']} only some ranks see images, which "
         f"can hang FSDP: {named}. {balance}A larger share of image data, or more packs a rank, makes it rarer."
@@ -143,10 +145,9 @@ def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
 
 
 def _waiting(plan: PackPlan, steps: Figures) -> Iterator[str]:
-    # With one micro batch of one pack a rank, reordering inside a step changes nothing.
     if steps["assumed"] or (steps["waiting"] or 0) < MUCH_WAITING:
         return
-    movable = steps["global_batch_size"] > steps["data_parallel_size"] and not _is_balanced(plan, steps)
+    movable = _balancing_helps(plan, steps)
     fix = f"{_balancing(steps)} evens out each step" if movable else "More packs a rank in each step would even it out"
     yield f"Ranks would wait for the slowest for {percent(steps['waiting'])} of the time (modelled). {fix}."
 

@@ -11,6 +11,7 @@ from packing.report.series import Series
 from packing.report.words import brief, clipped, counted, percent
 
 SOURCES_LISTED, CLEANED_LISTED, SHIFTS_LISTED, WARNINGS_LISTED = 60, 12, 5, 40
+SOURCES_IN_VIEW = 17  # The rows that the style sheet gives a table room for.
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -99,7 +100,8 @@ def _tiles(report: Report) -> Html:
         ),
     ]
     if steps["waiting"] is not None:
-        tiles.append(("Waiting", percent(steps["waiting"]), f"modelled, on {steps['data_parallel_size']:,} ranks"))
+        ranks = f"{'assuming' if steps['assumed'] else 'on'} {steps['data_parallel_size']:,} ranks"
+        tiles.append(("Waiting", percent(steps["waiting"]), f"modelled, {ranks}"))
     return tag("div.tiles", [tag("div", tag("h2", name), tag("b", big), tag("p", small)) for name, big, small in tiles])
 
 
@@ -134,6 +136,8 @@ def _sources(report: Report, series: Series) -> Html:
     groups = [*series.group_of[listed].tolist(), len(series.shown)]
     names = [_named(group, clipped(row[0], 120)) for group, row in zip(groups, content.rows, strict=False)]
     note = f"The share asked for is in {report['asked_unit'].replace('_', ' ')}. Above one epoch, rows repeat."
+    if len(listed) > SOURCES_IN_VIEW:  # Where scroll bars are hidden, the table would seem to end early.
+        note += f" Scroll for more of the {len(report['sources']):,} sources."
     return _card("Sources", note, table(content, names))
 
 

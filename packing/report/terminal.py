@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -14,7 +15,7 @@ from packing.report.words import clipped
 
 _GAP = 2
 _NARROWEST_LABEL = 10
-_UNLIMITED = 10_000
+_WIDEST_TABLE, _UNLIMITED = 160, 10_000
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -30,26 +31,48 @@ def labelled(lines: Mapping[str, str]) -> RichTable:
     return grid
 
 
+def indented(text: str, depth: int, style: str = "") -> Padding:
+    """Also where it wraps."""
+    return Padding.indent(plain(text, style), depth)
+
+
 def tabled(table: Table, width: int | None) -> Text:
-    """Labels are shortened to fit `width`. Numbers never are: a line may run over instead."""
+    """Labels are shortened to fit `width`. Numbers never are: the columns that do not fit go into a table below."""
     rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    widest = max(range(table.labels), key=widths.__getitem__)
-    room = max(
-        min(width or _UNLIMITED, 160) - sum(widths) + widths[widest] - _GAP * (len(widths) - 1), _NARROWEST_LABEL
-    )
+    most, labels = min(width or _WIDEST_TABLE, _WIDEST_TABLE), list(range(table.labels))
+
+    def span(columns: Iterable[int]) -> int:
+        return sum(widths[column] + _GAP for column in columns) - _GAP
+
+    widest = max(labels, key=widths.__getitem__)
+    room = most - span(range(len(widths))) + widths[widest]
+    if room < min(_NARROWEST_LABEL, widths[widest]):
+        room = max(most * 2 // 5, _NARROWEST_LABEL)
     for row in rows:
-        row[widest] = clipped(row[widest], room)
+        row[widest] = _clipped_to_cells(row[widest], room)
     widths[widest] = max(cell_len(row[widest]) for row in rows)
 
-    def line(row: list[str]) -> str:
-        spaces = [" " * (size - cell_len(cell)) for cell, size in zip(row, widths, strict=True)]
-        cells = (cell + spaces[i] if i < table.labels else spaces[i] + cell for i, cell in enumerate(row))
-        return (" " * _GAP).join(cells)
+    blocks = [[*labels, table.labels]]
+    for column in range(table.labels + 1, len(widths)):
+        if span([*blocks[-1], column]) > most:
+            blocks.append(list(labels))
+        blocks[-1].append(column)
 
-    return Text.assemble(
-        (line(rows[0]), "bold"), *(f"\n{line(row)}" for row in rows[1:]), no_wrap=True, overflow="ignore"
-    )
+    def padded(cell: str, column: int) -> str:
+        spaces = " " * (widths[column] - cell_len(cell))
+        return cell + spaces if column in labels else spaces + cell
+
+    def block(columns: list[int]) -> Text:
+        head, *body = ((" " * _GAP).join(padded(row[column], column) for column in columns) for row in rows)
+        return Text.assemble((head, "bold"), *(f"\n{line}" for line in body))
+
+    return Text("\n\n").join(map(block, blocks))
+
+
+def _clipped_to_cells(text: str, cells: int) -> str:
+    """A Chinese or Japanese character takes two."""
+    return next((short for most in range(cells, 2, -1) if cell_len(short := clipped(text, most)) <= cells), text)
 
 
 def rendered(parts: Iterable[RenderableType], width: int | None, colour: bool) -> str:

@@ -9,7 +9,7 @@ from packing.plan import PackPlan
 from packing.progress import printable
 from packing.report import sections
 from packing.report.figures import Report, describe
-from packing.report.terminal import labelled, plain, rendered, tabled
+from packing.report.terminal import indented, labelled, plain, rendered, tabled
 from packing.report.words import counted, quoted
 
 SOURCES_SHOWN, CLEANED_SHOWN, SHIFTS_SHOWN = 12, 4, 2
@@ -47,17 +47,18 @@ def as_text(report: Report, width: int | None = None, colour: bool = False) -> s
     return rendered(parts, width, colour)
 
 
-def _cleaning(report: Report) -> Iterator[Text]:
+def _cleaning(report: Report) -> Iterator[RenderableType]:
     cleaned = sections.cleaned_sources(report)
-    for source in cleaned[:CLEANED_SHOWN]:
+    if cleaned:
         yield Text()
+    for source in cleaned[:CLEANED_SHOWN]:
         yield plain(f"Rows of {quoted(source['name'])}", "bold")
         for step, counts in sections.op_counts(source["ops"]):
-            yield plain(f"  {step['name']}: {counts}")
+            yield indented(f"{step['name']}: {counts}", 2)
             for example in step["examples"][:1]:
                 text = f': "{example["text"][:48]}{"…" * (len(example["text"]) > 48)}"' if example["text"] else ""
-                yield plain(f"    such as {sections.example_origin(example)}{text}", "dim")
+                yield indented(f"such as {sections.example_origin(example)}{text}", 4, "dim")
             for shift in step["shifts"][:SHIFTS_SHOWN]:
-                yield plain(f"    shifts {sections.shift_sentence(shift)}")
+                yield indented(f"shifts {sections.shift_sentence(shift)}", 4)
     if len(cleaned) > CLEANED_SHOWN:
         yield plain(f"Rows of {counted(len(cleaned) - CLEANED_SHOWN, 'more source')}: see --html or --json.", "dim")

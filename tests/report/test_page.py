@@ -131,3 +131,9 @@ def test_the_page_renders_in_a_browser_on_wide_and_narrow_screens(page, tmp_path
         assert seen["colours"] > 1
         assert (int(re.search(r"\d+", seen["background"])[0]) < 128) == is_dark
         assert "<script>x()</script>" in seen["text"]
+
+
+def test_the_page_owns_up_to_what_it_assumes_or_holds_out_of_view(hostile, page):
+    assert "Scroll for more of the 80 sources" in page
+    assert "modelled, on 4 ranks" in page
+    assert "modelled, assuming 8 ranks" in as_page(hostile, describe(hostile))
