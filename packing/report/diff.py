@@ -17,10 +17,11 @@ from packing.report.counts import Counts
 from packing.report.figures import SETTINGS, source_figures
 from packing.report.sections import SHARES, Table
 from packing.report.steps import EXAMPLE
-from packing.report.terminal import labelled, plain, rendered, tabled
+from packing.report.terminal import indented, labelled, plain, rendered, tabled
 from packing.report.words import clipped, counted, percent, quoted
 
 LINES_SHOWN, SOURCES_SHOWN = 30, 20
+_TEXT_UNSEEN = ". Text that changed and kept its length does not show here."
 _PARTS = {"data": "files or reading options", "ops": "operators"}
 
 
@@ -35,6 +36,15 @@ class Difference:
     first_pack: int | None
     first_step: int | None  # The order of the packs inside a step does not count.
 
+    @property
+    def text_differs(self) -> bool:
+        """Samples of the same number and length may hold other tokens, so a step before `first_step` may differ."""
+        a, b = self.plans
+        count = len(a.settings.source_sizes)
+        pairs = ((old, new) for new, old in enumerate(self.in_a) if old < count)
+        prints = ({_recorded(a, "fingerprints", old), _recorded(b, "fingerprints", new)} for old, new in pairs)
+        return any(len(each - {None}) > 1 for each in prints)
+
     def __bool__(self) -> bool:
         return bool(self.settings or self.data) or self.first_pack is not None
 
@@ -43,8 +53,11 @@ def difference(a: PackPlan, b: PackPlan, shape: StepShape | None) -> Difference:
     in_a, batch = _matched(source_names(a), source_names(b)), (shape or EXAMPLE).global_batch_size
     first_pack, first_step = _first_differences(a, b, np.array(in_a), batch)
     settings, data = list(_settings(a, b, in_a)), list(_data(a, b, in_a))
-    if first_pack is not None and not (settings or data):
-        data.append("the samples' lengths or costs differ")
+    if not (settings or data):
+        if first_pack is not None:
+            data.append("the samples' lengths or costs differ")
+        elif a.fingerprint != b.fingerprint:
+            data.append("the dropped samples' lengths differ")
     return Difference((a, b), batch, shape is None, in_a, settings, data, first_pack, first_step)
 
 
@@ -92,7 +105,7 @@ def _data(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
         yield from _changes(f"{quoted(name)} ", *rows)
         keys, prints = ((_recorded(a, what, old), _recorded(b, what, source)) for what in ("keys", "fingerprints"))
         if all(keys) and (parts := [_PARTS.get(part, part) for part in keys[0] if keys[0][part] != keys[1].get(part)]):
-            yield f"{quoted(name)} differs in its {' and '.join(parts)}"
+            yield f"{quoted(name)} differs in its {', its '.join(parts)}"
         elif all(prints) and prints[0] != prints[1]:
             yield f"{quoted(name)} holds other samples: its fingerprint differs"
 
@@ -103,9 +116,10 @@ def _recorded(plan: PackPlan, what: str, source: int) -> Any:
 
 def _first_differences(a: PackPlan, b: PackPlan, in_a: np.ndarray, batch: int) -> tuple[int | None, int | None]:
     shared, start, first_pack = min(len(a), len(b)), 0, None
+    costs = sorted(a.samples(0, 0).costs.keys() & b.samples(0, 0).costs.keys())
     while start < shared:
         stop = min(next(chunks(plan, start, shared, batch)).stop for plan in (a, b))
-        of_a, of_b = _pack_hashes(Chunk(a, start, stop), None), _pack_hashes(Chunk(b, start, stop), in_a)
+        of_a, of_b = _pack_hashes(Chunk(a, start, stop), None, costs), _pack_hashes(Chunk(b, start, stop), in_a, costs)
         if len(packs := np.flatnonzero(of_a != of_b)):
             first_pack = start + int(packs[0]) if first_pack is None else first_pack
             if len(steps := np.flatnonzero(np.add.reduceat(of_a - of_b, np.arange(0, stop - start, batch)))):
@@ -116,10 +130,12 @@ def _first_differences(a: PackPlan, b: PackPlan, in_a: np.ndarray, batch: int) -
     return shared if first_pack is None else first_pack, shared // batch
 
 
-def _pack_hashes(chunk: Chunk, renumbered: np.ndarray | None) -> NDArray[np.uint64]:
+def _pack_hashes(chunk: Chunk, renumbered: np.ndarray | None, costs: list[str]) -> NDArray[np.uint64]:
     draws = chunk.draws
     places = np.arange(len(draws.lengths)) - np.repeat(chunk.offsets[:-1], chunk.sizes)
     samples = sample_hashes(draws.sources if renumbered is None else renumbered[draws.sources], draws.indices)
+    for name in costs:  # Another rule for the loss changes no length, but it does change the step.
+        samples = scrambled(samples + draws.costs[name].astype(np.uint64))
     return scrambled(chunk.by_pack(scrambled(samples + (places << 32 | draws.lengths).astype(np.uint64))))
 
 
@@ -130,10 +146,10 @@ def as_text(found: Difference, width: int | None, colour: bool) -> str:
     parts: list[RenderableType] = []
     for title, lines in ("Settings", found.settings), ("Data", found.data):
         parts.append(plain(title if lines else f"{title}: no known difference", "bold"))
-        parts += [plain(f"  {line}") for line in lines[:LINES_SHOWN]]
-        parts += [plain(f"  and {len(lines) - LINES_SHOWN:,} more")] * (len(lines) > LINES_SHOWN)
+        parts += [indented(line, 2) for line in lines[:LINES_SHOWN]]
+        parts += [indented(f"and {len(lines) - LINES_SHOWN:,} more", 2)] * (len(lines) > LINES_SHOWN)
     outcome = {
-        "First step": _first_step(found),
+        "First step": _first_step(found) + _TEXT_UNSEEN * (found.first_step != 0 and found.text_differs),
         "Packs": f"{len(a):,} -> {len(b):,}",
         "Fill": f"{percent(a.fill, 2)} -> {percent(b.fill, 2)}",
         "Dropped": f"{len(a.dropped):,} -> {len(b.dropped):,}",
@@ -144,7 +160,7 @@ def as_text(found: Difference, width: int | None, colour: bool) -> str:
 def _first_step(found: Difference) -> str:
     batch = f"if --global-batch-size is {found.batch}" if found.assumed else f"at {counted(found.batch, 'pack')} a step"
     if found.first_pack is None:
-        return "none differs: every pack has the same samples and lengths"
+        return "none differs: every pack has the same sample numbers and lengths"
     if found.first_step is None:
         return f"none differs {batch}, but from pack {found.first_pack:,} on the order inside steps does"
     ends = ", where the shorter plan ends" * (found.first_pack == min(map(len, found.plans)))
@@ -159,9 +175,9 @@ def _shares(found: Difference) -> Table:
     pairs = [(before.get(source, absent), after.get(source, absent)) for source in before | after]
     pairs.sort(key=lambda pair: -round(abs(pair[1]["token_share"] - pair[0]["token_share"]), 9))
     rows = [
-        [(old | new)["name"]]
+        [" -> ".join(dict.fromkeys(each["name"] for each in (old, new) if "name" in each))]
         + [
-            f"{percent(old[key])} -> {percent(new[key]):>6} {(new[key] - old[key]) * 100:+z6.1f}"
+            f"{percent(old[key])} -> {percent(new[key]):>5} {(new[key] - old[key]) * 100:+z5.1f}"
             for key in shares.values()
         ]
         for old, new in pairs[:SOURCES_SHOWN]

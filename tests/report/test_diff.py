@@ -51,6 +51,21 @@ def test_what_changed_is_named_and_nothing_else(change, line):
     assert found.settings + found.data == [line]
 
 
+def test_plans_that_differ_only_in_what_they_drop_are_not_the_same():
+    assert difference(in_order([3, 20]), in_order([3, 21]), None).data == ["the dropped samples' lengths differ"]
+
+
+def test_another_loss_over_the_same_lengths_is_found_at_its_step():
+    a, b = (in_order([10] * 6, limits={"supervised_tokens": ([[9] * 5 + [last]], None)}) for last in (9, 4))
+    found = difference(a, b, StepShape(2, 1, 1))
+    assert (found.first_pack, found.first_step) == (5, 2)
+
+
+def test_a_source_that_replaces_another_does_not_take_over_its_share_unnamed():
+    a, b = (in_order([3], [4]).with_metadata(names=["kept", name]) for name in ("old", "new"))
+    assert "\nold -> new " in as_text(difference(a, b, None), None, False)
+
+
 def test_other_data_of_the_same_lengths_is_a_difference():
     a, b = (in_order([3, 4]).with_metadata(fingerprints=[each]) for each in "ab")
     assert "holds other samples" in as_text(difference(a, b, None), None, False)
