@@ -84,7 +84,17 @@ def _share(text: str) -> float:
 
 
 def _count_or_share(text: str) -> int | float:
-    return _whole(text) if text.replace(",", "").isdigit() and not text.startswith("0,") else _share(text)
+    if text.replace(",", "").isdigit() and not text.startswith("0,"):
+        return _whole(text)
+    if (share := _share(text)) == 1 and not text.endswith("%"):  # A threshold that could never be missed.
+        raise argparse.ArgumentTypeError(f"{text!r} would allow every sample; write 1 for one sample, or 1%")
+    return share
+
+
+def _destination(text: str) -> str:
+    if text in ("", "-"):  # An empty one is most often a shell variable that was not set.
+        raise argparse.ArgumentTypeError(f"{text!r} is not a path; name where to write")
+    return text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -119,7 +129,7 @@ def _help(name: str | None, description: str) -> dict[str, Any]:
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
-    parser.add_argument("--html", metavar="OUT", help="also write one self-contained page")
+    parser.add_argument("--html", type=_destination, metavar="OUT", help="also write one self-contained page")
     parser.add_argument(
         "--compare",
         nargs="*",
@@ -136,7 +146,9 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
 
 def _build(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a recipe (.yaml), data files, or files of lengths")
-    parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the folder; a plan in it is replaced")
+    parser.add_argument(
+        "-o", "--output", required=True, type=_destination, metavar="PLAN", help="the folder; a plan in it is replaced"
+    )
     _add_planning(parser, splits=False)
 
 
@@ -167,7 +179,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
 
 def _add_steps(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training steps").add_argument
-    add("--global-batch-size", type=_whole, metavar="N", help="packs in a step, on all ranks together")
+    add("--global-batch-size", type=_whole, metavar="N", help="packs in a step, on all ranks and accumulated")
     add(
         "--ranks",
         "--data-parallel-size",

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from packing.cli.inputs import LENGTHS, PLAN, Inputs
-from packing.cli.output import has_colour, tell, terminal_width, warn
+from packing.cli.output import can_print, has_colour, tell, terminal_width, warn
 from packing.files import atomic_file
 from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
 from packing.plan.cost import StepShape
 from packing.plan.storage import check_destination
 from packing.progress import printable
@@ -18,7 +19,7 @@ from packing.report import diff as diffs
 from packing.report.compare import compare
 from packing.report.figures import Report
 from packing.report.sections import BYTES_COUNTED
-from packing.report.show import Viewer
+from packing.report.show import ASCII_MARKS, MARKS, Viewer
 from packing.report.steps import step_shape
 from packing.report.text import as_text
 from packing.report.verify import Outcome
@@ -34,7 +35,7 @@ def inspect(arguments: Namespace) -> int:
     lengths = [check_whole("--compare", length) for length in arguments.compare or ()]
     step_shape({}, **_steps(arguments))  # Mistakes come out before hours of tokenizing.
     inputs = Inputs(arguments.inputs, arguments)
-    plan = inputs.plan(insights=True)
+    plan = inputs.plan(arguments.split, insights=True)
     report = describe(plan, **_steps(arguments))
     if arguments.compare is not None:
         report["comparison"] = compare(plan, lengths, report["steps"]["global_batch_size"])
@@ -65,16 +66,24 @@ def build(arguments: Namespace) -> int:
 
         plan = build_folder(inputs.recipe(), folder)
     _print_report(describe(plan), inputs, as_json=False)
-    splits = "".join(f", {split}" for split in plan.metadata.get("splits", ()))
-    tell(f"Wrote {folder}" + f" (train{splits})" * bool(splits))
+    held_out = inputs.held_out(plan)
+    for split in held_out:
+        tell(f"{split}: {PackPlan.load(folder / split).summary()}")
+    tell(f"Wrote {folder}" + f" (train, {', '.join(held_out)})" * bool(held_out))
     return 0
 
 
 def show(arguments: Namespace) -> int:
     if arguments.rank is not None and arguments.step is None:
         raise ValueError("--rank picks a part of a step; give --step too, or leave it out.")
-    plan = Inputs(arguments.inputs, arguments).plan()
-    viewer = Viewer(plan, _datasets(plan), _shape(plan, arguments), not arguments.no_text, has_colour())
+    plan = Inputs(arguments.inputs, arguments).plan(arguments.split)
+    shape, marks = _shape(plan, arguments), MARKS if can_print("".join(MARKS)) else ASCII_MARKS
+    if shape and arguments.global_batch_size is None and BALANCED not in plan.metadata:
+        warn(
+            f"A step is taken to be {counted(shape.global_batch_size, 'pack')}. "
+            "If the run accumulates gradients, give --global-batch-size."
+        )
+    viewer = Viewer(plan, _datasets(plan), shape, None if arguments.no_text else marks, has_colour())
     if arguments.step is not None:
         lines = viewer.step(arguments.step, arguments.rank)
     else:
@@ -89,10 +98,23 @@ def diff(arguments: Namespace) -> int:
     if any(side.kind != PLAN for side in sides):
         for side in sides:  # The options describe what is planned now, not what it is compared with.
             side.options = {} if side.kind == PLAN else side.options
-    a, b = (side.plan() for side in sides)
+    a, b = (side.plan(arguments.split) for side in sides)
     found = diffs.difference(a, b, _shape(a, arguments) or _shape(b, arguments))
+    if arguments.split == "train":
+        found.data.extend(_held_out_differences(sides, (a, b)))
     print(diffs.as_text(found, terminal_width(), has_colour()))
     return 1 if found else 0
+
+
+def _held_out_differences(sides: Sequence[Inputs], plans: Sequence[PackPlan]) -> Iterator[str]:
+    if not all(map(Inputs.has_all_splits, sides, plans)):
+        return
+    of_a, of_b = map(Inputs.held_out, sides, plans)
+    for split in dict.fromkeys(of_a + of_b):
+        if split not in of_a or split not in of_b:
+            yield f"the {split} split is only in {'A' if split in of_a else 'B'}"
+        elif diffs.difference(sides[0].plan(split), sides[1].plan(split), None).data:
+            yield f"the {split} split differs: see --split {split}"
 
 
 def verify(arguments: Namespace) -> int:
@@ -101,7 +123,9 @@ def verify(arguments: Namespace) -> int:
         word = "FAILED" if outcome.problems else "skipped" if outcome.skipped else "ok"
         print(f"{word:<8}{split}{outcome.claim}" + printable(f": {outcome.skipped}") * bool(outcome.skipped))
         for problem in outcome.problems:
-            print(f"        - {printable(problem)}")
+            print(f"        - {printable(' '.join(problem.splitlines()))}")
+        if outcome.problems:
+            print(f"        {outcome.fix}")
         failed += bool(outcome.problems)
         skipped += bool(outcome.skipped)
     if failed:
@@ -114,17 +138,18 @@ def verify(arguments: Namespace) -> int:
 def _outcomes(inputs: Inputs, check_sources: bool) -> Iterator[tuple[str, Outcome]]:
     if inputs.kind == PLAN and inputs.options:
         raise ValueError("a stored plan is verified as it is; leave the planning options out.")
-    splits = ["train"] if inputs.kind in (PLAN, LENGTHS) else inputs.recipe().splits
-    for inputs.split in splits:
-        label = "" if inputs.split == "train" else f"{inputs.split}: "
+    splits = ["train"]
+    for split in splits:
+        label = "" if split == "train" else f"{split}: "
         try:
-            plan = inputs.plan()
+            plan = inputs.plan(split)
         except (ValueError, FileNotFoundError) as error:
             if inputs.kind != PLAN:
                 raise
             yield label, Outcome("the plan opens", [str(error)])
             continue
-        splits += plan.metadata.get("splits", ())  # A stored training plan names the others.
+        if split == "train":
+            splits += inputs.held_out(plan)
         yield from ((label, outcome) for outcome in run_checks(plan, check_sources))
 
 

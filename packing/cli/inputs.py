@@ -2,14 +2,14 @@
 
 import argparse
 import glob
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packing.cli.arguments import PLANNING
-from packing.cli.length_files import holds_lengths, read_lengths
+from packing.cli.length_files import holds_lengths, length_files_in, read_lengths
 from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
 from packing.plan.build import make_plan, replan
 from packing.plan.settings import Settings
 from packing.plan.storage import MANIFEST, is_plan
@@ -26,9 +26,8 @@ class Inputs:
     """Paths of one `kind`, with the planning options that were given."""
 
     def __init__(self, paths: Sequence[str], arguments: argparse.Namespace) -> None:
-        self.paths = [_located(path) for path in paths]
+        self.paths = [path for given in paths for path in _expanded(_located(given))]
         self.options = {name: value for name in PLANNING if (value := getattr(arguments, name)) is not None}
-        self.split = getattr(arguments, "split", "train")
         kinds = [_kind(path) for path in self.paths]
         self.kind = kinds[0]
         for path, kind in zip(self.paths[1:], kinds[1:], strict=True):
@@ -37,17 +36,29 @@ class Inputs:
                     f"{self.paths[0]} is {self.kind} and {path} is {kind}; give one recipe, one plan, "
                     "or files that all hold data or all hold lengths."
                 )
+        if twice := [path for path, count in Counter(self.paths).items() if count > 1]:
+            raise ValueError(f"{twice[0]} is given twice; give it once, and repeat it with --epochs.")
         if self.kind in (LENGTHS, DATA) and "max_length" not in self.options:
             raise ValueError("files do not say how long a pack is; give --max-length, such as --max-length 2048.")
 
-    def plan(self, insights: bool = False) -> PackPlan:
+    def plan(self, split: str = "train", insights: bool = False) -> PackPlan:
         if self.kind == PLAN:
-            return self._stored()
+            return self._stored(split)
         if self.kind == LENGTHS:
-            return self._of_lengths()
+            return self._of_lengths(split)
         from packing.recipe import plan_split
 
-        return plan_split(self.recipe(), self.split, cache_plan=False, insights=insights)[1]
+        return plan_split(self.recipe(), split, cache_plan=False, insights=insights)[1]
+
+    def held_out(self, train: PackPlan) -> list[str]:
+        """The splits beside the training plan."""
+        return self.recipe().splits[1:] if self.kind == RECIPE else list(train.metadata.get("splits", ()))
+
+    def has_all_splits(self, train: PackPlan) -> bool:
+        """Not so after `plan.save`, which writes one."""
+        if self.kind != PLAN:
+            return True
+        return "splits" in train.metadata and all((self.paths[0] / split).is_dir() for split in self.held_out(train))
 
     def recipe(self) -> "Recipe":
         from packing.recipe import Recipe
@@ -63,30 +74,29 @@ class Inputs:
             source["epochs"] = epochs
         return Recipe.load(mapping)
 
-    def _stored(self) -> PackPlan:
+    def _stored(self, split: str) -> PackPlan:
         fixed = [name for name in PLANNING if name not in _REPACKING]
         self._refuse(fixed, "a stored plan has drawn its samples already; give its recipe instead")
-        if self.split == "train":
+        if split == "train":
             plan = PackPlan.load(self.paths[0])
         else:
             from packing.recipe.folder import load_split
 
-            plan = load_split(self.paths[0], self.split)
+            plan = load_split(self.paths[0], split)
         if all(getattr(plan.settings, name) == value for name, value in self.options.items()):
             return plan
         other = replan(plan, **self.options)
         # What was recorded about the stored packing does not hold for this one.
-        other.metadata.pop(BALANCED, None)
         for report in other.metadata.get("ops") or ():
             report["steps"] = [step for step in report["steps"] if step["kind"] != "oversize"]
         return other
 
-    def _of_lengths(self) -> PackPlan:
+    def _of_lengths(self, split: str) -> PackPlan:
         from packing.recipe.schema import PLAN_DEFAULTS
 
         self._refuse(["tokenizer"], "files of lengths are counted already; leave it out")
-        if self.split != "train":
-            raise ValueError(f"files of lengths have no {self.split} split; leave --split out.")
+        if split != "train":
+            raise ValueError(f"files of lengths have no {split} split; leave --split out.")
         given: dict[str, Any] = PLAN_DEFAULTS | self.options | {"epochs": self._epochs(), "dataset_sampling": "random"}
         settings = Settings.checked(source_sizes=[1] * len(self.paths), **given)  # Before the files are read.
         lengths = [read_lengths(path) for path in self.paths]
@@ -115,6 +125,10 @@ def _located(given: str) -> Path:
     if given and (path.exists() or glob.has_magic(given) or Path(f"{path}.idx").exists()):
         return path
     raise FileNotFoundError(f"there is no file or folder {given!r}; check the path.")
+
+
+def _expanded(path: Path) -> list[Path]:
+    return (not path.is_file() and _kind(path) == DATA and length_files_in(path)) or [path]
 
 
 def _kind(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Files of lengths: a .npy array, a JSON list, one number a line, or a `length,count` histogram."""
 
 import csv
+import glob
 import json
 import re
 import warnings
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from packing.machine import total_memory
 from packing.plan.settings import PEAK_BYTES_PER_DRAW
+from packing.prepare.readers.paths import format_of_name
 from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks
 from packing.report.words import counted
 from samplers.checks import MAX_COUNT, check_counts, shown
@@ -54,6 +56,14 @@ def holds_lengths(path: Path) -> bool:
     numeric = [any(_is_numeric(_cells(line, separator)) for separator in (None, *_SEPARATORS)) for line in lines]
     body = numeric[numeric.index(True) :] if True in numeric[:10] else []
     return bool(body) and sum(body) > len(body) / 2 and sum(body) >= len(lines) / 4
+
+
+def length_files_in(path: Path) -> list[Path]:
+    """What a folder or a pattern covers, if that is all files of lengths. As data they would pass for text."""
+    found = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = sorted(file for file in found if not file.name.startswith(".") and file.suffix.lower() != ".md")
+    readable = all(file.is_file() and (format_of_name(file) or file.suffix.lower() == ".npy") for file in files)
+    return files if readable and all(map(holds_lengths, files)) else []
 
 
 def read_lengths(path: Path) -> NDArray[np.int32]:

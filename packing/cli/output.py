@@ -1,9 +1,13 @@
 """What the command says beside its results, and what the terminal can show."""
 
+import io
 import logging
 import os
 import shutil
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from packing.progress import printable
 
@@ -16,7 +20,7 @@ def warn(message: str) -> None:
     tell(f"warning: {' '.join(message.splitlines())}")
 
 
-class WarningHandler(logging.Handler):
+class _WarningHandler(logging.Handler):
     """Shows log records and Python's warnings as plain lines, each once."""
 
     def __init__(self) -> None:
@@ -30,6 +34,27 @@ class WarningHandler(logging.Handler):
         if str(message) not in self._shown:
             self._shown.add(str(message))
             warn(str(message))
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Any text can be printed meanwhile, and the library's warnings come out as the command's."""
+    sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))  # None once closed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("packplan"), _WarningHandler()
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = handler.show
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def can_print(text: str) -> bool:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding) == text
 
 
 def has_colour() -> bool:

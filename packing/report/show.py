@@ -2,45 +2,67 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packing.plan import PackPlan
+from packing.plan.balance import BALANCED
 from packing.plan.cost import IMAGES, StepShape
 from packing.progress import printable
 from packing.report.chunks import SUPERVISED, chunks, dropped_draws, source_names
 from packing.report.words import counted, quoted
 from samplers.checks import check_whole, nearest
 
-OPEN, CLOSE = "⟦", "⟧"
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
-# The marks are spelled out where the text itself has them, so that they always mean loss.
-_SPELLED_OUT = {ord(mark): mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)}
 _FEW = 4  # A longer run of image tokens is written once, with its count.
 
 
+class Marks(NamedTuple):
+    open: str
+    close: str
+    margin: str
+
+    def spelled_out(self, text: str) -> str:
+        """Where the text itself has the marks, so that they always mean loss."""
+        for mark in self.open, self.close:
+            text = text.replace(mark, f"\\u{ord(mark[0]):04x}{mark[1:]}")
+        return text
+
+
+MARKS, ASCII_MARKS = Marks("⟦", "⟧", "│"), Marks("[loss]", "[/loss]", "|")
+
+
 class Viewer:
-    """Gives lines to print. `datasets` are the plan's token stores, or None if its samples are not at hand."""
+    """Gives lines to print. `datasets` are the plan's token stores, if at hand. Without `marks` no text is shown."""
 
     def __init__(
-        self, plan: PackPlan, datasets: Sequence[Any] | None, shape: StepShape | None, text: bool, colour: bool
+        self, plan: PackPlan, datasets: Sequence[Any] | None, shape: StepShape | None, marks: Marks | None, colour: bool
     ) -> None:
         self.plan, self.datasets, self.shape, self.colour = plan, datasets, shape, colour
-        self.text, self.names = text and datasets is not None, source_names(plan)
+        self.marks, self.names = None if datasets is None else marks, source_names(plan)
 
     def step(self, step: int, rank: int | None) -> Iterator[str]:
         if self.shape is None:
             raise ValueError("--step needs the packs in a step; give --global-batch-size, and --ranks if it is known.")
         batch, ranks = self.shape.global_batch_size, self.shape.data_parallel_size
-        first = check_whole("--step", step, low=0, high=(len(self.plan) - 1) // batch) * batch
+        first = check_whole("--step", step, low=0) * batch
+        if first >= len(self.plan):
+            raise ValueError(
+                f"--step is {step:,}, and {counted(len(self.plan), 'pack')} at {batch:,} a step end with step "
+                f"{(len(self.plan) - 1) // batch:,}. Steps count from 0, and --global-batch-size counts packs."
+            )
+        if rank and ranks == 1:
+            raise ValueError("--rank needs the number of ranks; give --ranks too.")
         if rank is not None:
-            check_whole(f"--rank (of {counted(ranks, 'rank')})", rank, low=0, high=ranks - 1)
+            check_whole("--rank", rank, low=0, high=ranks - 1)
         packs = range(first, min(first + batch, len(self.plan)))
         yield self._bold(f"Step {step:,}: packs {packs[0]:,} to {packs[-1]:,}")
         yield f"Steps count from 0 here; Megatron and Trainer log this one as {step + 1:,}."
         if len(packs) < batch:
             yield f"It has only {len(packs):,} of {batch:,} packs, so loaders that drop the remainder skip it."
+        if batch > ranks > 1 and BALANCED not in self.plan.metadata:
+            yield "A run that balances its steps as it starts has these packs on other ranks."
         yield from self._legend()
         for pack in packs:
             if rank in (None, self._rank(pack)):
@@ -117,24 +139,24 @@ class Viewer:
         return printable(f"{self.names[source]}:{index}{origin}")
 
     def _legend(self) -> Iterator[str]:
-        if self.text:
-            yield f"Tokens under loss stand between {OPEN} and {CLOSE}."
+        if self.marks:
+            yield f"Tokens under loss stand between {self.marks.open} and {self.marks.close}."
 
     def _bold(self, text: str) -> str:
         return f"{_BOLD}{text}{_RESET}" if self.colour else text
 
     def _text(self, source: int, index: int) -> Iterator[str]:
-        if not self.text or self.datasets is None:
+        if (marks := self.marks) is None or self.datasets is None:
             return
         lines = [""]
         for piece, supervised in _runs(self.datasets[source], index):
-            safe = ["\t".join(map(printable, line.split("\t"))) for line in piece.translate(_SPELLED_OUT).split("\n")]
+            safe = ["\t".join(map(printable, line.split("\t"))) for line in marks.spelled_out(piece).split("\n")]
             if supervised:
-                safe[0] = OPEN + safe[0]
-                safe[-1] += CLOSE
+                safe[0] = marks.open + safe[0]
+                safe[-1] += marks.close
                 safe = [f"{_GREEN}{line}{_RESET}" for line in safe] if self.colour else safe
             lines[-1:] = [lines[-1] + safe[0], *safe[1:]]
-        yield from (f"    │ {line}" for line in (lines if lines[-1] else lines[:-1]))
+        yield from (f"    {marks.margin} {line}" for line in (lines if lines[-1] else lines[:-1]))
 
 
 def _runs(dataset: Any, index: int) -> Iterator[tuple[str, bool]]:
@@ -146,7 +168,7 @@ def _runs(dataset: Any, index: int) -> Iterator[tuple[str, bool]]:
     image_ids = store_of(dataset).image_token_ids
     start = 0
     for start_of_next, stop in pairwise([0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]):
-        text = _decoded(dataset, ids[start:stop].tolist(), image_ids)
+        text = _decoded(dataset, ids[:start][-1:].tolist(), ids[start:stop].tolist(), image_ids)
         # A first token that is only part of a character goes with the rest of it.
         if stop == 1 < len(ids) and text.endswith("\ufffd"):
             continue
@@ -154,10 +176,17 @@ def _runs(dataset: Any, index: int) -> Iterator[tuple[str, bool]]:
         start = stop
 
 
-def _decoded(dataset: Any, ids: list[int], image_ids: Sequence[int]) -> str:
+def _decoded(dataset: Any, before: list[int], ids: list[int], image_ids: Sequence[int]) -> str:
     pieces = []
     for image_id, group in groupby(ids, lambda token: token if token in image_ids else None):
         run = list(group)
         many = image_id is not None and len(run) > _FEW
-        pieces.append(f"{dataset.decode(run[:1])}×{len(run)}" if many else dataset.decode(run))
+        pieces.append(f"{dataset.decode(run[:1])}×{len(run)}" if many else _decoded_after(dataset, before, run))
+        before = run[-1:]
     return "".join(pieces)
+
+
+def _decoded_after(dataset: Any, before: list[int], ids: list[int]) -> str:
+    """With the token before them, since SentencePiece's decoders strip the space that a text starts with."""
+    lead, text = dataset.decode(before), dataset.decode(before + ids)
+    return str(text.removeprefix(lead) if text.startswith(lead) else dataset.decode(ids))

@@ -16,12 +16,15 @@ from packing.report.steps import step_shape
 from packing.report.words import counted, quoted
 
 PROBLEMS_NAMED = 10
+_FIX_STORES = "Build the plan again. `plan.save` copies no store, so save a balanced plan into the folder it came from."
+_FIX_SOURCES = "Restore them, or build the plan again. Where the files or the tokenizer are absent, add --skip-sources."
 
 
 class Outcome(NamedTuple):
     claim: str
     problems: list[str]
     skipped: str = ""  # Why the claim was not checked.
+    fix: str = "Copy the plan's whole folder again, or build it again."
 
 
 def verify(plan: PackPlan, check_sources: bool = True) -> Iterator[Outcome]:
@@ -37,8 +40,11 @@ def verify(plan: PackPlan, check_sources: bool = True) -> Iterator[Outcome]:
     if "recipe" not in plan.metadata:
         yield Outcome(of_sources, [], "the plan was made from lengths, so it does not know its data")
         return
-    yield _run(of_stores, _stores, plan)
-    yield _run(of_sources, _sources, plan) if check_sources else Outcome(of_sources, [], "--skip-sources was given")
+    yield _run(of_stores, _stores, plan)._replace(fix=_FIX_STORES)
+    if check_sources:
+        yield _run(of_sources, _sources, plan)._replace(fix=_FIX_SOURCES)
+    else:
+        yield Outcome(of_sources, [], "--skip-sources was given")
 
 
 def _run(claim: str, check: Callable[[PackPlan], Iterator[str]], plan: PackPlan) -> Outcome:
@@ -64,9 +70,8 @@ def _structure(plan: PackPlan) -> Iterator[str]:
         if len(empty := np.flatnonzero(np.diff(offsets[start : start + SAMPLES_AT_ONCE + 1]) <= 0)):
             yield f"pack {start + empty[0]:,} is empty"
             return
-    if (stages[0], stages[-1], len(stages) - 1) != (0, len(plan), len(plan.settings.epochs)) or stages != sorted(
-        stages
-    ):
+    span = stages[0], stages[-1], len(stages) - 1
+    if span != (0, len(plan), len(plan.settings.epochs)) or stages != sorted(stages):
         yield "the stages do not cover the packs"
     for draws in all_draws(plan):
         if draws.sources.max() >= len(sizes) or (draws.indices.view(np.uint32) >= sizes[draws.sources]).any():
@@ -128,12 +133,10 @@ def _limits(plan: PackPlan) -> Iterator[str]:
 
 
 def _reproduced(plan: PackPlan) -> Iterator[str]:
-    again = replan(plan)
+    again, shape = replan(plan), step_shape(plan.metadata, None, None, None)
     if again.fingerprint != fingerprint_before_balancing(plan):
         yield "packing again gives other packs, so a run that rebuilds the plan here would not resume this one"
-    elif (shape := step_shape(plan.metadata, None, None, None)) and difference(
-        again, plan, shape
-    ).first_step is not None:
+    elif shape and difference(again, plan, shape).first_step is not None:
         yield "balancing has moved packs from one step to another"
 
 

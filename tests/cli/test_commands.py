@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from packing import PackPlan, build_plan
+from packing import PackBatchSampler, PackPlan, build_plan
 
 
 def edit(name, old, new):
@@ -27,6 +27,23 @@ def test_lengths_are_planned_with_the_commands_defaults(packplan, lengths):
     plan = build_plan([[6, 4, 6, 4, 5, 11], [3, 3, 3]], [1, 2], 10, "drop", mixing="exact", strategy="lookahead")
     assert report["fingerprint"] == plan.fingerprint
     assert [(source["name"], source["samples"]) for source in report["sources"]] == [("a", 5), ("b", 6)]
+
+
+@pytest.mark.parametrize("given", ["lengths", "lengths/*.*"])
+def test_a_folder_or_pattern_of_lengths_is_not_taken_for_text(packplan, given):
+    Path("lengths").mkdir()
+    Path("lengths/README.md").write_text("Measured on Monday.")
+    Path("lengths/a.txt").write_text("100\n200\n")
+    np.save("lengths/b.npy", [50])
+    report = json.loads(packplan(f"inspect {given} --max-length 400 --json").out)
+    assert [(source["name"], source["tokens"]) for source in report["sources"]] == [("a", 300), ("b", 50)]
+
+
+def test_a_folder_of_text_with_one_file_of_numbers_is_data(packplan):
+    Path("texts").mkdir()
+    Path("texts/a.txt").write_text("100\n")
+    Path("texts/b.txt").write_text("some words\n")
+    assert json.loads(packplan("inspect texts --max-length 400 --json").out)["tokenizer"] == "bytes"
 
 
 def test_results_go_to_standard_output_and_warnings_to_standard_error(packplan, lengths):
@@ -112,13 +129,18 @@ def test_a_missed_threshold_exits_1_after_the_whole_report(packplan, lengths, th
         ("inspect a.txt --max-length 10 --global-batch-size 6 --ranks 4", "a multiple of 4"),
         ("inspect a.txt sums.jsonl --max-length 10", "a file of lengths and sums.jsonl is data"),
         ("inspect --html sums.jsonl notes.jsonl --max-length 10", "would overwrite sums.jsonl"),
+        ("inspect a.txt a.txt --max-length 10", "given twice"),
+        ("inspect a.txt --max-length 10 --max-dropped 1.0", "would allow every sample"),
+        ("inspect a.txt --max-length 10 --html -", "'-' is not a path"),
+        ("build a.txt --max-length 10 --output=", "'' is not a path"),
         ("inspect mix.yaml --epochs 2", "--epochs does not apply"),
         ("inspect plan --seed 1", "--seed does not apply"),
         ("inspect plan --split test", "no test split"),
         ("build plan -o other", "built already"),
         ("build mix.yaml -o a.txt", "is a file"),
         ("show plan --step 0", "give --global-batch-size"),
-        ("show plan --step 99 --global-batch-size 2", "--step is 99"),
+        ("show plan --step 99 --global-batch-size 2", "--step is 99, and 4 packs at 2 a step end with step 1"),
+        ("show plan --step 0 --global-batch-size 2 --rank 1", "give --ranks too"),
         ("show plan --step 0 --ranks 2 --rank 2", "from 0 to 1"),
         ("show plan --pack -1", "--pack is -1"),
         ("show plan --sample sum:1", "Did you mean 'sums'?"),
@@ -152,6 +174,17 @@ def test_show_gives_file_line_and_the_text_with_its_loss_marked(packplan, built)
     )
 
 
+def test_show_keeps_the_space_that_a_decoder_strips_from_the_start_of_a_piece(packplan):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"</s>": 0, "▁one": 1, "▁two": 2, "▁three": 3}, unk_token="</s>"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained("words")
+    Path("a.jsonl").write_text('{"text": "one two three"}')
+    assert "│ one⟦ two three" in packplan("show a.jsonl --tokenizer words --max-length 9 --pack 0").out
+
+
 def test_show_spells_out_escapes_and_marks_in_the_text(packplan, built):
     out = packplan("show plan --sample notes:1").out
     assert "notes.jsonl:3" in out
@@ -164,6 +197,24 @@ def test_show_lists_each_ranks_packs_of_a_step(packplan):
     out = packplan("show plain --step 1 --global-batch-size 8 --ranks 2 --micro-batch-size 2 --rank 1").out
     assert re.findall(r"Pack (\d+) \(step 1, rank 1\)", out) == ["10", "11", "14", "15"]
     assert re.findall(r"dataset 0:(\d+)", out) == [str(i) for pack in (10, 11, 14, 15) for _, i in plan[pack]]
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_show_names_the_packs_that_the_sampler_serves(packplan, balanced):
+    shape = {"global_batch_size": 12, "data_parallel_size": 3, "micro_batch_size": 2}
+    plan = build_plan([range(1, 37)], [1], 100, max_samples=1)
+    plan = plan.balanced(**shape) if balanced else plan
+    plan.save("plain")
+    flags = "" if balanced else "--global-batch-size 12 --ranks 3 --micro-batch-size 2"
+    for rank in range(3):
+        first, second = list(PackBatchSampler(plan, data_parallel_rank=rank, **shape))[4:6]
+        _, out, err = packplan(f"show plain --step 2 --rank {rank} {flags}")
+        assert re.findall(r"dataset 0:(\d+)", out) == [str(plan[pack][0][1]) for pack in first + second]
+        assert ("on other ranks" in out, "warning" in err) == (not balanced, False)
+
+
+def test_show_says_when_it_guesses_the_size_of_a_step(packplan, built):
+    assert "taken to be 2 packs" in packplan("show plan --sample sums:0 --ranks 2").err
 
 
 def test_show_finds_every_place_where_a_sample_is_served(packplan, built):
@@ -201,9 +252,25 @@ def test_diff_exits_0_for_the_same_and_1_with_what_changed(packplan, built):
     assert status == 1
     assert "'sums' differs in its files" in out
     assert "none differs" in out
+    assert "Text that changed and kept its length does not show here" in out
     out = packplan("diff plan mix.yaml --max-length 200 --global-batch-size 2").out
     assert "max_length: 48 -> 200" in out
     assert "step 0 differs at 2 packs a step" in out
+
+
+def test_diff_looks_at_the_held_out_splits_too(packplan, recipe):
+    shutil.copy("mix.yaml", "plain.yaml")
+    Path("dev.jsonl").write_text('{"text": "short"}\n{"text": "%s"}\n' % ("long " * 30))
+    edit("mix.yaml", "epochs: 2", "epochs: 2, validation: dev.jsonl")
+    assert re.search("validation: .* 1 samples? dropped", packplan("build mix.yaml -o plan").err)
+    assert packplan("diff plan mix.yaml").status == 0
+    assert "validation" not in packplan("diff plan mix.yaml --max-length 60").out
+    assert "the validation split is only in A" in packplan("diff plan plain.yaml").out
+    edit("dev.jsonl", "short", "other")
+    status, out, _ = packplan("diff plan mix.yaml")
+    assert (status, "the validation split differs" in out) == (1, True)
+    PackPlan.load("plan").save("alone")
+    assert packplan("diff alone mix.yaml").status == 0
 
 
 def test_verify_passes_a_moved_plan_and_notices_changed_or_missing_sources(packplan, built):
@@ -214,7 +281,8 @@ def test_verify_passes_a_moved_plan_and_notices_changed_or_missing_sources(packp
     status, out, _ = packplan("verify moved")
     assert (status, "source 'sums' has changed" in out) == (1, True)
     Path("sums.jsonl").unlink()
-    assert packplan("verify moved").status == 1
+    status, out, _ = packplan("verify moved")
+    assert (status, "add --skip-sources" in out) == (1, True)
     status, out, _ = packplan("verify moved --skip-sources")
     assert (status, out.splitlines()[-1]) == (0, "No check failed; 1 skipped.")
     assert "1+1?" in packplan("show moved --sample sums:1").out

@@ -78,6 +78,21 @@ def test_a_narrow_encoding_loses_no_output(plan):
     assert (result.returncode, b"\\u6570\\u5b66" in result.stdout) == (0, True)
 
 
+def test_a_narrow_encoding_gets_marks_that_it_can_show(built):
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    result = subprocess.run([*COMMAND, "show", "plan", "--sample", "sums:0"], capture_output=True, env=environment)
+    assert b"    | 0+0?[loss]0<" in result.stdout
+
+
+def test_closed_streams_give_no_traceback(plan):
+    result = subprocess.run([*COMMAND, "inspect", plan], stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
+    assert (result.returncode, result.stderr) == (0, b"")
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run([*COMMAND, "inspect", "missing"], stderr=writer).returncode == 141
+    os.close(writer)
+
+
 def on_a_terminal(*arguments, **environment):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | environment
