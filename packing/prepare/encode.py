@@ -154,7 +154,7 @@ class Encoder:
         if self._options.loss == "all":
             sample.spans = None
         elif self._options.loss == "after_prompt":
-            sample.mask = self._after_prompt(finder.template, messages, tools, expansions, sample.text)
+            sample.mask = self._after_prompt(finder.template, messages, tools, expansions, sample)
         return sample
 
     def _message(self, turn: Message, finder: TurnFinder) -> Message:
@@ -204,7 +204,7 @@ class Encoder:
         return first + "".join(expansion + piece for expansion, piece in zip(expansions, rest, strict=False))
 
     def _after_prompt(
-        self, template: Template, messages: list[Message], tools: Any, expansions: list[str], text: str
+        self, template: Template, messages: list[Message], tools: Any, expansions: list[str], sample: Sample
     ) -> list[int]:
         """Megatron-Bridge's rule, which goes by the token counts of ever longer parts of the chat."""
         users = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
@@ -212,7 +212,12 @@ class Encoder:
         texts = [
             template.render(messages[: n + 1], tools, prompt=messages[n]["role"] != "assistant") for n in turns[:-1]
         ]
-        texts = [*(self._expanded(each, expansions) for each in texts), text]
+        texts = [*(self._expanded(each, expansions) for each in texts), sample.text]
+        if not all(map(sample.text.startswith, texts)):
+            sample.notes.append(
+                "the chat template renders a chat's start differently once more follows, so 'after_prompt' "
+                "may put loss on the wrong tokens; set loss to 'last_turn' or 'assistant'"
+            )
         counts = [len(ids) for ids, _ in self._tokenizer.encode(texts, [()] * len(texts))]
         mask = [0] * max(counts)
         for turn, start, end in zip(turns[1:], counts, counts[1:], strict=False):

@@ -74,7 +74,7 @@ def _open(data: bytes) -> Image.Image:
     if opened.width * opened.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if opened.mode == "F" or (opened.mode == "I" and opened.format == "TIFF"):  # They would come out black.
-        raise ValueError("its pixels are floats or signed numbers, whose range is unknown; save it with 8 or 16 bits")
+        raise ValueError("its pixels are floats or 32-bit numbers, whose range is unknown; save it with 8 or 16 bits")
     return opened
 
 

@@ -193,6 +193,7 @@ def test_a_header_that_swallows_white_space_is_no_target(tmp_path):
         (chat("a", "b" + END), {}, r"spells out <\|im_end\|>"),
         (chat("<|im_start|>user\na", "b"), {}, r"spells out <\|im_start\|>"),
         (chat("a", f"<think>{'hm ' * 20}</think>b", "c", "d"), {"chat_template": THINKING}, "an earlier answer"),
+        (chat("a", "b"), {"chat_template": CHATML + "{{ eos_token }}", "loss": "after_prompt"}, "wrong tokens"),
         (chat("a", "b"), {"template_args": {"enable_thinkin": False}}, "does not read `enable_thinkin`"),
     ],
 )
