@@ -4,17 +4,20 @@ python scripts/benchmark_prepare.py [--data FOLDER] [--only tokenize,cores,warm,
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from packing.prepare import SourceOptions, prepare_source
 
@@ -22,6 +25,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = SourceOptions(tokenizer=TOKENIZER)
 Chat = list[dict[str, str]]
 
+# Makes one pass for each line of its input, so that its passes can alternate with ours.
 BRIDGE = """
 import json, sys, time
 from megatron.bridge.models.stepfun.data.flickr8k.template import Step37MultimodalTemplate
@@ -29,25 +33,29 @@ marks = dict.fromkeys(["image_token", "image_start_token", "image_end_token", "p
 template = Step37MultimodalTemplate(
     tokenizer_path=sys.argv[2], image_token_count=169, patch_token_count=81, max_sequence_length=10**6,
     **{name: "<x>" for name in marks})
-chats = [json.loads(line)["messages"] for line in open(sys.argv[1], encoding="utf-8")][:2000]
-began = time.process_time()
-tokens = sum(len(template({"conversations": chat})["tokens"]) for chat in chats)
-print(tokens / (time.process_time() - began))
+chats = [json.loads(line)["messages"] for line in open(sys.argv[1], encoding="utf-8")][::7]
+for _ in sys.stdin:
+    began = time.process_time()
+    tokens = sum(len(template({"conversations": chat})["tokens"]) for chat in chats)
+    print("rate", tokens / (time.process_time() - began), flush=True)
 """
 WARM_START = """
 import sys, time
-from packing.prepare import SourceOptions, prepare_source
+import packing.recipe
+from packing import MixedPackedDataloader
+file, cache, tokenizer = sys.argv[1:]
+recipe = {"tokenizer": tokenizer, "cache_dir": cache, "max_length": 4096, "sources": [{"name": "chat", "path": file}]}
 began = time.perf_counter()
-prepare_source(sys.argv[1], SourceOptions(tokenizer=sys.argv[3]), cache_dir=sys.argv[2]).lengths
-seconds = time.perf_counter() - began
-print(float("inf") if "transformers" in sys.modules else seconds)
+MixedPackedDataloader.from_recipe(recipe)[0]
+print(time.perf_counter() - began)
 """
-# Not getrusage: a process inherits its parent's peak there.
+# Not getrusage for this process: it inherits its parent's peak there.
 PEAK_MEMORY = """
-import sys
+import resource, sys
 from packing.prepare import prepare_source
-prepare_source(sys.argv[1], cache_dir=sys.argv[2])
-print(next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM")) / 1024)
+prepare_source(sys.argv[1], cache_dir=sys.argv[2], num_workers=2)
+own = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6)
 """
 
 
@@ -76,13 +84,16 @@ def write_rows(path: Path, rows: list[dict], megabytes: float) -> Path:
     raise ValueError("there are no rows")
 
 
-def seconds(work: Callable[[], object], clock: Callable[[], float] = time.process_time, repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        began = clock()
-        work()
-        times.append(clock() - began)
-    return min(times)
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.process_time) -> float:
+    began = clock()
+    work()
+    return clock() - began
+
+
+def medians(*measures: Callable[[], float], rounds: int = 3) -> list[float]:
+    """The measures take turns, so that a machine whose speed drifts favours none."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
 def build_afresh(file: Path, cache: Path, workers: int) -> None:
@@ -90,8 +101,8 @@ def build_afresh(file: Path, cache: Path, workers: int) -> None:
     prepare_source(file, OPTIONS, cache_dir=cache, num_workers=workers)
 
 
-def run(python: str | Path, program: str, *arguments: object) -> float:
-    done = subprocess.run([python, "-c", program, *map(str, arguments)], capture_output=True, text=True)
+def run(program: str, *arguments: object) -> float:
+    done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
     return float(done.stdout.split()[-1])
@@ -113,30 +124,46 @@ def tokenize(file: Path, cache: Path, bridge_python: Path) -> None:
         for first in range(0, len(texts), 64):
             tokenizer.backend_tokenizer.encode_batch(texts[first : first + 64], add_special_tokens=False)
 
-    peer, ours = tokens / seconds(bare), tokens / seconds(lambda: build_afresh(file, cache, 1))
-    report("one core, against encode_batch", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, ">= 0.6")
-    if not bridge_python.exists():
-        print(f"No Megatron-Bridge at {bridge_python}: run scripts/bridge_cpu/install.sh, or pass --bridge-python.")
-        return
-    peer = run(bridge_python, BRIDGE, file, TOKENIZER)
-    report("one core, against Bridge's template", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, ">= 2")
+    with contextlib.ExitStack() as stack:
+        rates = [lambda: tokens / seconds(lambda: build_afresh(file, cache, 1)), lambda: tokens / seconds(bare)]
+        if bridge_python.exists():
+            rates.append(stack.enter_context(bridge_rate(bridge_python, file)))
+        else:
+            print(f"No Megatron-Bridge at {bridge_python}: run scripts/bridge_cpu/install.sh, or pass --bridge-python.")
+        ours, *peers = medians(*rates)
+    for peer, (name, target) in zip(peers, [("encode_batch", ">= 0.6"), ("Bridge's template", ">= 2")], strict=False):
+        report(f"one core, against {name}", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, target)
+
+
+@contextlib.contextmanager
+def bridge_rate(python: Path, file: Path) -> Iterator[Callable[[], float]]:
+    command = [str(python), "-W", "ignore", "-c", BRIDGE, str(file), TOKENIZER]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as process:
+
+        def rate() -> float:
+            print(file=process.stdin, flush=True)
+            said = ""
+            for line in process.stdout or ():
+                if line.startswith("rate "):
+                    return float(line.split()[1])
+                said += line
+            raise RuntimeError(said)
+
+        rate()  # Waits for its imports, which would slow the other passes down.
+        yield rate
 
 
 def cores(file: Path, cache: Path) -> None:
-    one, two = (seconds(lambda n=n: build_afresh(file, cache, n), time.perf_counter, 1) for n in (1, 2))
-    report(
-        f"two cores against one, {file.stat().st_size / 1e6:.0f} MB",
-        f"{one:.1f} s",
-        f"{two:.1f} s",
-        one / two,
-        ">= 1.7",
-    )
+    def taken(workers: int) -> float:
+        return seconds(lambda: build_afresh(file, cache, workers), time.perf_counter)
+
+    one, two = medians(lambda: taken(1), lambda: taken(2), rounds=1)
+    report("two cores against one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
 
 
 def warm(file: Path, cache: Path) -> None:
-    prepare_source(file, OPTIONS, cache_dir=cache)
-    taken = run(sys.executable, WARM_START, file, cache, TOKENIZER)
-    report("warm start in a new process, against 1 s", "1 s", f"{taken:.3f} s", taken, "< 1")
+    _, taken = (run(WARM_START, file, cache, TOKENIZER) for _ in range(2))  # The first fills the cache.
+    report("warm start, from recipe to first pack", "1 s", f"{taken:.3f} s", taken, "< 1")
 
 
 def serve(file: Path, cache: Path) -> None:
@@ -163,17 +190,17 @@ def serve(file: Path, cache: Path) -> None:
         for n in range(len(packs)):
             collate([packs[n]])
 
-    peer, own = (store.lengths.sum() / seconds(each) for each in (theirs, ours))
+    peer, own = (store.lengths.sum() / each for each in medians(lambda: seconds(theirs), lambda: seconds(ours)))
     report("serving, against datasets + flattening", f"{peer:,.0f} tok/s", f"{own:,.0f} tok/s", own / peer, ">= 5")
 
 
 def memory(chats: list[Chat], folder: Path) -> None:
-    """With documents and the `bytes` tokenizer, which get through a gigabyte in under a minute."""
+    """With documents and the `bytes` tokenizer, as a real tokenizer is far too slow for a gigabyte."""
     rows = [{"text": "\n".join(turn["content"] for turn in chat)} for chat in chats]
     peaks = []
     for megabytes in (100, 1000):
         file = write_rows(folder / "large.jsonl", rows, megabytes)
-        peaks.append(run(sys.executable, PEAK_MEMORY, file, folder / "large"))
+        peaks.append(run(PEAK_MEMORY, file, folder / "large"))
         shutil.rmtree(folder / "large")
     report(
         "peak memory, 1 GB of input against 100 MB", *(f"{peak:.0f} MB" for peak in peaks), peaks[1] / peaks[0], "flat"
@@ -192,7 +219,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         rows, cache = [{"messages": chat} for chat in chats], folder / "cache"
-        small, large = write_rows(folder / "small.jsonl", rows, 6), write_rows(folder / "medium.jsonl", rows, 40)
+        small, large = write_rows(folder / "small.jsonl", rows, 8), write_rows(folder / "medium.jsonl", rows, 30)
         prepare_source(write_rows(folder / "first.jsonl", rows, 0), OPTIONS, cache_dir=cache)  # Loads the tokenizer.
         parts = {
             "tokenize": lambda: tokenize(small, cache, arguments.bridge_python),

@@ -3,10 +3,10 @@
 import json
 import os
 import warnings
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -126,7 +126,10 @@ class PartMaker:
     def _columns(self, samples: Sequence[Sample]) -> Arrays:
         counts = np.array([len(sample.ids) for sample in samples], np.int32)
         starts = np.cumsum(counts, dtype=np.int64) - counts
-        tokens = np.fromiter(chain.from_iterable(sample.ids for sample in samples), np.int32, int(counts.sum()))
+        joined = array("I")  # It takes a list in a third of the time that numpy does.
+        for sample in samples:
+            joined.fromlist(sample.ids)
+        tokens = np.array(joined, np.int32)
         loss = np.zeros(len(tokens), bool)
         image_tokens = np.zeros(len(samples), np.int32)
         for n, (sample, start) in enumerate(zip(samples, starts.tolist(), strict=True)):
