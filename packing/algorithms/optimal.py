@@ -50,8 +50,9 @@ class _Search:
         positive = Histogram(
             self._counted.sizes[self._counted.sizes > 0], self._counted.counts[self._counted.sizes > 0]
         )
-        if self.best.packs > self.bound:
-            self._consider(_filled(positive, *self._limits, _MODEL_SAMPLES))
+        # These win a tie: best fit crowds the short samples into a few packs, which no order can hide.
+        mixed = completed(_filled(positive, *self._limits, _MODEL_SAMPLES), self._counted, *self._limits)
+        self.best = min(mixed, self.best, key=lambda found: found.packs)
         negligible = _NEGLIGIBLE if len(positive.sizes) > _ROUGH[0] else 0
         for rows, work in _ROUGH, _FINE:
             if self.best.packs > self.bound * (1 + negligible):

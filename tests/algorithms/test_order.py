@@ -27,17 +27,30 @@ def samples_in_packs(problem, strategy):
     return [problem.indices[pack].tolist() for pack in packs_of(pack_problem(problem, strategy))]
 
 
+def drift(plan, values):
+    """How far the mean of a thousand packs strays from the plan's at most, in units of sampling noise."""
+    starts, ends = plan.offsets[:-1000], plan.offsets[1000:]
+    sums = np.append(0, np.cumsum(values))
+    noise = values.std() / np.sqrt(ends - starts)
+    return np.abs(((sums[ends] - sums[starts]) / (ends - starts) - values.mean()) / noise).max()
+
+
 @reordering
 @pytest.mark.parametrize("max_samples", [None, 3])
 def test_any_thousand_packs_have_the_mix_and_the_mean_length_of_the_whole(strategy, max_samples):
     rng = np.random.default_rng(0)
     lengths = [rng.integers(5, 100, 20_000), rng.integers(100, 300, 30_000), rng.integers(300, 513, 10_000)]
     plan = build_plan(lengths, [1, 1, 1], 512, mixing="exact", strategy=strategy, max_samples=max_samples)
-    starts, ends = plan.offsets[:-1000], plan.offsets[1000:]
     for values in plan.lengths, plan.sources == 0, plan.sources == 1, plan.sources == 2:
-        sums = np.append(0, np.cumsum(values))
-        noise = values.std() / np.sqrt(ends - starts)
-        assert np.abs(((sums[ends] - sums[starts]) / (ends - starts) - values.mean()) / noise).max() < 4
+        assert drift(plan, values) < 4
+
+
+@pytest.mark.parametrize("strategy", ["lookahead", "optimal"])
+def test_the_mix_stays_level_where_lengths_differ_a_hundredfold(strategy):
+    rng = np.random.default_rng(0)
+    lengths = [rng.integers(5, 200, 60_000), rng.integers(2000, 20_000, 30_000)]
+    plan = build_plan(lengths, [1, 1], 131_072, mixing="exact", strategy=strategy)
+    assert max(drift(plan, plan.lengths), drift(plan, plan.sources == 0)) < 4
 
 
 @sorting
