@@ -157,7 +157,7 @@ def cores(file: Path, cache: Path) -> None:
     def taken(workers: int) -> float:
         return seconds(lambda: build_afresh(file, cache, workers), time.perf_counter)
 
-    one, two = medians(lambda: taken(1), lambda: taken(2), rounds=1)
+    one, two = medians(lambda: taken(1), lambda: taken(2), rounds=2)
     report("two cores against one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
 
 
@@ -219,7 +219,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         rows, cache = [{"messages": chat} for chat in chats], folder / "cache"
-        small, large = write_rows(folder / "small.jsonl", rows, 8), write_rows(folder / "medium.jsonl", rows, 30)
+        small, large = write_rows(folder / "small.jsonl", rows, 8), write_rows(folder / "medium.jsonl", rows, 20)
         prepare_source(write_rows(folder / "first.jsonl", rows, 0), OPTIONS, cache_dir=cache)  # Loads the tokenizer.
         parts = {
             "tokenize": lambda: tokenize(small, cache, arguments.bridge_python),
