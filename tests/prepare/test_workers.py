@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def meet_then_make(self, number):
     deadline = time.monotonic() + 60
     while len(list(folder.glob("*.pid"))) < int(os.environ["PARTNERS"]) and time.monotonic() < deadline:
         time.sleep(0.01)
-    if os.environ.get("RANK") == "0":
+    if os.environ.get("RANK") == "0" == os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"):
         os.kill(os.getpid(), signal.SIGKILL)
     make(self, number)
     with (folder / "made").open("a") as log:
@@ -59,8 +60,8 @@ def start(tmp_path, data):
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     started = []
 
-    def start(num_workers, **environment):
-        command = [sys.executable, "script.py", str(num_workers)]
+    def start(num_workers, launcher="", **environment):
+        command = [sys.executable, *launcher.split(), "script.py", str(num_workers)]
         how = {"cwd": tmp_path, "env": os.environ | environment, "stdout": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, **how))
         return started[-1]
@@ -93,6 +94,15 @@ def test_ranks_share_the_shards_and_outlive_one_that_is_killed(tmp_path, data, s
     assert doomed.wait() == -signal.SIGKILL
     assert made(tmp_path) == list(range(SHARDS))
     assert len(list((tmp_path / "cache" / "stores").iterdir())) == 1
+
+
+def test_a_torchrun_job_that_loses_a_rank_finishes_the_build_when_it_restarts(tmp_path, data, start):
+    ranks = "--nproc-per-node 3 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    job = start(1, f"-m torch.distributed.run {ranks}", PARTNERS="3")
+    printed = job.communicate(timeout=240)[0]
+    assert (job.returncode, printed.count("started")) == (0, 6)
+    (store,) = set(re.findall("cache/stores/[0-9a-f]{32}", printed))
+    assert contents(TokenStore(tmp_path / store)) == contents(prepare_source(data))
 
 
 def test_small_inputs_start_no_worker(tmp_path, data, monkeypatch):
