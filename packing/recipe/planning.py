@@ -1,6 +1,7 @@
 """From a recipe to a split's datasets and plan."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,13 @@ def plan_split(
         changes |= {"dataset_sampling": "random", "mixing": "exact"}
     settings = recipe.settings.changed(epochs=stages * passes, **changes)
 
-    if cache_plan:
-        plan = cached_plan(cache_folder(recipe.cache_dir), lengths, settings, costs, names)
-    else:
-        plan = make_plan(lengths, settings, costs, names)
+    build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache_plan else make_plan
+    try:
+        plan = build(lengths, settings, costs, names)
+    except ValueError as error:
+        if split == "train":
+            raise
+        raise ValueError(f"in the {split} split, {error}") from None
     metadata = _describe(datasets) | {"names": names, "split": split, "recipe": recipe.as_mapping()}
     if asked:
         metadata["asked"] = asked

@@ -85,6 +85,12 @@ def test_a_split_can_be_a_file_of_its_own(write_recipe, tmp_path):
         from_recipe(path, "test")
 
 
+def test_a_split_that_loses_every_row_is_named(write_recipe, tmp_path):
+    (tmp_path / "held.jsonl").write_text(f'{{"text": "{"x" * 99}"}}\n')
+    with pytest.raises(ValueError, match="in the validation split, every sample is dropped"):
+        from_recipe(write_recipe(b={"validation": "held.jsonl"}), "validation")
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
