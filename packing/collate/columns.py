@@ -52,15 +52,15 @@ def _join_alike(values: Sequence[Any]) -> tuple[Numbers, list[int]]:
     if types == {torch.Tensor}:
         return torch.cat(tuple(values)).numpy(), [value.numel() for value in values]
     if types == {list}:
-        packed = bytearray().join([_int64_packer(len(value))(*value) for value in values])
-        return np.frombuffer(packed, dtype=np.int64), list(map(len, values))
+        packed = bytearray().join([_integer_packer(len(value))(*value) for value in values])
+        return np.frombuffer(packed, dtype=np.intp), list(map(len, values))
     return np.concatenate(values), list(map(len, values))
 
 
 @lru_cache(maxsize=4096)
-def _int64_packer(count: int) -> Callable[..., bytes]:
+def _integer_packer(count: int) -> Callable[..., bytes]:
     """struct reads Python integers several times faster than numpy does, and refuses anything else."""
-    return struct.Struct(f"{count}q").pack
+    return struct.Struct(f"{count}n").pack  # As wide as "q", and quicker.
 
 
 def as_numpy(value: Any) -> Numbers:
