@@ -1,59 +1,50 @@
 """Mix training datasets on a seeded schedule, pack their samples whole, and serve the packs by index."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from packing.shadowing import check_samplers_is_ours
+from packing.core.lazy import lazy_names
+from packing.core.shadowing import check_samplers_is_ours
 
 check_samplers_is_ours()
 
 if TYPE_CHECKING:
     from packing.algorithms import pack_lengths as pack_lengths
-    from packing.batch_sampler import PackBatchSampler as PackBatchSampler
     from packing.collate import InputProcessor as InputProcessor
     from packing.collate import PackCollator as PackCollator
-    from packing.collate import WeightedLossTrainer as WeightedLossTrainer
-    from packing.collate import check_isolation as check_isolation
     from packing.collate import custom_collate_fn as custom_collate_fn
     from packing.collate import pack_samples as pack_samples
-    from packing.collate import trainer_arguments as trainer_arguments
-    from packing.collate import weighted_loss as weighted_loss
-    from packing.dataset import MixedPackedDataloader as MixedPackedDataloader
+    from packing.loader.batch_sampler import PackBatchSampler as PackBatchSampler
+    from packing.loader.dataset import MixedPackedDataloader as MixedPackedDataloader
     from packing.plan import PackingResult as PackingResult
     from packing.plan import PackPlan as PackPlan
     from packing.plan import build_plan as build_plan
     from packing.plan import pack as pack
     from packing.samples import NextTokenSample as NextTokenSample
+    from packing.train.isolation import check_isolation as check_isolation
+    from packing.train.loss import weighted_loss as weighted_loss
+    from packing.train.plan_order import trainer_arguments as trainer_arguments
+    from packing.train.weighted_trainer import WeightedLossTrainer as WeightedLossTrainer
     from samplers import epochs_for as epochs_for
 
 # Names load on first use, so that the command and stored plans do without torch.
 _HOMES = {
-    "InputProcessor": "packing.collate",
-    "MixedPackedDataloader": "packing.dataset",
-    "NextTokenSample": "packing.samples",
-    "PackBatchSampler": "packing.batch_sampler",
-    "PackCollator": "packing.collate",
-    "PackPlan": "packing.plan",
-    "PackingResult": "packing.plan",
-    "WeightedLossTrainer": "packing.collate",
-    "build_plan": "packing.plan",
-    "check_isolation": "packing.collate",
-    "custom_collate_fn": "packing.collate",
+    "InputProcessor": ".collate",
+    "MixedPackedDataloader": ".loader.dataset",
+    "NextTokenSample": ".samples",
+    "PackBatchSampler": ".loader.batch_sampler",
+    "PackCollator": ".collate",
+    "PackPlan": ".plan",
+    "PackingResult": ".plan",
+    "WeightedLossTrainer": ".train.weighted_trainer",
+    "build_plan": ".plan",
+    "check_isolation": ".train.isolation",
+    "custom_collate_fn": ".collate",
     "epochs_for": "samplers",
-    "pack": "packing.plan",
-    "pack_lengths": "packing.algorithms",
-    "pack_samples": "packing.collate",
-    "trainer_arguments": "packing.collate",
-    "weighted_loss": "packing.collate",
+    "pack": ".plan",
+    "pack_lengths": ".algorithms",
+    "pack_samples": ".collate",
+    "trainer_arguments": ".train.plan_order",
+    "weighted_loss": ".train.loss",
 }
 __all__ = sorted(_HOMES.keys() - {"WeightedLossTrainer"})  # That one needs an extra.
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samplers.checks import shown
+from packing.core.checks import shown
 
 IGNORE_INDEX = -100
 TOKEN_KEYS = ("input_ids", "tokens")

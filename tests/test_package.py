@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from packing.extras import require
+from packing.core.extras import require
 
 ROOT = Path(__file__).parents[1]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from samplers.checks import MAX_COUNT
+from packing.core.checks import MAX_COUNT
 
 Counts = NDArray[np.int32]
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from packing.algorithms.histogram import Histogram
 from packing.algorithms.knapsack import Knapsack, Values, Whole, layers
 from packing.algorithms.patterns import Patterns
-from packing.extras import require
-from samplers.checks import MAX_COUNT
+from packing.core.checks import MAX_COUNT
+from packing.core.extras import require
 
 _MOST_CELLS, _MOST_KNAPSACK_STEPS = 1 << 22, 1 << 28
 _VALUE_OF_A_PACK = 2**36

@@ -10,8 +10,8 @@ from packing.algorithms.lookahead import lookahead
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.optimal import optimal
 from packing.algorithms.problem import Counts, Groups, Problem, in_units
-from packing.extras import require
-from samplers.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
+from packing.core.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
+from packing.core.extras import require
 
 _PACKERS: dict[str, Callable[[Problem], Groups]] = {
     "next_fit": next_fit,

@@ -1,6 +1,6 @@
 """The Megatron-Bridge adapter: the only code that imports Megatron."""
 
-from packing.extras import require
+from packing.core.extras import require
 
 require("megatron.bridge", "packing.bridge")
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from packing.bridge.checkpoint import Checkpoint
 from packing.bridge.context import Run
-from packing.plan.balance import BALANCED, balanced_order
-from packing.plan.cost import StepShape
-from packing.run.served import ServedPacks
-from packing.run.splits import Split
+from packing.bridge.splits import Split
+from packing.loader.served import ServedPacks
+from packing.plan import BALANCED, StepShape, balanced_order
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider

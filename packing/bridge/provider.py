@@ -14,18 +14,16 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 
 from packing.bridge import order, steps
 from packing.bridge.checkpoint import read_checkpoint
+from packing.bridge.checks import most_samples
 from packing.bridge.context import Run
-from packing.distributed import together
-from packing.identity import check_resumable, check_same_plan, check_same_values, identity_of
-from packing.plan import PackPlan
-from packing.plan.build import announced
-from packing.plan.cost import HIDDEN_SIZE
+from packing.bridge.splits import SPLITS, Split, factory_name, factory_split, recipe_split, stored_splits
+from packing.core.checks import MAX_COUNT, check_choice, check_positive, check_whole, shown
+from packing.loader.identity import check_resumable, check_same_plan, check_same_values, identity_of
+from packing.loader.ranks import together
+from packing.loader.served import ServedPacks
+from packing.plan import HIDDEN_SIZE, PackPlan, announced
 from packing.recipe import Recipe
 from packing.recipe.document import plain
-from packing.run.checks import most_samples
-from packing.run.served import ServedPacks
-from packing.run.splits import SPLITS, Split, factory_name, factory_split, recipe_split, stored_splits
-from samplers.checks import MAX_COUNT, check_choice, check_positive, check_whole, shown
 
 # Bridge rebuilds a checkpoint's config only from packages that were named to it.
 register_allowed_target_prefix("packing.bridge.")

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from packing.bridge.checks import check_vocabulary, check_width, has_images, stores_in
 from packing.bridge.context import Run
+from packing.bridge.splits import Split
 from packing.collate import pack_samples
 from packing.collate.parallel import alignment
-from packing.run.checks import check_vocabulary, check_width, has_images, stores_in
-from packing.run.served import ServedPacks, TextCollator, VisionCollator, only_pack
-from packing.run.splits import Split
-from samplers.checks import check_whole
+from packing.core.checks import check_whole
+from packing.loader.served import ServedPacks, TextCollator, VisionCollator, only_pack
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider

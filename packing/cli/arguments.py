@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from packing.progress import printable
+from packing.core.progress import printable
 
 PLANNING = "max_length", "tokenizer", "epochs", "strategy", "oversize_policy", "mixing", "align", "seed"
 _TARGET = "a recipe (.yaml), a plan's folder, data files, or files of lengths (.npy, one a line, or length,count)"

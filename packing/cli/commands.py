@@ -8,12 +8,10 @@ from typing import Any
 
 from packing.cli.inputs import LENGTHS, PLAN, Inputs
 from packing.cli.output import can_print, has_colour, tell, terminal_width, warn
-from packing.files import atomic_file
-from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
-from packing.plan.cost import StepShape
-from packing.plan.storage import check_destination
-from packing.progress import printable
+from packing.core.checks import check_whole
+from packing.core.files import atomic_file
+from packing.core.progress import printable
+from packing.plan import BALANCED, PackPlan, StepShape, check_destination
 from packing.report import describe
 from packing.report import diff as diffs
 from packing.report.compare import compare
@@ -25,7 +23,6 @@ from packing.report.text import as_text
 from packing.report.verify import Outcome
 from packing.report.verify import verify as run_checks
 from packing.report.words import counted, percent
-from samplers.checks import check_whole
 
 _SAID_WHILE_PLANNING = "data", "skipped_rows", "not_served"
 

@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from packing.cli.arguments import PLANNING
 from packing.cli.length_files import holds_lengths, length_files_in, read_lengths
-from packing.plan import PackPlan
-from packing.plan.build import make_plan, replan
-from packing.plan.settings import Settings
-from packing.plan.storage import MANIFEST, is_plan
-from samplers.checks import check_positive
+from packing.core.checks import check_positive
+from packing.plan import MANIFEST, PackPlan, Settings, is_plan, make_plan, replan
 
 if TYPE_CHECKING:
     from packing.recipe import Recipe

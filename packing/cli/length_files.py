@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.machine import total_memory
-from packing.plan.settings import PEAK_BYTES_PER_DRAW
+from packing.core.checks import MAX_COUNT, check_counts, shown
+from packing.core.machine import total_memory
+from packing.plan import PEAK_BYTES_PER_DRAW
 from packing.prepare.readers.paths import format_of_name
 from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks
 from packing.report.words import counted
-from samplers.checks import MAX_COUNT, check_counts, shown
 
 _NPY = b"\x93NUMPY"
 _HEAD_BYTES, _HEAD_LINES, _LONGEST_LINE = 1 << 16, 60, 1 << 16

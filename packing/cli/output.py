@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from packing.progress import printable
+from packing.core.progress import printable
 
 
 def tell(message: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samplers.checks import shown
+from packing.core.checks import shown
 
 Numbers = NDArray[Any]
 # Says which sample an index means, such as "sample 2 of pack 0". Only called for a message.

@@ -10,7 +10,7 @@ import torch
 
 from packing.collate.columns import Numbers, as_tensor, holds_numbers
 from packing.collate.joined import Joined, check_sample, join_samples
-from packing.collate.layout import Layout, round_up
+from packing.collate.placement import Placement, round_up
 from packing.collate.positions import plain_count
 from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
 from packing.samples import IGNORE_INDEX
@@ -60,22 +60,22 @@ def without_lengths(feature: Feature) -> Feature:
     return {key: value for key, value in feature.items() if key not in (LENGTHS, SLOTS)}
 
 
-def per_token_tensors(joined: Joined, layout: Layout) -> Feature:
+def per_token_tensors(joined: Joined, placement: Placement) -> Feature:
     """Lays out each per-token key, with its own value in the padding."""
     tensors = {}
     for key, fill in (("input_ids", 0), ("attention_mask", 0), ("labels", IGNORE_INDEX)):
         if (values := getattr(joined, key)) is not None:
-            tensors[key] = layout.place(values.astype(np.int64, copy=False), fill)
+            tensors[key] = placement.place(values.astype(np.int64, copy=False), fill)
     if joined.position_ids is not None:
-        tensors["position_ids"] = layout.place_positions(joined.position_ids, PAD_POSITION)
+        tensors["position_ids"] = placement.place_positions(joined.position_ids, PAD_POSITION)
     if joined.loss_mask is not None and joined.labels is not None:
-        tensors["loss_mask"] = layout.place(target_weights(joined, joined.labels, per_sample=False), 0)
-    return tensors | {key: layout.place(values, 0) for key, values in joined.extras.items()}
+        tensors["loss_mask"] = placement.place(target_weights(joined, joined.labels, per_sample=False), 0)
+    return tensors | {key: placement.place(values, 0) for key, values in joined.extras.items()}
 
 
 def _feature(joined: Joined, lengths: Numbers, slots: Numbers) -> Feature:
     return {
-        **per_token_tensors(joined, Layout(joined.lengths, slots)),
+        **per_token_tensors(joined, Placement(joined.lengths, slots)),
         **{key: values[0] for key, values in joined.media.items()},
         **{key: values[0] for key, values in joined.notes.items()},
         LENGTHS: tuple(lengths.tolist()),

@@ -13,7 +13,7 @@ from packing.collate.joined import check_batch, is_pack
 from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
 from packing.collate.pack_collator import FRAMEWORKS
 from packing.collate.parallel import Mesh, alignment, read_mesh
-from samplers.checks import check_choice, check_whole, nearest
+from packing.core.checks import check_choice, check_whole, nearest
 
 _OPTIONS = ("padding_side", "labels_shifted", "sequence_parallel", "device")
 

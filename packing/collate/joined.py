@@ -20,8 +20,8 @@ from packing.collate.columns import (
 )
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS, Media
 from packing.collate.positions import join_positions
+from packing.core.checks import shown
 from packing.samples import has_own_length
-from samplers.checks import shown
 
 # Keys that describe a target, and so move with the labels. A sample without one counts in full.
 TARGET_KEYS = ("loss_weights", "loss_scale", "completion_mask")

@@ -9,21 +9,21 @@ import torch
 
 from packing.collate.features import LENGTHS, SLOTS, Feature, per_token_tensors, without_lengths
 from packing.collate.joined import Joined, join_samples
-from packing.collate.layout import Layout, flash_attention_arguments, offsets
 from packing.collate.media import MEDIA_KEYS, join_media
 from packing.collate.parallel import zigzag_indices
+from packing.collate.placement import Placement, flash_attention_arguments, offsets
 from packing.collate.positions import check_axes, check_counts_from_zero, counting, lacks_three_axes, warn_of_plain_text
-from packing.extras import require
+from packing.core.extras import require
 
 
 def padded_batch(
     features: Sequence[Feature], names: list[str], *, megatron: bool, width: int | None, left: bool
 ) -> Feature:
     joined = _join(features, names)
-    layout = Layout(joined.lengths, counts=[1] * len(features), width=width, left=left)
+    placement = Placement(joined.lengths, counts=[1] * len(features), width=width, left=left)
     if joined.attention_mask is None:
         joined.attention_mask = np.ones(joined.lengths.sum(), dtype=bool)
-    batch = _tensors(joined, layout, megatron)
+    batch = _tensors(joined, placement, megatron)
     if any(map(lacks_three_axes, features)):
         # Given no positions, a model works out three axes for padded rows by itself.
         if joined.position_ids is not None:
@@ -32,7 +32,7 @@ def padded_batch(
         counted = np.maximum(batch["attention_mask"].numpy().cumsum(axis=1) - 1, 0)
         batch["position_ids"] = torch.from_numpy(counted) * batch["attention_mask"]
     if megatron:
-        future = torch.ones(layout.width, layout.width, dtype=torch.bool).triu_(1)
+        future = torch.ones(placement.width, placement.width, dtype=torch.bool).triu_(1)
         batch["attention_mask"] = future | (batch["attention_mask"] == 0)[:, None, None, :]
     return batch
 
@@ -41,7 +41,7 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
     joined = _join(features, names)
     lengths, slots = (np.concatenate([feature[key] for feature in features]) for key in (LENGTHS, SLOTS))
     if joined.attention_mask is not None:
-        joined.attention_mask[~Layout(lengths, slots).real] = 1  # The offsets account for pad_cp's padding.
+        joined.attention_mask[~Placement(lengths, slots).real] = 1  # The offsets account for pad_cp's padding.
         joined.refuse_padded_samples()
         joined.attention_mask = None
     check_axes(features, joined.position_ids, joined.name, megatron=megatron)
@@ -49,7 +49,7 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
         warn_of_plain_text(features, joined.position_ids)
     if joined.position_ids is None:
         joined.position_ids = counting(slots)
-    batch = _tensors(joined, Layout(joined.lengths), megatron)
+    batch = _tensors(joined, Placement(joined.lengths), megatron)
     if megatron:
         real_offsets = torch.from_numpy(offsets(lengths.tolist()))
         return batch | {"packed_seq_params": _packed_seq_params(slots.tolist()), "cu_seqlens_unpadded": real_offsets}
@@ -61,8 +61,8 @@ def _join(features: Sequence[Feature], names: list[str]) -> Joined:
     return join_samples([without_lengths(feature) for feature in features], names.__getitem__)
 
 
-def _tensors(joined: Joined, layout: Layout, megatron: bool) -> Feature:
-    batch = per_token_tensors(joined, layout) | join_media(joined.media, joined.name)
+def _tensors(joined: Joined, placement: Placement, megatron: bool) -> Feature:
+    batch = per_token_tensors(joined, placement) | join_media(joined.media, joined.name)
     batch |= {key: values for key, values in joined.notes.items() if key != "length"}
     if "labels" in batch and not megatron:
         batch["shift_labels"] = batch["labels"]  # Given only `labels`, transformers would shift them again.

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from packing.collate.columns import Numbers, check_same_lengths, read_numbers
-from packing.collate.layout import offsets, round_up
+from packing.collate.placement import offsets, round_up
 from packing.collate.positions import counting
+from packing.core.checks import check_whole, shown
 from packing.samples import has_own_length
-from samplers.checks import check_whole, shown
 
 _name = "sample {}".format
 

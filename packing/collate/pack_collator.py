@@ -11,12 +11,12 @@ import torch
 from packing.collate.columns import Numbers, sample_at
 from packing.collate.devices import warn_of_data_parallel
 from packing.collate.joined import Joined, check_batch, check_sample, is_pack, join_samples
-from packing.collate.layout import Layout, flash_attention_arguments, offsets, round_up
 from packing.collate.media import VisualInputs, join_media
+from packing.collate.placement import Placement, flash_attention_arguments, offsets, round_up
 from packing.collate.positions import check_axes, check_counts_from_zero, counting, warn_of_plain_text, with_three_axes
 from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
+from packing.core.checks import check_choice, check_whole, shown
 from packing.samples import IGNORE_INDEX
-from samplers.checks import check_choice, check_whole, shown
 
 FRAMEWORKS = ("transformers", "megatron")
 # Megatron divides by the sum of the loss mask cut to an integer, so that sum has to be large.
@@ -88,12 +88,12 @@ class PackCollator:
         joined = self._read([sample for pack in packs for sample in pack], counts)
         megatron = self.framework == "megatron"
         slots = round_up(joined.lengths, self.align)
-        layout = Layout(joined.lengths, slots, counts if megatron or self.width else None, self.width)
-        self._check_fit(layout, counts)
-        batch = self._megatron(joined, layout) if megatron else self._transformers(joined, layout)
+        placement = Placement(joined.lengths, slots, counts if megatron or self.width else None, self.width)
+        self._check_fit(placement, counts)
+        batch = self._megatron(joined, placement) if megatron else self._transformers(joined, placement)
         if clashes := batch.keys() & joined.extras.keys():
             raise ValueError(f"the samples have the key {min(clashes)!r}, which the batch needs for itself; rename it.")
-        batch |= {key: layout.place(values, 0) for key, values in joined.extras.items()}
+        batch |= {key: placement.place(values, 0) for key, values in joined.extras.items()}
         if joined.media:
             media = join_media(joined.media, joined.name)
             batch |= media
@@ -122,14 +122,14 @@ class PackCollator:
         warn_of_unused_masks(joined, samples)
         return joined
 
-    def _check_fit(self, layout: Layout, counts: list[int]) -> None:
+    def _check_fit(self, placement: Placement, counts: list[int]) -> None:
         if self.width is None:
             return
-        for pack, (used, count) in enumerate(zip(layout.used, counts, strict=True)):
+        for pack, (used, count) in enumerate(zip(placement.used, counts, strict=True)):
             if used > self.width:
                 raise ValueError(
                     f"pack {pack} takes {used:,} positions, more than width={self.width}: 'input_ids' of sample "
-                    f"{sample_at(self.width, layout.row_segments[pack])} would be cut. Plan with "
+                    f"{sample_at(self.width, placement.row_segments[pack])} would be cut. Plan with "
                     f"max_length={self.width}, align={self.align} and oversize_policy='drop', or raise the width."
                 )
             if self.max_samples is not None and count > self.max_samples:
@@ -142,31 +142,31 @@ class PackCollator:
         if self.loss_weighting == "sample" or "loss_weights" in joined.extras:
             joined.extras["loss_weights"] = target_weights(joined, labels, per_sample=self.loss_weighting == "sample")
 
-    def _transformers(self, joined: Joined, layout: Layout) -> dict[str, Any]:
+    def _transformers(self, joined: Joined, placement: Placement) -> dict[str, Any]:
         labels = read_targets(joined, shifted=False)
         labels[joined.lengths.cumsum() - joined.lengths] = IGNORE_INDEX  # The model shifts them along the whole row.
         self._add_weights(joined, labels)
-        size = layout.shape[0] * (self.max_samples + 1) + 1 if self.max_samples else 0
-        layout.merge_rows()
+        size = placement.shape[0] * (self.max_samples + 1) + 1 if self.max_samples else 0
+        placement.merge_rows()
         batch = {
-            "input_ids": layout.place(joined.ids, self.pad_token_id),
-            "labels": layout.place(labels, IGNORE_INDEX),
-            "position_ids": _positions(joined, layout),
-            **flash_attention_arguments(layout.segments, size, self.max_samples and self.width),
+            "input_ids": placement.place(joined.ids, self.pad_token_id),
+            "labels": placement.place(labels, IGNORE_INDEX),
+            "position_ids": _positions(joined, placement),
+            **flash_attention_arguments(placement.segments, size, self.max_samples and self.width),
         }
         if self.seq_idx:
-            numbers = np.arange(len(layout.segments), dtype=np.int32)
-            batch["seq_idx"] = torch.from_numpy(np.repeat(numbers, layout.segments)[None])
+            numbers = np.arange(len(placement.segments), dtype=np.int32)
+            batch["seq_idx"] = torch.from_numpy(np.repeat(numbers, placement.segments)[None])
         if self.block_mask:
             dtype = self.block_mask if isinstance(self.block_mask, torch.dtype) else torch.float32
-            batch["attention_mask"] = _block_mask(layout, dtype)
+            batch["attention_mask"] = _block_mask(placement, dtype)
         return batch
 
-    def _megatron(self, joined: Joined, layout: Layout) -> dict[str, Any]:
-        positions = _positions(joined, layout)
-        if layout.shape[0] > 1 and (joined.media or positions.ndim == 3):
+    def _megatron(self, joined: Joined, placement: Placement) -> dict[str, Any]:
+        positions = _positions(joined, placement)
+        if placement.shape[0] > 1 and (joined.media or positions.ndim == 3):
             raise ValueError(
-                f"the batch has {layout.shape[0]} packs and the key {next(iter(joined.media), 'position_ids')!r}, "
+                f"the batch has {placement.shape[0]} packs and the key {next(iter(joined.media), 'position_ids')!r}, "
                 "which has no row for each pack, so Megatron would split it wrongly. Collate one pack at a time: "
                 "dataloader_type='single' with a micro batch of 1."
             )
@@ -177,35 +177,35 @@ class PackCollator:
         if self.loss_weighting == "sample":
             loss_mask *= _MEGATRON_SAMPLE_WEIGHT
         return {
-            "tokens": layout.place(joined.ids, self.pad_token_id),
-            "labels": layout.place(labels, IGNORE_INDEX),
-            "loss_mask": layout.place(loss_mask.numpy(), 0),
+            "tokens": placement.place(joined.ids, self.pad_token_id),
+            "labels": placement.place(labels, IGNORE_INDEX),
+            "loss_mask": placement.place(loss_mask.numpy(), 0),
             "position_ids": positions if positions.ndim == 2 else positions[1:],
-            "padding_mask": torch.from_numpy(~layout.real.reshape(layout.shape)),
-            **self._megatron_boundaries(layout),
+            "padding_mask": torch.from_numpy(~placement.real.reshape(placement.shape)),
+            **self._megatron_boundaries(placement),
         }
 
-    def _megatron_boundaries(self, layout: Layout) -> dict[str, Any]:
-        size = self.max_samples + 2 if self.max_samples else max(map(len, layout.row_segments)) + 1
+    def _megatron_boundaries(self, placement: Placement) -> dict[str, Any]:
+        size = self.max_samples + 2 if self.max_samples else max(map(len, placement.row_segments)) + 1
 
         def stacked(rows: list[list[int]]) -> torch.Tensor:
             return torch.from_numpy(np.array([offsets(row, size) for row in rows]))
 
-        physical = stacked(layout.row_segments)
-        longest = [layout.width if self.max_samples else max(row) for row in layout.row_segments]
+        physical = stacked(placement.row_segments)
+        longest = [placement.width if self.max_samples else max(row) for row in placement.row_segments]
         boundaries: dict[str, Any] = dict.fromkeys(
             ("max_seqlen_q", "max_seqlen_kv"), torch.from_numpy(np.array(longest, dtype=np.int32))
         )
         # Which keys there are depends on the settings alone: all ranks must take the same path through the model.
         if self.align == 1:
             return boundaries | {"cu_seqlens_q": physical, "cu_seqlens_kv": physical, "pad_between_seqs": False}
-        logical = stacked(layout.row_lengths)
+        logical = stacked(placement.row_lengths)
         return boundaries | {
             "cu_seqlens_q": logical,
             "cu_seqlens_kv": logical,
             "cu_seqlens_q_padded": physical,
             "cu_seqlens_kv_padded": physical,
-            "pad_between_seqs": self.max_samples is not None or not layout.real.all(),
+            "pad_between_seqs": self.max_samples is not None or not placement.real.all(),
         }
 
 
@@ -217,22 +217,22 @@ def _name_in_packs(counts: list[int], index: int) -> str:
     return f"sample {index} of pack {pack}"
 
 
-def _positions(joined: Joined, layout: Layout) -> torch.Tensor:
-    positions = layout.positions()
+def _positions(joined: Joined, placement: Placement) -> torch.Tensor:
+    positions = placement.positions()
     # Padding that counted past the samples could leave a learned table, or make dynamic RoPE rescale them.
-    limit = max(_ALWAYS_VALID_POSITIONS, *map(max, layout.row_lengths))
-    if max(layout.segments) > limit:
+    limit = max(_ALWAYS_VALID_POSITIONS, *map(max, placement.row_lengths))
+    if max(placement.segments) > limit:
         np.minimum(positions, limit - 1, out=positions)
     if joined.position_ids is None or joined.position_ids.ndim == 1:
-        return torch.from_numpy(positions.reshape(layout.shape))
-    return layout.place_positions(joined.position_ids, positions[:, None])
+        return torch.from_numpy(positions.reshape(placement.shape))
+    return placement.place_positions(joined.position_ids, positions[:, None])
 
 
-def _block_mask(layout: Layout, dtype: torch.dtype) -> torch.Tensor:
+def _block_mask(placement: Placement, dtype: torch.dtype) -> torch.Tensor:
     # Additive, because eager attention adds a boolean mask to its scores rather than applying it.
-    mask = torch.full((layout.width, layout.width), torch.finfo(dtype).min, dtype=dtype)
+    mask = torch.full((placement.width, placement.width), torch.finfo(dtype).min, dtype=dtype)
     start = 0
-    for length in layout.segments:
+    for length in placement.segments:
         mask[start : start + length, start : start + length].triu_(1)
         start += length
     return mask[None, None]

@@ -9,11 +9,11 @@ import torch
 
 from packing.collate.columns import join_numbers
 from packing.collate.devices import to_device
-from packing.collate.layout import Layout
+from packing.collate.placement import Placement
 from packing.collate.positions import counting
 from packing.collate.targets import shift
+from packing.core.checks import MAX_COUNT, check_whole
 from packing.samples import IGNORE_INDEX
-from samplers.checks import MAX_COUNT, check_whole
 
 _name = "sample {}".format
 
@@ -53,5 +53,5 @@ def custom_collate_fn(
         )
         kept = counting(lengths) < limit
         tokens, targets, lengths = tokens[kept], targets[kept], np.minimum(lengths, limit)
-    layout = Layout(lengths, counts=[1] * len(lengths))
-    return to_device(layout.place(tokens, pad), device), to_device(layout.place(targets, ignore), device)
+    placement = Placement(lengths, counts=[1] * len(lengths))
+    return to_device(placement.place(tokens, pad), device), to_device(placement.place(targets, ignore), device)

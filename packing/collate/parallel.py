@@ -8,7 +8,7 @@ import numpy as np
 
 from packing.collate.columns import Numbers
 from packing.collate.positions import counting
-from samplers.checks import check_whole, shown
+from packing.core.checks import check_whole, shown
 
 _MESH_ATTRIBUTES = ("cp_world_size", "cp_rank", "tp_world_size", "sequence_parallel")
 _CP_NAMES = ("cp", "context", "context_parallel")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.core.checks import check_lengths
 from packing.plan.arrays import Arrays
 from packing.plan.plan import PackPlan, Totals
 from packing.plan.settings import Costs, Settings, split_limits
 from packing.plan.views import COST_PREFIX, Samples
-from samplers.checks import check_lengths
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Groups, Problem

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from samplers.checks import check_positive, check_whole
+from packing.core.checks import check_positive, check_whole
 
 if TYPE_CHECKING:
     from packing.plan.plan import PackPlan

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.core.digests import digest
 from packing.plan.arrays import Arrays
 from packing.plan.cost import HIDDEN_SIZE, StepShape
 from packing.plan.result import PackingResult
 from packing.plan.settings import Settings
-from packing.plan.storage import digest, read_plan, write_plan
+from packing.plan.storage import read_plan, write_plan
 from packing.plan.views import PackRanges, Pair, PieceOrder, Samples, position
 
 _FINGERPRINTED = ("sources", "indices", "lengths", "offsets", "dropped_before")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from packing.machine import total_memory
-from samplers.checks import (
+from packing.core.checks import (
     MAX_COUNT,
     as_number,
     check_choice,
@@ -18,6 +17,7 @@ from samplers.checks import (
     check_whole,
     shown,
 )
+from packing.core.machine import total_memory
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Problem

@@ -4,7 +4,6 @@ Array files are named after their content and the manifest is replaced last, so 
 short leaves the old plan whole.
 """
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from packing.files import PARTIAL_SUFFIX, atomic_file
+from packing.core.digests import digest
+from packing.core.files import PARTIAL_SUFFIX, atomic_file
 from packing.plan.arrays import BLOCK, Arrays, MappedArrays, block_checksum, block_count, damaged
 
 FORMAT = "packplan-plan"
@@ -22,15 +22,6 @@ _LOCK = ".plan.lock"
 _ARRAY_FILE = re.compile(r"[a-z_0-9]+\.[0-9a-f]{16}\.npy")
 # How much of each array is checked on opening; more where it was written to after the save.
 _CHECKED_AT_ONCE, _CHECKED_IF_TOUCHED = 2 * BLOCK, 1024 * BLOCK
-
-
-def digest(description: Any, *arrays: np.ndarray) -> str:
-    """SHA-256 of something JSON can hold, and of arrays."""
-    shapes = [(array.dtype.str, len(array)) for array in arrays]
-    result = hashlib.sha256(json.dumps([description, shapes], sort_keys=True).encode())
-    for array in arrays:
-        result.update(np.ascontiguousarray(array).data)
-    return result.hexdigest()
 
 
 def write_plan(folder: Path, facts: dict[str, Any], arrays: Arrays) -> None:

@@ -1,11 +1,12 @@
 """Files in, token store out."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from packing.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from packing.prepare.build import current_key as current_key
-    from packing.prepare.build import prepare_source as prepare_source
+    from packing.prepare.build.preparing import current_key as current_key
+    from packing.prepare.build.preparing import prepare_source as prepare_source
     from packing.prepare.ops import Adapter as Adapter
     from packing.prepare.ops import Filter as Filter
     from packing.prepare.ops import FusedFilter as FusedFilter
@@ -18,34 +19,25 @@ if TYPE_CHECKING:
     from packing.prepare.ops import fuse_operators as fuse_operators
     from packing.prepare.ops import load_ops as load_ops
     from packing.prepare.options import SourceOptions as SourceOptions
-    from packing.prepare.store import TokenStore as TokenStore
+    from packing.prepare.store.token_store import TokenStore as TokenStore
 
 # Names load on first use, so that a DataLoader worker imports the store and nothing else.
 _HOMES = {
-    "Adapter": "ops",
-    "Filter": "ops",
-    "FusedFilter": "ops",
-    "FusedSequentialBatchOp": "ops",
-    "GeneralFusedOP": "ops",
-    "Mapper": "ops",
-    "SourceOptions": "options",
-    "TokenStore": "store",
-    "current_key": "build",
-    "fuse_consecutive_mappers": "ops",
-    "fuse_filter_group": "ops",
-    "fuse_mapper_group": "ops",
-    "fuse_operators": "ops",
-    "load_ops": "ops",
-    "prepare_source": "build",
+    "Adapter": ".ops",
+    "Filter": ".ops",
+    "FusedFilter": ".ops",
+    "FusedSequentialBatchOp": ".ops",
+    "GeneralFusedOP": ".ops",
+    "Mapper": ".ops",
+    "SourceOptions": ".options",
+    "TokenStore": ".store.token_store",
+    "current_key": ".build.preparing",
+    "fuse_consecutive_mappers": ".ops",
+    "fuse_filter_group": ".ops",
+    "fuse_mapper_group": ".ops",
+    "fuse_operators": ".ops",
+    "load_ops": ".ops",
+    "prepare_source": ".build.preparing",
 }
 __all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.readers import ReadOptions
-from packing.prepare.tokenizer import BYTES, CHATML
-from samplers.checks import check_choice, check_whole, nearest, shown
+from packing.prepare.tokenize.tokenizer import BYTES, CHATML
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from samplers.checks import nearest, shown
+from packing.core.checks import nearest, shown
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packing.plan import PackPlan
-from packing.plan.storage import check_destination, digest
+from packing.core.checks import check_choice
+from packing.core.digests import digest
+from packing.plan import PackPlan, check_destination
 from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
 from packing.recipe.planning import plan_split
 from packing.recipe.schema import HELD_OUT, Recipe
 from packing.recipe.splits import Dataset, StoreRows, prepare_split, sources_in, store_of
-from samplers.checks import check_choice
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
 _STORES = "stores"

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from packing.core.checks import check_choice, check_positive
 from packing.recipe.document import check_keys
-from samplers.checks import check_choice, check_positive
 from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
 
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan import PackPlan
-from packing.plan.build import make_plan
-from packing.plan.cache import cached_plan
-from packing.plan.settings import Costs, Settings
-from packing.prepare.cache import cache_folder
+from packing.core.cache import cache_folder
+from packing.core.checks import check_counts
+from packing.plan import Costs, PackPlan, Settings, cached_plan, make_plan
 from packing.recipe.mix import resolve_epochs
 from packing.recipe.schema import COSTS, Recipe
 from packing.recipe.splits import Dataset, prepare_split, store_of
-from samplers.checks import check_counts
 
 
 def plan_split(

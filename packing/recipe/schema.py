@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from packing.plan.settings import SAMPLINGS, Settings
+from packing.core.checks import check_choice, check_positive, check_whole, shown
+from packing.plan import SAMPLINGS, Settings
 from packing.prepare import SourceOptions
 from packing.recipe.document import check_keys, plain, read_yaml
 from packing.recipe.mix import SHARE_KEYS, Stage
-from samplers.checks import check_choice, check_positive, check_whole, shown
 
 HELD_OUT = ("validation", "test")
 COSTS = ("images", "image_tokens")
@@ -39,7 +39,7 @@ _PLACES = dict.fromkeys(_TOP_KEYS, "at the top of the recipe") | dict.fromkeys(_
 
 
 @dataclass(frozen=True)
-class Source:
+class RecipeSource:
     name: str
     paths: list[str]
     options: SourceOptions
@@ -126,7 +126,7 @@ def _located(where: str) -> Iterator[None]:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> Source:
+def _parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> RecipeSource:
     if "path" not in entry:
         raise ValueError("the key 'path' is missing; give a file, a folder, a glob or a list of them.")
     paths = _paths(entry["path"], root, "path")
@@ -139,7 +139,7 @@ def _parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> Sou
     }
     if sum(part for part in held_out.values() if isinstance(part, float)) >= 1:
         raise ValueError("`validation` and `test` together take every row; lower the fractions.")
-    return Source(
+    return RecipeSource(
         name=str(name),
         paths=paths,
         options=_parse_options(merged, top.get("ops"), entry.get("ops"), root),

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.storage import digest
+from packing.core.checks import check_choice
+from packing.core.digests import digest
 from packing.prepare import TokenStore, prepare_source
 from packing.prepare.readers import find_files
-from packing.recipe.schema import HELD_OUT, Recipe, Source
-from samplers.checks import check_choice
+from packing.recipe.schema import HELD_OUT, Recipe, RecipeSource
 
 
 class StoreRows:
@@ -79,7 +79,7 @@ def store_of(dataset: Dataset) -> TokenStore:
     return dataset.store if isinstance(dataset, StoreRows) else dataset
 
 
-def sources_in(recipe: Recipe, split: str) -> list[tuple[Source, list[str]]]:
+def sources_in(recipe: Recipe, split: str) -> list[tuple[RecipeSource, list[str]]]:
     """The sources that take part in a split, each with the paths that its rows come from."""
     if check_choice("split", split, ("train", *HELD_OUT)) not in recipe.splits:
         raise ValueError(f"the recipe has no {split} split; add `{split}: 0.02`, or `{split}: FILE` to a source.")
@@ -109,11 +109,11 @@ def prepare_split(recipe: Recipe, split: str) -> dict[str, Dataset]:
     return datasets
 
 
-def _fractions(source: Source) -> dict[str, float]:
+def _fractions(source: RecipeSource) -> dict[str, float]:
     return {split: part for split, part in source.held_out.items() if isinstance(part, float)}
 
 
-def _span(source: Source, split: str, rows: int) -> tuple[int, int]:
+def _span(source: RecipeSource, split: str, rows: int) -> tuple[int, int]:
     """Validation takes the start of the shuffle and test its end, so changing one fraction leaves the other's rows."""
     if isinstance(source.held_out.get(split), list):
         return 0, rows
@@ -140,7 +140,7 @@ def _check_files_apart(recipe: Recipe) -> None:
             if isinstance(part, list)
             for file in find_files(part)
         ]
-    reader_of: dict[Any, tuple[Source, list[Any]]] = {}
+    reader_of: dict[Any, tuple[RecipeSource, list[Any]]] = {}
     for source, files in trained:
         if _fractions(source) and (twice := [file for file, count in Counter(files).items() if count > 1]):
             raise ValueError(

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
+from packing.plan import BALANCED, PackPlan
 from packing.report.compare import packs_under, strategies_for
 from packing.report.words import counted, decimal, percent, quoted
 

@@ -8,8 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan import PackPlan
-from packing.plan.settings import Settings
+from packing.plan import PackPlan, Settings
 
 SAMPLES_AT_ONCE = 1 << 16  # Few enough that numpy's temporaries stay in the processor's cache.
 SUPERVISED = "supervised_tokens"  # The name among a plan's costs.

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from packing.plan import PackPlan
-from packing.plan.build import make_plan, replan
-from packing.progress import progress_bar
+from packing.core.progress import progress_bar
+from packing.plan import PackPlan, make_plan, replan
 from packing.report.chunks import all_draws, chunks, oversize
 
 EXACT_UP_TO = 1_000_000  # Draws. A larger plan's saving is estimated from parts of it.

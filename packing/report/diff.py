@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from rich.console import RenderableType
 from rich.text import Text
 
-from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
-from packing.plan.cost import StepShape
+from packing.plan import BALANCED, PackPlan, StepShape
 from packing.report.chunks import Chunk, chunks, sample_hashes, scrambled, source_names
 from packing.report.counts import Counts
 from packing.report.figures import SETTINGS, source_figures

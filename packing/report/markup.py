@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 from typing import Any
 
-from packing.progress import printable
+from packing.core.progress import printable
 from packing.report.sections import Table
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan import PackPlan
-from packing.plan.cost import StepShape
+from packing.plan import PackPlan, StepShape
 from packing.report.chunks import Draws, chunks, dropped_draws, longest_allowed, stretches
 from packing.report.figures import Report
 from packing.report.sections import largest_sources

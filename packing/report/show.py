@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
-from packing.plan.cost import IMAGES, StepShape
-from packing.progress import printable
+from packing.core.checks import check_whole, nearest
+from packing.core.progress import printable
+from packing.plan import BALANCED, IMAGES, PackPlan, StepShape
 from packing.report.chunks import SUPERVISED, chunks, dropped_draws, source_names
 from packing.report.words import counted, quoted
-from samplers.checks import check_whole, nearest
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
 _FEW = 4  # A longer run of image tokens is written once, with its count.

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan import PackPlan
-from packing.plan.balance import BALANCED
-from packing.plan.cost import HIDDEN_SIZE, StepShape, pack_costs, pack_images
+from packing.core.checks import check_whole
+from packing.plan import BALANCED, HIDDEN_SIZE, PackPlan, StepShape, pack_costs, pack_images
 from packing.report.chunks import Chunk, chunks
-from samplers.checks import check_whole
 
 EXAMPLE = StepShape(global_batch_size=64, data_parallel_size=8, micro_batch_size=1)
 STEPS_NAMED = 20

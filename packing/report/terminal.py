@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from packing.progress import printable
+from packing.core.progress import printable
 from packing.report.sections import Table
 from packing.report.words import clipped
 

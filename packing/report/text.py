@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from packing.core.progress import printable
 from packing.plan import PackPlan
-from packing.progress import printable
 from packing.report import sections
 from packing.report.figures import Report, describe
 from packing.report.terminal import indented, labelled, plain, rendered, tabled

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing.plan import PackPlan
-from packing.plan.balance import fingerprint_before_balancing
-from packing.plan.build import replan
+from packing.plan import PackPlan, fingerprint_before_balancing, replan
 from packing.report.chunks import SAMPLES_AT_ONCE, all_draws, chunks, dropped_draws, oversize, sample_hashes
 from packing.report.diff import difference
 from packing.report.steps import step_shape

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from packing import PackCollator
 from packing.prepare import SourceOptions
-from packing.prepare.template import Template
-from packing.prepare.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
-from packing.prepare.turns import TurnFinder
+from packing.prepare.tokenize.template import Template
+from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
+from packing.prepare.tokenize.turns import TurnFinder
 from tests.prepare.support import GPT2, SMOLLM, chat, prepare, supervised_texts
 
 END = "<|im_end|>"

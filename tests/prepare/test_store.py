@@ -12,9 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
-from packing.prepare import SourceOptions, TokenStore, cache, current_key, prepare_source
-from packing.prepare.parts import PartMaker
-from packing.prepare.tokenizer import CHATML
+from packing.core import stamps
+from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
+from packing.prepare.build.shard_pass import PartMaker
+from packing.prepare.tokenize.tokenizer import CHATML
 from tests.prepare.support import GPT2, about, chat, contents, picture, prepare, supervised_texts, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v1"
@@ -131,11 +132,11 @@ def test_what_could_change_the_tokens_changes_its_part_of_the_key(tmp_path, opti
 
 
 def test_a_file_is_hashed_again_only_after_a_write_even_one_that_keeps_its_size_and_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SETTLING_NS", -(10**9))
+    monkeypatch.setattr(stamps, "_SETTLING_NS", -(10**9))
     file = write_rows(tmp_path / "a.jsonl", [{"text": "a"}])
     prepare_source(file)
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "file_digest", lambda _: pytest.fail("the file was read"))
+        patch.setattr(stamps, "file_digest", lambda _: pytest.fail("the file was read"))
         prepare_source(file)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:

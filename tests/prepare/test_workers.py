@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from packing.prepare import SourceOptions, TokenStore, prepare_source, workers
-from packing.prepare.parts import PartMaker
+from packing.prepare import SourceOptions, TokenStore, prepare_source
+from packing.prepare.build import workers
+from packing.prepare.build.shard_pass import PartMaker
 from tests.prepare.support import chat, contents, write_rows
 
 SHARDS = 6
@@ -20,7 +21,7 @@ class Meet(Mapper):
     def process_batched(self, samples):
         return samples
 
-from packing.prepare.parts import PartMaker
+from packing.prepare.build.shard_pass import PartMaker
 make = PartMaker.make
 
 def meet_then_make(self, number):
@@ -39,7 +40,8 @@ PartMaker.make = meet_then_make
 """
 UNGUARDED_SCRIPT = """
 import sys
-from packing.prepare import SourceOptions, prepare_source, workers
+from packing.prepare import SourceOptions, prepare_source
+from packing.prepare.build import workers
 workers._BYTES_A_WORKER = 1
 print("started")
 options = SourceOptions(ops=["meeting.Meet"], ops_folder=".")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import packing.plan.cache
 from packing import MixedPackedDataloader
-from packing.distributed import together
+from packing.loader.ranks import together
 from tests.ranks.launch import on_ranks
 
 

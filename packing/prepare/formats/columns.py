@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from samplers.checks import shown
+from packing.core.checks import shown
 
 # Each field, and the names that it goes by, likeliest first.
 NAMES = {

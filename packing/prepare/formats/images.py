@@ -7,9 +7,9 @@ import re
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from packing.core.checks import shown
 from packing.prepare.formats.values import as_list, is_empty
 from packing.prepare.rows import AbsolutePath
-from samplers.checks import shown
 
 PLACEHOLDER = "<image>"
 DEFAULT_PROMPT = "Describe this image in one sentence."

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from packing.core.checks import nearest, shown
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty, parse_json, unpacked
-from samplers.checks import nearest, shown
 
 Message = dict[str, Any]
 

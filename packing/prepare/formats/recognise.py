@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from packing.core.checks import shown
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import (
     CAPTION,
@@ -22,7 +23,6 @@ from packing.prepare.formats.columns import (
 from packing.prepare.formats.fields import Record, RowFormat, row_fields
 from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.values import as_list, is_empty
-from samplers.checks import shown
 
 _FILE_NAMES = ("filename", "filenames")
 _CONTENT_NAMES = (KNOWN_NAMES - {*_FILE_NAMES, "tokens"}) | {"chosen", "rejected", "choices", "options", "passage"}

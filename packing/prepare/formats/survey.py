@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from packing.core.checks import nearest, shown
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import PAIR, Match, find_column, plain
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.recognise import Recogniser
-from samplers.checks import nearest, shown
 
 
 def survey(

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.core.checks import MAX_COUNT, shown
 from packing.prepare.formats.values import as_list, is_empty
 from packing.samples import IGNORE_INDEX
-from samplers.checks import MAX_COUNT, shown
 
 Integers = NDArray[np.int64]
 

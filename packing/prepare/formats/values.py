@@ -9,7 +9,7 @@ import math
 import re
 from typing import Any
 
-from samplers.checks import shown
+from packing.core.checks import shown
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"

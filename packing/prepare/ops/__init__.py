@@ -2,10 +2,10 @@
 
 from packing.prepare.ops.adapter import Adapter
 from packing.prepare.ops.base import Filter, Mapper
-from packing.prepare.ops.fused import FusedFilter, FusedSequentialBatchOp, GeneralFusedOP
-from packing.prepare.ops.fusion import fuse_filter_group, fuse_operators
+from packing.prepare.ops.composites import FusedFilter, FusedSequentialBatchOp, GeneralFusedOP
+from packing.prepare.ops.filter_order import fuse_filter_group, fuse_operators
+from packing.prepare.ops.gpu_sharing import fuse_consecutive_mappers, fuse_mapper_group
 from packing.prepare.ops.loading import load_ops
-from packing.prepare.ops.mapper_fusion import fuse_consecutive_mappers, fuse_mapper_group
 from packing.prepare.ops.pipeline import Pipeline
 from packing.prepare.ops.report import with_oversize_step, write_insights
 from packing.prepare.ops.summary import ShardSummary

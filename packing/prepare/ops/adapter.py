@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from packing.files import atomic_file
+from packing.core.checks import as_number, check_choice, check_whole, shown
+from packing.core.files import atomic_file
 from packing.prepare.ops import insight, monitor
 from packing.prepare.ops.base import Filter, Operator
 from packing.prepare.ops.batch import (
@@ -28,10 +29,9 @@ from packing.prepare.ops.batch import (
     with_scratch,
     without,
 )
+from packing.prepare.ops.filter_order import commuting_runs
 from packing.prepare.ops.filters import measuring_filters
-from packing.prepare.ops.fusion import commuting_runs
 from packing.prepare.ops.loading import load_ops
-from samplers.checks import as_number, check_choice, check_whole, shown
 
 _WARM_UP_ROWS = 8
 _LEAST_LOAD = 1e-5

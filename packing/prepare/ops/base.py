@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from packing.core.checks import check_whole, shown
 from packing.prepare.ops import content
 from packing.prepare.ops.batch import (
     CONTEXT,
@@ -22,7 +23,6 @@ from packing.prepare.ops.batch import (
     with_own_stats,
     with_scratch,
 )
-from samplers.checks import check_whole, shown
 
 KEPT = -1
 DEFAULT_BATCH_SIZE = 1000

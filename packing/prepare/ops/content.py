@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
+from packing.core.checks import check_choice
 from packing.prepare.images import decode_image, image_shape, read_image
 from packing.prepare.ops.batch import CONTEXT, TEXT_COLUMNS, Batch, column_of, row_count
-from samplers.checks import check_choice
 
 Roles = tuple[str, ...] | None
 ROLES = ("system", "developer", "user", "assistant", "tool")

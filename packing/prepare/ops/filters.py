@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from packing.core.checks import as_number, check_choice, check_whole, shown
 from packing.prepare.ops.base import Filter
 from packing.prepare.ops.batch import TEXT_COLUMNS, Batch
 from packing.prepare.ops.content import COUNTS, ROLES, Roles, counts, for_present
-from samplers.checks import as_number, check_choice, check_whole, shown
 
 RoleNames = str | Sequence[str] | None
 

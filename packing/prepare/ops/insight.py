@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.extras import require
-from packing.files import atomic_file
+from packing.core.extras import require
+from packing.core.files import atomic_file
 from packing.prepare.ops.base import Filter
 from packing.prepare.ops.batch import STATS, Batch, column_of, split, with_own_stats, with_scratch, without
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from packing.core.checks import check_choice, nearest, shown
 from packing.prepare.ops.base import Filter, Mapper, Operator, source_digest
 from packing.prepare.ops.content import KINDS
 from packing.prepare.ops.dedup import DocumentDeduplicator
 from packing.prepare.ops.filters import measuring_filters
 from packing.prepare.ops.mappers import FixUnicodeMapper, ReplaceContentMapper, WhitespaceNormalizationMapper
-from samplers.checks import check_choice, nearest, shown
 
 _OTHERS: Any = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper, DocumentDeduplicator)
 SHIPPED: dict[str, type[Operator]] = {op.name: type(op) for op in measuring_filters()} | {

@@ -4,10 +4,10 @@ import re
 import unicodedata
 from typing import Any
 
+from packing.core.checks import check_choice, shown
 from packing.prepare.ops.base import Mapper
 from packing.prepare.ops.batch import TEXT_COLUMNS, Batch
 from packing.prepare.ops.filters import RoleNames, check_roles
-from samplers.checks import check_choice, shown
 
 _ODD_SPACE = re.compile(r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 _INNER_SPACES = re.compile(r"(?<=\S)[ \t]{2,}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from packing.machine import total_memory, usable_cores
+from packing.core.machine import total_memory, usable_cores
 
 Snapshot = dict[str, Any]
 CPU, MEMORY = "CPU util.", "Mem. util."

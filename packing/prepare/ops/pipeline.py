@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.extras import require
+from packing.core.checks import check_whole, shown
+from packing.core.extras import require
 from packing.prepare.ops.adapter import Adapter
 from packing.prepare.ops.base import DEFAULT_BATCH_SIZE
-from packing.prepare.ops.fusion import best_order
+from packing.prepare.ops.filter_order import best_order
 from packing.prepare.ops.loading import Folder, load_described
 from packing.prepare.ops.report import Merge, Report
 from packing.prepare.ops.shard import ShardRun
 from packing.prepare.ops.summary import ShardSummary
 from packing.prepare.rows import Row
-from samplers.checks import check_whole, shown
 
 VERSION = 1  # Raise it when a shipped operator or the report changes, so that token stores are built anew.
 _PROBE_ROWS = 1000

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from packing.core.checks import shown
 from packing.prepare.ops import insight
 from packing.prepare.ops.base import KEPT, Filter, Mapper, Operator, first_rejections
 from packing.prepare.ops.batch import (
@@ -24,11 +25,10 @@ from packing.prepare.ops.batch import (
 )
 from packing.prepare.ops.content import shared
 from packing.prepare.ops.dedup import DIGEST, DocumentDeduplicator, digests, first_equal
+from packing.prepare.ops.filter_order import commuting_runs
 from packing.prepare.ops.filters import TextLengthFilter
-from packing.prepare.ops.fusion import commuting_runs
 from packing.prepare.ops.summary import ShardSummary
 from packing.prepare.rows import Row
-from samplers.checks import shown
 
 EXAMPLES = 3
 TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from packing.extras import require
+from packing.core.extras import require
 from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP, parse_json
 from packing.prepare.readers.cursor import stretch
 from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from typing import NamedTuple
 
+from packing.core.checks import nearest, shown
 from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
 from packing.prepare.formats.images import IMAGE_NAME
 from packing.prepare.formats.recognise import unknown_columns
@@ -14,7 +15,6 @@ from packing.prepare.readers.streams import decoded
 from packing.prepare.readers.tables import MAX_COLUMNS, split_rows
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import RowError
-from samplers.checks import nearest, shown
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.formats.columns import NAMES, shapes_for
-from samplers.checks import check_choice, check_whole, nearest, shown
 
 FORMATS = ("json", "jsonl", "csv", "tsv", "plain_tsv", "parquet", "arrow", "lines", "paragraphs", "document")
 _FIELD_SPELLINGS = {"image": "images"}

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from packing.core.checks import nearest, shown
 from packing.prepare.formats.images import IMAGE_NAME
-from samplers.checks import nearest, shown
 
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),

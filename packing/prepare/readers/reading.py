@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packing.core.checks import check_whole
 from packing.prepare.formats.fields import Record
 from packing.prepare.formats.recognise import Recogniser, as_record, unused_warning
 from packing.prepare.formats.survey import survey
@@ -18,7 +19,6 @@ from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard
 from packing.prepare.readers.streams import compression_of, encoding_of, raw_chunks
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import Row, RowError
-from samplers.checks import check_whole
 
 # Raise it whenever the same file and options come to give other rows or shards: stored tokens depend on it.
 READER_VERSION = 1

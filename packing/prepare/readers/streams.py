@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from packing.extras import require
+from packing.core.extras import require
 from packing.prepare.readers.cursor import changed, stretch
 from packing.prepare.readers.shard import Shard
 

@@ -1,0 +1,14 @@
+"""The cache folder."""
+
+import os
+import warnings
+from pathlib import Path
+
+
+def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
+    chosen = cache_dir or os.environ.get("PACKPLAN_CACHE")
+    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "packplan")).expanduser().absolute()
+
+
+def warn_unwritable(folder: Path, error: OSError) -> None:
+    warnings.warn(f"cannot write to the cache in {folder} ({error}); the next start repeats this work.", stacklevel=3)

@@ -1,0 +1,26 @@
+"""SHA-256 digests. Stored plans, stores and checkpoints hold them, so their bytes never change."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def digest_of(value: Any, *arrays: np.ndarray) -> str:
+    """Of anything that JSON can hold, followed by the bytes of any arrays."""
+    result = hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode())
+    for array in arrays:
+        result.update(np.ascontiguousarray(array).data)
+    return result.hexdigest()
+
+
+def digest(description: Any, *arrays: np.ndarray) -> str:
+    """`digest_of` that also covers each array's type and length."""
+    return digest_of([description, [(array.dtype.str, len(array)) for array in arrays]], *arrays)
+
+
+def file_digest(path: str | Path) -> bytes:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -1,0 +1,1 @@
+"""Serving a plan's packs: the dataset, the batch sampler, measuring lengths, ranks and resuming."""

@@ -1,0 +1,267 @@
+"""MixedPackedDataloader: serves a plan's packs from the datasets that it was made for."""
+
+import operator
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packing import collate
+from packing.core.cache import cache_folder
+from packing.core.checks import check_choice, check_per_source, check_whole, shown
+from packing.loader.identity import check_same_plan, check_same_values
+from packing.loader.length_cache import lengths_key
+from packing.loader.measure import LengthFn, known_lengths
+from packing.loader.overflow import OverflowCheck
+from packing.loader.ranks import together
+from packing.loader.shared_lengths import shared_lengths
+from packing.loader.user_datasets import (
+    check_datasets,
+    check_same_datasets,
+    declared_fingerprint,
+    fetch,
+    fetches_in_bulk,
+)
+from packing.plan import (
+    SAMPLINGS,
+    Costs,
+    PackingResult,
+    PackPlan,
+    Settings,
+    announced,
+    cached_plan,
+    check_sampling,
+    make_plan,
+    replan,
+    split_limits,
+)
+from samplers import LoopedSequentialSampler, LoopedShuffleSampler
+
+Transform = Callable[[list[Any]], Any]
+Pairs = Sequence[tuple[int, int]]
+
+
+class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
+    """A dataset whose item i is the list of samples in pack i, passed through `transform` if there is one.
+
+    With the first six arguments alone its packs are those of Megatron-Bridge's class of this name.
+    `epochs`, `max_length`, `oversize_policy`, `dataset_sampling` and the options from `seed` on are
+    `build_plan`'s.
+
+    Args:
+        datasets: A list of anything that has a length and can be indexed.
+        transform: Applied to each pack's list of samples.
+        lengths: One array of sample lengths a dataset, or None for a dataset that is to be measured.
+        length_fn: Gives a sample's length, in place of its number of tokens or its `len()`.
+        num_workers: The processes that measure. With 0 this one does.
+        cache_dir: A folder in which to keep measured lengths and plans for the next start.
+        fingerprints: For the cache, one string a dataset (or None) that changes whenever its lengths could.
+        distributed: Every rank of torch.distributed makes this call. They share the measuring, build the plan once,
+            and refuse to go on with different plans.
+    """
+
+    collate_fn: Callable[..., Any] | None = None
+
+    def __init__(
+        self,
+        datasets: Sequence[Any],
+        epochs: Any,
+        max_length: int,
+        oversize_policy: str = "extend",
+        transform: Transform | None = None,
+        dataset_sampling: str | Sequence[str] = "random",
+        *,
+        lengths: Any = None,
+        length_fn: LengthFn | None = None,
+        num_workers: int = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        fingerprints: Sequence[str | None] | None = None,
+        seed: int = 1234,
+        mixing: str = "bridge",
+        strategy: str = "next_fit",
+        window: int = 4096,
+        align: int = 1,
+        max_samples: int | None = None,
+        limits: Mapping[str, tuple[Any, int | None]] | None = None,
+        distributed: bool = False,
+    ) -> None:
+        with together(distributed) as ranks:
+            # Measuring can take hours, so everything else is checked first.
+            sizes = check_datasets(datasets)
+            budgets, costs = split_limits(limits, sizes)
+            settings = Settings.checked(
+                source_sizes=sizes,
+                epochs=epochs,
+                max_length=max_length,
+                oversize_policy=oversize_policy,
+                dataset_sampling=dataset_sampling,
+                seed=seed,
+                mixing=mixing,
+                strategy=strategy,
+                window=window,
+                align=align,
+                max_samples=max_samples,
+                limits=budgets,
+            )
+            _check_callables(transform=transform, length_fn=length_fn)
+            check_whole("num_workers", num_workers, low=0, high=1024)
+            given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
+            known = [known_lengths(i, dataset, given[i], length_fn) for i, dataset in enumerate(datasets)]
+            cache = None if cache_dir is None else Path(cache_dir).expanduser()
+            check_same_values(ranks, **vars(settings), lengths_known=[array is not None for array in known])
+
+            def lengths_of(i: int) -> NDArray[np.int32]:
+                key = None if cache is None else lengths_key(i, datasets[i], keys[i], length_fn)
+                return shared_lengths(ranks, i, datasets[i], length_fn, int(num_workers), cache, key)
+
+            arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
+            # Ranks share one plan through a folder, even if they keep no lengths there.
+            plan = self._make_plan(cache or (cache_folder() if ranks.count > 1 else None), arrays, settings, costs)
+            plan = plan.with_metadata(
+                fingerprints=[declared_fingerprint(dataset) for dataset in datasets],
+                measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
+            )
+            check_same_plan(ranks, plan)
+        self._serve(datasets, announced(plan), transform, length_fn)
+        self.ds_epochs = epochs
+
+    def _make_plan(self, cache: Path | None, lengths: list[np.ndarray], settings: Settings, costs: Costs) -> PackPlan:
+        return cached_plan(cache, lengths, settings, costs) if cache else make_plan(lengths, settings, costs)
+
+    @classmethod
+    def from_plan(
+        cls,
+        datasets: Sequence[Any],
+        plan: PackPlan | str | os.PathLike[str],
+        transform: Transform | None = None,
+        *,
+        length_fn: LengthFn | None = None,
+        distributed: bool = False,
+    ) -> Self:
+        """Serves a plan, or a plan's folder, made earlier for these datasets. Nothing is measured or packed.
+
+        Give the `length_fn` that the plan was made with to have served packs checked against their room.
+        """
+        with together(distributed) as ranks:
+            plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
+            _check_callables(transform=transform, length_fn=length_fn)
+            check_same_datasets(datasets, plan.settings.source_sizes, plan.metadata.get("fingerprints"))
+            check_same_plan(ranks, plan)
+        dataset = cls.__new__(cls)
+        dataset._serve(datasets, plan, transform, length_fn)
+        return dataset
+
+    @classmethod
+    def from_recipe(
+        cls,
+        path_or_mapping: str | os.PathLike[str] | Mapping[str, Any],
+        split: str = "train",
+        *,
+        distributed: bool = False,
+    ) -> Self:
+        """Tokenizes what a recipe names, unless that is cached, and serves its packs. Also takes a built plan."""
+        from packing.recipe import open_split  # Only now, as loader workers do without it.
+
+        with together(distributed):
+            stores, plan = open_split(path_or_mapping, split)
+            return cls.from_plan(stores, announced(plan), distributed=distributed)
+
+    def _serve(
+        self, datasets: Sequence[Any], plan: PackPlan, transform: Transform | None, length_fn: LengthFn | None
+    ) -> None:
+        self.datasets, self.plan, self.transform = datasets, plan, transform
+        stages = plan.settings.epochs
+        self.ds_epochs = stages[0] if len(stages) == 1 else stages
+        self.dataset_sampling = list(plan.settings.dataset_sampling)
+        self._in_bulk = [fetches_in_bulk(dataset) for dataset in datasets]
+        self._overflow_check = OverflowCheck(plan, length_fn)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in vars(cls).keys() & {"_schedule_all", "_build_in_domain_sampler", "_normalize_dataset_sampling"}:
+            warnings.warn(
+                f"{cls.__name__} overrides {name}, which has no effect on its packs: the plan is built without "
+                "calling it. Use the constructor's options, or from_plan.",
+                stacklevel=2,
+            )
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __getitem__(self, idx: int) -> Any:
+        """Indices wrap around, so any whole number names a pack."""
+        pack = operator.index(idx) % len(self.plan)
+        pieces = self.plan.samples(pack, pack + 1)
+        sources = pieces.sources.tolist()
+        wanted: defaultdict[int, list[int]] = defaultdict(list)
+        for source, index in zip(sources, pieces.indices.tolist(), strict=True):
+            wanted[source].append(index)
+        fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
+        samples = [next(fetched[source]) for source in sources]
+        self._overflow_check(pack, pieces, sources, samples)
+        if self.transform is None:
+            return samples
+        result = self.transform(samples)
+        self._overflow_check.after_transform(pack, result)
+        return result
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[pack] for pack in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.plan.summary()}>"
+
+    def set_processor(self, processor: Any, **kwargs: Any) -> None:
+        """Sets `collate_fn` to a function or instance, or to a class (or the name of ours) built with `kwargs`."""
+        if isinstance(processor, str):
+            name = check_choice("processor", processor, ("PackCollator", "InputProcessor"))
+            processor = getattr(collate, name)
+        if isinstance(processor, type):
+            processor = processor(**kwargs)
+        elif kwargs:
+            raise ValueError(f"the processor is already built, so {list(kwargs)} would be ignored; pass its class.")
+        _check_callables(processor=processor)
+        self.collate_fn = processor
+
+    @property
+    def piece_order(self) -> Pairs:
+        """Every draw as `(source, index)`, dropped ones too."""
+        return self.plan.piece_order
+
+    @property
+    def packing_result(self) -> PackingResult:
+        return self.plan.packing_result
+
+    @staticmethod
+    def _normalize_dataset_sampling(dataset_sampling: str | Sequence[str], num_datasets: int) -> list[str]:
+        return check_sampling(dataset_sampling, num_datasets)
+
+    @staticmethod
+    def _build_in_domain_sampler(
+        sampling_strategy: str, size: int, idx: int
+    ) -> LoopedShuffleSampler | LoopedSequentialSampler:
+        """The sampler whose order source `idx` has under the default seed and mixing."""
+        if check_choice("sampling_strategy", sampling_strategy, SAMPLINGS) == "sequential":
+            return LoopedSequentialSampler(size)
+        return LoopedShuffleSampler(size, base_seed=1234 + idx)
+
+    def _schedule_all(self, max_length: int, oversize_policy: str = "drop") -> tuple[Pairs, PackingResult]:
+        """This dataset's draws, packed to another limit. The dataset itself does not change."""
+        plan = replan(self.plan, may_be_empty=True, max_length=max_length, oversize_policy=oversize_policy)
+        return plan.piece_order, plan.packing_result
+
+
+def _or_none(name: str, values: Any, count: int) -> list[Any]:
+    return [None] * count if values is None else check_per_source(name, values, count)
+
+
+def _check_callables(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and not callable(value):
+            raise ValueError(f"{name} is {shown(value)}; give a function, or None.")

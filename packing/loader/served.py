@@ -1,0 +1,71 @@
+"""All that a trainer's loader workers receive."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing.collate import PackCollator
+from packing.collate.placement import Placement
+from packing.loader.dataset import MixedPackedDataloader, Transform
+from packing.plan import position
+
+
+@dataclass(eq=False)
+class ServedPacks(torch.utils.data.Dataset[Any]):
+    """`size` packs: those that `order` names, or else the plan's from first to last, over and over.
+
+    Balancing goes through `order`, so that the ranks still map one plan and none holds a copy of it.
+    """
+
+    packs: MixedPackedDataloader
+    size: int
+    collate_fn: Callable[[Sequence[Any]], Any]
+    finish: Transform | None = None
+    order: np.ndarray | None = None
+
+    def pack_number(self, index: int) -> int:
+        """Which pack of `packs.plan` is served at this index."""
+        index = position(index, self.size, "pack")
+        return index % len(self.packs) if self.order is None else int(self.order[index % len(self.order)])
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Any:
+        pack = self.packs[self.pack_number(index)]
+        return pack if self.finish is None else self.finish(pack)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(self.size))
+
+
+class TextCollator(PackCollator):
+    """For a training step that would ignore images without a word."""
+
+    def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
+        batch = super().__call__(packs)
+        if "visual_inputs" in batch:
+            raise ValueError('a sample has images, which the model would never see with step="gpt"; use step="vlm".')
+        return batch
+
+
+class VisionCollator(PackCollator):
+    """Aligned padding at the tail goes to the last sample, as Bridge's Qwen3-VL refuses a sequence with no token."""
+
+    def _megatron_boundaries(self, placement: Placement) -> dict[str, Any]:
+        placement = copy.deepcopy(placement)
+        for segments, lengths in zip(placement.row_segments, placement.row_lengths, strict=True):
+            if self.align > 1 and lengths[-1] == 0:
+                segments[-2:], lengths[-1:] = [sum(segments[-2:])], []
+        return super()._megatron_boundaries(placement)
+
+
+def only_pack(batch: Sequence[Any]) -> Any:
+    """The collate function for packs that are whole batches already."""
+    if len(batch) != 1:
+        raise ValueError(f"the micro batch has {len(batch)} packs, and each is a batch already; set its size to 1.")
+    return batch[0]

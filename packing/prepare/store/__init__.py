@@ -1,0 +1,1 @@
+"""The token store's format on disk, and views of it."""

@@ -1,0 +1,1 @@
+"""What knows a model or a trainer."""

@@ -1,0 +1,48 @@
+"""A transformers Trainer for batches with `loss_weights`."""
+
+from typing import Any
+
+import torch
+
+from packing.collate.devices import DATA_PARALLEL
+from packing.core.extras import require
+from packing.samples import IGNORE_INDEX
+from packing.train.loss import LOSS_KEYS, targets_and_weights, weighted_loss
+
+Trainer: Any = require("transformers", "WeightedLossTrainer").Trainer
+
+
+class WeightedLossTrainer(Trainer):
+    """Trains on `weighted_loss`, divided by the weights of the whole step: all micro-batches, on all ranks.
+
+    `compute_loss_func` alone cannot do this, as it sees no weights and is told the number of tokens.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, compute_loss_func=_loss_of_outputs, **kwargs)
+        if self.args.label_smoothing_factor:
+            raise ValueError("WeightedLossTrainer does not smooth labels; set label_smoothing_factor=0.")
+        if self.args.n_gpu > 1:
+            raise ValueError(DATA_PARALLEL)
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        # Trainer keeps `labels` from the model and hands it to the loss function, so the weights ride along in it.
+        for_loss = {key: value for key, value in inputs.items() if key in LOSS_KEYS}
+        for_model = {key: value for key, value in inputs.items() if key not in LOSS_KEYS}
+        return super().compute_loss(model, for_model | {"labels": for_loss}, *args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
+        tokens = super()._get_num_items_in_batch(batch_samples, device)
+        if tokens is None:
+            return None
+        pairs = map(targets_and_weights, batch_samples)
+        sums = torch.stack([torch.stack([w.sum(), (targets != IGNORE_INDEX).float().sum()]) for targets, w in pairs])
+        totals = sums.sum(dim=0).to(device)
+        if self.args.average_tokens_across_devices:
+            totals = self.accelerator.reduce(totals, "sum")
+        # Scaling Trainer's count by the mean weight keeps its corrections for ranks that share a batch.
+        return tokens * totals[0] / totals[1].clamp(min=1)
+
+
+def _loss_of_outputs(outputs: Any, labels: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+    return weighted_loss(outputs.logits, labels, total_weight=num_items_in_batch)
