@@ -5,7 +5,8 @@ from types import ModuleType
 
 _EXTRAS = {
     "highspy": "optimal",
-    "jinja2": "data",
+    "datasets": "data",
+    "ray": "ray",
     "pyarrow": "data",
     "tokenizers": "data",
     "transformers": "data",
