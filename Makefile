@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BRIDGE_BIN := .venv-bridge/bin
+CORE_TESTS := --ignore tests/bridge --ignore tests/vision
 
-.PHONY: demo test test-core test-bridge test-oldest-bridge lint
+.PHONY: demo test test-core test-bridge test-oldest-bridge test-slow test-vision test-lower-bounds lint
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -10,7 +11,7 @@ demo: .venv/ready
 test: test-core test-bridge test-oldest-bridge
 
 test-core: .venv/ready
-	$(BIN)/python -m pytest -q -n 2 --ignore tests/bridge
+	$(BIN)/python -m pytest -q -n 2 $(CORE_TESTS)
 
 test-bridge: .venv-bridge/ready
 	$(BRIDGE_BIN)/python -m pytest -q tests/bridge
@@ -18,6 +19,15 @@ test-bridge: .venv-bridge/ready
 test-oldest-bridge: .venv-bridge/oldest/ready
 	BRIDGE_RELEASE=0.6.0 PYTHONPATH=.venv-bridge/oldest $(BRIDGE_BIN)/python -m pytest -q \
 		$(addprefix tests/bridge/,test_provider.py test_training.py test_images.py)
+
+test-slow: .venv/ready
+	$(BIN)/python -m pytest -q -n 2 -m slow $(CORE_TESTS)
+
+test-vision: .venv-vision/ready
+	.venv-vision/bin/python -m pytest -q tests/vision
+
+test-lower-bounds: .venv-lower-bounds/ready
+	.venv-lower-bounds/bin/python -m pytest -q -n 2 $(CORE_TESTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -37,4 +47,16 @@ lint: .venv/ready
 
 .venv-bridge/oldest/ready: .venv-bridge/ready
 	scripts/bridge_cpu/install_oldest.sh .venv-bridge
+	touch $@
+
+# PyPI's torchvision does not import beside the CPU build of torch, so these tests get the 5 GB CUDA build.
+.venv-vision/ready: setup.cfg
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev]'
+	touch $@
+
+.venv-lower-bounds/ready: setup.cfg scripts/lower_bounds.py
+	$(PYTHON) -m venv .venv-lower-bounds
+	$(PYTHON) scripts/lower_bounds.py >.venv-lower-bounds/constraints.txt
+	.venv-lower-bounds/bin/python -m pip install --quiet --constraint .venv-lower-bounds/constraints.txt --editable '.[dev]'
 	touch $@
