@@ -1,7 +1,7 @@
 """What a sample is, and how many positions it takes in a pack."""
 
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,23 @@ class NextTokenSample(dict[str, Any]):
         return max(len(self["tokens"]) - 1, 0)
 
 
+class Pack(list[Any]):
+    """A pack's samples as a plain list that also knows, in `sources`, which dataset each came from."""
+
+    def __init__(self, samples: Iterable[Any] = (), sources: Sequence[int] = ()) -> None:
+        super().__init__(samples)
+        self.sources = sources
+
+
+def is_group(sample: Any) -> bool:
+    """Whether a sample is `{"sequences": [...]}`: several sequences that share a pack, such as a preference pair."""
+    return (
+        isinstance(sample, Mapping)
+        and isinstance(sample.get("sequences"), list | tuple)
+        and all(sample.get(key) is None for key in TOKEN_KEYS)
+    )
+
+
 def has_own_length(sample: Mapping[str, Any]) -> bool:
     """Whether a mapping's `len()` means something else than its number of keys."""
     method = type(sample).__len__
@@ -35,8 +52,11 @@ def has_own_length(sample: Mapping[str, Any]) -> bool:
     return isinstance(sample, dict | UserDict) and (key is None or len(sample[key]) - 1 == len(keys))
 
 
-def sample_length(sample: Any) -> int:
-    """The positions that a sample takes: the tokens of a plain mapping or table row, and `len()` of anything else."""
+def sample_length(sample: Any, align: int = 1) -> int:
+    """The positions that a sample takes: the tokens of a plain mapping or table row, and `len()` of anything else.
+
+    A group takes the sum of its sequences, each rounded up to `align`. Any other sample is left for the plan to round.
+    """
     if type(sample) is dict and type(ids := sample.get("input_ids")) is np.ndarray and ids.ndim == 1:
         return len(ids)  # The common case, and one that runs for every sample served.
     if isinstance(sample, Mapping):
@@ -45,6 +65,8 @@ def sample_length(sample: Any) -> int:
         keys = _table_columns(sample)
     if keys is None:
         return len(sample)
+    if is_group(sample):
+        return sum(length + -length % align for length in map(sample_length, sample["sequences"]))
     for key in TOKEN_KEYS:
         if key in keys:
             return _token_count(key, sample[key])
