@@ -1,0 +1,16 @@
+"""Marks for the rows that the first release got wrong in a way that their lengths may not show.
+
+A checkpoint of that release knows its samples' number and lengths, but not their ids or masks. A source with a marked
+row therefore gets another fingerprint, and every other source keeps the one it had.
+"""
+
+_MARK = "corrected: "
+
+
+def corrected(what: str) -> str:
+    """A note for a row, which the store counts without warning of it. `what` says what is now done."""
+    return _MARK + what
+
+
+def correction_in(note: str) -> str | None:
+    return note.removeprefix(_MARK) if note.startswith(_MARK) else None
