@@ -5,6 +5,7 @@ from typing import Any
 
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import CAPTION, CHAT, TEXT, TOKENS, Match
+from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.messages import Message, holds_turns, tool_list, turns
 from packing.prepare.formats.tokens import tokenized
 from packing.prepare.formats.values import as_list, as_string, as_text, is_empty
@@ -22,6 +23,10 @@ class RowFormat:
     has_images: bool = False
     pair: tuple[str, ...] = ()  # The prompt and completion columns, where the first records have them.
     reported: tuple[str, ...] = ()  # Unused columns that the user has been warned of.
+    convert: Converter | None = None
+    ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    task: str | None = None
 
 
 def row_fields(match: Match, values: Record, row_format: RowFormat) -> Record:

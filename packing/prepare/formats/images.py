@@ -19,6 +19,17 @@ _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,
 _NO_IMAGES = "to read the text alone, set `columns: {images: null}`"
 
 
+class RootedPath(str):
+    """An image's path, which remembers the part that its row gave."""
+
+    given: str
+
+    def __new__(cls, path: str, given: str = "") -> "RootedPath":
+        self = super().__new__(cls, path)
+        self.given = given
+        return self
+
+
 def listed(value: Any) -> list[Any]:
     """The entries of an image column, which holds one image or a list."""
     if is_empty(value):
@@ -66,7 +77,7 @@ def located(image: Any, root: str) -> str | bytes:
     if isinstance(found, bytes):
         return found
     path = os.path.join(root, found)  # noqa: PTH118  (pathlib is slow)
-    return AbsolutePath(path) if path == found else path
+    return AbsolutePath(path) if path == found else RootedPath(path, found)
 
 
 def looks_like_placeholder(text: str) -> bool:

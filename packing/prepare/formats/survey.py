@@ -1,17 +1,23 @@
 """What the first records of a file say about all of them."""
 
+import copy
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from packing.core.checks import nearest, shown
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import PAIR, Match, find_column, plain
+from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.fields import Record, RowFormat
-from packing.prepare.formats.recognise import Recogniser
+from packing.prepare.formats.options import RowOptions
+from packing.prepare.formats.recognise import Recogniser, as_record
+
+_MAX_ROWS = 100  # Of those that one record is converted into.
 
 
 def survey(
@@ -22,10 +28,33 @@ def survey(
     image_root: str | None,
     prompt: str | None,
 ) -> tuple[RowFormat, list[str]]:
-    """The file's format and its unused content columns. Raises when no record is in a known format."""
+    options = RowOptions(columns=columns, prompt=prompt)
+    row_format = survey_records(
+        file, list(enumerate(records)), options, lambda paths: _image_root(file, image_root, paths)
+    )
+    return row_format, list(row_format.reported)
+
+
+def survey_records(
+    file: str, first: Sequence[tuple[int, Any]], options: RowOptions, find_root: Callable[[list[str]], str]
+) -> RowFormat:
+    """The format of a file, from the line and value of its first records. Raises when none is in a known format.
+
+    `find_root` gets the images' paths as those records give them, and says where relative ones start.
+    """
+    convert = options.convert if isinstance(options.convert, Converter) else None
+    records = []
+    for line, value in first:
+        for row in convert.rows(copy.deepcopy(value), file, line)[:_MAX_ROWS] if convert else [value]:
+            with suppress(ValueError):  # Reading the row reports it.
+                records.append(as_record(row))
     row_format = RowFormat(
-        tuple((field, _name_of(file, column, records)) for field, column in columns.items()),
-        prompt=images.DEFAULT_PROMPT if prompt is None else prompt,
+        tuple((field, _name_of(file, column, records)) for field, column in (options.columns or {}).items()),
+        prompt=images.DEFAULT_PROMPT if options.prompt is None else options.prompt,
+        convert=convert,
+        ignore=tuple(options.ignore or ()),
+        keep=tuple(options.keep or ()),
+        task=options.task,
     )
     recogniser = Recogniser(file, row_format)
     records = [recogniser.completed(record) for record in records]
@@ -51,8 +80,8 @@ def survey(
     row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))
     paths = _image_paths(Recogniser(file, row_format), records)
     has_images = bool(paths) or any(plain(match.columns.get("images", "")).startswith("image") for _, match in matched)
-    root = _image_root(file, image_root, [path for path in paths if isinstance(path, str)])
-    return replace(row_format, image_root=root, has_images=has_images), list(unused)
+    root = find_root([str(path) for path in paths if isinstance(path, str)])
+    return replace(row_format, image_root=root, has_images=has_images)
 
 
 def _name_of(file: str, column: str | int | None, records: Sequence[Record]) -> str | None:

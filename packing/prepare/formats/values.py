@@ -6,7 +6,9 @@ Everything in this package raises a plain ValueError whose message is the reason
 import ast
 import json
 import math
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from packing.core.checks import shown
@@ -111,3 +113,19 @@ def as_object(name: str, value: Any) -> dict[str, Any]:
     if isinstance(item, dict):
         return {key: each for key, each in item.items() if each is not None}
     raise ValueError(f"{name} is {shown(value)}; it must be an object")
+
+
+def as_plain(value: Any, depth: int = 1) -> Any:
+    """A copy of what a user's code made, in the types that a file gives."""
+    if isinstance(value, str):
+        _check(value, depth)
+        return value
+    if depth > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {str(key): as_plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else as_plain(item, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,14 +1,11 @@
 """What an operator is, and the one way in which each kind is applied to a batch."""
 
-import hashlib
 import itertools
-import sys
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from packing.core.checks import check_whole, shown
+from packing.prepare.formats.user_code import source_digest
 from packing.prepare.ops import content
 from packing.prepare.ops.batch import (
     CONTEXT,
@@ -27,14 +24,6 @@ from packing.prepare.ops.batch import (
 KEPT = -1
 DEFAULT_BATCH_SIZE = 1000
 _DECODED_IMAGE_ROWS = 32  # Of photographs, that is already a gigabyte.
-
-
-def source_digest(cls: type) -> str:
-    """Of the whole file that defines a class. Without a file, as in a notebook, a digest that never recurs."""
-    try:
-        return hashlib.sha256(Path(sys.modules[cls.__module__].__file__ or "").read_bytes()).hexdigest()
-    except (KeyError, AttributeError, OSError):
-        return uuid.uuid4().hex
 
 
 class Operator:

@@ -1,17 +1,12 @@
 """Operators from a recipe's `ops:` list."""
 
-import hashlib
-import importlib
 import inspect
-import os
-import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from packing.core.checks import check_choice, nearest, shown
-from packing.prepare.ops.base import Filter, Mapper, Operator, source_digest
+from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
+from packing.prepare.ops.base import Filter, Mapper, Operator
 from packing.prepare.ops.content import KINDS
 from packing.prepare.ops.dedup import DocumentDeduplicator
 from packing.prepare.ops.filters import measuring_filters
@@ -22,7 +17,6 @@ SHIPPED: dict[str, type[Operator]] = {op.name: type(op) for op in measuring_filt
     cls.name: cls for cls in _OTHERS
 }
 _GROUP = "general_fused_op"
-Folder = str | os.PathLike[str] | None
 
 
 def load_ops(process_list: Any, *, folder: Folder = None) -> list[Operator]:
@@ -90,19 +84,13 @@ def _check_declarations(op: Operator) -> None:
 
 
 def _users_class(path: str, folder: Folder) -> type[Operator]:
-    module_name, _, class_name = path.replace(":", ".").rpartition(".")
+    module_name, class_name = module_and_name(path)
     if not module_name:
         raise ValueError(
             f"there is no operator {shown(path)}.{nearest(path, SHIPPED)} Use one of {', '.join(SHIPPED)}, "
             "or your own class as module.Class."
         )
-    try:
-        module = _import(module_name.removesuffix(".py"), folder)
-    except Exception as error:
-        raise ValueError(
-            f"operator {path} could not be imported: {type(error).__name__}: {error}. "
-            "Its module must run without error, and lie beside the recipe or be installed."
-        ) from error
+    module = import_module(module_name, folder, wanted_for=f"operator {path}")
     classes = {n: c for n, c in vars(module).items() if isinstance(c, type) and issubclass(c, Filter | Mapper)}
     if class_name not in classes:
         raise ValueError(
@@ -110,27 +98,6 @@ def _users_class(path: str, folder: Folder) -> type[Operator]:
             + nearest(class_name, classes)
         )
     return classes[class_name]
-
-
-def _import(name: str, folder: Folder) -> ModuleType:
-    file = Path(folder or ".", *name.split(".")).with_suffix(".py").absolute()
-    if not file.is_file():
-        return importlib.import_module(name)
-    # Named after its content, so that an edited file is run anew and two recipes' files of one name stay apart.
-    source = file.read_bytes()
-    unique = f"_packplan_ops_{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]}"
-    if unique not in sys.modules:
-        module = sys.modules[unique] = ModuleType(unique)
-        module.__file__ = str(file)
-        sys.path.insert(0, str(folder or "."))
-        try:
-            exec(compile(source, file, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[unique]
-            raise
-        finally:
-            sys.path.remove(str(folder or "."))
-    return sys.modules[unique]
 
 
 def _code(cls: type) -> list[str]:

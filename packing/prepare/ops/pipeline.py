@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from packing.core.checks import check_whole, shown
 from packing.core.extras import require
+from packing.prepare.formats.user_code import Folder
 from packing.prepare.ops.adapter import Adapter
 from packing.prepare.ops.base import DEFAULT_BATCH_SIZE
 from packing.prepare.ops.filter_order import best_order
-from packing.prepare.ops.loading import Folder, load_described
+from packing.prepare.ops.loading import load_described
 from packing.prepare.ops.report import Merge, Report
 from packing.prepare.ops.shard import ShardRun
 from packing.prepare.ops.summary import ShardSummary
@@ -28,9 +29,13 @@ _log = logging.getLogger("packplan")
 
 
 class Pipeline:
-    """`entries` is a recipe's `ops:` list, and `folder` is where the recipe lies."""
+    """`entries` is a recipe's `ops:` list, and `folder` is where the recipe lies.
 
-    def __init__(self, entries: Any, *, folder: Folder = None) -> None:
+    `convert` names the source's function, which has run already and is reported as a first step.
+    """
+
+    def __init__(self, entries: Any, *, folder: Folder = None, convert: Any = None) -> None:
+        self.convert = convert and str(convert)
         self._entries, self._folder = copy.deepcopy(entries), Path(folder or ".").absolute()
         described = list(load_described(copy.deepcopy(entries), self._folder))
         self.ops = [op for op, _ in described]
@@ -44,6 +49,9 @@ class Pipeline:
 
     def __len__(self) -> int:
         return len(self.ops)
+
+    def __bool__(self) -> bool:
+        return bool(self.ops or self.convert)
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process builds its own operators: users' classes and models need not pickle.

@@ -27,6 +27,10 @@ class ShardSummary:
     examples: list[dict[str, Any]] = field(default_factory=list)  # {"row", "step", "reason", "text"}
     estimated: list[int] = field(default_factory=list)  # Steps among which some fates were shared out.
 
+    def kept(self, steps: int) -> NDArray[np.intp]:
+        """The positions, among the rows that the operators were given, of those that they left."""
+        return np.flatnonzero(self.fates == steps)
+
     def to_bytes(self) -> bytes:
         rest = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
         text = json.dumps({"version": VERSION, **rest}).encode()

@@ -1,0 +1,70 @@
+"""The 64-bit hash of a row's content. Held-out splits and continued plans rest on it, so its values never change."""
+
+import json
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.prepare.rows import Row
+
+ORIGIN = "origin"  # The field that holds the hash of rows which share one.
+_STRUCTURE = ("tool_calls", "reasoning_content")
+
+
+def row_hashes(rows: Iterable[Row]) -> NDArray[np.uint64]:
+    """Of what each row says: not of its other columns, its loss flags, or how and where its file stores it."""
+    return np.frombuffer(b"".join([row.fields.get(ORIGIN) or _hash(_spelled(row.fields)) for row in rows]), "<u8")
+
+
+def value_hash(value: Any) -> bytes:
+    return _hash(_canonical(value))
+
+
+def _hash(text: str) -> bytes:
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+
+
+def _spelled(fields: dict[str, Any]) -> str:
+    """The content as one text. A pair is spelled like the chat that it stands for."""
+    if "text" in fields:
+        return "text\0" + fields["text"]
+    if "messages" in fields:
+        pieces = []
+        for turn in fields["messages"]:
+            content = turn["content"]
+            if type(content) is not str:
+                content = "".join(part.get("text", "\0image\0") for part in content)
+            pieces += (turn["role"], content)
+            if len(turn) > 2:
+                pieces += [_canonical(turn[key]) for key in _STRUCTURE if turn.get(key)]
+        if "tools" in fields:
+            pieces.append(_canonical(fields["tools"]))
+        if "images" in fields:
+            pieces.append(_canonical([getattr(image, "given", image) for image in fields["images"]]))
+        return "\0".join(pieces)
+    if "prompt" in fields:
+        return f"user\0{fields['prompt']}\0assistant\0{fields['completion']}"
+    if "input_ids" in fields:
+        return "input_ids\0" + blake2b(np.array(fields["input_ids"], "<i8").tobytes()).hexdigest()
+    return "\0sequence\0".join(map(_spelled, fields.get("sequences", ())))
+
+
+def _as_any_file_has_it(value: Any) -> Any:
+    """A table adds null keys to objects, and turns whole numbers into floats."""
+    if isinstance(value, dict):
+        return {str(key): _as_any_file_has_it(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_any_file_has_it(item) for item in value]
+    if isinstance(value, bytes):
+        return blake2b(value).hexdigest()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=str).encode
+
+
+def _canonical(value: Any) -> str:
+    return _encode(_as_any_file_has_it(value))
