@@ -14,6 +14,7 @@ from packing.prepare.readers import READER_VERSION, find_files, is_megatron
 from packing.prepare.store.image_paths import ImagePaths
 from packing.prepare.store.manifest import VERSION
 from packing.prepare.store.token_store import TokenStore, in_place_digest, in_place_stamps, watched_images
+from packing.prepare.tokenize.keys import tokenizer_key
 from packing.prepare.tokenize.pretrained import tokenizer_facts
 from packing.prepare.tokenize.vision import fixed_token_count, image_token_ids
 
@@ -40,7 +41,7 @@ class KeyedSource:
         # The images join the key later, as only reading the rows tells which they are.
         self.key = {
             "data": self._data_digest(),
-            "tokenizer": digest_of([dataclasses.asdict(self.facts), options.template_args, options.processor_args]),
+            "tokenizer": tokenizer_key(options, self.facts),
             "options": self._options_digest(),
             "ops": digest_of(self.pipeline.key if self.pipeline else None),
         }

@@ -3,7 +3,6 @@
 import json
 import os
 import warnings
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,16 +18,13 @@ from packing.prepare.options import SourceOptions
 from packing.prepare.readers import AbsolutePath, Shard, read_shard
 from packing.prepare.rows import Row, RowError
 from packing.prepare.store.image_paths import ImagePaths
-from packing.prepare.tokenize.encode import Encoder, Sample
+from packing.prepare.tokenize.encoder import Encoder
 from packing.prepare.tokenize.tokenizer import TokenizerFacts
-from packing.prepare.tokenize.vision import image_token_ids
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline
 
 Arrays = dict[str, NDArray[Any]]
-
-_BATCH_ROWS = 64  # Few enough for the tokenizer's output to stay in the processor's cache.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +49,6 @@ class PartMaker:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._encoder = Encoder(job.options, job.facts, job.tokenizer_file)
-        self._image_ids = image_token_ids(job.options.image_tokens, job.facts)
         self._file_numbers = {file: number for number, file in enumerate(job.place.files)}
 
     def make(self, number: int) -> None:
@@ -95,65 +90,21 @@ class PartMaker:
         return [os.fsdecode(reference) for reference in paths], np.array(records, RECORD)
 
     def _tokenize(self, file: int, rows: Sequence[Row], errors: list[RowError], summary: dict[str, Any]) -> Arrays:
-        batches = [self._columns([])]
-        positions: list[int] = []
-        notes: dict[str, list[int]] = {}
-        for first in range(0, len(rows), _BATCH_ROWS):
-            samples = []
-            for position, sample in enumerate(self._encoder.encode(rows[first : first + _BATCH_ROWS]), first):
-                if isinstance(sample, RowError):
-                    errors.append(sample)
-                    continue
-                for note in dict.fromkeys(sample.notes):
-                    notes.setdefault(note, []).append(len(positions))
-                positions.append(position)
-                samples.append(sample)
-            batches.append(self._columns(samples))
-            if errors and self._job.options.on_error == "stop" and min(e.line for e in errors) <= rows[first].line:
-                break
-        kept = [rows[position] for position in positions]
-        references = [self._reference(file, image) for row in kept for image in row.fields.get("images", ())]
-        summary["notes"] = notes
+        encoded = self._encoder.encode(rows)
+        errors += encoded.errors
+        kept = [rows[position] for position in encoded.positions.tolist()]
+        references = [self._reference(file, image) for image in encoded.images]
+        summary["notes"] = encoded.notes
         summary["tokenized_here"] = any("input_ids" not in row.fields for row in kept)
-        summary["embeds_images"] = any(isinstance(i, bytes) for row in kept for i in row.fields.get("images", ()))
-        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]} | {
-            "positions": np.array(positions, np.int64),
+        summary["embeds_images"] = any(isinstance(image, bytes) for image in encoded.images)
+        return {
+            **encoded.per_token,
+            **encoded.per_sample,
+            "positions": encoded.positions,
             "lines": np.array([row.line for row in kept], np.int64),
             "image_sizes": np.array([len(reference) for reference in references], np.int64),
             "image_data": np.frombuffer(b"".join(references), np.uint8),
         }
-
-    def _columns(self, samples: Sequence[Sample]) -> Arrays:
-        counts = np.array([len(sample.ids) for sample in samples], np.int32)
-        starts = np.cumsum(counts, dtype=np.int64) - counts
-        joined = array("I")  # It takes a list in a third of the time that numpy does.
-        for sample in samples:
-            joined.fromlist(sample.ids)
-        tokens = np.array(joined, np.int32)
-        loss = np.zeros(len(tokens), bool)
-        image_tokens = np.zeros(len(samples), np.int32)
-        for n, (sample, start) in enumerate(zip(samples, starts.tolist(), strict=True)):
-            own = slice(start, start + len(sample.ids))
-            _fill(loss[own], sample)
-            if sample.shapes:
-                is_image = np.isin(tokens[own], self._image_ids)
-                image_tokens[n] = is_image.sum()
-                loss[own] &= ~is_image
-        # Nothing comes before a sample's first token, so it is never a target.
-        supervised = np.add.reduceat(loss, starts, dtype=np.int32) - loss[starts] if samples else counts
-        images = np.array([len(sample.shapes) for sample in samples], np.int32)
-        columns = {"lengths": counts, "supervised": supervised, "images": images, "image_tokens": image_tokens}
-        return {"tokens": tokens, "loss": loss, **columns}
-
-
-def _fill(loss: NDArray[np.bool_], sample: Sample) -> None:
-    if sample.mask is not None:
-        loss[:] = sample.mask
-    elif sample.spans is None:
-        loss[:] = True
-    else:
-        for start, end in sample.spans:
-            loss[start:end] = True
 
 
 @contextmanager
