@@ -33,8 +33,9 @@ class Pack(list[Any]):
 def is_group(sample: Any) -> bool:
     """Whether a sample is `{"sequences": [...]}`: several sequences that share a pack, such as a preference pair."""
     return (
-        isinstance(sample, Mapping)
-        and isinstance(sample.get("sequences"), list | tuple)
+        (type(sample) is dict or isinstance(sample, Mapping))
+        and "sequences" in sample
+        and isinstance(sample["sequences"], list | tuple)
         and all(sample.get(key) is None for key in TOKEN_KEYS)
     )
 

@@ -6,6 +6,7 @@ from packing.collate.input_processor import InputProcessor
 from packing.collate.next_token import pack_samples
 from packing.collate.pack_collator import PackCollator
 from packing.collate.padded import custom_collate_fn
+from packing.collate.unpacking import sequence_logprobs, unpack
 from packing.core.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ __all__ = [
     "check_isolation",
     "custom_collate_fn",
     "pack_samples",
+    "sequence_logprobs",
     "trainer_arguments",
+    "unpack",
     "weighted_loss",
 ]
 

@@ -1,7 +1,7 @@
 """InputProcessor's work on one sample: tensors with a batch axis, shifted labels, and explicit boundaries."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,9 @@ PAD_POSITION = -1
 Feature = dict[str, Any]
 
 
-def prepare(sample: Any, owner: str, *, labels_shifted: bool, needs_labels: bool) -> Feature:
+def prepare(
+    sample: Any, owner: str, *, labels_shifted: bool, needs_labels: bool, target_keys: Sequence[str] | None
+) -> Feature:
     """A new dict; one that is prepared already passes as it is."""
     check_sample(sample, owner)
     if SLOTS in sample:
@@ -38,9 +40,9 @@ def prepare(sample: Any, owner: str, *, labels_shifted: bool, needs_labels: bool
             _warn_if_rotated(joined, joined.labels)
         else:
             joined.labels = shift(joined.labels, joined.lengths, IGNORE_INDEX)
-            shift_target_keys(joined.extras, joined.lengths)
+            shift_target_keys(joined.extras, joined.lengths, target_keys)
         if "loss_weights" in joined.extras:
-            joined.extras["loss_weights"] = target_weights(joined, joined.labels, per_sample=False)
+            joined.extras["loss_weights"] = target_weights(joined, joined.labels)
     return _feature(joined, joined.lengths, joined.lengths)
 
 
@@ -69,7 +71,7 @@ def per_token_tensors(joined: Joined, placement: Placement) -> Feature:
     if joined.position_ids is not None:
         tensors["position_ids"] = placement.place_positions(joined.position_ids, PAD_POSITION)
     if joined.loss_mask is not None and joined.labels is not None:
-        tensors["loss_mask"] = placement.place(target_weights(joined, joined.labels, per_sample=False), 0)
+        tensors["loss_mask"] = placement.place(target_weights(joined, joined.labels), 0)
     return tensors | {key: placement.place(values, 0) for key, values in joined.extras.items()}
 
 

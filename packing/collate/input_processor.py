@@ -2,20 +2,26 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from packing.collate.columns import holds_numbers
 from packing.collate.devices import to_device, warn_of_data_parallel
 from packing.collate.features import SLOTS, Feature, pad, prepare
+from packing.collate.groups import sequences_of
+from packing.collate.guards import check_transformers_keeps_samples_apart
 from packing.collate.joined import check_batch, is_pack
 from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
 from packing.collate.pack_collator import FRAMEWORKS
 from packing.collate.parallel import Mesh, alignment, read_mesh
+from packing.collate.targets import check_key_names
 from packing.core.checks import check_choice, check_whole, nearest
+from packing.samples import is_group
 
-_OPTIONS = ("padding_side", "labels_shifted", "sequence_parallel", "device")
+_OPTIONS = ("padding_side", "labels_shifted", "sequence_parallel", "device", "target_keys")
 
 
 class InputProcessor:
@@ -33,6 +39,7 @@ class InputProcessor:
         labels_shifted: Whether `labels[i]` is already the target of `input_ids[i]`.
         sequence_parallel: For a torch `DeviceMesh`, which does not say.
         device: Where the finished batches go. By default nothing is moved.
+        target_keys: The per-token keys that shift when the labels do, as for `PackCollator`.
     """
 
     def __init__(
@@ -45,6 +52,7 @@ class InputProcessor:
         labels_shifted: bool = True,
         sequence_parallel: bool | None = None,
         device: torch.device | str | int | None = None,
+        target_keys: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         for key in kwargs:
@@ -57,6 +65,7 @@ class InputProcessor:
         self.labels_shifted = labels_shifted
         self.sequence_parallel = sequence_parallel
         self.device = device
+        self.target_keys = None if target_keys is None else check_key_names("target_keys", target_keys)
         if padding_free and framework == "transformers":
             warn_of_data_parallel()
         self.process_pipeline: list[Callable[..., Any]] = [
@@ -82,16 +91,18 @@ class InputProcessor:
         inputs = check_batch(inputs)
         # Our own samples have loss on every token unless they say otherwise; Twinkle's may be for inference.
         needs_labels = not self.labels_shifted or any(map(is_pack, inputs))
-        return _for_each_sample(
+        return _for_each_sequence(
             inputs,
-            lambda sample, owner: prepare(sample, owner, labels_shifted=self.labels_shifted, needs_labels=needs_labels),
+            partial(
+                prepare, labels_shifted=self.labels_shifted, needs_labels=needs_labels, target_keys=self.target_keys
+            ),
         )
 
     def pad_cp(self, inputs: Any, **kwargs: Any) -> list[Any]:
         """Pads each sample as far as Megatron's context and sequence parallelism need."""
         mesh = self._mesh()
         multiple = alignment(mesh.cp_world_size, mesh.tp_world_size, mesh.sequence_parallel)
-        return _for_each_sample(
+        return _for_each_sequence(
             self._prepared(inputs),
             lambda feature, owner: pad(feature, owner, multiple, each_sequence=mesh.cp_world_size > 1),
         )
@@ -102,7 +113,8 @@ class InputProcessor:
         """Micro-batches of `micro_batch_size` inputs. Padded ones share one width, unless `variable_seq_lengths`."""
         inputs = self._prepared(inputs)
         size = len(inputs) if micro_batch_size is None else check_whole("micro_batch_size", micro_batch_size)
-        named = [dict(_samples_of(item, index)) for index, item in enumerate(inputs)]
+        samples = [dict(_samples_of(item, index)) for index, item in enumerate(inputs)]
+        named = [dict(pair for name, each in item.items() for pair in _sequences_of(each, name)) for item in samples]
         features = {name: feature for item in named for name, feature in item.items()}
         _check_all_or_none_have_labels(features)
         padding_free = (
@@ -111,15 +123,20 @@ class InputProcessor:
         megatron = self.framework == "megatron"
         if (padding_free or variable_seq_lengths) and size > len(inputs) and (megatron or len(inputs) > 1):
             raise ValueError(f"micro_batch_size is {size}, but there are only {len(inputs)} inputs; lower it.")
+        if padding_free and not megatron:
+            check_transformers_keeps_samples_apart()
         width = None if variable_seq_lengths else max(sum(each[SLOTS]) for each in features.values())
         batches = []
         for start in range(0, len(inputs), size):
             names = [name for item in named[start : start + size] for name in item]
-            group = [features[name] for name in names]
-            batches.append(
-                padding_free_batch(group, names, megatron=megatron)
+            chosen = [features[name] for name in names]
+            batch = (
+                padding_free_batch(chosen, names, megatron=megatron)
                 if padding_free
-                else padded_batch(group, names, megatron=megatron, width=width, left=self.padding_side == "left")
+                else padded_batch(chosen, names, megatron=megatron, width=width, left=self.padding_side == "left")
+            )
+            batches.append(
+                batch | _about_groups([each for item in samples[start : start + size] for each in item.values()])
             )
         return batches
 
@@ -161,8 +178,32 @@ def _samples_of(item: Any, index: int) -> Iterator[tuple[str, Any]]:
         yield f"sample {index}", item
 
 
-def _for_each_sample(inputs: list[Any], function: Callable[[Any, str], Feature]) -> list[Any]:
-    results = [[function(sample, name) for name, sample in _samples_of(item, i)] for i, item in enumerate(inputs)]
+def _sequences_of(sample: Any, owner: str) -> list[tuple[str, Any]]:
+    if not is_group(sample):
+        return [(owner, sample)]
+    return [(f"sequence {place} of {owner}", each) for place, each in enumerate(sequences_of(sample, owner))]
+
+
+def _about_groups(samples: list[Feature]) -> Feature:
+    """The sample of each sequence, and a list for each key that the groups hold beside their sequences."""
+    if not (groups := list(filter(is_group, samples))):
+        return {}
+    counts = [sum(len(sequence[SLOTS]) for sequence in sequences_of(sample)) for sample in samples]
+    keys = dict.fromkeys(key for group in groups for key in group if key not in ("sequences", "length"))
+    index = torch.arange(len(samples)).repeat_interleave(torch.tensor(counts))
+    return {key: [sample.get(key) for sample in samples] for key in keys} | {"sample_index": index}
+
+
+def _for_each_sequence(inputs: list[Any], function: Callable[[Any, str], Feature]) -> list[Any]:
+    def changed(sample: Any, owner: str) -> Feature:
+        sequences = [function(sequence, name) for name, sequence in _sequences_of(sample, owner)]
+        if not is_group(sample):
+            return sequences[0]
+        # The sequences now hold the group's arrays.
+        notes = {key: value for key, value in sample.items() if not (value is None or holds_numbers(value))}
+        return notes | {"sequences": sequences}
+
+    results = [[changed(sample, name) for name, sample in _samples_of(item, i)] for i, item in enumerate(inputs)]
     return [result if is_pack(item) else result[0] for item, result in zip(inputs, results, strict=True)]
 
 

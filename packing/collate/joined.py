@@ -1,5 +1,7 @@
 """Reads samples, checks them, and puts their tokens end to end. Every front end starts here."""
 
+import copy
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -21,10 +23,12 @@ from packing.collate.columns import (
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS, Media
 from packing.collate.positions import join_positions
 from packing.core.checks import shown
-from packing.samples import has_own_length
+from packing.samples import Pack, has_own_length
 
-# Keys that describe a target, and so move with the labels. A sample without one counts in full.
-TARGET_KEYS = ("loss_weights", "loss_scale", "completion_mask")
+# Keys that weigh a target. A sample without one counts in full.
+WEIGHT_KEYS = ("loss_weights", "loss_scale", "completion_mask")
+# What other keys that describe a target are usually called.
+TARGET_WORDS = re.compile("advantage|reward|returns|log_?prob|logps?$|(assistant|response|answer|action)_mask")
 
 
 @dataclass
@@ -73,7 +77,7 @@ def check_batch(batch: Any) -> list[Any]:
     for index, item in enumerate(batch):
         if is_pack(item) and not item:
             raise ValueError(f"pack {index} is empty; give each pack at least one sample.")
-    return list(batch)
+    return copy.copy(batch) if isinstance(batch, Pack) else list(batch)
 
 
 def check_sample(sample: Any, owner: str) -> None:
@@ -154,7 +158,7 @@ def _join_per_token(values: list[Any], key: str, lengths: list[int], name: Namer
 def _add_other_key(joined: Joined, key: str, values: list[Any], lengths: list[int]) -> None:
     name = joined.name
     given = {index: value for index, value in enumerate(values) if holds_numbers(value)}
-    if key in MEDIA_KEYS or key in TARGET_KEYS:
+    if key in MEDIA_KEYS or key in WEIGHT_KEYS or (given and TARGET_WORDS.search(str(key))):
         _check_nothing_is_left_out(key, values, given, name)
     if not given:
         joined.notes[key] = values
@@ -174,7 +178,7 @@ def _add_other_key(joined: Joined, key: str, values: list[Any], lengths: list[in
                 f"{key!r} of {name(index)} has shape {list(part.shape)}, but that of {name(first_index)} has "
                 f"{list(first.shape)}; all axes but the tokens' must agree."
             )
-    neutral = 1 if key in TARGET_KEYS else 0
+    neutral = 1 if key in WEIGHT_KEYS else 0
     joined.extras[key] = torch.cat(
         [parts[i] if i in parts else first.new_full((n, *first.shape[1:]), neutral) for i, n in enumerate(lengths)]
     )

@@ -1,8 +1,8 @@
 """PackCollator: a list of packs in, a batch out."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,20 @@ import torch
 
 from packing.collate.columns import Numbers, sample_at
 from packing.collate.devices import warn_of_data_parallel
+from packing.collate.groups import PackContents, pack_sources, totals
+from packing.collate.guards import check_trainer, check_transformers_keeps_samples_apart
 from packing.collate.joined import Joined, check_batch, check_sample, is_pack, join_samples
 from packing.collate.media import VisualInputs, join_media
 from packing.collate.placement import Placement, flash_attention_arguments, offsets, round_up
 from packing.collate.positions import check_axes, check_counts_from_zero, counting, warn_of_plain_text, with_three_axes
-from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
+from packing.collate.targets import (
+    check_key_names,
+    read_targets,
+    shift,
+    shift_target_keys,
+    target_weights,
+    warn_of_unused_masks,
+)
 from packing.core.checks import check_choice, check_whole, shown
 from packing.samples import IGNORE_INDEX
 
@@ -23,6 +32,7 @@ FRAMEWORKS = ("transformers", "megatron")
 _MEGATRON_SAMPLE_WEIGHT = 1024
 # Padding may count this far even among shorter samples: no table of learned positions is smaller.
 _ALWAYS_VALID_POSITIONS = 512
+_COUNT_SEQUENCES = "a plan counts a group once and the collator each of its sequences, so raise the collator's"
 
 
 @dataclass
@@ -30,7 +40,8 @@ class PackCollator:
     """Turns a list of packs into a batch on which a model computes what it would on the samples one by one.
 
     A sample is a mapping with `input_ids` and either `labels` (not shifted, -100 where there is no loss) or
-    `loss_mask`; with neither, every token is a target. A flat list of samples is taken as one pack.
+    `loss_mask`; with neither, every token is a target. A group, `{"sequences": [...]}`, is a sample that holds several
+    such mappings. A flat list of samples is taken as one pack.
 
     Args:
         framework: "transformers" joins all packs into one row. "megatron" gives a row to each, with shifted labels.
@@ -42,6 +53,11 @@ class PackCollator:
         seq_idx: Adds the number of each token's sample, for models with a recurrent state.
         block_mask: Adds a dense, additive, block-diagonal `attention_mask`: True for float32, or a dtype.
         rope_index: A model's `get_rope_index`, for samples that need three-axis positions and bring none.
+        pad_to_multiple_of: Pads the end of each row to a multiple of this. Unlike `align`, it leaves no gaps.
+        source_ids: Adds the number of each token's source, and -1 on padding.
+        keep: Keys with one number for each sample, such as a reward, that the batch is to hold.
+        target_keys: The per-token keys that describe targets, and so shift when the labels do. By default those
+            with the usual names, such as `advantages`.
     """
 
     framework: str = "transformers"
@@ -54,19 +70,35 @@ class PackCollator:
     seq_idx: bool = False
     block_mask: bool | torch.dtype = False
     rope_index: Callable[..., Any] | None = None
+    pad_to_multiple_of: int = 1
+    source_ids: bool = False
+    keep: Sequence[str] = ()
+    target_keys: Sequence[str] | None = None
+
+    @classmethod
+    def for_model(cls, model: torch.nn.Module, dataset: Any = None, **options: Any) -> "PackCollator":
+        """The collator that a transformers model needs, checked on samples of the dataset. Raises if there is none."""
+        from packing.train.collator_for import collator_for  # It knows models, and builds on this module.
+
+        return collator_for(model, dataset, **options)
 
     def __post_init__(self) -> None:
         check_choice("framework", self.framework, FRAMEWORKS)
         check_choice("loss_weighting", self.loss_weighting, ("token", "sample"))
         self.align = check_whole("align", self.align)
         self.pad_token_id = check_whole("pad_token_id", self.pad_token_id, low=0)
+        self.pad_to_multiple_of = check_whole("pad_to_multiple_of", self.pad_to_multiple_of)
+        self.keep = check_key_names("keep", self.keep)
+        if self.target_keys is not None:
+            self.target_keys = check_key_names("target_keys", self.target_keys)
         if self.width is not None:
             self.width = check_whole("width", self.width)
-            if self.width % self.align:
-                raise ValueError(
-                    f"width {self.width} is not a multiple of align {self.align}; "
-                    f"use {round_up(self.width, self.align)}, or plan for a shorter max_length."
-                )
+            for option, multiple in (("align", self.align), ("pad_to_multiple_of", self.pad_to_multiple_of)):
+                if self.width % multiple:
+                    raise ValueError(
+                        f"width {self.width} is not a multiple of {option} {multiple}; "
+                        f"use {round_up(self.width, multiple)}, or plan for a shorter max_length."
+                    )
         if self.max_samples is not None:
             self.max_samples = check_whole("max_samples", self.max_samples)
             if self.width is None:
@@ -77,6 +109,8 @@ class PackCollator:
             raise ValueError("seq_idx and block_mask are for transformers; Megatron derives both from the offsets.")
         if self.framework == "transformers":
             warn_of_data_parallel()
+            if not self.block_mask:
+                check_transformers_keeps_samples_apart()
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         packs = check_batch(packs)
@@ -84,26 +118,47 @@ class PackCollator:
             packs = [packs]
         elif not all(map(is_pack, packs)):
             raise ValueError("the batch has both packs and single samples; put each sample in a list.")
-        counts = [len(pack) for pack in packs]
-        joined = self._read([sample for pack in packs for sample in pack], counts)
+        contents = PackContents(packs)
+        joined = self._read(contents)
         megatron = self.framework == "megatron"
-        slots = round_up(joined.lengths, self.align)
-        placement = Placement(joined.lengths, slots, counts if megatron or self.width else None, self.width)
-        self._check_fit(placement, counts)
-        batch = self._megatron(joined, placement) if megatron else self._transformers(joined, placement)
-        if clashes := batch.keys() & joined.extras.keys():
+        placement = Placement(
+            joined.lengths,
+            round_up(joined.lengths, self.align),
+            contents.in_pack if megatron or self.width else None,
+            self.width,
+            multiple=math.lcm(self.align, self.pad_to_multiple_of),
+        )
+        self._check_fit(placement, contents)
+        batch = (self._megatron if megatron else self._transformers)(joined, placement, contents)
+        if self.source_ids:
+            sources = np.concatenate(list(map(pack_sources, packs)), dtype=np.int64)
+            batch["source_ids"] = placement.place(sources.repeat(totals(joined.lengths, contents.in_sample)), -1)
+        if contents.grouped or self.keep:
+            counts = contents.samples_in_pack if megatron else [len(contents.samples)]
+            batch["sample_index"] = self._by_pack(counting(counts).repeat(contents.in_sample), contents.in_pack, -1)
+        others = {key: placement.place(values, 0) for key, values in joined.extras.items()}
+        others |= {key: self._by_pack(*contents.numbers(key), 0) for key in self.keep if key not in others}
+        if clashes := batch.keys() & others.keys():
             raise ValueError(f"the samples have the key {min(clashes)!r}, which the batch needs for itself; rename it.")
-        batch |= {key: placement.place(values, 0) for key, values in joined.extras.items()}
+        batch |= others
         if joined.media:
             media = join_media(joined.media, joined.name)
             batch |= media
             if megatron:
                 types = {key: batch[key] for key in batch.keys() & {"mm_token_type_ids"}}
                 batch["visual_inputs"] = VisualInputs(media | types)
+        if not megatron:
+            check_trainer(batch)
         return batch
 
-    def _read(self, samples: list[Any], counts: list[int]) -> Joined:
-        name = partial(_name_in_packs, counts)
+    def _by_pack(self, values: Numbers, counts: list[int], fill: int) -> torch.Tensor:
+        """Megatron splits a batch by row, so there even what has no entry for each token gets a row for each pack."""
+        if self.framework != "megatron":
+            return torch.from_numpy(values)
+        return Placement(np.array(counts), counts=[1] * len(counts), width=self.max_samples).place(values, fill)
+
+    def _read(self, contents: PackContents) -> Joined:
+        samples, name = contents.items, contents.name
         if self.rope_index is not None:
             for index, sample in enumerate(samples):
                 check_sample(sample, name(index))
@@ -122,30 +177,31 @@ class PackCollator:
         warn_of_unused_masks(joined, samples)
         return joined
 
-    def _check_fit(self, placement: Placement, counts: list[int]) -> None:
+    def _check_fit(self, placement: Placement, contents: PackContents) -> None:
         if self.width is None:
             return
-        for pack, (used, count) in enumerate(zip(placement.used, counts, strict=True)):
+        for pack, (used, count) in enumerate(zip(placement.used, contents.in_pack, strict=True)):
+            kind = "sample" if count == contents.samples_in_pack[pack] else "sequence"
             if used > self.width:
                 raise ValueError(
-                    f"pack {pack} takes {used:,} positions, more than width={self.width}: 'input_ids' of sample "
+                    f"pack {pack} takes {used:,} positions, more than width={self.width}: 'input_ids' of {kind} "
                     f"{sample_at(self.width, placement.row_segments[pack])} would be cut. Plan with "
                     f"max_length={self.width}, align={self.align} and oversize_policy='drop', or raise the width."
                 )
             if self.max_samples is not None and count > self.max_samples:
-                raise ValueError(
-                    f"pack {pack} has {count:,} samples, more than max_samples={self.max_samples}; "
-                    "plan with the same max_samples, or raise it."
-                )
+                fix = "plan with the same max_samples, or raise it" if kind == "sample" else _COUNT_SEQUENCES
+                raise ValueError(f"pack {pack} has {count:,} {kind}s, more than max_samples={self.max_samples}; {fix}.")
 
-    def _add_weights(self, joined: Joined, labels: Numbers) -> None:
-        if self.loss_weighting == "sample" or "loss_weights" in joined.extras:
-            joined.extras["loss_weights"] = target_weights(joined, labels, per_sample=self.loss_weighting == "sample")
+    def _add_weights(self, joined: Joined, labels: Numbers, contents: PackContents) -> None:
+        if self.loss_weighting == "sample":
+            joined.extras["loss_weights"] = target_weights(joined, labels, totals(joined.lengths, contents.in_sample))
+        elif "loss_weights" in joined.extras:
+            joined.extras["loss_weights"] = target_weights(joined, labels)
 
-    def _transformers(self, joined: Joined, placement: Placement) -> dict[str, Any]:
+    def _transformers(self, joined: Joined, placement: Placement, contents: PackContents) -> dict[str, Any]:
         labels = read_targets(joined, shifted=False)
         labels[joined.lengths.cumsum() - joined.lengths] = IGNORE_INDEX  # The model shifts them along the whole row.
-        self._add_weights(joined, labels)
+        self._add_weights(joined, labels, contents)
         size = placement.shape[0] * (self.max_samples + 1) + 1 if self.max_samples else 0
         placement.merge_rows()
         batch = {
@@ -154,6 +210,8 @@ class PackCollator:
             "position_ids": _positions(joined, placement),
             **flash_attention_arguments(placement.segments, size, self.max_samples and self.width),
         }
+        if self.align > 1 or self.pad_to_multiple_of > 1 or self.width:
+            batch["sequence_lengths"] = torch.from_numpy(np.diff(offsets(placement.row_lengths[0], size)))
         if self.seq_idx:
             numbers = np.arange(len(placement.segments), dtype=np.int32)
             batch["seq_idx"] = torch.from_numpy(np.repeat(numbers, placement.segments)[None])
@@ -162,7 +220,7 @@ class PackCollator:
             batch["attention_mask"] = _block_mask(placement, dtype)
         return batch
 
-    def _megatron(self, joined: Joined, placement: Placement) -> dict[str, Any]:
+    def _megatron(self, joined: Joined, placement: Placement, contents: PackContents) -> dict[str, Any]:
         positions = _positions(joined, placement)
         if placement.shape[0] > 1 and (joined.media or positions.ndim == 3):
             raise ValueError(
@@ -171,9 +229,9 @@ class PackCollator:
                 "dataloader_type='single' with a micro batch of 1."
             )
         labels = shift(read_targets(joined, shifted=False), joined.lengths, IGNORE_INDEX)
-        shift_target_keys(joined.extras, joined.lengths)
-        self._add_weights(joined, labels)
-        loss_mask = target_weights(joined, labels, per_sample=False)
+        shift_target_keys(joined.extras, joined.lengths, self.target_keys)
+        self._add_weights(joined, labels, contents)
+        loss_mask = target_weights(joined, labels)
         if self.loss_weighting == "sample":
             loss_mask *= _MEGATRON_SAMPLE_WEIGHT
         return {
@@ -207,14 +265,6 @@ class PackCollator:
             "cu_seqlens_kv_padded": physical,
             "pad_between_seqs": self.max_samples is not None or not placement.real.all(),
         }
-
-
-def _name_in_packs(counts: list[int], index: int) -> str:
-    pack = 0
-    while index >= counts[pack]:
-        index -= counts[pack]
-        pack += 1
-    return f"sample {index} of pack {pack}"
 
 
 def _positions(joined: Joined, placement: Placement) -> torch.Tensor:

@@ -50,6 +50,7 @@ class Placement:
         width: int | None = None,
         *,
         left: bool = False,
+        multiple: int = 1,
     ) -> None:
         # Plain lists: a row has few segments, and at that size numpy costs more than it saves.
         tokens = lengths.tolist()
@@ -58,7 +59,7 @@ class Placement:
         self.row_segments: list[list[int]] = [room[row] for row in rows]
         self.row_lengths: list[list[int]] = [tokens[row] for row in rows]
         self.used = list(map(sum, self.row_segments))
-        self.width = width or max(self.used)
+        self.width = width or round_up(max(self.used), multiple)
         for row, used in enumerate(self.used):
             if used < self.width:
                 place = 0 if left else len(self.row_segments[row])

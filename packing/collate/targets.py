@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from packing.collate.columns import Numbers, sample_at
-from packing.collate.joined import TARGET_KEYS, Joined
+from packing.collate.joined import TARGET_WORDS, WEIGHT_KEYS, Joined
+from packing.core.checks import shown
 from packing.samples import IGNORE_INDEX
 
 _NEITHER = "neither a token id nor -100; mark tokens without loss with -100"
 # Other tools' names for what says where the loss is.
-_TARGET_WORDS = re.compile("label|target|(assistant|completion|response|answer|loss).*mask")
+_LOSS_WORDS = re.compile("label|target|(assistant|completion|response|answer|loss).*mask")
 
 
 def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
@@ -47,7 +48,7 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
 
 
 def warn_of_unused_masks(joined: Joined, samples: Sequence[Mapping[str, Any]]) -> None:
-    for key in filter(_TARGET_WORDS.search, map(str, joined.extras)):
+    for key in filter(_LOSS_WORDS.search, map(str, joined.extras)):
         if any(
             sample.get(key) is not None and sample.get("labels") is None and sample.get("loss_mask") is None
             for sample in samples
@@ -102,21 +103,34 @@ def shift(values: Numbers, lengths: Numbers, fill: int) -> Numbers:
     return moved
 
 
-def shift_target_keys(extras: dict[str, torch.Tensor], lengths: Numbers) -> None:
-    """Does the same to the tensors that describe the targets, such as their weights."""
-    for key in extras.keys() & TARGET_KEYS:
-        extras[key] = extras[key].roll(-1, dims=0)
-        extras[key][lengths.cumsum() - 1] = 0
+def shift_target_keys(extras: dict[str, torch.Tensor], lengths: Numbers, declared: Sequence[str] | None) -> None:
+    """Does the same to the tensors that describe the targets: weights, and those declared or else known by name."""
+    for key, values in extras.items():
+        if key in WEIGHT_KEYS or (TARGET_WORDS.search(str(key)) if declared is None else key in declared):
+            extras[key] = values.roll(-1, dims=0)
+            extras[key][lengths.cumsum() - 1] = 0
+        elif declared is None and values.ndim == 1 and values.is_floating_point():
+            warnings.warn(
+                f"the labels are shifted and {key!r} is not, so it would miss its targets by one token if it describes "
+                f"them. Give target_keys=[{key!r}, ...] with every key that does, or target_keys=[] if none does.",
+                stacklevel=4,
+            )
 
 
-def target_weights(joined: Joined, labels: Numbers, *, per_sample: bool) -> torch.Tensor:
-    """Each target's weight, 0 elsewhere. With `per_sample`, the weights of a sample with any loss sum to 1."""
+def check_key_names(option: str, keys: Any) -> tuple[str, ...]:
+    if not (isinstance(keys, list | tuple | set | frozenset) and all(isinstance(key, str) for key in keys)):
+        raise ValueError(f"{option} is {shown(keys)}; give a list of the samples' keys, such as ['advantages'].")
+    return tuple(keys)
+
+
+def target_weights(joined: Joined, labels: Numbers, sample_lengths: Numbers | None = None) -> torch.Tensor:
+    """Each target's weight, 0 elsewhere. Given the samples' lengths, the weights of each with any loss sum to 1."""
     weights = (labels != IGNORE_INDEX).astype(np.float32)
     if "loss_weights" in joined.extras:
         given = joined.extras["loss_weights"].float().numpy(force=True)
         _refuse_any(~np.isfinite(given), given, "loss_weights", "which is not finite", joined)
         weights *= given
-    if per_sample:
-        totals = np.add.reduceat(weights, joined.lengths.cumsum() - joined.lengths, dtype=np.float64)
-        weights /= np.repeat(np.where(totals == 0, 1, totals).astype(np.float32), joined.lengths)
+    if sample_lengths is not None:
+        totals = np.add.reduceat(weights, sample_lengths.cumsum() - sample_lengths, dtype=np.float64)
+        weights /= np.repeat(np.where(totals == 0, 1, totals).astype(np.float32), sample_lengths)
     return torch.from_numpy(weights)
