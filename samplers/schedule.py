@@ -19,7 +19,12 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    sizes: Sequence[int], stages: Sequence[Sequence[float]], sampling: Sequence[str], mixing: str, seed: int
+    sizes: Sequence[int],
+    stages: Sequence[Sequence[float]],
+    sampling: Sequence[str],
+    mixing: str,
+    seed: int,
+    names: Sequence[str] | None = None,
 ) -> Schedule:
     """Picks the source of every draw, then hands each source's draws its stream of indices in turn.
 
@@ -42,8 +47,8 @@ def make_schedule(
         stream = streams[starts[source] : starts[source + 1]]
         if sampling[source] == "sequential":
             fill_sequential(stream, size)
-        elif mixing == "exact":
-            fill_independent(stream, size, seed, source)
+        elif names or mixing == "exact":
+            fill_independent(stream, size, seed, names[source] if names else source)
         else:
             fill_like_torch(stream, size, seed + source)
     indices = np.empty(len(sources), np.int32)

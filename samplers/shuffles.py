@@ -1,16 +1,19 @@
 """Each source's own stream of indices, pass after pass."""
 
 import hashlib
+import json
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samplers.jit import compiled
 from samplers.looped import torch_permutation
+from samplers.splitmix import splitmix
 
 # From this size on torch.randperm switches to another algorithm, which we leave to torch.
 _TORCH_LARGE_SIZE = (2**32 - 1) // 20
 _BLOCK, _LAG = 624, 397  # The Mersenne Twister's words, and how far ahead it looks.
+_splitmix = compiled(splitmix)
 
 
 def fill_sequential(stream: NDArray[np.int32], size: int) -> None:
@@ -26,9 +29,9 @@ def fill_like_torch(stream: NDArray[np.int32], size: int, seed: int) -> None:
         stream[start : start + size] = torch_permutation(size, seed + passes_done)[: len(stream) - start]
 
 
-def fill_independent(stream: NDArray[np.int32], size: int, seed: int, source: int) -> None:
-    """Every (seed, source, pass) has an order of its own."""
-    key = hashlib.sha256(f"{seed} {source}".encode()).digest()[:8]
+def fill_independent(stream: NDArray[np.int32], size: int, seed: int, source: int | str) -> None:
+    """Every (seed, source, pass) has an order of its own. A source is its place in the list, or its name."""
+    key = hashlib.sha256(f"{seed} {json.dumps(source)}".encode()).digest()[:8]
     _fill(stream, size, int.from_bytes(key, "little"), like_torch=False)
 
 
@@ -103,14 +106,6 @@ def _twister_jumps(state: NDArray[np.uint32], left: int, count: int, jumps: NDAr
 def _twist(word: np.uint32, following: np.uint32, lagged: np.uint32) -> np.uint32:
     mixed = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return np.uint32(lagged ^ (mixed >> 1) ^ ((mixed & 1) * 0x9908B0DF))
-
-
-@compiled
-def _splitmix(counter: np.uint64) -> np.uint64:
-    bits = counter * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
 
 
 @compiled

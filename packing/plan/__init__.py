@@ -1,6 +1,5 @@
 """The plan: which sample of which source goes into which pack. `__all__` is public; the rest is for packplan."""
 
-from packing.plan.balance import BALANCED as BALANCED
 from packing.plan.balance import balanced_order as balanced_order
 from packing.plan.balance import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.build import announced as announced
@@ -15,17 +14,27 @@ from packing.plan.cost import by_pack as by_pack
 from packing.plan.cost import pack_costs as pack_costs
 from packing.plan.cost import pack_images as pack_images
 from packing.plan.plan import PackPlan
+from packing.plan.provenance import BALANCED as BALANCED
+from packing.plan.provenance import Provenance as Provenance
+from packing.plan.provenance import SourceFacts as SourceFacts
 from packing.plan.result import PackingResult, pack
+from packing.plan.settings import OPTIONS as OPTIONS
 from packing.plan.settings import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
 from packing.plan.settings import SAMPLINGS as SAMPLINGS
 from packing.plan.settings import Costs as Costs
 from packing.plan.settings import Settings as Settings
 from packing.plan.settings import check_sampling as check_sampling
+from packing.plan.settings import checked_arguments as checked_arguments
 from packing.plan.settings import split_limits as split_limits
 from packing.plan.storage import MANIFEST as MANIFEST
 from packing.plan.storage import check_destination as check_destination
 from packing.plan.storage import is_plan as is_plan
 from packing.plan.views import Samples as Samples
 from packing.plan.views import position as position
+from packing.plan.walk import Chunk as Chunk
+from packing.plan.walk import Draws as Draws
+from packing.plan.walk import all_draws as all_draws
+from packing.plan.walk import chunks as chunks
+from packing.plan.walk import dropped_draws as dropped_draws
 
 __all__ = ["PackPlan", "PackingResult", "build_plan", "pack"]

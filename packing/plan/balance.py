@@ -1,7 +1,5 @@
 """Reorders the packs inside each training step so that the ranks finish it together."""
 
-import dataclasses
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,14 +7,13 @@ from packing.plan.arrays import Arrays
 from packing.plan.build import reordered
 from packing.plan.cost import StepShape, pack_costs, pack_images
 from packing.plan.plan import PackPlan
-
-BALANCED = "balanced"  # The key in a plan's metadata.
-_PACKS_AT_ONCE = 1 << 16
+from packing.plan.provenance import Balancing
+from packing.plan.walk import chunks
 
 
 def fingerprint_before_balancing(plan: PackPlan) -> str:
     """The same for a plan and for whatever `balanced` made of it, be it for any number of ranks."""
-    return str(plan.metadata.get(BALANCED, {}).get("fingerprint_before", plan.fingerprint))
+    return balanced.fingerprint_before if (balanced := plan.provenance.balanced) else plan.fingerprint
 
 
 def balanced_order(
@@ -43,16 +40,15 @@ def balanced_order(
 
 def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float) -> PackPlan:
     """`PackPlan.balanced`, given the plan's arrays."""
-    earlier = plan.metadata.get(BALANCED, {}).get("global_batch_size", shape.global_batch_size)
-    if earlier != shape.global_batch_size:
+    if (earlier := plan.provenance.balanced) and earlier.global_batch_size != shape.global_batch_size:
         raise ValueError(
-            f"the plan is already balanced for global_batch_size={earlier}, so steps of {shape.global_batch_size} "
-            "would hold other packs than those of the plan before balancing; balance that plan instead."
+            f"the plan is already balanced for global_batch_size={earlier.global_batch_size}, so steps of "
+            f"{shape.global_batch_size} would hold other packs than those of the plan before balancing; "
+            "balance that plan instead."
         )
-    chunk = -(-_PACKS_AT_ONCE // shape.global_batch_size) * shape.global_batch_size
     offsets, samples = np.zeros_like(plan.offsets), []
-    for start in range(0, len(plan), chunk):
-        packs = balanced_order(plan, shape, start, min(start + chunk, len(plan)), hidden_size, image_cost)
+    for chunk in chunks(plan, multiple=shape.global_batch_size):
+        start, packs = chunk.start, balanced_order(plan, shape, chunk.start, chunk.stop, hidden_size, image_cost)
         firsts, counts = plan.offsets[packs], plan.offsets[packs + 1] - plan.offsets[packs]
         ends = offsets[start + 1 : start + 1 + len(packs)]
         ends[:] = offsets[start] + np.cumsum(counts)
@@ -63,9 +59,11 @@ def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, 
 
     of_packs = {"offsets": offsets, "dropped_before": arrays.read("dropped_before")}
     columns = {name: reordered(arrays.read(name), *samples, dropped) for name in arrays.names() if name not in of_packs}
-    facts = dataclasses.asdict(shape) | {
-        "hidden_size": int(hidden_size),
-        "image_cost": float(image_cost),
-        "fingerprint_before": fingerprint_before_balancing(plan),
-    }
-    return PackPlan(Arrays(columns | of_packs), plan.settings, plan.totals, plan.metadata | {BALANCED: facts})
+    facts = Balancing(
+        **vars(shape),
+        hidden_size=int(hidden_size),
+        image_cost=float(image_cost),
+        fingerprint_before=fingerprint_before_balancing(plan),
+    )
+    balanced = PackPlan(Arrays(columns | of_packs), plan.settings, plan.totals, plan.metadata)
+    return balanced.with_provenance(balanced=facts)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from packing.core.checks import check_lengths
 from packing.plan.arrays import Arrays
 from packing.plan.plan import PackPlan, Totals
-from packing.plan.settings import Costs, Settings, split_limits
+from packing.plan.settings import Costs, Settings, checked_arguments
 from packing.plan.views import COST_PREFIX, Samples
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
@@ -36,6 +36,9 @@ def build_plan(
     align: int = 1,
     max_samples: int | None = None,
     limits: Mapping[str, tuple[Any, int | None]] | None = None,
+    multiple_of: int = 1,
+    names: Sequence[str] | None = None,
+    shuffle_by: str = "position",
 ) -> PackPlan:
     """Schedules the sources' samples and packs them. The same arguments always give the same plan.
 
@@ -53,25 +56,13 @@ def build_plan(
         align: Each sample takes its length rounded up to a multiple of this.
         max_samples: The most samples in a pack.
         limits: Further budgets for a pack, as `{"images": (one array of costs a source, 8)}`.
+        multiple_of: Makes each stage's number of packs a multiple of this, such as the global batch size.
+        names: One name a source, for messages and reports.
+        shuffle_by: What seeds a source's shuffles besides `seed`: its "position" in the list, or its "name".
     """
     arrays = check_lengths(lengths)
-    sizes = [len(array) for array in arrays]
-    budgets, costs = split_limits(limits, sizes)
-    settings = Settings.checked(
-        source_sizes=sizes,
-        epochs=epochs,
-        max_length=max_length,
-        oversize_policy=oversize_policy,
-        dataset_sampling=dataset_sampling,
-        seed=seed,
-        mixing=mixing,
-        strategy=strategy,
-        window=window,
-        align=align,
-        max_samples=max_samples,
-        limits=budgets,
-    )
-    return announced(make_plan(arrays, settings, costs))
+    settings, costs = checked_arguments([len(array) for array in arrays], locals())
+    return announced(make_plan(arrays, settings, costs, names))
 
 
 def announced(plan: PackPlan) -> PackPlan:
@@ -94,7 +85,9 @@ def make_plan(
 
     sizes = settings.source_sizes
     labels = _labels(len(sizes), names)
-    schedule = make_schedule(sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed)
+    schedule = make_schedule(
+        sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed, settings.source_names
+    )
     counts = schedule.counts
     if not counts.any():
         raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
@@ -121,7 +114,8 @@ def make_plan(
             f"every sample is dropped, so there are no packs. Even the shortest is too large: {cause}; "
             'raise the limit, or set oversize_policy to "extend".'
         )
-    return _assemble(columns, stages, bounds, oversize, settings)
+    plan = _assemble(columns, stages, bounds, oversize, settings)
+    return plan if names is None else plan.with_source_facts(name=names)
 
 
 def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPlan:
@@ -143,7 +137,7 @@ def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPl
     costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
     with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
         other = make_plan(by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty)
-    return other.with_metadata(**{key: value for key, value in plan.metadata.items() if key != "balanced"})
+    return other.with_metadata(**plan.metadata).with_provenance(balanced=None)
 
 
 def _scatter(joined: np.ndarray, starts: np.ndarray, samples: Samples, values: np.ndarray) -> None:
@@ -194,7 +188,7 @@ def _assemble(
     stage_offsets = np.cumsum([0, *map(len, stages)]).tolist()
     totals = Totals(
         tokens=int(columns["lengths"].sum(dtype=np.int64) - columns["lengths"][dropped].sum(dtype=np.int64)),
-        room=stage_offsets[-1] * settings.max_length
+        positions=stage_offsets[-1] * settings.max_length
         + int(np.maximum(columns["lengths"][extended] - settings.max_length, 0).sum(dtype=np.int64)),
         extended=len(extended),
         lower_bound=sum(int(groups.lower_bound) for groups in stages),

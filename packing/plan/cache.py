@@ -24,7 +24,7 @@ def cached_plan(
 ) -> PackPlan:
     """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
     inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
-    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs)], *inputs)
+    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names], *inputs)
     plan, built = _sound_plan(path), None
     try:
         if plan is None:

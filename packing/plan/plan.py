@@ -1,10 +1,8 @@
 """PackPlan."""
 
 import copy
-import dataclasses
-import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from packing.core.digests import digest
 from packing.plan.arrays import Arrays
 from packing.plan.cost import HIDDEN_SIZE, StepShape
+from packing.plan.provenance import Provenance, source_lists, with_facts
 from packing.plan.result import PackingResult
 from packing.plan.settings import Settings
 from packing.plan.storage import read_plan, write_plan
@@ -29,10 +28,22 @@ class Totals:
     """Figures that are counted once, when the plan is built."""
 
     tokens: int
-    room: int  # max_length for every pack, or the sample's length for an extended one that is longer.
+    positions: int  # max_length for every pack, or the sample's length for an extended one that is longer.
     extended: int
     lower_bound: int
     stage_offsets: list[int]  # Stage s is the packs [stage_offsets[s], stage_offsets[s + 1]).
+
+    @property
+    def room(self) -> int:
+        """The name of `positions` in a stored plan."""
+        return self.positions
+
+    def as_json(self) -> dict[str, Any]:
+        return {"room" if name == "positions" else name: value for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Totals":
+        return cls(**{"positions" if name == "room" else name: value for name, value in stored.items()})
 
 
 class PackPlan:
@@ -101,7 +112,7 @@ class PackPlan:
     @property
     def fill(self) -> float:
         """The share of all positions that hold a token."""
-        return self.totals.tokens / self.totals.room
+        return self.totals.tokens / self.totals.positions
 
     @cached_property
     def piece_order(self) -> PieceOrder:
@@ -144,9 +155,26 @@ class PackPlan:
         shape = StepShape.checked(global_batch_size, data_parallel_size, micro_batch_size)
         return balance(self, self._arrays, shape, hidden_size, image_cost)
 
+    @cached_property
+    def provenance(self) -> Provenance:
+        """`metadata`, typed."""
+        return Provenance.from_json(self.metadata, len(self.settings.source_sizes))
+
+    def with_provenance(self, **facts: Any) -> "PackPlan":
+        """A copy with these fields of `Provenance` set."""
+        return self._described_by(with_facts(self.metadata, copy.deepcopy(facts)))
+
+    def with_source_facts(self, **facts: Sequence[Any]) -> "PackPlan":
+        """A copy with these fields of `SourceFacts` set, each from a list with one value a source."""
+        return self.with_metadata(**source_lists(facts, len(self.settings.source_sizes)))
+
     def with_metadata(self, **entries: Any) -> "PackPlan":
+        return self._described_by(self.metadata | copy.deepcopy(entries))
+
+    def _described_by(self, metadata: dict[str, Any]) -> "PackPlan":
         other = object.__new__(PackPlan)
-        vars(other).update(vars(self), metadata=self.metadata | copy.deepcopy(entries))
+        vars(other).update(vars(self), metadata=metadata)
+        vars(other).pop("provenance", None)
         return other
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -154,7 +182,7 @@ class PackPlan:
         facts = {
             "fingerprint": self.fingerprint,
             "settings": self.settings.as_json(),
-            "totals": dataclasses.asdict(self.totals),
+            "totals": self.totals.as_json(),
             "metadata": self.metadata,
         }
         write_plan(Path(folder).expanduser(), facts, self._arrays)
@@ -163,7 +191,7 @@ class PackPlan:
     def load(cls, folder: str | os.PathLike[str]) -> "PackPlan":
         """Maps a stored plan. Its arrays are read, and checked against their checksums, as they are used."""
         facts, arrays = read_plan(Path(folder).expanduser().resolve())
-        plan = cls(arrays, Settings(**facts["settings"]), Totals(**facts["totals"]), facts["metadata"])
+        plan = cls(arrays, Settings(**facts["settings"]), Totals.from_json(facts["totals"]), facts["metadata"])
         vars(plan)["fingerprint"] = facts["fingerprint"]
         return plan
 
@@ -186,17 +214,19 @@ class PackPlan:
         return hash(self.fingerprint)
 
     def summary(self) -> str:
+        dropped = "1 sample dropped" if len(self.dropped) == 1 else f"{len(self.dropped):,} samples dropped"
         return (
             f"{len(self):,} packs of {self.settings.max_length:,} hold {self._packed:,} samples, "
-            f"fill {self.fill:.2%}; {len(self.dropped):,} samples dropped, {self.totals.extended:,} extended"
+            f"fill {self.fill:.2%}; {dropped}, {self.totals.extended:,} extended"
         )
 
     def __repr__(self) -> str:
         return f"<PackPlan: {self.summary()}>"
 
     def _repr_html_(self) -> str:
-        # A convenience that reaches up a layer, so the import waits for the call.
-        return str(importlib.import_module("packing.report.page").notebook_summary(self))
+        from packing.plan.notebook import notebook_summary
+
+        return notebook_summary(self)
 
 
 def _reopen(folder: Path, fingerprint: str, metadata: dict[str, Any]) -> PackPlan:

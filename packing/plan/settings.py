@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import dropwhile
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args, get_origin
 
 import numpy as np
 
@@ -25,48 +27,80 @@ if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
 POLICIES = ("extend", "drop", "error")
 SAMPLINGS = ("random", "sequential")
 MIXINGS = ("bridge", "exact")
+SHUFFLES = ("position", "name")
 MAX_STAGES = 100_000
 PEAK_BYTES_PER_DRAW = 32
 Costs = dict[str, list[np.ndarray]]  # For each name, one array a source.
 
 
-@dataclass(frozen=True)
+def _check_strategy(_: str, strategy: Any) -> str:
+    from packing.algorithms import check_strategy
+
+    return check_strategy(strategy, has_limits=False)
+
+
+def _check_budgets(name: str, budgets: Mapping[str, Any]) -> dict[str, int]:
+    return {key: check_whole(f"{name}[{key!r}]'s budget", budget) for key, budget in budgets.items()}
+
+
+def _check_whole_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else check_whole(name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`build_plan`'s arguments in one checked form: `epochs` is a list of stages, `limits` holds the budgets."""
+    """`build_plan`'s arguments in one checked form: `epochs` is a list of stages, `limits` holds the budgets.
+
+    A field that is annotated with a check is a planning option. Recipes, the loader and the command take it from here.
+    """
 
     source_sizes: list[int]
     epochs: list[list[float]]
     max_length: int
-    oversize_policy: str
+    oversize_policy: Annotated[str, partial(check_choice, choices=POLICIES)] = "extend"
     dataset_sampling: list[str]
-    seed: int
-    mixing: str
-    strategy: str
-    window: int
-    align: int
-    max_samples: int | None
-    limits: dict[str, int]
+    seed: Annotated[int, partial(check_whole, low=0, high=2**63 - 1)] = 1234
+    mixing: Annotated[str, partial(check_choice, choices=MIXINGS)] = "bridge"
+    strategy: Annotated[str, _check_strategy] = "next_fit"
+    window: Annotated[int, partial(check_whole, low=0)] = 4096
+    align: Annotated[int, check_whole] = 1
+    max_samples: Annotated[int | None, _check_whole_or_none] = None
+    limits: Annotated[dict[str, int], _check_budgets] = field(default_factory=dict)
+    # From here on a field is stored only if it is not at its default, so a new one changes no fingerprint.
+    multiple_of: Annotated[int, check_whole] = 1
+    shuffle_by: Annotated[str, partial(check_choice, choices=SHUFFLES)] = "position"
+    source_names: list[str] | None = None  # Kept only where they seed the shuffles.
+    continued_at: int = 0  # So many first packs are an earlier plan's.
 
     @classmethod
-    def checked(cls, **given: Any) -> Self:
-        """Takes every field as a user gave it."""
+    def checked(
+        cls,
+        *,
+        source_sizes: Sequence[int],
+        epochs: Any,
+        max_length: Any,
+        dataset_sampling: Any = "random",
+        source_names: Any = None,
+        continued_at: int = 0,
+        **given: Any,
+    ) -> Self:
+        """Takes the fields as a user gave them. An option that is left out has its default."""
         from packing.algorithms import check_strategy
 
-        count, max_samples = len(given["source_sizes"]), given["max_samples"]
-        mixing = check_choice("mixing", given["mixing"], MIXINGS)
+        count = len(source_sizes)
+        options = {name: _CHECKS[name](name, value) for name, value in (OPTIONS | given).items()}
+        check_strategy(options["strategy"], bool(options["limits"]))
+        names, by_name = _check_names(source_names, count), options["shuffle_by"] == "name"
+        if by_name and names is None:
+            raise ValueError('shuffle_by is "name", but the datasets have none; give names=, with one for each.')
         settings = cls(
-            source_sizes=list(given["source_sizes"]),
-            epochs=_check_epochs(given["epochs"], count, mixing),
-            max_length=check_whole("max_length", given["max_length"]),
-            oversize_policy=check_choice("oversize_policy", given["oversize_policy"], POLICIES),
-            dataset_sampling=check_sampling(given["dataset_sampling"], count),
-            seed=check_whole("seed", given["seed"], low=0, high=2**63 - 1),
-            mixing=mixing,
-            strategy=check_strategy(given["strategy"], bool(given["limits"])),
-            window=check_whole("window", given["window"], low=0),
-            align=check_whole("align", given["align"]),
-            max_samples=None if max_samples is None else check_whole("max_samples", max_samples),
-            limits={name: check_whole(f"limits[{name!r}]'s budget", cap) for name, cap in given["limits"].items()},
+            source_sizes=list(source_sizes),
+            epochs=_check_epochs(epochs, count, zero_allowed=options["mixing"] == "exact" or continued_at > 0),
+            max_length=check_whole("max_length", max_length),
+            dataset_sampling=check_sampling(dataset_sampling, count),
+            source_names=names if by_name else None,
+            continued_at=continued_at,
+            **options,
         )
         if settings.align > settings.max_length:
             raise ValueError(
@@ -80,7 +114,8 @@ class Settings:
         return self.checked(**vars(self) | changes)
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        stored = dataclasses.asdict(self)
+        return {name: value for name, value in stored.items() if name not in _UNSTORED or value != _UNSTORED[name]}
 
     def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
         """The task of packing samples of these lengths and costs."""
@@ -115,6 +150,28 @@ class Settings:
         )
 
 
+_DEFAULTS = vars(Settings(source_sizes=[], epochs=[], max_length=0, dataset_sampling=[]))
+_CHECKS = {name: get_args(kind)[1] for name, kind in Settings.__annotations__.items() if get_origin(kind) is Annotated}
+_UNSTORED = dict(dropwhile(lambda entry: entry[0] != "multiple_of", _DEFAULTS.items()))
+OPTIONS: dict[str, Any] = {name: _DEFAULTS[name] for name in _CHECKS}  # With their defaults.
+
+
+def checked_arguments(sizes: Sequence[int], arguments: Mapping[str, Any]) -> tuple[Settings, Costs]:
+    """The settings and costs among the `locals()` of a function that takes `build_plan`'s arguments."""
+    given = {name: arguments[name] for name in ("epochs", "max_length", "dataset_sampling", *OPTIONS)}
+    given["limits"], costs = split_limits(given["limits"], sizes)
+    return Settings.checked(source_sizes=sizes, source_names=arguments["names"], **given), costs
+
+
+def _check_names(names: Any, count: int) -> list[str] | None:
+    if names is None:
+        return None
+    entries = check_per_source("names", names, count)
+    if not all(isinstance(name, str) for name in entries) or len(set(entries)) < count:
+        raise ValueError(f"names is {shown(names)}; give each dataset a string of its own.")
+    return [str(name) for name in entries]
+
+
 def check_sampling(dataset_sampling: Any, count: int) -> list[str]:
     if isinstance(dataset_sampling, str):
         return [check_choice("dataset_sampling", dataset_sampling, SAMPLINGS)] * count
@@ -137,13 +194,13 @@ def split_limits(limits: Any, sizes: Sequence[int]) -> tuple[dict[str, Any], Cos
     return budgets, {name: check_costs(f"limits[{name!r}]'s costs", limits[name][0], sizes) for name in names}
 
 
-def _check_epochs(epochs: Any, count: int, mixing: str) -> list[list[float]]:
+def _check_epochs(epochs: Any, count: int, zero_allowed: bool) -> list[list[float]]:
     staged = _is_list(epochs) and _is_list(next(iter(epochs), None))
     if not staged:
-        return [_check_stage("epochs", epochs, count, zero_allowed=False)]
+        return [_check_stage("epochs", epochs, count, zero_allowed)]
     if len(epochs) > MAX_STAGES:
         raise ValueError(f"epochs has {len(epochs):,} stages; the limit is {MAX_STAGES:,}. Join some of them.")
-    return [_check_stage(f"epochs[{i}]", stage, count, mixing == "exact") for i, stage in enumerate(epochs)]
+    return [_check_stage(f"epochs[{i}]", stage, count, zero_allowed) for i, stage in enumerate(epochs)]
 
 
 def _check_stage(name: str, epochs: Any, count: int, zero_allowed: bool) -> list[float]:
@@ -152,7 +209,7 @@ def _check_stage(name: str, epochs: Any, count: int, zero_allowed: bool) -> list
         if not zero_allowed and as_number(value) == 0:
             raise ValueError(
                 f"{name}[{source}] is {shown(value)}; give each dataset a positive number, such as 1 or 0.5. "
-                'A 0 leaves a dataset out only in a list of stages, such as [[1, 0]], with mixing="exact".'
+                'A 0 switches a dataset off only with mixing="exact".'
             )
         stage.append(check_positive(f"{name}[{source}]", value, or_zero=zero_allowed))
     if not any(stage):
