@@ -141,7 +141,7 @@ def test_memory_does_not_grow_with_max_length():
     ("lengths", "policy", "level", "line"),
     [
         ([4, 4], "drop", logging.INFO, "1 packs of 8 hold 2 samples, fill 100.00%; 0 samples dropped, 0 extended"),
-        ([4, 9], "drop", logging.WARNING, "1 packs of 8 hold 1 samples, fill 50.00%; 1 samples dropped, 0 extended"),
+        ([4, 9], "drop", logging.WARNING, "1 packs of 8 hold 1 samples, fill 50.00%; 1 sample dropped, 0 extended"),
         ([4, 12], "extend", logging.WARNING, "2 packs of 8 hold 2 samples, fill 80.00%; 0 samples dropped, 1 extended"),
     ],
 )
