@@ -27,9 +27,13 @@ class SourceOptions(ReadOptions):
     chat_template: str | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    fast_tokenizer: bool = field(default=True, metadata={"changes": "nothing"})
     loss: str = "assistant"
+    stop_tokens: Sequence[str | int] | None = None
+    append_stop_token: bool = False
     image_tokens: int | str | None = None
     processor_args: Mapping[str, Any] = field(default_factory=dict)
+    check_images: str = field(default="all", metadata={"changes": "nothing"})
     on_error: str = "stop"
     ops: Sequence[Any] = ()  # As a recipe writes them.
     ops_folder: str | None = None  # Where users' own operators are looked for first. A recipe sets its own folder.
@@ -39,14 +43,17 @@ class SourceOptions(ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.trust_remote_code, bool):
-            raise ValueError(f"trust_remote_code is {shown(self.trust_remote_code)}; give true or false.")
+        for name in ("trust_remote_code", "fast_tokenizer", "append_stop_token"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} is {shown(getattr(self, name))}; give true or false.")
+        check_choice("check_images", self.check_images, ("all", "sample", "none"))
         check_choice("loss", self.loss, LOSSES)
         check_choice("on_error", self.on_error, ("stop", "skip"))
         check_choice("layout", self.layout, LAYOUTS)
         checked = {
             "tokenizer": _check_tokenizer(self.tokenizer),
             "chat_template": _check_template(self.chat_template),
+            "stop_tokens": _check_stop_tokens(self.stop_tokens),
             "template_args": _check_arguments("template_args", self.template_args),
             "processor_args": _check_arguments("processor_args", self.processor_args),
             "image_tokens": _check_image_tokens(self.image_tokens),
@@ -107,6 +114,17 @@ def _check_template(value: Any) -> str | None:
     raise ValueError(
         f"chat_template is {shown(text)}; give Jinja text, the path of a .jinja file, 'chatml' or 'none'."
         + nearest(text, _NAMED_TEMPLATES)
+    )
+
+
+def _check_stop_tokens(value: Any) -> list[str | int] | None:
+    if value is None:
+        return None
+    tokens = list(value) if isinstance(value, list | tuple) else [value]
+    if tokens and all((type(each) is int and each >= 0) or (isinstance(each, str) and each) for each in tokens):
+        return tokens
+    raise ValueError(
+        f"stop_tokens is {shown(value)}; list the tokens or ids that end generation, as in ['<|im_end|>']."
     )
 
 
