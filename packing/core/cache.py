@@ -1,5 +1,6 @@
 """The cache folder."""
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -12,3 +13,9 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
 
 def warn_unwritable(folder: Path, error: OSError) -> None:
     warnings.warn(f"cannot write to the cache in {folder} ({error}); the next start repeats this work.", stacklevel=3)
+
+
+def note_use(entry: Path) -> None:
+    """An entry's modification time is its last use, by which the cache is pruned."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)

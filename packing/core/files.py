@@ -1,24 +1,90 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Writing files and folders so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` once the block has ended and the bytes are on disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` once the block has ended and, if durable, the bytes are on disk."""
+    partial = _partial(path)
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `folder` if the block ends well."""
+    partial = _partial(folder)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        try:
+            partial.rename(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            for file in sorted(partial.iterdir()):  # The folder stays in place for those who are using it.
+                file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, which nobody sees half gone."""
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path.rename(_partial(path.with_name(path.name[:64]))), ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Removes what killed writers left, of one name or of any. The caller holds the lock that writers take."""
+    pattern = re.compile(rf"\.{re.escape(name) if name else '.+'}\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}")
+    for each in filter(pattern.fullmatch, os.listdir(folder)):  # noqa: PTH208 (quicker among many thousands)
+        remove(folder / each)
+
+
+@contextmanager
+def writing_to(place: Path, what: str, remedy: str) -> Iterator[None]:
+    """Says where a full or read-only disk is. `remedy` names the way to another place."""
+    try:
+        yield
+    except OSError as error:
+        is_explained = isinstance(error.__cause__, OSError)
+        if error.errno in _FULL and not is_explained:
+            problem = f"There is no room for {what} in {place}. Free some space and build again, or {remedy}."
+        elif error.errno in _FORBIDDEN and not is_explained and _concerns(error, place):
+            problem = f"{place} cannot take {what} ({error.strerror}). Make it writable, or {remedy}."
+        else:
+            raise
+        raise OSError(error.errno, problem) from error
+
+
+def _concerns(error: OSError, place: Path) -> bool:
+    """An input that may not be read gives the same codes."""
+    path = Path(str(error.filename)).absolute()
+    return path.is_relative_to(place.absolute()) or place.absolute().is_relative_to(path)

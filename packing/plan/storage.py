@@ -4,20 +4,28 @@ Array files are named after their content and the manifest is replaced last, so 
 short leaves the old plan whole.
 """
 
-import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from packing.core.digests import digest
-from packing.core.files import PARTIAL_SUFFIX, atomic_file
-from packing.plan.arrays import BLOCK, Arrays, MappedArrays, block_checksum, block_count, damaged
+from packing.core.files import atomic_file, remove_partials, writing_to
+from packing.core.locks import locked
+from packing.core.manifests import MANIFEST, FolderFormat, touched_since_saved
+from packing.core.mapped import CheckedArray, block_checksums, block_count, map_file
+from packing.plan.arrays import BLOCK, Arrays, MappedArrays
 
-FORMAT = "packplan-plan"
 VERSION = 1
-MANIFEST = "manifest.json"
+_FORMAT = FolderFormat(
+    name="packplan-plan",
+    version=VERSION,
+    checksum=digest,
+    subject="the plan in",
+    remedy="Copy the folder again, or rebuild the plan.",
+)
 _LOCK = ".plan.lock"
 _ARRAY_FILE = re.compile(r"[a-z_0-9]+\.[0-9a-f]{16}\.npy")
 # How much of each array is checked on opening; more where it was written to after the save.
@@ -25,32 +33,31 @@ _CHECKED_AT_ONCE, _CHECKED_IF_TOUCHED = 2 * BLOCK, 1024 * BLOCK
 
 
 def write_plan(folder: Path, facts: dict[str, Any], arrays: Arrays) -> None:
-    from filelock import FileLock
-
     contents = arrays.read_all()
-    salt = int(facts["fingerprint"][:8], 16)
-    sums = [block_checksum(array, block, salt) for array in contents.values() for block in range(block_count(array))]
-    contents["checksums"] = np.array(sums, dtype="<u4")
+    contents["checksums"] = np.concatenate([block_checksums(each, BLOCK, _salt(facts)) for each in contents.values()])
     tag = digest(facts["fingerprint"], contents["checksums"])[:16]
+    files = {name: f"{_file_stem(name, i)}.{tag}.npy" for i, name in enumerate(contents)}
     entries = [
-        {"name": name, "file": f"{_file_stem(name, i)}.{tag}.npy", "dtype": array.dtype.str, "size": len(array)}
-        for i, (name, array) in enumerate(contents.items())
+        {"name": n, "file": files[n], "dtype": each.dtype.str, "size": len(each)} for n, each in contents.items()
     ]
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **facts, "arrays": entries}))
-    manifest["checksum"] = digest(manifest)
 
     check_destination(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK):
-        for entry in manifest["arrays"]:
-            with atomic_file(folder / entry["file"]) as file:
-                np.save(file, contents[entry["name"]], allow_pickle=False)
-        with atomic_file(folder / MANIFEST) as file:
-            file.write(json.dumps(manifest, indent=1).encode())
-        for path in folder.iterdir():
-            stale_array = _ARRAY_FILE.fullmatch(path.name) and tag not in path.name
-            if stale_array or re.fullmatch(rf"\..+\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}", path.name):
-                path.unlink()
+    with writing_to(folder, "the plan", "save it elsewhere"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder / _LOCK):
+            for name, array in contents.items():
+                with atomic_file(folder / files[name]) as file:
+                    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                    file.write(array.data)  # Not np.save, whose error on a full disk does not say so.
+            _FORMAT.write(folder, {**facts, "arrays": entries})
+            for path in folder.iterdir():
+                if _ARRAY_FILE.fullmatch(path.name) and tag not in path.name:
+                    path.unlink()
+            remove_partials(folder)
+
+
+def _salt(facts: dict[str, Any]) -> int:
+    return int(facts["fingerprint"][:8], 16)
 
 
 def check_destination(folder: Path) -> None:
@@ -65,8 +72,7 @@ def is_plan(folder: Path) -> bool:
     """Whether the folder holds a plan, be it damaged."""
     if not (folder / MANIFEST).is_file():
         return False
-    with (folder / MANIFEST).open("rb") as file:
-        return FORMAT.encode() in file.read(256) or any(_ARRAY_FILE.fullmatch(p.name) for p in folder.iterdir())
+    return _FORMAT.is_named_in(folder) or any(_ARRAY_FILE.fullmatch(p.name) for p in folder.iterdir())
 
 
 def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
@@ -83,13 +89,18 @@ def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
 def _map_arrays(folder: Path, manifest: dict[str, Any]) -> MappedArrays:
     entries = {entry["name"]: entry for entry in manifest["arrays"]}
     mapped = {name: _map_array(folder, entry) for name, entry in entries.items()}
-    checksums = mapped.pop("checksums")
-    arrays = MappedArrays(mapped, folder, checksums, salt=int(manifest["fingerprint"][:8], 16))
-    saved_at = (folder / MANIFEST).stat().st_mtime_ns
-    for name in mapped:
-        touched = (folder / entries[name]["file"]).stat().st_mtime_ns > saved_at
-        arrays.read(name, 0, _CHECKED_IF_TOUCHED if touched else _CHECKED_AT_ONCE)
-    return arrays
+    ends = np.cumsum([block_count(len(array), BLOCK) for array in mapped.values()])
+    checksums = np.split(mapped.pop("checksums"), ends[:-2])
+    checked = {}
+    for (name, array), sums in zip(mapped.items(), checksums, strict=True):
+        checked[name] = CheckedArray(array, sums, BLOCK, partial(_altered, folder, name), _salt(manifest))
+        touched = touched_since_saved(folder / entries[name]["file"])
+        checked[name].read(0, _CHECKED_IF_TOUCHED if touched else _CHECKED_AT_ONCE)
+    return MappedArrays(mapped, folder, checked)
+
+
+def _altered(folder: Path, name: str, entry: int) -> ValueError:
+    return _FORMAT.damaged(folder, f"its {name} fail their checksum from entry {entry:,} on")
 
 
 def _file_stem(name: str, position: int) -> str:
@@ -103,32 +114,20 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             f"there is no plan in {folder}: it has no plan's {MANIFEST}. "
             "Give the folder that `plan.save` or `packplan build` wrote."
         )
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version = manifest["version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise damaged(folder, f"{MANIFEST} is cut off or is not valid") from None
-    if isinstance(version, int) and version > VERSION:
-        raise ValueError(
-            f"the plan in {folder} has format version {version}, which is newer than this packplan reads "
-            f"({VERSION}); upgrade packplan."
-        )
-    if manifest.pop("checksum", None) != digest(manifest):
-        raise damaged(folder, f"{MANIFEST} was altered and fails its checksum")
-    return manifest
+    return _FORMAT.read(folder)
 
 
 def _map_array(folder: Path, entry: dict[str, Any]) -> np.ndarray:
     path = folder / entry["file"]
     if not _ARRAY_FILE.fullmatch(entry["file"]) or not path.is_file():
-        raise damaged(folder, f"{entry['file']} is missing")
+        raise _FORMAT.damaged(folder, f"{entry['file']} is missing")
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except OSError:
         raise
     except Exception:  # numpy has several kinds of error for a bad header.
-        raise damaged(folder, f"{path.name} is cut off or altered") from None
+        raise _FORMAT.damaged(folder, f"{path.name} is cut off or altered") from None
     expected = entry["dtype"], (entry["size"],), array.offset + array.nbytes
     if (array.dtype.str, array.shape, path.stat().st_size) != expected:
-        raise damaged(folder, f"{path.name} is cut off or altered")
-    return np.asarray(array)
+        raise _FORMAT.damaged(folder, f"{path.name} is cut off or altered")
+    return map_file(path)[array.offset :].view(array.dtype)

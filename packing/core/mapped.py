@@ -1,0 +1,91 @@
+"""Arrays that are mapped from disk, and checked block by block as they are first read."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Python's own maps keep a file descriptor each until 3.13, and a process often has only 1,024.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_libc.mmap.restype = ctypes.c_void_p
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Map:
+    def __init__(self, descriptor: int, size: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+
+
+def map_file(path: Path) -> NDArray[np.uint8]:
+    """A file's bytes, read-only. A shared lock on it lasts as long as any view of them, and keeps pruning away."""
+    with path.open("rb") as file:
+        with contextlib.suppress(OSError):  # Where there are no locks, nothing is pruned either.
+            fcntl.flock(file, fcntl.LOCK_SH)
+        if not path.exists():
+            raise FileNotFoundError(errno.ENOENT, "It was removed just now", str(path))
+        size = os.fstat(file.fileno()).st_size
+        return np.asarray(_Map(file.fileno(), size)) if size else np.zeros(0, np.uint8)
+
+
+def block_count(entries: int, block: int) -> int:
+    return -(-entries // block)
+
+
+def block_checksums(array: NDArray[Any], block: int, salt: int = 0) -> NDArray[np.uint32]:
+    """The CRC-32 of every `block` entries."""
+    view = array.data
+    return np.array([zlib.crc32(view[at : at + block], salt) for at in range(0, len(array), block)], "<u4")
+
+
+class CheckedArray:
+    """Opening costs nothing, and no altered entry is ever served. `damaged` makes the error, given an entry."""
+
+    def __init__(
+        self,
+        array: NDArray[Any],
+        checksums: NDArray[np.uint32],
+        block: int,
+        damaged: Callable[[int], Exception],
+        salt: int = 0,
+    ) -> None:
+        self._array, self._checksums, self._block, self._damaged, self._salt = array, checksums, block, damaged, salt
+        self._is_checked = bytearray(len(checksums))
+        self._first_unchecked = 0 if len(checksums) else -1
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        if self._first_unchecked >= 0:
+            self.covering([(start, len(self._array) if stop is None else stop)])
+        return self._array[start:stop]
+
+    def covering(self, spans: Iterable[tuple[int, int]]) -> NDArray[Any]:
+        """The whole array, of which the caller may read these spans."""
+        if self._first_unchecked >= 0:
+            find, size = self._is_checked.find, self._block
+            for start, stop in spans:
+                block = start // size
+                while (block := find(0, block, (stop - 1) // size + 1)) >= 0:
+                    self._check(block)
+        return self._array
+
+    def _check(self, block: int) -> None:
+        start, is_checked = block * self._block, self._is_checked
+        if zlib.crc32(self._array[start : start + self._block].data, self._salt) != self._checksums[block]:
+            raise self._damaged(start)
+        is_checked[block] = 1
+        self._first_unchecked = is_checked.find(0, max(self._first_unchecked, 0))
