@@ -1,5 +1,6 @@
 """MixedPackedDataloader: serves a plan's packs from the datasets that it was made for."""
 
+import copy
 import operator
 import os
 import warnings
@@ -19,6 +20,7 @@ from packing.loader.identity import check_same_plan, check_same_values
 from packing.loader.length_cache import lengths_key
 from packing.loader.measure import LengthFn, known_lengths
 from packing.loader.overflow import OverflowCheck
+from packing.loader.passes import Measured, measured_again, with_further_passes
 from packing.loader.ranks import together
 from packing.loader.shared_lengths import shared_lengths
 from packing.loader.user_datasets import (
@@ -41,6 +43,7 @@ from packing.plan import (
     replan,
     split_limits,
 )
+from packing.samples import Pack
 from samplers import LoopedSequentialSampler, LoopedShuffleSampler
 
 Transform = Callable[[list[Any]], Any]
@@ -67,6 +70,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     """
 
     collate_fn: Callable[..., Any] | None = None
+    _measured: Measured | None = None
 
     def __init__(
         self,
@@ -112,24 +116,25 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             _check_callables(transform=transform, length_fn=length_fn)
             check_whole("num_workers", num_workers, low=0, high=1024)
             given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
-            known = [known_lengths(i, dataset, given[i], length_fn) for i, dataset in enumerate(datasets)]
+            known = [known_lengths(i, each, given[i], length_fn, settings.align) for i, each in enumerate(datasets)]
             cache = None if cache_dir is None else Path(cache_dir).expanduser()
             check_same_values(ranks, **vars(settings), lengths_known=[array is not None for array in known])
 
             def lengths_of(i: int) -> NDArray[np.int32]:
-                key = None if cache is None else lengths_key(i, datasets[i], keys[i], length_fn)
-                return shared_lengths(ranks, i, datasets[i], length_fn, int(num_workers), cache, key)
+                key = None if cache is None else lengths_key(i, datasets[i], keys[i], length_fn, settings.align)
+                return shared_lengths(ranks, i, datasets[i], length_fn, int(num_workers), cache, key, settings.align)
 
             arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
             # Ranks share one plan through a folder, even if they keep no lengths there.
-            plan = self._make_plan(cache or (cache_folder() if ranks.count > 1 else None), arrays, settings, costs)
+            cache = cache or (cache_folder() if ranks.count > 1 else None)
+            plan = self._make_plan(cache, arrays, settings, costs)
             plan = plan.with_metadata(
                 fingerprints=[declared_fingerprint(dataset) for dataset in datasets],
                 measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
             )
             check_same_plan(ranks, plan)
         self._serve(datasets, announced(plan), transform, length_fn)
-        self.ds_epochs = epochs
+        self.ds_epochs, self._measured = epochs, Measured(arrays, costs, cache)
 
     def _make_plan(self, cache: Path | None, lengths: list[np.ndarray], settings: Settings, costs: Costs) -> PackPlan:
         return cached_plan(cache, lengths, settings, costs) if cache else make_plan(lengths, settings, costs)
@@ -203,7 +208,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         for source, index in zip(sources, pieces.indices.tolist(), strict=True):
             wanted[source].append(index)
         fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
-        samples = [next(fetched[source]) for source in sources]
+        samples = Pack([next(fetched[source]) for source in sources], sources)
         self._overflow_check(pack, pieces, sources, samples)
         if self.transform is None:
             return samples
@@ -216,6 +221,30 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.plan.summary()}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_measured": None}  # Workers only serve.
+
+    @property
+    def source_names(self) -> list[str]:
+        """The name of each source, by the number that `source_ids` and the plan give it."""
+        return self.plan.metadata.get("names") or [f"dataset {i}" for i in range(len(self.datasets))]
+
+    def to_hf(self) -> Any:
+        """The packs as a `datasets.Dataset`, one row a pack, in the form that TRL's `SFTTrainer` takes."""
+        from packing.collate.hf_rows import to_hf
+
+        return to_hf(self)
+
+    def lasting(self, packs: int) -> Self:
+        """With as many further passes as it takes to have this many packs. They change no earlier pack."""
+        if check_whole("packs", packs, low=0) <= len(self):
+            return self
+        other = copy.copy(self)
+        other._measured = self._measured or measured_again(self.datasets, self.plan)
+        plan = with_further_passes(self.plan, other._measured, packs)
+        other._serve(self.datasets, plan, self.transform, self._overflow_check.length_fn)
+        return other
 
     def set_processor(self, processor: Any, **kwargs: Any) -> None:
         """Sets `collate_fn` to a function or instance, or to a class (or the name of ours) built with `kwargs`."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from packing.core.checks import shown
-from packing.plan import BALANCED, PackPlan, fingerprint_before_balancing
+from packing.loader.prefixes import describe_prefixes, starts_alike
+from packing.plan import BALANCED, PackPlan, fingerprint_before_balancing, replan
 
 if TYPE_CHECKING:
     from packing.loader.ranks import Ranks
@@ -14,21 +15,28 @@ Identity = dict[str, Any]
 
 VERSION = 1
 _MOST_TOLD = 6
+_CORRECTED = "corrected"  # The part that a store's key has where it reads rows otherwise than the first release did.
 
 
-def identity_of(plan: PackPlan, **serving: Any) -> Identity:
-    """Plain values only. Balancing has no part in it. `serving` names further settings that decide the order."""
+def identity_of(plan: PackPlan, consumed: int | None = None, **serving: Any) -> Identity:
+    """Plain values only. Balancing does not change what they accept.
+
+    Give the packs `consumed` so far where that is known. `serving` names further settings that decide the order.
+    """
+    return _of_whole(plan, serving) | {"prefixes": describe_prefixes(plan, consumed)}
+
+
+def _of_whole(plan: PackPlan, serving: dict[str, Any]) -> Identity:
     count = len(plan.settings.source_sizes)
-    names, fingerprints, keys = (plan.metadata.get(key) or [None] * count for key in ("names", "fingerprints", "keys"))
+    facts = (plan.metadata.get(key) or [None] * count for key in ("names", "fingerprints", "keys", "content_digests"))
     settings = plan.settings.as_json()
     return {
         "version": VERSION,
         "fingerprint": fingerprint_before_balancing(plan),
         "sources": [
             {"name": name, "samples": size, "fingerprint": fingerprint, "parts": parts and dict(parts)}
-            for name, size, fingerprint, parts in zip(
-                names, settings.pop("source_sizes"), fingerprints, keys, strict=True
-            )
+            | ({"content": content} if content else {})
+            for size, name, fingerprint, parts, content in zip(settings.pop("source_sizes"), *facts, strict=True)
         ],
         "settings": settings | serving,
     }
@@ -50,8 +58,44 @@ def differences(this: Identity, other: Identity) -> list[str]:
     return found
 
 
+def check_resume(plan: PackPlan, saved: Any, consumed: int | None, *, allow_changed_data: bool, **serving: Any) -> None:
+    """Refuses to go on after `consumed` packs unless the checkpoint was trained on this plan's first so many.
+
+    With None for `consumed`, as for a loader that shuffles the packs, the whole plan has to be the same.
+    """
+    if not (isinstance(saved, Mapping) and saved.get("version") == VERSION):
+        raise ValueError(
+            f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
+            "resume with the release that wrote it, or a later one."
+        )
+    now, saved = _of_whole(plan, serving), dict(saved)
+    if not (found := differences(now, saved)):
+        return
+    shared = _packs_continued(plan, saved)
+    in_order = consumed is not None and all(saved["settings"].get(name) == value for name, value in serving.items())
+    if consumed is not None and in_order and (consumed <= shared or _served_alike(plan, now, saved, consumed)):
+        return
+    changed = f"the data or its settings have changed since the checkpoint: {_listed(found)}."
+    if allow_changed_data:
+        logging.getLogger("packplan").warning("Resuming as allow_changed_data permits, although %s", changed)
+        return
+    if shared and in_order:
+        remedy = f"This plan has the first {shared:,} packs of the checkpoint's; continue from {consumed:,} instead"
+    elif _was_corrected(now, saved):
+        remedy = (
+            "The files are the same, but this packplan corrects how some of their rows are read or masked. The folder "
+            "that `packplan build` wrote for that run still resumes, and `continue_from` leads from it to the new rows"
+        )
+    else:
+        remedy = "Restore them" + f", or plan the rest with `continue_from` at {consumed or 0:,} packs" * in_order
+    raise ValueError(
+        f"{changed} Resuming would repeat some samples and skip others. "
+        f"{remedy}, or set allow_changed_data=True to go on from the same position in the new packs."
+    )
+
+
 def check_resumable(now: Identity, saved: Any, *, allow_changed_data: bool) -> None:
-    """Refuses to go on from a position that was reached in other packs."""
+    """Gives way to `check_resume`."""
     if not (isinstance(saved, Mapping) and saved.get("version") == VERSION):
         raise ValueError(
             f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
@@ -68,11 +112,58 @@ def check_resumable(now: Identity, saved: Any, *, allow_changed_data: bool) -> N
     logging.getLogger("packplan").warning("Resuming as allow_changed_data permits, although %s", changed)
 
 
+def _packs_continued(plan: PackPlan, saved: Identity) -> int:
+    """How many packs the plan took over from the checkpoint's, directly or through others."""
+    for earlier in reversed(plan.metadata.get("continued", ())):
+        pairs = zip(earlier["sources"], saved["sources"], strict=False)
+        if earlier["fingerprint"] == saved["fingerprint"] and not any(_changed_source("", *pair) for pair in pairs):
+            return int(earlier["packs"])
+    return 0
+
+
+def _served_alike(plan: PackPlan, now: Identity, saved: Identity, consumed: int) -> bool:
+    numbers = [
+        number if number >= 0 and not _changed_source("", source, saved["sources"][number]) else -1
+        for source, number in zip(now["sources"], _numbers_in(saved, now), strict=True)
+    ]
+    prefixes = saved.get("prefixes")
+    if prefixes is None and numbers == list(range(len(saved["sources"]))):
+        prefixes = _prefixes_by_planning_again(plan, saved, consumed)
+    return prefixes is not None and starts_alike(plan, prefixes, consumed, numbers)
+
+
+def _numbers_in(saved: Identity, now: Identity) -> list[int]:
+    """Each source's number in the checkpoint, or -1. Sources without names go by position."""
+    numbers = {source["name"] or number: number for number, source in enumerate(saved["sources"])}
+    return [numbers.get(source["name"] or number, -1) for number, source in enumerate(now["sources"])]
+
+
+def _prefixes_by_planning_again(plan: PackPlan, saved: Identity, consumed: int) -> dict[str, Any] | None:
+    """The first release's checkpoints have no digests, but their plan can be made again from one that extends it."""
+    settings = {name: value for name, value in saved["settings"].items() if hasattr(plan.settings, name)}
+    try:
+        earlier = replan(plan, **settings)
+    except ValueError:
+        return None
+    return describe_prefixes(earlier, consumed) if earlier.fingerprint == saved["fingerprint"] else None
+
+
+def _was_corrected(now: Identity, saved: Identity) -> bool:
+    """Whether the same files and options gave other samples."""
+    if len(now["sources"]) != len(saved["sources"]) or _changed_values(now["settings"], saved["settings"]):
+        return False
+    return all(
+        (ours["parts"] and theirs["parts"] and ours["fingerprint"] == theirs["fingerprint"])
+        or _changed_parts(ours, theirs) == [_CORRECTED]
+        for ours, theirs in zip(now["sources"], saved["sources"], strict=True)
+    )
+
+
 def check_same_plan(ranks: "Ranks", plan: PackPlan, **serving: Any) -> None:
     """Raises on every rank unless all would serve the same packs in the same order."""
     if ranks.count > 1:
         shape = {name: value for name, value in plan.metadata.get(BALANCED, {}).items() if name != "fingerprint_before"}
-        _check_agreement(ranks, identity_of(plan, **shape | serving), differences)
+        _check_agreement(ranks, _of_whole(plan, shape | serving), differences)
 
 
 def check_same_values(ranks: "Ranks", **values: Any) -> None:
@@ -97,10 +188,15 @@ def _changed_source(label: str, ours: Mapping[str, Any], theirs: Mapping[str, An
     found = []
     if ours["samples"] != theirs["samples"]:
         found.append(f"{label} has {ours['samples']:,} samples, not {theirs['samples']:,}")
-    if ours["fingerprint"] and theirs["fingerprint"] and ours["fingerprint"] != theirs["fingerprint"]:
-        parts = [part for part, key in (ours["parts"] or {}).items() if (theirs["parts"] or {}).get(part, key) != key]
+    if any(ours.get(key) and theirs.get(key) and ours[key] != theirs[key] for key in ("fingerprint", "content")):
+        parts = [part for part in _changed_parts(ours, theirs) if part != _CORRECTED]
         found.append(f"{label} differs in its {' and '.join(parts) or 'samples'}")
     return found
+
+
+def _changed_parts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    a, b = ours.get("parts"), theirs.get("parts")
+    return [part for part in {**a, **b} if a.get(part) != b.get(part)] if a and b else []
 
 
 def _listed(found: list[str]) -> str:

@@ -22,12 +22,15 @@ from packing.loader.user_datasets import cache_fingerprint, declared_fingerprint
 _DIGEST_BYTES = 64
 
 
-def lengths_key(number: int, dataset: Any, fingerprint: str | None, length_fn: LengthFn | None) -> str | None:
+def lengths_key(
+    number: int, dataset: Any, fingerprint: str | None, length_fn: LengthFn | None, align: int
+) -> str | None:
     """None, with a warning, where a change to the data or to `length_fn` could go unnoticed."""
     data, function = cache_fingerprint(dataset) if fingerprint is None else str(fingerprint), _describe(length_fn)
     if data is not None and (function is not None or fingerprint is not None):
         kind = f"{type(dataset).__module__}.{type(dataset).__qualname__}"
-        return digest([data, kind, len(dataset), function or _describe_code(length_fn)])
+        of_groups = [align] if align > 1 and length_fn is None else []
+        return digest([data, kind, len(dataset), function or _describe_code(length_fn), *of_groups])
     unknown = "the dataset has no fingerprint" if data is None else "length_fn depends on objects that may change"
     warnings.warn(
         f"the lengths of datasets[{number}] are not cached, because {unknown}. Pass fingerprints=, with a string for "

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,30 @@ _MOST_IN_CHUNK, _FETCHED_AT_ONCE = 4096, 32
 _FEW_PARTS = 8
 
 
-def known_lengths(number: int, dataset: Any, given: Any, length_fn: LengthFn | None) -> NDArray[np.int32] | None:
+def measurer(align: int) -> LengthFn:
+    """The alignment matters to groups alone, each of whose sequences is padded."""
+    return sample_length if align == 1 else partial(sample_length, align=align)
+
+
+def known_lengths(
+    number: int, dataset: Any, given: Any, length_fn: LengthFn | None, align: int = 1
+) -> NDArray[np.int32] | None:
     """The lengths where no sample need be read for them. What the caller says beats what the source says."""
     name = f"lengths[{number}]"
     if given is None and length_fn is None:
         name, given = f"datasets[{number}].lengths", own_attribute(dataset, "lengths")
+        if align > 1 and own_attribute(dataset, "has_groups"):  # A token store, or a view of one.
+            given = dataset.aligned_lengths(align)
         if given is None:
             given = arrow_lengths(dataset)
     return None if given is None else check_size(name, check_counts(name, given), len(dataset))
 
 
 def measure(
-    number: int, dataset: Any, length_fn: LengthFn | None, num_workers: int, span: range | None = None
+    number: int, dataset: Any, length_fn: LengthFn | None, num_workers: int, span: range | None = None, align: int = 1
 ) -> NDArray[np.int32]:
     """Reads the samples in `span`, by default all, and measures them."""
-    chunks = _Chunks(number, dataset, length_fn, range(len(dataset)) if span is None else span)
+    chunks = _Chunks(number, dataset, length_fn or measurer(align), range(len(dataset)) if span is None else span)
     results = [np.empty(0, np.int32)]
     with progress_bar(f"Measuring dataset {number}", len(chunks.span)) as advance:
         for chunk, found in enumerate(_in_workers(chunks, num_workers)):
@@ -77,8 +87,8 @@ def _unchanged(value: Any) -> Any:
 class _Chunks:
     """A dataset whose items are the lengths of a run of samples."""
 
-    def __init__(self, number: int, dataset: Any, length_fn: LengthFn | None, span: range) -> None:
-        self.number, self.dataset, self.length_fn, self.span = number, dataset, length_fn or sample_length, span
+    def __init__(self, number: int, dataset: Any, length_fn: LengthFn, span: range) -> None:
+        self.number, self.dataset, self.length_fn, self.span = number, dataset, length_fn, span
         self.step = min(len(span) // 100 + 1, _MOST_IN_CHUNK)
         self.in_bulk = fetches_in_bulk(dataset)
 

@@ -14,7 +14,7 @@ class OverflowCheck:
     """Measures served samples the way they were measured for the plan, where that way is at hand."""
 
     def __init__(self, plan: PackPlan, length_fn: LengthFn | None) -> None:
-        self.plan, self.length_fn = plan, length_fn
+        self.plan, self.length_fn, self.align = plan, length_fn, plan.settings.align
         self.measured_by = plan.metadata.get("measured_by") or ["given"] * len(plan.settings.source_sizes)
 
     def __call__(self, pack: int, pieces: Samples, sources: list[int], samples: list[Any]) -> None:
@@ -46,18 +46,17 @@ class OverflowCheck:
             )
 
     def _taken(self, lengths: list[int]) -> int:
-        align = self.plan.settings.align
-        return sum(length + -length % align for length in lengths)
+        return sum(length + -length % self.align for length in lengths)
 
     def _length(self, source: int, sample: Any, planned: int) -> int:
         how = self.measured_by[source]
         if how == "len":
-            return sample_length(sample)
+            return sample_length(sample, self.align)
         if self.length_fn is not None:
             return int(self.length_fn(sample))
         if how == "given" and (type(sample) is dict or _may_be_tokens(sample)):
             try:
-                return sample_length(sample)
+                return sample_length(sample, self.align)
             except (TypeError, ValueError):
                 pass
         return planned

@@ -19,6 +19,7 @@ def shared_lengths(
     num_workers: int,
     cache: Path | None,
     key: str | None,
+    align: int,
 ) -> NDArray[np.int32]:
     """All the lengths, from the cache where it has them.
 
@@ -27,7 +28,8 @@ def shared_lengths(
     needed_here = False
 
     def measure_parts() -> NDArray[np.int32]:
-        return np.concatenate(ranks.gather(measure(number, dataset, length_fn, num_workers, ranks.share(len(dataset)))))
+        share = ranks.share(len(dataset))
+        return np.concatenate(ranks.gather(measure(number, dataset, length_fn, num_workers, share, align)))
 
     def ask_for_help() -> NDArray[np.int32]:
         nonlocal needed_here
