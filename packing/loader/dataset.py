@@ -39,9 +39,9 @@ from packing.plan import (
     announced,
     cached_plan,
     check_sampling,
+    checked_arguments,
     make_plan,
     replan,
-    split_limits,
 )
 from packing.samples import Pack
 from samplers import LoopedSequentialSampler, LoopedShuffleSampler
@@ -93,26 +93,15 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         align: int = 1,
         max_samples: int | None = None,
         limits: Mapping[str, tuple[Any, int | None]] | None = None,
+        multiple_of: int = 1,
+        names: Sequence[str] | None = None,
+        shuffle_by: str = "position",
         distributed: bool = False,
     ) -> None:
         with together(distributed) as ranks:
             # Measuring can take hours, so everything else is checked first.
             sizes = check_datasets(datasets)
-            budgets, costs = split_limits(limits, sizes)
-            settings = Settings.checked(
-                source_sizes=sizes,
-                epochs=epochs,
-                max_length=max_length,
-                oversize_policy=oversize_policy,
-                dataset_sampling=dataset_sampling,
-                seed=seed,
-                mixing=mixing,
-                strategy=strategy,
-                window=window,
-                align=align,
-                max_samples=max_samples,
-                limits=budgets,
-            )
+            settings, costs = checked_arguments(sizes, locals())
             _check_callables(transform=transform, length_fn=length_fn)
             check_whole("num_workers", num_workers, low=0, high=1024)
             given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
@@ -128,8 +117,9 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             # Ranks share one plan through a folder, even if they keep no lengths there.
             cache = cache or (cache_folder() if ranks.count > 1 else None)
             plan = self._make_plan(cache, arrays, settings, costs)
-            plan = plan.with_metadata(
-                fingerprints=[declared_fingerprint(dataset) for dataset in datasets],
+            plan = plan.with_source_facts(
+                **({} if names is None else {"name": list(names)}),
+                fingerprint=[declared_fingerprint(dataset) for dataset in datasets],
                 measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
             )
             check_same_plan(ranks, plan)
@@ -156,7 +146,9 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         with together(distributed) as ranks:
             plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
             _check_callables(transform=transform, length_fn=length_fn)
-            check_same_datasets(datasets, plan.settings.source_sizes, plan.metadata.get("fingerprints"))
+            check_same_datasets(
+                datasets, plan.settings.source_sizes, [source.fingerprint for source in plan.provenance.sources]
+            )
             check_same_plan(ranks, plan)
         dataset = cls.__new__(cls)
         dataset._serve(datasets, plan, transform, length_fn)
@@ -228,7 +220,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     @property
     def source_names(self) -> list[str]:
         """The name of each source, by the number that `source_ids` and the plan give it."""
-        return self.plan.metadata.get("names") or [f"dataset {i}" for i in range(len(self.datasets))]
+        return self.plan.provenance.names
 
     def to_hf(self) -> Any:
         """The packs as a `datasets.Dataset`, one row a pack, in the form that TRL's `SFTTrainer` takes."""

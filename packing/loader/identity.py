@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from packing.core.checks import shown
 from packing.loader.prefixes import describe_prefixes, starts_alike
-from packing.plan import BALANCED, PackPlan, fingerprint_before_balancing, replan
+from packing.plan import PackPlan, fingerprint_before_balancing, replan
 
 if TYPE_CHECKING:
     from packing.loader.ranks import Ranks
@@ -27,16 +27,20 @@ def identity_of(plan: PackPlan, consumed: int | None = None, **serving: Any) -> 
 
 
 def _of_whole(plan: PackPlan, serving: dict[str, Any]) -> Identity:
-    count = len(plan.settings.source_sizes)
-    facts = (plan.metadata.get(key) or [None] * count for key in ("names", "fingerprints", "keys", "content_digests"))
     settings = plan.settings.as_json()
+    settings.pop("source_names", None)
     return {
         "version": VERSION,
         "fingerprint": fingerprint_before_balancing(plan),
         "sources": [
-            {"name": name, "samples": size, "fingerprint": fingerprint, "parts": parts and dict(parts)}
-            | ({"content": content} if content else {})
-            for size, name, fingerprint, parts, content in zip(settings.pop("source_sizes"), *facts, strict=True)
+            {
+                "name": facts.name,
+                "samples": size,
+                "fingerprint": facts.fingerprint,
+                "parts": facts.key and dict(facts.key),
+            }
+            | ({"content": facts.content_digest} if facts.content_digest else {})
+            for size, facts in zip(settings.pop("source_sizes"), plan.provenance.sources, strict=True)
         ],
         "settings": settings | serving,
     }
@@ -114,10 +118,10 @@ def check_resumable(now: Identity, saved: Any, *, allow_changed_data: bool) -> N
 
 def _packs_continued(plan: PackPlan, saved: Identity) -> int:
     """How many packs the plan took over from the checkpoint's, directly or through others."""
-    for earlier in reversed(plan.metadata.get("continued", ())):
-        pairs = zip(earlier["sources"], saved["sources"], strict=False)
-        if earlier["fingerprint"] == saved["fingerprint"] and not any(_changed_source("", *pair) for pair in pairs):
-            return int(earlier["packs"])
+    for earlier in reversed(plan.provenance.ancestors):
+        pairs = zip(earlier.sources, saved["sources"], strict=False)
+        if earlier.fingerprint == saved["fingerprint"] and not any(_changed_source("", *pair) for pair in pairs):
+            return earlier.packs
     return 0
 
 
@@ -150,6 +154,8 @@ def _prefixes_by_planning_again(plan: PackPlan, saved: Identity, consumed: int) 
 
 def _was_corrected(now: Identity, saved: Identity) -> bool:
     """Whether the same files and options gave other samples."""
+    if "continued_at" in now["settings"]:  # Then the earlier plan may be what differs.
+        return False
     if len(now["sources"]) != len(saved["sources"]) or _changed_values(now["settings"], saved["settings"]):
         return False
     return all(
@@ -162,7 +168,7 @@ def _was_corrected(now: Identity, saved: Identity) -> bool:
 def check_same_plan(ranks: "Ranks", plan: PackPlan, **serving: Any) -> None:
     """Raises on every rank unless all would serve the same packs in the same order."""
     if ranks.count > 1:
-        shape = {name: value for name, value in plan.metadata.get(BALANCED, {}).items() if name != "fingerprint_before"}
+        shape = balanced.arguments() if (balanced := plan.provenance.balanced) else {}
         _check_agreement(ranks, _of_whole(plan, shape | serving), differences)
 
 

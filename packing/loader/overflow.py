@@ -15,7 +15,7 @@ class OverflowCheck:
 
     def __init__(self, plan: PackPlan, length_fn: LengthFn | None) -> None:
         self.plan, self.length_fn, self.align = plan, length_fn, plan.settings.align
-        self.measured_by = plan.metadata.get("measured_by") or ["given"] * len(plan.settings.source_sizes)
+        self.measured_by = [source.measured_by or "given" for source in plan.provenance.sources]
 
     def __call__(self, pack: int, pieces: Samples, sources: list[int], samples: list[Any]) -> None:
         planned = pieces.lengths.tolist()

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.digests import scrambled
-from packing.plan import BALANCED, PackPlan
+from packing.plan import PackPlan, chunks
+from samplers.splitmix import splitmix
 
 _PACKS_AT_ONCE = 1024
 _MARKS = 32
@@ -31,7 +31,7 @@ def describe_prefixes(plan: PackPlan, consumed: int | None) -> dict[str, Any]:
             sums.append(sums[-1] + _digest(plan, start, start + _PACKS_AT_ONCE, numbers, 0))
         total = sums[stop // _PACKS_AT_ONCE] + _digest(plan, stop - stop % _PACKS_AT_ONCE, stop, numbers, 0)
         return {"step": 0, "marks": [[stop, _text(total)]]}
-    step = plan.metadata.get(BALANCED, {}).get("global_batch_size", 1)
+    step = balanced.global_batch_size if (balanced := plan.provenance.balanced) else 1
     stride = -(-len(plan) // (_MARKS * step)) * step
     stops = sorted({*range(stride, len(plan), stride), *plan.totals.stage_offsets} - {0})
     total, marks = 0, []
@@ -53,16 +53,13 @@ def starts_alike(plan: PackPlan, saved: dict[str, Any], consumed: int, numbers: 
 
 def _digest(plan: PackPlan, start: int, stop: int, numbers: NDArray[np.int64], step: int) -> int:
     total = 0
-    for first in range(start, stop, _PACKS_AT_ONCE):
-        last = min(first + _PACKS_AT_ONCE, stop)
-        samples, offsets = plan.samples(first, last), plan.pack_offsets(first, last)
-        which = (numbers[samples.sources].astype(np.int64) << 32 | samples.indices).view(np.uint64)
-        packs = np.add.reduceat(
-            scrambled(scrambled(which) + samples.lengths.astype(np.uint64)), offsets[:-1] - offsets[0]
-        )
+    for chunk in chunks(plan, start, stop):
+        draws = chunk.draws
+        which = (numbers[draws.sources].astype(np.int64) << 32 | draws.indices).view(np.uint64)
+        packs = chunk.by_pack(splitmix(splitmix(which + np.uint64(1)) + draws.lengths.astype(np.uint64)))
         if step:
-            packs += np.arange(first, last, dtype=np.uint64) // np.uint64(step)
-        total += int(scrambled(packs).sum())
+            packs += np.arange(chunk.start, chunk.stop, dtype=np.uint64) // np.uint64(step)
+        total += int(splitmix(packs).sum())
     return total
 
 

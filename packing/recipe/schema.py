@@ -33,7 +33,7 @@ _OPTIONS = {field.name for field in dataclasses.fields(SourceOptions)} - {"ops_f
 _SAME_FOR_ALL = {"tokenizer", "trust_remote_code", "layout"}
 _INHERITED = _OPTIONS | {"sampling", "max_epochs", *HELD_OUT}
 _SOURCE_KEYS = _INHERITED - _SAME_FOR_ALL | {"name", "path", "epochs", "weight"}
-_RUN_KEYS = {"sources", "stages", "max_length", "split_seed", "cache_dir", "num_workers", "root"}
+_RUN_KEYS = {"version", "sources", "stages", "max_length", "split_seed", "cache_dir", "num_workers", "root"}
 _TOP_KEYS = _INHERITED | _RUN_KEYS | {*PLAN_DEFAULTS, *SHARE_KEYS}
 _PLACES = dict.fromkeys(_TOP_KEYS, "at the top of the recipe") | dict.fromkeys(_SOURCE_KEYS, "to an entry of `sources`")
 

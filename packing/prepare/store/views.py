@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.checks import MAX_COUNT
+from packing.core.checks import MAX_COUNT, check_counts
 from packing.core.digests import digest
 from packing.core.files import atomic_file
 from packing.prepare.store.token_store import TokenStore
@@ -144,6 +144,17 @@ def shuffled(size: int, seed: int) -> Rows:
 
 def store_of(dataset: Dataset) -> TokenStore:
     return dataset.store if isinstance(dataset, StoreView) else dataset
+
+
+def lengths_of(datasets: Sequence[Dataset], align: int) -> list[Rows]:
+    """As a plan wants them: it pads a sample itself, but not each sequence of a group."""
+    arrays = (each.aligned_lengths(align) if align > 1 and each.has_groups else each.lengths for each in datasets)
+    return [check_counts("lengths", array) for array in arrays]
+
+
+def costs_of(datasets: Sequence[Dataset], name: str) -> list[Rows]:
+    attribute = "supervised" if name == "supervised_tokens" else name
+    return [check_counts(name, getattr(dataset, attribute)) for dataset in datasets]
 
 
 def as_view(dataset: Dataset) -> StoreView:
