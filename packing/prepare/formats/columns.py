@@ -4,6 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from packing.core.checks import shown
@@ -14,16 +15,24 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
     "completion": ("completion", "output", "response", "answer", "solution", "target"),
     "input": ("input", "context"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "instructions", "preamble"),
     "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
-    "tools": ("tools", "functions"),
+    "tools": ("tools", "functions", "tool_config"),
     "images": ("images", "image", "image_path", "image_paths", "image_file", "image_name", "file_name", "file_names"),
     "caption": ("caption", "caption_0", "captions", "text"),
     "input_ids": ("input_ids", "token_ids", "tokens"),
     "labels": ("labels",),
     "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
     "attention_mask": ("attention_mask",),
+    "template_args": ("chat_template_kwargs",),
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
+}
+# In a preference pair, ms-swift's chosen answer is the ordinary one, and LLaMA-Factory's prompt is a chat.
+_PREFERENCE_NAMES = NAMES | {
+    "chosen": (*NAMES["chosen"], *NAMES["completion"], *NAMES["messages"]),
+    "prompt": (*NAMES["prompt"], "prompt_messages", *NAMES["messages"]),
 }
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("problem", "solution"))
 
@@ -34,11 +43,12 @@ class Shape(NamedTuple):
 
 
 TOKENS = Shape(("input_ids",), ("labels", "loss_mask", "attention_mask"))
-CHAT = Shape(("messages",), ("system", "tools", "images"))
-PAIR = Shape(("prompt", "completion"), ("input", "system", "history", "tools", "images"))
-CAPTION = Shape(("images", "caption"), ("prompt", "system"))
+CHAT = Shape(("messages",), ("system", "tools", "images", "template_args"))
+PAIR = Shape(("prompt", "completion"), ("input", "system", "history", "tools", "images", "template_args"))
+CAPTION = Shape(("images", "caption"), ("prompt", "system", "template_args"))
 TEXT = Shape(("text",))
 SHAPES = (TOKENS, CHAT, PAIR, CAPTION, TEXT)
+PREFERENCE = Shape(("chosen", "rejected"), ("prompt", *PAIR.takes))
 
 
 class Match(NamedTuple):
@@ -46,21 +56,21 @@ class Match(NamedTuple):
     columns: dict[str, str]  # From field to column.
 
 
+@lru_cache(4096)
 def plain(name: str) -> str:
     """A column's name without case, spaces and punctuation: `File Name` and `fileName` are `file_name`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-_PLAIN_NAMES = {field: [plain(name) for name in names] for field, names in NAMES.items()}
-KNOWN_NAMES = frozenset(itertools.chain(*_PLAIN_NAMES.values()))
+KNOWN_NAMES = frozenset(map(plain, itertools.chain(*NAMES.values())))
 
 
-def shapes_for(chosen: Mapping[str, object]) -> list[Shape]:
+def shapes_for(chosen: Mapping[str, object], task: str | None = None) -> list[Shape]:
     """The shapes that use every field that the user named, and need none that they turned off."""
     named = {field for field, column in chosen.items() if column is not None}
     return [
         shape
-        for shape in SHAPES
+        for shape in ([PREFERENCE] if task else SHAPES)
         if named <= {*shape.needs, *shape.takes} and all(chosen.get(field, "") is not None for field in shape.needs)
     ]
 
@@ -76,7 +86,7 @@ def _only(alike: list[str]) -> str | None:
     return alike[0] if alike else None
 
 
-def match_columns(names: Sequence[str], chosen: Mapping[str, str | None]) -> list[Match]:
+def match_columns(names: Sequence[str], chosen: Mapping[str, str | None], task: str | None = None) -> list[Match]:
     """Every shape that these columns can fill, best first. `chosen` is the user's `columns`."""
     named = {field: column and find_column(column, names) for field, column in chosen.items()}
     free: dict[str, list[str]] = {}
@@ -87,18 +97,20 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str | None]) -> lis
     def candidates(field: str) -> list[list[str]]:
         if field in named:
             return [[column]] if (column := named[field]) else []
-        return [free[name] for name in _PLAIN_NAMES[field] if name in free]
+        return [free[name] for name in map(plain, (_PREFERENCE_NAMES if task else NAMES)[field]) if name in free]
 
     def fillings(shape: Shape) -> Iterator[Match]:
         choices = list(itertools.product(*map(candidates, shape.needs)))
         choices.sort(key=lambda choice: tuple(plain(alike[0]) for alike in choice) not in _USUAL_PAIRS)
         for choice in choices:
             columns = {field: _only(alike) for field, alike in zip(shape.needs, choice, strict=True)}
+            taken = list(choice)
             for field in shape.takes:
-                left = [alike for alike in candidates(field) if field in named or alike not in choice]
+                left = [alike for alike in candidates(field) if field in named or alike not in taken]
                 columns[field] = _only(left[0]) if left else None
+                taken += left[:1]
             yield Match(shape, {field: column for field, column in columns.items() if column is not None})
 
-    matches = [match for shape in shapes_for(chosen) for match in fillings(shape)]
+    matches = [match for shape in shapes_for(chosen, task) for match in fillings(shape)]
     # Beside text, a column called `tokens` is a count or a list of words.
     return sorted(matches, key=lambda match: plain(match.columns.get("input_ids", "")) == "tokens")

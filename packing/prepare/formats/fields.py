@@ -1,16 +1,25 @@
 """From the values of matched columns to a row's fields."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from packing.core.checks import shown
 from packing.prepare.formats import images
-from packing.prepare.formats.columns import CAPTION, CHAT, TEXT, TOKENS, Match
+from packing.prepare.formats.context import Context
 from packing.prepare.formats.convert import Converter
-from packing.prepare.formats.messages import Message, holds_turns, tool_list, turns
-from packing.prepare.formats.tokens import tokenized
-from packing.prepare.formats.values import as_list, as_string, as_text, is_empty
+from packing.prepare.formats.loss_flags import Message
+from packing.prepare.formats.messages import holds_turns, system_text, turns
+from packing.prepare.formats.tools import tool_list
+from packing.prepare.formats.unread import check_markers
+from packing.prepare.formats.values import as_list, as_object, as_text, exchange, is_empty
 
 Record = dict[str, Any]
+
+_BESIDE_A_CHAT = ("system", "history", "tools", "images")
+_NO_PROMPT = "a prompt is empty, so its answer is an answer to nothing"
+_SET_FOR_EACH_ROW = ("messages", "tools", "add_generation_prompt")
 
 
 @dataclass(frozen=True)
@@ -29,52 +38,103 @@ class RowFormat:
     task: str | None = None
 
 
-def row_fields(match: Match, values: Record, row_format: RowFormat) -> Record:
-    """`values` is keyed by field, with `images` already a list."""
-    shape, columns = match
-    if shape is TEXT:
-        return {"text": as_string(columns["text"], values["text"])}
-    if shape is TOKENS:
-        return tokenized(values)
-    if shape is CHAT:
-        if is_empty(values["messages"]) or not (messages := turns(columns["messages"], values["messages"])):
-            raise ValueError(f"{columns['messages']} has no turns")
-    elif shape is CAPTION:
-        messages = _captioned(columns, values, row_format.prompt)
-    elif _is_chat(values):
-        messages = _prompted_chat(columns, values)
+# In the functions below, `columns` and `values` are keyed by field, and `images` is already a list.
+
+
+def messages_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
+    given = values["messages"]
+    if is_empty(given) or not (messages := turns(columns["messages"], given, context)):
+        raise ValueError(f"{columns['messages']} has no turns")
+    return chat_fields(messages, columns, values, row_format, context)
+
+
+def caption_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
+    return chat_fields(_captioned(columns, values, row_format.prompt), columns, values, row_format, context)
+
+
+def pair_fields(
+    columns: dict[str, str], values: Record, row_format: RowFormat, context: Context, *, learns_history: bool = True
+) -> Record:
+    if _is_chat(values):
+        messages = _prompted_chat(columns, values, context)
     else:
         prompt, completion = _pair(columns, values)
-        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-        if not (_is_more_than_a_pair(values) or _wants_images(messages, row_format)):
-            return {"prompt": prompt, "completion": completion}
+        if len(values) == 2 or all(is_empty(values.get(field)) or values[field] == "[]" for field in _BESIDE_A_CHAT):
+            if not prompt or prompt.isspace():
+                context.notes.append(_NO_PROMPT)
+            if "<" not in prompt and "<" not in completion:
+                return {"prompt": prompt, "completion": completion}
+            if not _wants_images(exchange(prompt, completion), row_format, context):
+                check_markers(f"{prompt}\n{completion}", context)
+                return {"prompt": prompt, "completion": completion}
+        messages = exchange(prompt, completion)
+    return chat_fields(messages, columns, values, row_format, context, learns_history=learns_history)
 
+
+def chat_fields(
+    messages: list[Message],
+    columns: dict[str, str],
+    values: Record,
+    row_format: RowFormat,
+    context: Context,
+    *,
+    learns_history: bool = True,
+) -> Record:
+    """Adds to a chat what the row's other columns give it."""
+    if len(values) == 1 and not context.tools:
+        for message in messages:
+            if type(content := message["content"]) is not str or "<" in content or not content:
+                break
+        else:
+            return {"messages": messages}
     if not is_empty(values.get("history")):
-        messages = turns(columns["history"], values["history"]) + messages
+        history = turns(columns["history"], values["history"], context)
+        messages = (history if learns_history else as_prompt(history)) + messages
     if not is_empty(values.get("system")):
-        messages = _with_system(messages, _system(columns["system"], values["system"]))
+        messages = _with_system(messages, system_text(columns["system"], values["system"], context))
     fields: Record = {"messages": messages}
-    if tools := tool_list(values.get("tools")):
+    # OpenAI's Responses have lists of items under these names.
+    is_responses = any(name in ("input", "output") and type(values[field]) is list for field, name in columns.items())
+    if tools := tool_list(values.get("tools"), is_responses=is_responses) or context.tools:
         fields["tools"] = tools
-    if values.get("images") or _wants_images(messages, row_format):
-        placed = images.place_images(messages, values.get("images", []), in_front=shape is not CHAT)
-        fields["images"] = [images.located(image, row_format.image_root) for image in placed]
+    if values.get("images") or _wants_images(messages, row_format, context):
+        # A pair's images belong to its prompt, which follows any history.
+        is_pair = "completion" in values or "history" in values
+        placed = images.place_images(messages, values.get("images", []), asking=-1 if is_pair else 0)
+        if placed:
+            fields["images"] = [images.located(image, row_format.image_root) for image in placed]
+    _check_text(messages, context)
     return fields
 
 
-def _is_more_than_a_pair(values: Record) -> bool:
-    extras = (values.get(field) for field in ("system", "history", "tools", "images"))
-    return len(values) > 2 and not all(is_empty(value) or value == "[]" for value in extras)
+def template_arguments(name: str, value: Any) -> Record:
+    arguments = {} if is_empty(value) else as_object(name, value)
+    for key in _SET_FOR_EACH_ROW:
+        if key in arguments:
+            raise ValueError(f"{name} has {key!r}, which follows from the row; to go without, set `ignore: [{name}]`")
+    return arguments
 
 
-def _wants_images(messages: list[Message], row_format: RowFormat) -> bool:
+def _check_text(messages: list[Message], context: Context) -> None:
+    for message in messages:
+        content = message["content"]
+        if not content and message["role"] == "user":
+            context.notes.append(_NO_PROMPT)
+        for text in [content] if isinstance(content, str) else [part.get("text", "") for part in content]:
+            if "<" in text:
+                check_markers(text, context)
+
+
+def _wants_images(messages: list[Message], row_format: RowFormat, context: Context) -> bool:
     for message in messages:
         content = message["content"]
         if not isinstance(content, str):
-            return True
+            if any(part["type"] == "image" for part in content):
+                return True
+            content = "".join(part["text"] for part in content)
         if (
             images.PLACEHOLDER in content
-            and ("images", None) not in row_format.columns
+            and context.reads_images
             and (row_format.has_images or images.looks_like_placeholder(content))
         ):
             return True
@@ -83,7 +143,9 @@ def _wants_images(messages: list[Message], row_format: RowFormat) -> bool:
 
 def _is_chat(values: Record) -> bool:
     # After a plain prompt, an answer that is the text of a chat's JSON is what was asked for, unless it repeats it.
-    prompt, completion = values["prompt"], values["completion"]
+    prompt, completion = values.get("prompt"), values["completion"]
+    if type(prompt) is str and type(completion) is str and prompt[:1] != "[" and completion[:1] != "[":
+        return False
     if holds_turns("prompt", prompt):
         return True
     return holds_turns("completion", completion) and (
@@ -92,28 +154,48 @@ def _is_chat(values: Record) -> bool:
 
 
 def _pair(columns: dict[str, str], values: Record) -> tuple[str, str]:
-    prompt = as_text(columns["prompt"], values["prompt"])
-    if not is_empty(values.get("input")):
-        more = as_text(columns["input"], values["input"])
+    prompt = as_text(columns["prompt"], values["prompt"]) if "prompt" in values else ""
+    if "input" in values and not is_empty(more := values["input"]):
+        lines = more if isinstance(more, list) else [more]
+        more = "\n".join([as_text(columns["input"], line) for line in lines])
         prompt = f"{prompt}\n\n{more}" if prompt else more
-    return prompt, as_text(columns["completion"], values["completion"])
+    return prompt, _answer(columns["completion"], values["completion"])
 
 
-def _prompted_chat(columns: dict[str, str], values: Record) -> list[Message]:
+def _answer(name: str, value: Any) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, list) and value:
+        raise ValueError(f"{name} is the list {shown(value)}; choose one, as in `columns: {{completion: {name}.0}}`")
+    if isinstance(value, dict | bool):
+        with suppress(TypeError):
+            return json.dumps(value, ensure_ascii=False)
+    return as_text(name, value)
+
+
+def side_turns(name: str, value: Any, role: str, context: Context) -> list[Message]:
+    """A prompt or an answer as turns, whichever way the row gives it."""
+    if holds_turns(name, value) and (messages := turns(name, value, context)):
+        return messages
+    return [{"role": role, "content": _answer(name, value) if role == "assistant" else as_text(name, value)}]
+
+
+def as_prompt(messages: list[Message]) -> list[Message]:
+    """New turns, none of which is learnt."""
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else dict(turn) for turn in messages]
+
+
+def _prompted_chat(columns: dict[str, str], values: Record, context: Context) -> list[Message]:
     """TRL's prompt and completion as lists of turns. Only the completion is learnt."""
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
-    prompt, completion = (
-        turns(columns[field], values[field])
-        if holds_turns(field, values[field])
-        else [{"role": role, "content": as_text(columns[field], values[field])}]
-        for field, role in (("prompt", "user"), ("completion", "assistant"))
-    )
+    prompt = side_turns(columns["prompt"], values["prompt"], "user", context)
+    completion = side_turns(columns["completion"], values["completion"], "assistant", context)
     # Preference data often gives the whole chat as its answer, perhaps after a system turn.
     start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)
     if start is not None and len(completion) > start + len(prompt):
         prompt, completion = completion[: start + len(prompt)], completion[start + len(prompt) :]
-    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + completion
+    return as_prompt(prompt) + completion
 
 
 def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Message]:
@@ -134,13 +216,7 @@ def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Mes
         raise ValueError(f"{columns['caption']} has an {images.PLACEHOLDER} placeholder; write the row as `messages`")
     if not is_empty(values.get("prompt")):
         prompt = as_text(columns["prompt"], values["prompt"])
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": caption}]
-
-
-def _system(name: str, value: Any) -> str:
-    if isinstance(value, list):  # Anthropic's text blocks.
-        value = turns(name, [{"role": "system", "content": value}])[0]["content"]
-    return as_string(name, value)
+    return exchange(prompt, caption)
 
 
 def _with_system(messages: list[Message], system: str) -> list[Message]:

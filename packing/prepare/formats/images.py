@@ -41,11 +41,13 @@ def listed(value: Any) -> list[Any]:
 
 def reference(image: Any) -> str | bytes:
     """An image's encoded bytes, or its path as the row gives it."""
+    while isinstance(image, dict) and isinstance(inner := image.get("source", image.get("s3Location")), dict):
+        image = inner  # Bedrock.
     if isinstance(image, dict):  # Hugging Face's {bytes, path}, OpenAI's {url} or Anthropic's {data}.
         for key in ("bytes", "data"):
             if data := image.get(key):
                 return data if isinstance(data, bytes) else _from_base64(data)
-        image = image.get("path") or image.get("url") or image
+        image = image.get("path") or image.get("url") or image.get("uri") or image
     if isinstance(image, bytes) and image:
         return image
     if not isinstance(image, str) or is_empty(image) or "\0" in image:
@@ -85,20 +87,18 @@ def looks_like_placeholder(text: str) -> bool:
     return text.startswith(PLACEHOLDER + "\n") or text.endswith("\n" + PLACEHOLDER)
 
 
-def place_images(messages: list[dict[str, Any]], images: list[Any], *, in_front: bool) -> list[Any]:
+def place_images(messages: list[dict[str, Any]], images: list[Any], *, asking: int) -> list[Any]:
     """Turns each placeholder into an image part, in place, and returns one image for each part.
 
-    With `in_front`, a chat that marks no place gets its images at the start of the last user turn.
+    A chat that marks no place gets its images at the start of a user turn: the first or the last, as `asking` says.
     """
     slots: list[Any] = []
     for message in messages:
         content = message["content"]
         if not isinstance(content, str) or PLACEHOLDER in content:
             message["content"] = _split(content, slots)
-    if in_front and not slots:
-        asking = [message for message in messages if message["role"] == "user"]
-        if images and asking:
-            asking[-1]["content"] = _split(f"{PLACEHOLDER}\n" * len(images) + asking[-1]["content"], slots)
+    if images and not slots and (users := [message for message in messages if message["role"] == "user"]):
+        users[asking]["content"] = _split(f"{PLACEHOLDER}\n" * len(images) + users[asking]["content"], slots)
     if len(images) == len(slots):
         return images
     empty = slots.count(None)
@@ -122,5 +122,5 @@ def _split(content: str | list[dict[str, Any]], slots: list[Any]) -> list[dict[s
                 slots.append(None)
                 parts.append({"type": "image"})
             if text:
-                parts.append({"type": "text", "text": text})
+                parts.append({**part, "text": text})
     return parts

@@ -1,40 +1,46 @@
-"""The turns of a chat, from OpenAI's, ShareGPT's and LLaMA-Factory's spellings to one."""
+"""The turns of a chat, from every vendor's and trainer's spelling to one."""
 
 import json
 import re
 from typing import Any
 
 from packing.core.checks import nearest, shown
-from packing.prepare.formats.values import as_list, as_object, as_string, is_empty, parse_json, unpacked
-
-Message = dict[str, Any]
+from packing.prepare.formats.context import Context
+from packing.prepare.formats.joining import joined, turn_of_parts
+from packing.prepare.formats.loss_flags import FLAGS, RANGES, Message, ranges_as_parts, take_weight
+from packing.prepare.formats.parts import are_parts, is_item, read_parts
+from packing.prepare.formats.tools import tool_calls, written_calls
+from packing.prepare.formats.values import as_list, as_object, as_string, exchange, is_empty, unpacked
 
 _CALL = "function_call"
-_ROLES = {
+_SPEAKERS = {
     "system": "system",
     "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "bard", "bing"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
-    **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
+_ROLES = _SPEAKERS | dict.fromkeys((_CALL, "tool_call"), _CALL)
 _KEYS = {
     **dict.fromkeys(("role", "from", "speaker"), "role"),
     **dict.fromkeys(("content", "value", "text"), "content"),
-    **dict.fromkeys(("weight", "loss", "loss_mask", "train", "training"), "weight"),
     **dict.fromkeys(("tool_calls", _CALL), "tool_calls"),
+    **{key: key for key in (*FLAGS, *RANGES)},
 }
-# One object for a question and its answer, as in Capybara, Firefly and The Cauldron.
+# Gemini's and Cohere's names for the content, in a turn that has no other.
+_OTHER_CONTENT = ("parts", "message", "tool_results")
+# One object for a question and its answer, as in XTuner, Capybara, Firefly and The Cauldron.
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"), ("question", "answer"))
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
 _TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "source", "base64")
+_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and {"role", "content"} <= {_KEYS.get(key.strip().lower()) for key in value}
+    if not isinstance(value, dict):
+        return False
+    keys = {_KEYS.get(name := str(key).strip().lower(), name) for key in value}
+    return "role" in keys and not keys.isdisjoint(("content", "tool_calls", *_OTHER_CONTENT))
 
 
 def holds_turns(name: str, value: Any) -> bool:
@@ -44,11 +50,56 @@ def holds_turns(name: str, value: Any) -> bool:
             value = unpacked(name, value) if value.startswith("[") and _TURN_AS_TEXT.match(value) else None
         except ValueError:
             return False
-    return is_turn(value[0] if isinstance(value, list) and value else value)
+    if not isinstance(value, list):
+        return is_turn(value)
+    return bool(value) and (is_turn(value[0]) or is_item(value[0]))
 
 
-def turns(name: str, value: Any) -> list[Message]:
+def holds_chat(value: Any) -> bool:
+    """Whether a column can only be a chat, whatever its name."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and (
+        holds_turns("", value) or "parts" in first or any(first.keys() >= set(keys) for keys in _EXCHANGES[:2])
+    )
+
+
+def is_transcript(value: Any) -> bool:
+    """Anthropic's older form: one text, in which `Human:` and `Assistant:` each follow a blank line."""
+    return isinstance(value, str) and (start := _TRANSCRIPT.match(value)) is not None and start[1] == "Human"
+
+
+def turns(name: str, value: Any, context: Context) -> list[Message]:
     """New messages. An image part still holds the image that it names, under `image`, or None."""
+    if type(value) is list and (messages := _plain_turns(value)):
+        return messages
+    messages = []
+    for index, item in enumerate(_items(name, value)):
+        try:
+            for each in _exchange(item, context) or [item]:
+                messages += _turn(each, context)
+        except ValueError as error:
+            raise ValueError(f"{name}[{index}]: {error}") from None
+    return joined(messages, context)
+
+
+def _plain_turns(items: list[Any]) -> list[Message]:
+    """The usual chat, in which each turn is a role and a text. Nothing for any other."""
+    messages = []
+    try:
+        role, content = ("role", "content") if "role" in items[0] else ("from", "value")
+        for item in items:
+            if len(item) != 2 or type(text := item[content]) is not str:
+                return []
+            messages.append({"role": _SPEAKERS[item[role]], "content": text})
+    except (LookupError, TypeError):
+        return []
+    return messages
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    if is_transcript(value):
+        pieces = _TRANSCRIPT.split(value)
+        return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
     items = unpacked(name, value)
     if is_turn(items) and all(isinstance(each, list) for each in items.values()):
         # Hugging Face's Sequence feature stores a list of objects as an object of lists.
@@ -59,125 +110,117 @@ def turns(name: str, value: Any) -> list[Message]:
     if items and all(isinstance(item, str) and not _TURN_AS_TEXT.match(item) for item in items):
         if len(items) % 2:
             raise ValueError(f"{name} holds {len(items)} texts without roles; give a user's and an answer by turns")
-        items = [items[i : i + 2] for i in range(0, len(items), 2)]  # UltraChat.
-    messages: list[Message] = []
-    for index, item in enumerate(items):
-        try:
-            messages += map(_turn, _exchange(item) or [item])
-        except ValueError as error:
-            raise ValueError(f"{name}[{index}]: {error}") from None
-    return messages
+        return [items[i : i + 2] for i in range(0, len(items), 2)]  # UltraChat.
+    return items
 
 
-def _exchange(item: Any) -> list[Message]:
-    """The two turns of an entry that holds a question and its answer, as Alpaca's history does."""
-    if isinstance(item, dict) and "role" not in item and "from" not in item:
-        keys = next((keys for keys in _EXCHANGES if item.keys() >= set(keys)), ())
-        if keys and (lost := [key for key in item if key not in (*keys, "source") and not is_empty(item[key])]):
-            raise ValueError(f"the turn has {lost[0]!r} beside {keys[0]!r} and {keys[1]!r}, which would be lost")
-        item = [item[key] for key in keys]
+def _exchange(item: Any, context: Context) -> list[Message]:
+    """The turns of an entry that holds a question and its answer, as Alpaca's history does."""
     if isinstance(item, list) and len(item) == 2:
-        return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-    return []
+        return exchange(*item)
+    if not isinstance(item, dict) or "role" in item or "from" in item or is_item(item):
+        return []
+    keys = next((keys for keys in _EXCHANGES if item.keys() >= set(keys)), None)
+    if keys is None:
+        return []
+    rest = {key: value for key, value in item.items() if key not in (*keys, "source") and not is_empty(value)}
+    system = [{"role": "system", "content": rest.pop("system")}] if "system" in rest else []
+    question, answer = exchange(*(item[key] for key in keys))
+    answer |= {key: rest.pop(key) for key in FLAGS if key in rest}
+    if lost := next((key for key in rest if not context.ignores(key)), None):
+        raise ValueError(
+            f"the turn has {lost!r} beside {keys[0]!r} and {keys[1]!r}, which would be lost; "
+            f"to go without it, set `ignore: [{lost}]`"
+        )
+    return [*system, question, answer]
 
 
-def _turn(item: Any) -> Message:
+def _turn(item: Any, context: Context) -> list[Message]:
+    """One entry may give several turns, as Anthropic's user also brings the results of tools."""
+    message = {"role": "assistant", "content": [item]} if is_item(item) else _with_known_keys(item)
+    role = _role(message)
+    message["role"] = "assistant" if role == _CALL else role
+    if role == _CALL:
+        message["content"], message["tool_calls"] = written_calls(message.get("content"))
+    if len(message) > 2 or "content" not in message:
+        _settle_extras(message, context)
+    content = message.get("content")
+    if isinstance(content, str):
+        return [message]
+    if content is None and "tool_calls" in message:
+        return [message | {"content": ""}]
+    if role == "tool" and content is not None and not are_parts(content):
+        return [message | {"content": _as_json(content)}]
+    if not isinstance(content, list):
+        as_string("content", content)
+    parts = read_parts(content, context)
+    results = [turn for part in parts if part["type"] == "result" for turn in _turn(part["turn"], context)]
+    rest = [part for part in parts if part["type"] != "result"]
+    is_said = rest and (any(part.get("text", True) for part in rest) or not (results or context.tools))
+    return [*results, turn_of_parts(message, rest, context)] if is_said or not parts else results
+
+
+def _with_known_keys(item: Any) -> Message:
     message: Message = {}
     for key, value in (item if isinstance(item, dict) else as_object("the turn", item)).items():
         # ShareGPT's pages left a second rendering of some answers under `text`.
         if value is not None and not (key == "text" and isinstance(item, dict) and item.get("value")):
-            known = _KEYS.get(key) or _KEYS.get(key.strip().lower(), key)
-            if known == "masked" and value in (0, 1):  # torchtune's opposite of a weight.
-                known, value = "weight", not value
+            known = _KEYS.get(key) or _KEYS.get(str(key).strip().lower(), key)
             if message.setdefault(known, value) != value:
                 raise ValueError(f"the turn gives its {known} twice, the second time as {key!r}; keep one")
-    given = message.get("role")
-    role = _ROLES.get(given.strip().lower().replace("-", "_")) if isinstance(given, str) else None
-    if role is None:
-        found = f"the turn has no role (its keys are {shown(list(message))})" if given is None else None
-        raise ValueError(
-            f"{found or f'the role is {shown(given)}'}; use system, user, assistant or tool.{nearest(given, _ROLES)}"
-        )
-    if role == _CALL:
-        role, message["tool_calls"] = "assistant", message.pop("content", None)
-    message["role"] = role
-    if len(message) > 2 or "content" not in message:
-        _settle_extras(message)
-    if not isinstance(message.get("content"), str):
-        message["content"] = _content(message)
+    if "content" not in message and (other := next((key for key in _OTHER_CONTENT if key in message), None)):
+        message["content"] = message.pop(other)
+        if other == "parts":
+            message.setdefault("role", "user")
+    if message.get("type") == "message":  # A Responses item.
+        message = {key: value for key, value in message.items() if key not in ("type", "id", "status")}
     return message
 
 
-def _settle_extras(message: Message) -> None:
-    if not is_empty(calls := message.pop("tool_calls", None)) and (calls := _objects("tool_calls", calls)):
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    if "weight" in message:
-        if message["weight"] not in (0, 1):
-            raise ValueError(f"weight is {shown(message['weight'])}; use 1 to learn from the turn or 0 not to")
-        message["weight"] = int(message["weight"])
-    for key in sorted(_MEDIA_KEYS.intersection(message)):
-        if not is_empty(message[key]):
-            raise ValueError(f"the turn has {key!r}, which would be lost; only image parts and text are read")
-
-
-def _content(message: Message) -> str | list[dict[str, Any]]:
-    content = message.get("content")
-    if content is None and "tool_calls" in message:
-        return ""
-    typed = isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in _TEXT_PARTS + _IMAGE_PARTS for part in content
+def _role(message: Message) -> str:
+    given = message.get("role")
+    if isinstance(given, str) and (role := _ROLES.get(given.strip().lower().replace("-", "_"))):
+        return role
+    found = f"the turn has no role (its keys are {shown(list(message))})" if given is None else None
+    raise ValueError(
+        f"{found or f'the role is {shown(given)}'}; use system, user, assistant or tool.{nearest(given, _ROLES)}"
     )
-    if message["role"] == "tool" and content is not None and not (typed and content):
-        try:
-            return json.dumps(content, ensure_ascii=False)  # A tool may return any JSON.
-        except TypeError:
-            return as_string("content", content)
-    if not isinstance(content, list):
+
+
+def _settle_extras(message: Message, context: Context) -> None:
+    if calls := tool_calls(message.pop("tool_calls", None)):
+        message["tool_calls"] = calls
+    if (weight := take_weight(message, context, of_turn=True)) is not None:
+        message["weight"] = weight
+        if weight and message["role"] != "assistant":
+            context.notes.append(f"a {message['role']} turn asks for loss, which it gets only under `loss: all`")
+    for key in RANGES:
+        if not is_empty(ranges := message.pop(key, None)) and not context.ignores(key):
+            message["content"] = ranges_as_parts(key, ranges, message.get("content"))
+    for key in sorted(_MEDIA_KEYS.intersection(message)):
+        is_turned_off = context.ignores(key) or (key.startswith("image") and not context.reads_images)
+        if is_turned_off:
+            del message[key]
+        elif not is_empty(message[key]):
+            raise ValueError(
+                f"the turn has {key!r}, which would be lost, as only image parts are read; "
+                f"to go without it, set `ignore: [{key}]`"
+            )
+
+
+def _as_json(content: Any) -> str:
+    try:
+        return json.dumps(content, ensure_ascii=False)  # A tool may return any JSON.
+    except TypeError:
         return as_string("content", content)
-    parts = [_part(part) for part in content]
-    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
-def _part(item: Any) -> dict[str, Any]:
-    part = {"text": item} if isinstance(item, str) else as_object("a content part", item)
-    image = next((part[key] for key in _IMAGE_KEYS if key in part), None)
-    kind = part.get("type", "text" if image is None else "image")
-    if kind in _TEXT_PARTS:
-        return {"type": "text", "text": as_string("a text part's text", part.get("text"))}
-    if kind in _IMAGE_PARTS:
-        if "type" not in part and not is_empty(part.get("text")):
-            raise ValueError("a content part has both text and an image; give each its own part")
-        return {"type": "image", "image": image}
-    raise ValueError(f"a content part has the type {shown(kind)}; only text and image parts are read")
-
-
-def _objects(name: str, value: Any) -> list[dict[str, Any]]:
-    items = unpacked(name, value)
-    if items is None:
-        return []
-    return [
-        as_object(f"one of {name}", item) for item in ([items] if isinstance(items, dict) else as_list(name, items))
-    ]
-
-
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    if "function" not in call:
-        outer: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
-        call = {**outer, "function": call}
-    function = as_object("a tool call's function", call["function"])
-    as_string("a tool call's name", function.get("name"))
-    if "arguments" not in function:
-        function["arguments"] = function.pop("parameters", {})
-    # OpenAI keeps the arguments in a string. Chat templates expect an object, and would quote the string again.
-    if isinstance(function["arguments"], str):
-        try:
-            parsed = parse_json(function["arguments"])
-        except json.JSONDecodeError:
-            parsed = None
-        if isinstance(parsed, dict):
-            function["arguments"] = parsed
-    return {**call, "type": call.get("type", "function"), "function": function}
-
-
-def tool_list(value: Any) -> list[dict[str, Any]]:
-    return [] if is_empty(value) else _objects("tools", value)
+def system_text(name: str, value: Any, context: Context) -> str:
+    """A system prompt may be Anthropic's or Bedrock's text blocks, or Gemini's turn."""
+    if isinstance(value, dict):
+        value = value.get("parts", value)
+    if isinstance(value, list):
+        value = turn_of_parts({"role": "system"}, read_parts(value, context), context)["content"]
+    if not isinstance(value, str):
+        raise ValueError(f"{name} is {shown(value)}; a system prompt must be a string, or else set `ignore: [{name}]`")
+    return value

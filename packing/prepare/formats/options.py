@@ -1,16 +1,15 @@
 """The keys of a source that say what its records mean."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from packing.core.checks import check_choice, nearest, shown
-from packing.prepare.formats.columns import NAMES, shapes_for
+from packing.prepare.formats.columns import NAMES, PREFERENCE, shapes_for
 from packing.prepare.formats.convert import Converter, check_convert
 
 # Raise it whenever the same record comes to give another row. It belongs in a cache's key, and in no fingerprint.
 FORMATS_VERSION = 2
-PREFERENCE = "preference"
 _FIELD_SPELLINGS = {"image": "images"}
 # A kept column is served beside these.
 _SERVED = ("input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "tokens", "images", "sequences")
@@ -21,15 +20,16 @@ class RowOptions:
     columns: Mapping[str, str | int | None] | None = None
     prompt: str | None = None
     convert: str | Callable[[Any], Any] | None = None
-    ignore: Sequence[str] | None = None
+    # A warning that is answered in mid-run must not change a fingerprint.
+    ignore: Sequence[str] | None = field(default=None, metadata={"changes": "warnings"})
     keep: Sequence[str] | None = None
     task: str | None = None
 
     def __post_init__(self) -> None:
         # Each value is stored in one spelling, since the options are part of a cache key.
         checks: dict[str, Callable[[Any], Any]] = {
-            "task": lambda given: None if check_choice("task", given, ("sft", PREFERENCE)) == "sft" else given,
-            "columns": _columns,
+            "task": lambda given: None if check_choice("task", given, ("sft", "preference")) == "sft" else given,
+            "columns": lambda given: _columns(given, self.task),
             "prompt": _prompt,
             # A source's options add the recipe's folder, where its operators are looked for too.
             "convert": lambda given: check_convert(given, getattr(self, "ops_folder", None)),
@@ -61,7 +61,7 @@ def _keep(given: object) -> tuple[str, ...] | None:
     return names
 
 
-def _columns(given: object) -> dict[str, str | int | None] | None:
+def _columns(given: object, task: str | None) -> dict[str, str | int | None] | None:
     if not isinstance(given, Mapping):
         raise ValueError(
             f"columns is {shown(given)}; map each field to a column's name or position, "
@@ -69,8 +69,8 @@ def _columns(given: object) -> dict[str, str | int | None] | None:
         )
     columns: dict[str, str | int | None] = {}
     for key, column in given.items():
-        field = _FIELD_SPELLINGS.get(key, key)
-        if field not in NAMES:
+        name = _FIELD_SPELLINGS.get(key, key)
+        if name not in NAMES:
             backwards = isinstance(column, str) and column in NAMES
             hint = f" The field comes first: {{{column}: {key}}}." if backwards else nearest(key, NAMES)
             raise ValueError(f"columns has the field {shown(key)}; use {', '.join(NAMES)}.{hint}")
@@ -79,12 +79,19 @@ def _columns(given: object) -> dict[str, str | int | None] | None:
             or (isinstance(column, str) and column)
             or (isinstance(column, int) and not isinstance(column, bool) and column >= 0)
         ):
-            columns[field] = column
+            columns[name] = column
         else:
             raise ValueError(f"columns.{key} is {shown(column)}; give a column's name, its position from 0, or null.")
     if columns.get("images") is not None and "text" in columns and "caption" not in columns:
         columns["caption"] = columns.pop("text")
-    if not shapes_for(columns):
+    if task and not shapes_for(columns, task):
+        raise ValueError(
+            f"columns has {', '.join(columns)}, but under `task: preference` the fields are "
+            f"{', '.join((*PREFERENCE.needs, *PREFERENCE.takes))}."
+        )
+    if not task and any(columns.get(name) is not None for name in PREFERENCE.needs):
+        raise ValueError("columns names a chosen or a rejected answer; set `task: preference` too.")
+    if not task and not shapes_for(columns):
         raise ValueError(
             f"columns has {', '.join(columns)}, which no one format has together; "
             "name text, or prompt and completion, or messages, or images and caption, or input_ids."

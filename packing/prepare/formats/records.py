@@ -7,7 +7,7 @@ from packing.prepare.formats.columns import plain
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.hashing import ORIGIN, value_hash
 from packing.prepare.formats.options import RowOptions
-from packing.prepare.formats.recognise import Recogniser, as_record
+from packing.prepare.formats.recognise import Recogniser, as_record, with_convert
 from packing.prepare.rows import Row, RowError
 
 # The only field of a row that stands for a record of which `convert` made nothing. The operators count and remove it.
@@ -33,7 +33,7 @@ def rows_of(
         try:
             yield Row(file, line, recognise(value if type(value) is dict else as_record(value)))
         except ValueError as error:
-            yield RowError(file, line, str(error))
+            yield RowError(file, line, with_convert(str(error)))
 
 
 def _converted(file: str, line: int, value: Any, convert: Any, recognise: Recogniser) -> Iterator[Row | RowError]:

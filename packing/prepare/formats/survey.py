@@ -16,6 +16,7 @@ from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.options import RowOptions
 from packing.prepare.formats.recognise import Recogniser, as_record
+from packing.prepare.formats.records import images_of
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
 
@@ -73,7 +74,7 @@ def survey_records(
     if verdict := next((name for record, _ in matched for name in recogniser.verdicts(record)), None):
         warnings.warn(
             f"{file}: rows whose {shown(verdict)} is false are learnt like the rest. Filter them out if they are bad "
-            "answers. Naming the columns to read with `columns` ends this warning.",
+            f"answers, or carry the column along for KTO with `keep: [{verdict}]`. `ignore` ends this warning.",
             stacklevel=2,
         )
     pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
@@ -111,7 +112,7 @@ def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str 
     found = []
     for record in records:
         with suppress(ValueError):  # Reading the row reports it.
-            found += recogniser(record).get("images", [])
+            found += images_of(recogniser(record))
     return found
 
 

@@ -82,6 +82,21 @@ def as_text(name: str, value: Any) -> str:
     return as_string(name, value)
 
 
+def as_number(value: Any) -> float | None:
+    """A finite number or a truth value, also as a table spells it. None for anything else."""
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def exchange(question: Any, answer: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
 def unpacked(name: str, value: Any) -> Any:
     """A list or an object, which a table may hold as JSON or as Python prints it."""
     if not isinstance(value, str):

@@ -103,7 +103,7 @@ def test_two_spellings_of_one_name_are_ambiguous(recognise):
     assert recognise({"text": "a", "Text": "b"}, columns={"text": "Text"})["text"] == "b"
 
 
-@pytest.mark.parametrize("column", ["img", "image_url", "Complex_CoT", "A", "option_1", "opa", "summary"])
+@pytest.mark.parametrize("column", ["Complex_CoT", "A", "option_1", "opa", "summary"])
 def test_short_content_is_known_by_its_columns_name(recognise, column):
     with pytest.warns(UserWarning, match=f"nothing is learnt from .*'{column}'"):
         recognise({"question": "Q", "answer": "A", column: "x"})

@@ -30,7 +30,6 @@ def test_placeholders_become_parts_in_order(recognise, tmp_path):
 @pytest.mark.parametrize(
     ("record", "counts"),
     [
-        (llava("Q", image="a.png"), "0 image placeholder.* 1 image"),
         (llava("<image><image>", image="a.png"), "2 image placeholder.* 1 image"),
         (llava("what is <image> here", image=None), "1 image placeholder.* 0 image"),
         (llava("<image>\nQ"), "1 image placeholder.* 0 image"),

@@ -118,7 +118,7 @@ def test_a_role_may_have_a_hyphen_and_a_system_prompt_text_blocks(recognise):
 
 
 @pytest.mark.parametrize(
-    ("turns", "reason"), [(["Q", "A", "Q"], "3 texts"), ([{"system": "S", "input": "Q", "output": "A"}], "'system'")]
+    ("turns", "reason"), [(["Q", "A", "Q"], "3 texts"), ([{"hint": "H", "input": "Q", "output": "A"}], "'hint'")]
 )
 def test_turns_without_roles_are_refused_where_something_would_be_guessed_or_lost(recognise, turns, reason):
     with pytest.raises(ValueError, match=reason):

@@ -1,0 +1,97 @@
+"""The ways in which rows, turns and parts say what is not to be learnt. Each becomes a `weight` of 0 or 1."""
+
+from typing import Any
+
+from packing.core.checks import shown
+from packing.prepare.corrections import corrected
+from packing.prepare.formats.columns import plain
+from packing.prepare.formats.context import Context
+from packing.prepare.formats.values import as_list, as_number, as_object, as_string, exchange
+
+Message = dict[str, Any]
+
+_FIRST_FLAGS = ("weight", "loss", "loss_mask", "train", "training", "masked")  # Those that turns have always had.
+FLAGS = (*_FIRST_FLAGS, "loss_weight", "loss_scale", "trainable")
+RANGES = ("train_detail", "training_detail")
+# Plain names of columns.
+ROW_FLAGS = frozenset(map(plain, (*FLAGS, "sample_weight", "mask")))
+_HONOURED = corrected("loss flags on rows, turns and parts are honoured")
+
+
+def take_weight(item: dict[str, Any], context: Context, *, of_turn: bool) -> int | None:
+    """Removes the flags of a turn or a part, and gives what they say."""
+    flags = {key: item.pop(key) for key in FLAGS if key in item}
+    weights = {}
+    for key, value in flags.items():
+        if (number := as_number(value)) in (0, 1):
+            weights[key] = int(number != (key == "masked"))  # torchtune's is the opposite of a weight.
+        elif not context.ignores(key):
+            raise ValueError(
+                f"{key} is {shown(value)}; use 1 to learn from it or 0 not to, or set `ignore: [{key}]` to learn "
+                "fully from all that is not 0"
+            )
+    if len(set(weights.values())) > 1:
+        raise ValueError(f"the turn gives its weight twice, as {' and '.join(map(repr, weights))}; keep one")
+    weight = next(iter(weights.values()), None)
+    if weight == 0 and of_turn and item["role"] == "assistant" and weights.keys().isdisjoint(_FIRST_FLAGS):
+        context.notes.append(_HONOURED)
+    return weight
+
+
+def note_masked_parts(message: Message, context: Context) -> None:
+    if message["role"] == "assistant" and message.get("weight", 1):
+        context.notes.append(_HONOURED)
+
+
+def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[dict[str, Any]]:
+    """Axolotl's ranges of characters, with both ends included. What no range covers is not learnt."""
+    text, parts, done = as_string(f"the content beside {name}", content), [], 0
+    for entry in as_list(name, ranges):
+        given = as_object(f"an entry of {name}", entry)
+        first, last = given.get("begin_offset"), given.get("end_offset")
+        if type(first) is not int or type(last) is not int or not done <= first <= last or "train" not in given:
+            raise ValueError(f"{name} has {shown(entry)}; give begin_offset, end_offset and train, in order")
+        parts += [{"text": text[done:first], "train": False}, {"text": text[first : last + 1], "train": given["train"]}]
+        done = last + 1
+    return [part for part in (*parts, {"text": text[done:], "train": False}) if part["text"]]
+
+
+def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Context) -> bool:
+    """Masks what a column of the row masks. False if its value is none that we know."""
+    name = plain(column)
+    if name == "mask":  # NeMo names the roles that have no loss.
+        roles = set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
+        if "assistant" in roles and "messages" in fields:
+            raise ValueError(
+                f"{column} is {shown(value)}, so the user's turns are to be learnt, which only an assistant's can be; "
+                f"swap the roles with `convert`, or set `ignore: [{column}]` to learn the assistant's"
+            )
+        return roles <= {"user", "system"}
+    if name == "lossscale" and value in ("default", "last_round"):  # ms-swift.
+        if value == "last_round" and "messages" in fields:
+            roles_in_order = [turn["role"] for turn in fields["messages"]]
+            _mask(fields, max((n for n, role in enumerate(roles_in_order) if role == "user"), default=0), context)
+        return True
+    number = as_number(value)
+    if number not in (0, 1):
+        return False
+    if number != (name == "masked"):
+        return True
+    if "prompt" in fields:
+        fields["messages"] = exchange(fields.pop("prompt"), fields.pop("completion"))
+    if "messages" in fields:
+        _mask(fields, len(fields["messages"]), context)
+    elif "input_ids" in fields:
+        if any(fields.get("loss_mask", [1])):
+            context.notes.append(_HONOURED)
+        fields["loss_mask"] = [0] * len(fields["input_ids"])
+    else:
+        return False
+    return True
+
+
+def _mask(fields: dict[str, Any], stop: int, context: Context) -> None:
+    for turn in fields["messages"][:stop]:
+        if turn["role"] == "assistant" and turn.get("weight", 1):
+            turn["weight"] = 0
+            context.notes.append(_HONOURED)

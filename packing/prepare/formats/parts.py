@@ -1,0 +1,167 @@
+"""The parts of a turn's content, from every vendor's spelling to a few kinds."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from packing.core.checks import shown
+from packing.prepare.formats.context import Context
+from packing.prepare.formats.loss_flags import take_weight
+from packing.prepare.formats.tools import tool_calls, tool_list, vendor_call
+from packing.prepare.formats.values import as_list, as_object, as_string, is_empty
+
+# {"type": "text" or "reasoning", "text"}, {"type": "image", "image"}, {"type": "calls", "calls"} or
+# {"type": "result", "turn"}, each perhaps with a `weight`.
+Part = dict[str, Any]
+
+_TEXT_KEYS = ("text", "value", "content", "thinking", "refusal")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "source", "base64", "value", "content")
+# What vendors add for their own servers, and a model never sees.
+_BOOKKEEPING = frozenset(
+    ("type", "id", "status", "index", "signature", "thoughtSignature", "cache_control", "encrypted_content", "format")
+)
+
+
+def _take(part: Part, keys: tuple[str, ...]) -> Any:
+    return next((part.pop(key) for key in keys if key in part), None)
+
+
+def _text(part: Part, context: Context) -> Part:
+    kind = "reasoning" if part.pop("thought", False) else "text"  # Gemini.
+    return {"type": kind, "text": as_string("a text part's text", _take(part, _TEXT_KEYS))}
+
+
+def _reasoning(part: Part, context: Context) -> Part:
+    found = _take(part, ("reasoningText", *_TEXT_KEYS))
+    summary = part.pop("summary", None)  # OpenAI's Responses may give no more than that.
+    found = found or summary or ""
+    if not found and (part.get("encrypted_content") or _take(part, ("data", "redactedContent"))):
+        context.note_unread("reasoning", "a turn's reasoning is encrypted, and is left out")
+    blocks = found if isinstance(found, list) else [found]
+    texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
+    return {"type": "reasoning", "text": "\n\n".join(as_string("the reasoning", text) for text in texts)}
+
+
+def _image(part: Part, context: Context) -> Part:
+    return {"type": "image", "image": _take(part, _IMAGE_KEYS)}
+
+
+def _file(part: Part, context: Context) -> Part:
+    """Gemini's, which may be of any kind."""
+    kind = str(_take(part, ("mimeType", "mime_type")) or "image/")
+    if not kind.startswith("image/"):
+        raise ValueError(f"a content part holds {shown(kind)}; of media, only images are read")
+    uri = _take(part, ("fileUri", "file_uri"))
+    return {"type": "image", "image": uri or {"data": part.pop("data", None)}}
+
+
+def _call(part: Part, context: Context) -> Part:
+    if "value" in part:  # LLaMA-Factory.
+        return {"type": "calls", "calls": tool_calls(part.pop("value"))}
+    call = vendor_call(part)
+    for key in ("name", "arguments", "parameters", "input", "args", "call_id", "toolUseId"):
+        part.pop(key, None)
+    return {"type": "calls", "calls": [call]}
+
+
+def _result(part: Part, context: Context) -> Part:
+    turn = {"role": "tool", "content": _take(part, ("content", "output", "response", "value"))}
+    if turn["content"] is None:
+        turn["content"] = ""
+    elif isinstance(turn["content"], list) and all(map(_is_bedrock_block, turn["content"])):
+        turn["content"] = [_bedrock_block(block) for block in turn["content"]] or ""
+    if identifier := _take(part, ("tool_use_id", "toolUseId", "call_id", "tool_call_id", "id")):
+        turn["tool_call_id"] = identifier
+    if "name" in part:
+        turn["name"] = part.pop("name")
+    if part.pop("is_error", False) or part.get("status") == "error":
+        turn["is_error"] = True
+    return {"type": "result", "turn": turn}
+
+
+def _is_bedrock_block(block: Any) -> bool:
+    return isinstance(block, dict) and len(block) == 1 and next(iter(block)) in ("text", "json", "image")
+
+
+def _bedrock_block(block: Part) -> Part:
+    if "json" in block:
+        return {"type": "text", "text": json.dumps(block["json"], ensure_ascii=False, default=str)}
+    return {"type": next(iter(block)), **block}
+
+
+def _tools(part: Part, context: Context) -> Part:
+    context.tools += [tool for tool in tool_list(part.pop("value", None)) if tool not in context.tools]
+    return {"type": "text", "text": ""}
+
+
+_Reader = Callable[[Part, Context], Part]
+_BY_TYPE: dict[str, _Reader] = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), _text),
+    **dict.fromkeys(("image", "image_url", "input_image"), _image),
+    **dict.fromkeys(("reasoning", "thinking", "redacted_thinking"), _reasoning),
+    **dict.fromkeys(("tool_use", "tool_call", "function_call"), _call),
+    **dict.fromkeys(("tool_result", "function_call_output"), _result),
+    "tools": _tools,
+}
+# Bedrock and Gemini give no type: a part's one key says what it holds.
+_BY_KEY: dict[str, _Reader] = {
+    **dict.fromkeys(("toolUse", "functionCall", "function_call"), _call),
+    **dict.fromkeys(("toolResult", "functionResponse", "function_response"), _result),
+    **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), _file),
+    "reasoningContent": _reasoning,
+}
+
+
+def is_item(value: Any) -> bool:
+    """Whether this is one of OpenAI's Responses items that stand between turns, without a role."""
+    return (
+        isinstance(value, dict)
+        and value.get("role") is None
+        and value.get("type") in ("function_call", "function_call_output", "reasoning")
+    )
+
+
+def are_parts(content: Any) -> bool:
+    """Whether what a tool returned is content, rather than JSON that happens to be a list."""
+
+    def is_part(item: Any) -> bool:
+        if not isinstance(item, dict):
+            return False
+        reader = _BY_TYPE.get(str(item.get("type"))) or _BY_KEY.get(next(iter(item), ""))
+        return reader in (_text, _image, _result)
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+
+
+def read_parts(content: Any, context: Context) -> list[Part]:
+    parts = [_part(item, context) for item in as_list("content", content)]
+    return parts if context.reads_images else [part for part in parts if part["type"] != "image"]
+
+
+def _part(item: Any, context: Context) -> Part:
+    given = {"text": item} if isinstance(item, str) else as_object("a content part", item)
+    weight = take_weight(given, context, of_turn=False)
+    reader: _Reader | None
+    if "type" in given:
+        reader = _BY_TYPE.get(str(given["type"]))
+    elif key := next((key for key in given if key in _BY_KEY), None):
+        reader = _BY_KEY[key]
+        given = {**as_object(key, given.pop(key)), **given}
+    elif not given.keys().isdisjoint(_IMAGE_KEYS[:-2]):
+        if not is_empty(given.get("text")):
+            raise ValueError("a content part has both text and an image; give each its own part")
+        reader = _image
+    elif "cachePoint" in given:
+        return {"type": "text", "text": ""}
+    else:
+        reader = None if given.keys().isdisjoint(_TEXT_KEYS) else _text
+    if reader is None:
+        raise ValueError(
+            f"a content part has the type {shown(given.get('type', next(iter(given), None)))}; "
+            "only text, images, reasoning, tool calls and their results are read"
+        )
+    part = reader(given, context)
+    for name, value in given.items():
+        if name not in _BOOKKEEPING and not is_empty(value):
+            context.note_unread(name, f"nothing reads the key {shown(name)} of a content part")
+    return part if weight is None else {**part, "weight": weight}
