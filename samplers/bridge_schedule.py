@@ -10,7 +10,11 @@ from samplers.weighted import score_steps
 
 
 def bridge_sources(sizes: Sequence[int], epochs: Sequence[float]) -> NDArray[np.uint16]:
-    return interleave(score_steps(np.multiply(epochs, sizes)), bridge_draws(sizes, epochs))
+    weights, draws = np.multiply(epochs, sizes), bridge_draws(sizes, epochs)
+    if weights.all():
+        return interleave(score_steps(weights), draws)
+    present = np.flatnonzero(weights).astype(np.uint16)  # Only a continued plan switches sources off.
+    return present[interleave(score_steps(weights[present]), draws)]
 
 
 def bridge_draws(sizes: Sequence[int], epochs: Sequence[float]) -> int:

@@ -1,7 +1,8 @@
 """The whole run's draws as flat arrays."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,42 +19,65 @@ class Schedule(NamedTuple):
     counts: NDArray[np.int64]  # Draws by [stage, source].
 
 
-def make_schedule(
-    sizes: Sequence[int],
-    stages: Sequence[Sequence[float]],
-    sampling: Sequence[str],
-    mixing: str,
-    seed: int,
-    names: Sequence[str] | None = None,
-) -> Schedule:
-    """Picks the source of every draw, then hands each source's draws its stream of indices in turn.
+class Mix(NamedTuple):
+    """All that decides a schedule."""
+
+    sizes: Sequence[int]
+    stages: Sequence[Sequence[float]]  # Epochs by [stage, source].
+    sampling: Sequence[str]
+    mixing: str
+    seed: int
+    names: Sequence[str] | None = None  # Seed the shuffles, in place of the sources' positions.
+
+    def counts(self) -> NDArray[np.int64]:
+        """Draws by [stage, source]."""
+        if self.mixing == "exact":
+            return exact_counts(self.sizes, self.stages)
+        return _counted([bridge_sources(self.sizes, epochs) for epochs in self.stages], len(self.sizes))
+
+    def fill(self, stream: NDArray[np.int32], source: int) -> None:
+        """With the source's indices, pass after pass."""
+        if self.sampling[source] == "sequential":
+            fill_sequential(stream, self.sizes[source])
+        elif self.names or self.mixing == "exact":
+            fill_independent(stream, self.sizes[source], self.seed, self.names[source] if self.names else source)
+        else:
+            fill_like_torch(stream, self.sizes[source], self.seed + source)
+
+
+def make_schedule(*fields: Any) -> Schedule:
+    """Of `Mix(*fields)`: picks the source of every draw, then hands each source's draws its stream of indices in turn.
 
     The streams run on from stage to stage, and a longer run starts with the draws of a shorter one.
     """
-    if mixing == "exact":
-        counts = exact_counts(sizes, stages)
+    mix = Mix(*fields)
+    if mix.mixing == "exact":
+        counts = mix.counts()
         by_stage = [exact_sources(stage) for stage in counts]
     else:
-        by_stage = [bridge_sources(sizes, epochs) for epochs in stages]
-        counts = np.zeros((len(stages), len(sizes)), np.int64)
-        for stage, tally in zip(by_stage, counts, strict=True):
-            _count(stage, tally)
+        by_stage = [bridge_sources(mix.sizes, epochs) for epochs in mix.stages]
+        counts = _counted(by_stage, len(mix.sizes))
     sources = by_stage[0] if len(by_stage) == 1 else np.concatenate(by_stage)
     del by_stage
 
-    starts = starts_of(counts.sum(axis=0))
     streams = np.empty(len(sources), np.int32)
-    for source, size in enumerate(sizes):
-        stream = streams[starts[source] : starts[source + 1]]
-        if sampling[source] == "sequential":
-            fill_sequential(stream, size)
-        elif names or mixing == "exact":
-            fill_independent(stream, size, seed, names[source] if names else source)
-        else:
-            fill_like_torch(stream, size, seed + source)
+    for source, (start, stop) in enumerate(pairwise(starts_of(counts.sum(axis=0)))):
+        mix.fill(streams[start:stop], source)
+    return dealt(sources, streams, counts)
+
+
+def dealt(sources: NDArray[np.uint16], streams: NDArray[np.int32], counts: NDArray[np.int64]) -> Schedule:
+    """Gives each draw the next index of its source. `streams` holds them source after source."""
     indices = np.empty(len(sources), np.int32)
-    _deal(sources, streams, starts, indices)
+    _deal(sources, streams, starts_of(counts.sum(axis=0)), indices)
     return Schedule(sources, indices, counts)
+
+
+def _counted(by_stage: Sequence[NDArray[np.uint16]], sources: int) -> NDArray[np.int64]:
+    counts = np.zeros((len(by_stage), sources), np.int64)
+    for stage, tally in zip(by_stage, counts, strict=True):
+        _count(stage, tally)
+    return counts
 
 
 def undrawn(sizes: Sequence[int], stages: Sequence[Sequence[float]], mixing: str) -> list[list[int]]:
@@ -61,7 +85,7 @@ def undrawn(sizes: Sequence[int], stages: Sequence[Sequence[float]], mixing: str
     if mixing == "exact":
         none = exact_counts(sizes, stages) == 0
     else:  # Bridge starts with one draw from each source in turn.
-        none = np.arange(len(sizes)) >= np.array([[bridge_draws(sizes, epochs)] for epochs in stages])
+        none = np.cumsum(np.array(stages) > 0, axis=1) > np.array([[bridge_draws(sizes, epochs)] for epochs in stages])
     return np.argwhere(none & (np.array(stages) > 0)).tolist()
 
 

@@ -31,7 +31,7 @@ class Problem:
     budgets: Counts = field(default_factory=lambda: np.empty(0, np.int32))
     window: int = 4096
     seed: tuple[int, ...] = (0,)  # Entropy for numpy's SeedSequence.
-    # Which sample each draw is, for keeping repeats apart. None where all draws differ.
+    # Which sample each draw is, for keeping the mix even and repeats apart. No indices where all draws differ.
     sources: NDArray[np.uint16] | None = None
     indices: Counts | None = None
 

@@ -10,6 +10,7 @@ from packing.algorithms.lookahead import lookahead
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.optimal import optimal
 from packing.algorithms.problem import Counts, Groups, Problem, in_units
+from packing.algorithms.spread import spread
 from packing.core.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
 from packing.core.extras import require
 
@@ -50,6 +51,7 @@ def pack_lengths(
     limits: Mapping[str, tuple[Any, int]] | None = None,
     window: int = 4096,
     seed: int = 1234,
+    multiple_of: int = 1,
 ) -> Groups:
     """Groups samples into packs, with no mixing. Pack i is `groups.order[groups.offsets[i]:groups.offsets[i + 1]]`.
 
@@ -62,6 +64,7 @@ def pack_lengths(
         limits: Further budgets of a pack, such as `{"images": (one cost a sample, 8)}`.
         window: How many places "lookahead" may move a sample.
         seed: Decides the order of packs under "best_fit" and "optimal".
+        multiple_of: Spreads the samples over a few more packs, if need be, so that their number is a multiple of this.
     """
     counts = np.require(check_counts("lengths", lengths), requirements="W")  # Numba compiles anew for read-only ones.
     if len(counts) > MAX_COUNT:
@@ -88,7 +91,8 @@ def pack_lengths(
             f"lengths[{too_long[0]}] is {length:,}{padded}, above max_length {max_length:,}{_others(too_long)}. "
             "Raise max_length or leave such samples out; build_plan can drop them or give each its own pack."
         )
-    return pack_problem(problem, strategy)
+    multiple_of = check_whole("multiple_of", multiple_of)
+    return spread(pack_problem(problem, strategy), multiple_of)
 
 
 def _check_limits(limits: Any, samples: int) -> tuple[Counts, Counts]:

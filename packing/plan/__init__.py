@@ -1,7 +1,6 @@
 """The plan: which sample of which source goes into which pack. `__all__` is public; the rest is for packplan."""
 
 from packing.plan.balance import balanced_order as balanced_order
-from packing.plan.balance import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.build import announced as announced
 from packing.plan.build import build_plan
 from packing.plan.build import make_plan as make_plan
@@ -13,6 +12,9 @@ from packing.plan.cost import StepShape as StepShape
 from packing.plan.cost import by_pack as by_pack
 from packing.plan.cost import pack_costs as pack_costs
 from packing.plan.cost import pack_images as pack_images
+from packing.plan.past import Past as Past
+from packing.plan.past import fingerprint_before_balancing as fingerprint_before_balancing
+from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
 from packing.plan.provenance import BALANCED as BALANCED
 from packing.plan.provenance import Provenance as Provenance

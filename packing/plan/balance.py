@@ -4,26 +4,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan.arrays import Arrays
-from packing.plan.build import reordered
+from packing.plan.assemble import reordered
 from packing.plan.cost import StepShape, pack_costs, pack_images
+from packing.plan.past import fingerprint_before_balancing
 from packing.plan.plan import PackPlan
 from packing.plan.provenance import Balancing
+from packing.plan.views import ALSO_SEEN
 from packing.plan.walk import chunks
-
-
-def fingerprint_before_balancing(plan: PackPlan) -> str:
-    """The same for a plan and for whatever `balanced` made of it, be it for any number of ranks."""
-    return balanced.fingerprint_before if (balanced := plan.provenance.balanced) else plan.fingerprint
 
 
 def balanced_order(
     plan: PackPlan, shape: StepShape, start: int, stop: int, hidden_size: int, image_cost: float
 ) -> NDArray[np.int64]:
-    """The packs `[start, stop)` in their new order. `start` is a step's first; a last, partial step stays as it is."""
+    """The packs `[start, stop)` in their new order. `start` is a step's first; a last, partial step stays as it is.
+
+    So do the steps of a continued plan that hold a served pack.
+    """
     from packing.plan.assign import assign_steps
 
     order = np.arange(start, stop)
     stop -= (stop - start) % shape.global_batch_size
+    begun = -(-plan.settings.continued_at // shape.global_batch_size) * shape.global_batch_size
+    whole, start = order, min(max(start, begun), stop)
+    order = whole[start - whole[0] :] if len(whole) else whole
     costs = pack_costs(plan, start, stop, hidden_size=hidden_size, image_cost=image_cost)
     if len(costs):
         images = pack_images(plan, start, stop)
@@ -35,7 +38,7 @@ def balanced_order(
         steps[:] = steps[:, :1] + assign_steps(
             costs.reshape(grid), has_image.reshape(grid), stages.reshape(grid), ranks
         )
-    return order
+    return whole
 
 
 def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float) -> PackPlan:
@@ -58,6 +61,7 @@ def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, 
     dropped = np.arange(offsets[-1], arrays.size("sources"), dtype=np.int32)
 
     of_packs = {"offsets": offsets, "dropped_before": arrays.read("dropped_before")}
+    of_packs |= dict(zip(ALSO_SEEN, plan.also_seen, strict=False))
     columns = {name: reordered(arrays.read(name), *samples, dropped) for name in arrays.names() if name not in of_packs}
     facts = Balancing(
         **vars(shape),

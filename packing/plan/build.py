@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -11,15 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_lengths
-from packing.plan.arrays import Arrays
-from packing.plan.plan import PackPlan, Totals
+from packing.plan.assemble import Columns, assemble
+from packing.plan.past import Past, past_of
+from packing.plan.plan import PackPlan
 from packing.plan.settings import Costs, Settings, checked_arguments
 from packing.plan.views import COST_PREFIX, Samples
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Groups, Problem
-
-Columns = dict[str, np.ndarray]
 
 
 def build_plan(
@@ -39,6 +39,7 @@ def build_plan(
     multiple_of: int = 1,
     names: Sequence[str] | None = None,
     shuffle_by: str = "position",
+    continue_from: tuple[PackPlan | str | os.PathLike[str], int] | None = None,
 ) -> PackPlan:
     """Schedules the sources' samples and packs them. The same arguments always give the same plan.
 
@@ -59,10 +60,14 @@ def build_plan(
         multiple_of: Makes each stage's number of packs a multiple of this, such as the global batch size.
         names: One name a source, for messages and reports.
         shuffle_by: What seeds a source's shuffles besides `seed`: its "position" in the list, or its "name".
+        continue_from: An earlier plan and how many of its packs have been served. The new plan starts with those
+            packs, and goes on with what `epochs`, which are for the whole run, still ask for.
     """
     arrays = check_lengths(lengths)
-    settings, costs = checked_arguments([len(array) for array in arrays], locals())
-    return announced(make_plan(arrays, settings, costs, names))
+    sizes = [len(array) for array in arrays]
+    past = past_of(continue_from, sizes, names)
+    settings, costs = checked_arguments(sizes, locals(), past)
+    return announced(make_plan(arrays, settings, costs, None if names is None else list(names), past=past))
 
 
 def announced(plan: PackPlan) -> PackPlan:
@@ -78,16 +83,19 @@ def make_plan(
     costs: Costs,
     names: Sequence[str] | None = None,
     may_be_empty: bool = False,
+    past: Past | None = None,
 ) -> PackPlan:
-    """`build_plan` for arguments that are already checked. `names` are the sources' names in messages."""
-    from packing.algorithms import pack_problem
+    """`build_plan` for arguments that are already checked. `names` are the sources' names.
+
+    `may_be_empty` is for asking what other settings would give: it refuses nothing that follows from a pack's limits.
+    """
+    from packing.algorithms import Groups
     from samplers.schedule import look_up, make_schedule, starts_of
 
-    sizes = settings.source_sizes
-    labels = _labels(len(sizes), names)
-    schedule = make_schedule(
-        sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed, settings.source_names
-    )
+    past = past if past and past.packs else None
+    settings = dataclasses.replace(settings, continued_at=past.packs if past else 0)
+    labels = _labels(len(settings.source_sizes), names)
+    schedule = past.schedule(settings, lengths, costs, labels) if past else make_schedule(*settings.mix())
     counts = schedule.counts
     if not counts.any():
         raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
@@ -97,31 +105,54 @@ def make_plan(
     del schedule
 
     bounds = starts_of(counts.sum(axis=1)).tolist()
-    stages, oversize_draws = [], []
-    for stage, (start, stop) in enumerate(pairwise(bounds)):
-        repeats = bool((counts[stage] > sizes).any())
-        problem = _problem({name: column[start:stop] for name, column in columns.items()}, settings, stage, repeats)
+    parts, oversize_draws = list[Groups](), []
+    for stage, (start, stop) in enumerate(pairwise(bounds), start=-1 if past else 0):  # The past is stage -1.
+        of_stage = {name: column[start:stop] for name, column in columns.items()}
+        repeats = bool(((counts.sum(axis=0) if past else counts[stage]) > settings.source_sizes).any())
+        problem = _problem(of_stage, settings, stage, repeats)
         oversize_draws.append(np.flatnonzero(problem.oversize()).astype(np.int32) + np.int32(start))
-        if settings.oversize_policy == "error" and len(oversize_draws[-1]):
+        if past and stage < 0:
+            if not may_be_empty:
+                past.check_fits(problem, of_stage["lengths"], settings, labels)
+            parts.append(Groups(np.arange(stop, dtype=np.int32), past.offsets, past.packs))
+            oversize_draws[-1] = oversize_draws[-1][: None if problem.extend else 0]
+        elif settings.oversize_policy == "error" and len(oversize_draws[-1]):
             cause = _why_oversize(columns, oversize_draws[-1][0], settings, labels)
             raise ValueError(f'{cause}; raise the limit, or set oversize_policy to "drop" or "extend".')
-        stages.append(pack_problem(problem, settings.strategy))
-        del problem
+        else:
+            packs_before = past.packs if past and stage == past.stage_under(settings) else 0
+            parts.append(_packed(problem, settings, stage, packs_before, may_be_empty))
+        del problem, of_stage
     oversize = np.concatenate(oversize_draws)
-    if not (may_be_empty or any(len(groups) for groups in stages)):
+    if not (may_be_empty or any(len(groups) for groups in parts)):
         cause = _why_oversize(columns, oversize[columns["lengths"][oversize].argmin()], settings, labels)
         raise ValueError(
             f"every sample is dropped, so there are no packs. Even the shortest is too large: {cause}; "
             'raise the limit, or set oversize_policy to "extend".'
         )
-    plan = _assemble(columns, stages, bounds, oversize, settings)
+    plan = assemble(columns, parts, bounds, oversize, settings, past)
     return plan if names is None else plan.with_source_facts(name=names)
+
+
+def _packed(problem: "Problem", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
+    from packing.algorithms import pack_problem, spread
+
+    groups = pack_problem(problem, settings.strategy)
+    try:
+        return spread(groups, settings.multiple_of, packs_before)
+    except ValueError as error:
+        if lenient:
+            return groups
+        where = [f"in stage {stage}, "] * (len(settings.epochs) > 1)
+        where += [f"after the {packs_before:,} served packs, "] * (packs_before > 0)
+        raise ValueError(f"{''.join(where)}{error}") from None
 
 
 def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPlan:
     """The plan's own draws under other packing settings, such as `max_length` or `strategy`.
 
     A plan knows the lengths of the samples that it drew and no others, so the schedule must stay as it is.
+    A continued plan keeps its served packs.
     """
     settings = plan.settings.changed(**changes)
     ends = np.cumsum(settings.source_sizes)
@@ -135,8 +166,11 @@ def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPl
         return np.split(joined, ends[:-1])
 
     costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
+    past = Past.kept_by(plan)
     with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
-        other = make_plan(by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty)
+        other = make_plan(
+            by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty, past=past
+        )
     return other.with_metadata(**plan.metadata).with_provenance(balanced=None)
 
 
@@ -166,8 +200,8 @@ def warn_of_undrawn_sources(settings: Settings, names: Sequence[str] | None) -> 
 
 def _problem(columns: Columns, settings: Settings, stage: int, repeats: bool) -> "Problem":
     problem = settings.problem(columns["lengths"], {name: columns[COST_PREFIX + name] for name in settings.limits})
-    identities = {name: columns[name] for name in ("sources", "indices") if repeats}
-    return dataclasses.replace(problem, seed=(settings.seed, stage), **identities)  # type: ignore[arg-type]
+    indices = columns["indices"] if repeats else None
+    return dataclasses.replace(problem, seed=(settings.seed, stage), sources=columns["sources"], indices=indices)
 
 
 def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Sequence[str]) -> str:
@@ -178,56 +212,3 @@ def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Seque
     length = int(columns["lengths"][draw])
     padded = "" if length > settings.max_length else f" once it is padded for align={settings.align}"
     return f"{sample} has length {length}, more than max_length={settings.max_length}{padded}"
-
-
-def _assemble(
-    columns: Columns, stages: "list[Groups]", bounds: list[int], oversize: NDArray[np.int32], settings: Settings
-) -> PackPlan:
-    """Joins the stages and puts the columns in serving order, one at a time to spare memory."""
-    extended, dropped = (oversize, oversize[:0]) if settings.oversize_policy == "extend" else (oversize[:0], oversize)
-    stage_offsets = np.cumsum([0, *map(len, stages)]).tolist()
-    totals = Totals(
-        tokens=int(columns["lengths"].sum(dtype=np.int64) - columns["lengths"][dropped].sum(dtype=np.int64)),
-        positions=stage_offsets[-1] * settings.max_length
-        + int(np.maximum(columns["lengths"][extended] - settings.max_length, 0).sum(dtype=np.int64)),
-        extended=len(extended),
-        lower_bound=sum(int(groups.lower_bound) for groups in stages),
-        stage_offsets=stage_offsets,
-    )
-    order, offsets = _joined(stages, bounds)
-    stages.clear()
-
-    if settings.strategy == "next_fit":
-        packed_before = dropped - np.arange(len(dropped), dtype=np.int32)
-        dropped_before = np.searchsorted(offsets, packed_before).astype(np.int32)
-    else:
-        dropped_before = np.full(len(dropped), len(offsets) - 1, np.int32)
-    if len(dropped) or settings.strategy != "next_fit":
-        for name in columns:
-            columns[name] = reordered(columns[name], order, dropped)
-    return PackPlan(Arrays(columns | {"offsets": offsets, "dropped_before": dropped_before}), settings, totals, {})
-
-
-def _joined(stages: "list[Groups]", bounds: list[int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    if len(stages) == 1:
-        return stages[0].order, stages[0].offsets
-    order = np.empty(sum(len(groups.order) for groups in stages), np.int32)
-    offsets = np.zeros(sum(map(len, stages)) + 1, np.int32)
-    samples = packs = 0
-    for groups, first_draw in zip(stages, bounds, strict=False):
-        np.add(groups.order, first_draw, out=order[samples : samples + len(groups.order)])
-        np.add(groups.offsets, samples, out=offsets[packs : packs + len(groups) + 1])
-        samples, packs = samples + len(groups.order), packs + len(groups)
-    return order, offsets
-
-
-def reordered(column: np.ndarray, *orders: np.ndarray) -> np.ndarray:
-    """`column[concatenate(orders)]` without the wide copy of the index that numpy would make."""
-    result = np.empty(sum(map(len, orders)), column.dtype)
-    done = 0
-    for order in orders:
-        for start in range(0, len(order), 1 << 16):
-            chunk = order[start : start + (1 << 16)]
-            column.take(chunk, out=result[done : done + len(chunk)], mode="clip")
-            done += len(chunk)
-    return result

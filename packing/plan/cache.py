@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from packing.core.cache import warn_unwritable
 from packing.core.digests import digest
 from packing.plan.build import make_plan, warn_of_undrawn_sources
+from packing.plan.past import Past
 from packing.plan.plan import PackPlan
 from packing.plan.settings import Costs, Settings
 from packing.plan.storage import VERSION
@@ -21,22 +22,23 @@ def cached_plan(
     settings: Settings,
     costs: Costs,
     names: Sequence[str] | None = None,
+    past: Past | None = None,
 ) -> PackPlan:
     """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
     inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
-    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names], *inputs)
+    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names, past and past.digest()], *inputs)
     plan, built = _sound_plan(path), None
     try:
         if plan is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
                 if (plan := _sound_plan(path)) is None:
-                    built = make_plan(lengths, settings, costs, names)
+                    built = make_plan(lengths, settings, costs, names, past=past)
                     built.save(path)
                     return PackPlan.load(path)
     except OSError as error:
         warn_unwritable(folder, error)
-        return make_plan(lengths, settings, costs, names) if built is None else built
+        return make_plan(lengths, settings, costs, names, past=past) if built is None else built
     warn_of_undrawn_sources(settings, names)
     return plan
 

@@ -18,7 +18,7 @@ from packing.plan.provenance import Provenance, source_lists, with_facts
 from packing.plan.result import PackingResult
 from packing.plan.settings import Settings
 from packing.plan.storage import read_plan, write_plan
-from packing.plan.views import PackRanges, Pair, PieceOrder, Samples, position
+from packing.plan.views import ALSO_SEEN, PackRanges, Pair, PieceOrder, Samples, position
 
 _FINGERPRINTED = ("sources", "indices", "lengths", "offsets", "dropped_before")
 
@@ -103,6 +103,11 @@ class PackPlan:
     def dropped(self) -> Samples:
         """The draws that were too large for a pack, as `(source, index)` pairs."""
         return Samples(self._arrays, self._packed, self._arrays.size("sources"))
+
+    @property
+    def also_seen(self) -> tuple[np.ndarray, ...]:
+        """In a continued plan, the sources and indices of rows that were served in an earlier form, if any were."""
+        return tuple(self._arrays.read(name) for name in ALSO_SEEN if name in self._arrays.names())
 
     @property
     def lower_bound(self) -> int:

@@ -23,6 +23,8 @@ from packing.core.machine import total_memory
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Problem
+    from packing.plan.past import Past
+    from samplers.schedule import Mix
 
 POLICIES = ("extend", "drop", "error")
 SAMPLINGS = ("random", "sequential")
@@ -90,7 +92,7 @@ class Settings:
         count = len(source_sizes)
         options = {name: _CHECKS[name](name, value) for name, value in (OPTIONS | given).items()}
         check_strategy(options["strategy"], bool(options["limits"]))
-        names, by_name = _check_names(source_names, count), options["shuffle_by"] == "name"
+        names, by_name = check_names(source_names, count), options["shuffle_by"] == "name"
         if by_name and names is None:
             raise ValueError('shuffle_by is "name", but the datasets have none; give names=, with one for each.')
         settings = cls(
@@ -116,6 +118,11 @@ class Settings:
     def as_json(self) -> dict[str, Any]:
         stored = dataclasses.asdict(self)
         return {name: value for name, value in stored.items() if name not in _UNSTORED or value != _UNSTORED[name]}
+
+    def mix(self) -> "Mix":
+        from samplers.schedule import Mix
+
+        return Mix(self.source_sizes, self.epochs, self.dataset_sampling, self.mixing, self.seed, self.source_names)
 
     def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
         """The task of packing samples of these lengths and costs."""
@@ -156,14 +163,18 @@ _UNSTORED = dict(dropwhile(lambda entry: entry[0] != "multiple_of", _DEFAULTS.it
 OPTIONS: dict[str, Any] = {name: _DEFAULTS[name] for name in _CHECKS}  # With their defaults.
 
 
-def checked_arguments(sizes: Sequence[int], arguments: Mapping[str, Any]) -> tuple[Settings, Costs]:
+def checked_arguments(
+    sizes: Sequence[int], arguments: Mapping[str, Any], past: "Past | None" = None
+) -> tuple[Settings, Costs]:
     """The settings and costs among the `locals()` of a function that takes `build_plan`'s arguments."""
     given = {name: arguments[name] for name in ("epochs", "max_length", "dataset_sampling", *OPTIONS)}
     given["limits"], costs = split_limits(given["limits"], sizes)
-    return Settings.checked(source_sizes=sizes, source_names=arguments["names"], **given), costs
+    return Settings.checked(
+        source_sizes=sizes, source_names=arguments["names"], continued_at=past.packs if past else 0, **given
+    ), costs
 
 
-def _check_names(names: Any, count: int) -> list[str] | None:
+def check_names(names: Any, count: int) -> list[str] | None:
     if names is None:
         return None
     entries = check_per_source("names", names, count)

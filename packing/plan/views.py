@@ -13,6 +13,7 @@ from packing.plan.arrays import Arrays
 
 Pair = tuple[int, int]
 COST_PREFIX = "cost:"
+ALSO_SEEN = ("also_seen_sources", "also_seen_indices")  # `Past.also_seen`, in a plan that has any.
 _CHUNK = 65_536
 
 

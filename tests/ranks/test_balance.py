@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import packing.plan.balance
+import packing.plan.walk
 from packing import PackPlan, build_plan
 from packing.plan.balance import fingerprint_before_balancing
 from packing.plan.cost import StepShape, pack_costs, pack_images, slowest_over_mean
@@ -85,7 +85,7 @@ def test_an_image_for_each_rank_goes_before_an_even_load():
 def test_long_plans_are_balanced_piece_by_piece_to_the_same_order(monkeypatch):
     plan = build_plan(long_tailed(500), [1], 131_072)
     whole = plan.balanced(global_batch_size=6, data_parallel_size=2)
-    monkeypatch.setattr(packing.plan.balance, "_PACKS_AT_ONCE", 10)
+    monkeypatch.setattr(packing.plan.walk, "SAMPLES_AT_ONCE", 50)
     assert plan.balanced(global_batch_size=6, data_parallel_size=2) == whole
 
 
