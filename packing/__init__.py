@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from packing.collate import PackCollator as PackCollator
     from packing.collate import custom_collate_fn as custom_collate_fn
     from packing.collate import pack_samples as pack_samples
+    from packing.collate import sequence_logprobs as sequence_logprobs
+    from packing.collate import unpack as unpack
     from packing.loader.batch_sampler import PackBatchSampler as PackBatchSampler
     from packing.loader.dataset import MixedPackedDataloader as MixedPackedDataloader
     from packing.plan import PackingResult as PackingResult
@@ -44,6 +46,8 @@ _HOMES = {
     "pack_lengths": ".algorithms",
     "pack_samples": ".collate",
     "trainer_arguments": ".train.plan_order",
+    "sequence_logprobs": ".collate",
+    "unpack": ".collate",
     "weighted_loss": ".train.loss",
 }
 __all__ = sorted(_HOMES.keys() - {"WeightedLossTrainer"})  # That one needs an extra.

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from packing.core.progress import printable
 
-PLANNING = "max_length", "tokenizer", "epochs", "strategy", "oversize_policy", "mixing", "align", "seed"
 _TARGET = "a recipe (.yaml), a plan's folder, data files, or files of lengths (.npy, one a line, or length,count)"
 
 _USAGE = {
@@ -95,6 +94,20 @@ def _destination(text: str) -> str:
     if text in ("", "-"):  # An empty one is most often a shell variable that was not set.
         raise argparse.ArgumentTypeError(f"{text!r} is not a path; name where to write")
     return text
+
+
+# The recipe keys that have a flag. Their defaults and checks are the recipe's.
+PLANNING: dict[str, dict[str, Any]] = {
+    "max_length": {"type": _whole, "help": "positions in a pack; files need it"},
+    "tokenizer": {"help": "a hub name or a folder (for files, by default, bytes are counted)"},
+    "epochs": {"nargs": "+", "type": float, "metavar": "E", "help": "for files: one for all, or one each (default: 1)"},
+    "strategy": {"help": "next_fit, lookahead, steady, best_fit or optimal"},
+    "oversize_policy": {"help": "drop (default), extend or error"},
+    "mixing": {"help": "exact (default) or bridge"},
+    "align": {"type": _whole, "help": "pad each sample to a multiple of this"},
+    "multiple_of": {"type": _whole, "help": "make the number of packs a multiple of this, such as the global batch"},
+    "seed": {"type": _whole, "help": "decides every shuffle (default: 1234)"},
+}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -193,13 +206,7 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
 
 def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
     add = parser.add_argument_group("planning (these override a recipe)").add_argument
-    add("--max-length", type=_whole, metavar="N", help="positions in a pack; files need it")
-    add("--tokenizer", metavar="NAME", help="a hub name or a folder (for files, by default, bytes are counted)")
-    add("--epochs", nargs="+", type=float, metavar="E", help="for files: one number for all, or one each (default: 1)")
-    add("--strategy", metavar="NAME", help="next_fit, lookahead (default), best_fit or optimal")
-    add("--oversize-policy", metavar="NAME", help="drop (default), extend or error")
-    add("--mixing", metavar="NAME", help="exact (default) or bridge")
-    add("--align", type=_whole, metavar="N", help="pad each sample to a multiple of this")
-    add("--seed", type=_whole, metavar="N", help="decides every shuffle (default: 1234)")
+    for name, how in PLANNING.items():
+        add(f"--{name.replace('_', '-')}", **{"metavar": "N" if "type" in how else "NAME"} | how)
     if splits:
         add("--split", default="train", metavar="NAME", help="train (default), validation or test")

@@ -11,7 +11,7 @@ from packing.cli.output import can_print, has_colour, tell, terminal_width, warn
 from packing.core.checks import check_whole
 from packing.core.files import atomic_file
 from packing.core.progress import printable
-from packing.plan import BALANCED, PackPlan, StepShape, check_destination
+from packing.plan import PackPlan, StepShape, check_destination
 from packing.report import describe
 from packing.report import diff as diffs
 from packing.report.compare import compare
@@ -30,7 +30,7 @@ _SAID_WHILE_PLANNING = "data", "skipped_rows", "not_served"
 def inspect(arguments: Namespace) -> int:
     page = arguments.html is not None and _page_path(arguments.html)
     lengths = [check_whole("--compare", length) for length in arguments.compare or ()]
-    step_shape({}, **_steps(arguments))  # Mistakes come out before hours of tokenizing.
+    step_shape(None, **_steps(arguments))  # Mistakes come out before hours of tokenizing.
     inputs = Inputs(arguments.inputs, arguments)
     plan = inputs.plan(arguments.split, insights=True)
     report = describe(plan, **_steps(arguments))
@@ -75,7 +75,7 @@ def show(arguments: Namespace) -> int:
         raise ValueError("--rank picks a part of a step; give --step too, or leave it out.")
     plan = Inputs(arguments.inputs, arguments).plan(arguments.split)
     shape, marks = _shape(plan, arguments), MARKS if can_print("".join(MARKS)) else ASCII_MARKS
-    if shape and arguments.global_batch_size is None and BALANCED not in plan.metadata:
+    if shape and arguments.global_batch_size is None and not plan.provenance.balanced:
         warn(
             f"A step is taken to be {counted(shape.global_batch_size, 'pack')}. "
             "If the run accumulates gradients, give --global-batch-size."
@@ -155,7 +155,7 @@ def _steps(arguments: Namespace) -> dict[str, Any]:
 
 
 def _shape(plan: PackPlan, arguments: Namespace) -> StepShape | None:
-    return step_shape(plan.metadata, **_steps(arguments))
+    return step_shape(plan, **_steps(arguments))
 
 
 def _page_path(given: str) -> Path:
@@ -186,7 +186,7 @@ def _missed_thresholds(report: Report, arguments: Namespace) -> Iterator[str]:
 
 
 def _datasets(plan: PackPlan) -> Sequence[Any] | None:
-    if "recipe" not in plan.metadata:
+    if plan.provenance.recipe is None:
         tell("This plan was made from lengths, so it knows neither files nor text.")
         return None
     from packing.recipe import datasets_of

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from packing.recipe import Recipe
 
 PLAN, RECIPE, LENGTHS, DATA = "a stored plan", "a recipe", "a file of lengths", "data"
-_REPACKING = "max_length", "strategy", "oversize_policy", "align"
+_REPACKING = "max_length", "strategy", "oversize_policy", "align", "multiple_of"
 
 
 class Inputs:
@@ -49,13 +49,14 @@ class Inputs:
 
     def held_out(self, train: PackPlan) -> list[str]:
         """The splits beside the training plan."""
-        return self.recipe().splits[1:] if self.kind == RECIPE else list(train.metadata.get("splits", ()))
+        return self.recipe().splits[1:] if self.kind == RECIPE else list(train.provenance.splits or ())
 
     def has_all_splits(self, train: PackPlan) -> bool:
         """Not so after `plan.save`, which writes one."""
         if self.kind != PLAN:
             return True
-        return "splits" in train.metadata and all((self.paths[0] / split).is_dir() for split in self.held_out(train))
+        splits = train.provenance.splits
+        return splits is not None and all((self.paths[0] / split).is_dir() for split in splits)
 
     def recipe(self) -> "Recipe":
         from packing.recipe import Recipe
@@ -84,9 +85,10 @@ class Inputs:
             return plan
         other = replan(plan, **self.options)
         # What was recorded about the stored packing does not hold for this one.
-        for report in other.metadata.get("ops") or ():
-            report["steps"] = [step for step in report["steps"] if step["kind"] != "oversize"]
-        return other
+        reports = [source.ops for source in other.provenance.sources]
+        return other.with_source_facts(
+            ops=[each and each | {"steps": [s for s in each["steps"] if s["kind"] != "oversize"]} for each in reports]
+        )
 
     def _of_lengths(self, split: str) -> PackPlan:
         from packing.recipe.schema import PLAN_DEFAULTS
@@ -99,8 +101,7 @@ class Inputs:
         lengths = [read_lengths(path) for path in self.paths]
         stems = [path.name.partition(".")[0] or path.name for path in self.paths]
         names = [stem if stems.count(stem) == 1 else str(path) for stem, path in zip(stems, self.paths, strict=True)]
-        plan = make_plan(lengths, settings.changed(source_sizes=[len(each) for each in lengths]), {}, names)
-        return plan.with_metadata(names=names)
+        return make_plan(lengths, settings.changed(source_sizes=[len(each) for each in lengths]), {}, names)
 
     def _epochs(self) -> list[float]:
         epochs = [check_positive("--epochs", value) for value in self.options.get("epochs", [1])]

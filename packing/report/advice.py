@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from packing.plan import BALANCED, PackPlan
+from packing.plan import PackPlan
 from packing.report.compare import packs_under, strategies_for
 from packing.report.words import counted, decimal, percent, quoted
 
@@ -25,7 +25,10 @@ def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
         "without_loss": _by_source(report, _without_loss),
         "skipped_rows": _by_source(report, _skipped),
         "data": _noted_while_reading(plan, report),
+        "contaminated": _by_source(report, _contaminated),
+        "trained_held_out": _trained_held_out(report),
         "drift": _drift(report),
+        "remainder": _remainder(report["steps"]),
         "uneven_images": _uneven_images(plan, report["steps"]),
         "waiting": _waiting(plan, report["steps"]),
         "strategy": _strategy(plan, report),
@@ -101,21 +104,49 @@ def _skipped(source: Figures, report: Figures) -> tuple[float, str] | None:
 
 
 def _noted_while_reading(plan: PackPlan, report: Figures) -> Iterator[str]:
-    for source, rows in zip(report["sources"], plan.metadata.get("rows") or (), strict=False):
-        for warning in rows["warnings"]:
+    for source, facts in zip(report["sources"], plan.provenance.sources, strict=True):
+        yield from (f"In {quoted(source['name'])}: {message}" for message in facts.file_warnings or ())
+        for warning in facts.rows["warnings"] if facts.rows else ():
             where = f" ({counted(warning['rows'], 'row')}, first at {warning['file']}:{warning['line']})"
             yield f"In {quoted(source['name'])}{where if warning.get('line') else ''}: {warning['message']}"
 
 
+def _contaminated(source: Figures, report: Figures) -> tuple[float, str] | None:
+    if not (rows := sum(step["matched"] for step in source["ops"] if step.get("action") == "report")):
+        return None
+    return rows, f"trains on {counted(rows, 'row')} with text from a benchmark. `action: remove` leaves them out."
+
+
+def _trained_held_out(report: Figures) -> Iterator[str]:
+    fix = "Remove them from the held-out files or from the training data."
+    if report["recipe_version"] == 1:
+        fix = "Where a fraction is held out, `version: 2` keeps copies of a row on one side; or remove the copies."
+    for split, rows in (report["trained_held_out"] or {}).items():
+        if rows:
+            yield f"Training has copies of {counted(rows, f'{split} row')}, so that loss will look too good. {fix}"
+
+
 def _drift(report: Figures) -> Iterator[str]:
-    drift = report["drift"]
-    if drift is None or drift["gap"] < MUCH_DRIFT:
-        return
-    if (drift["stop"] - drift["start"]) * report["samples_per_pack"]["mean"] >= ENOUGH_SAMPLES:
+    for unit, drift in ("tokens", report["drift"]), ("samples", report["sample_drift"]):
+        if drift is None or drift["gap"] < MUCH_DRIFT:
+            continue
+        # A gap in samples is reported only if it is beyond chance. One in tokens is not tested.
+        if unit == "samples" or (drift["stop"] - drift["start"]) * report["samples_per_pack"]["mean"] >= ENOUGH_SAMPLES:
+            steady = ' Strategy "steady" holds each source at its share.' * (report["settings"]["strategy"] != "steady")
+            yield (
+                f"The mix drifts: {quoted(drift['source'])} has {percent(drift['share'])} of the {unit} in packs "
+                f"{drift['start']:,} to {drift['stop'] - 1:,}, against {percent(drift['stage_share'])} overall."
+                f'{steady} If a source is sorted by length, set its sampling to "random".'
+            )
+            return
+
+
+def _remainder(steps: Figures) -> Iterator[str]:
+    if steps["remainder"] and not steps["assumed"]:
+        size = steps["global_batch_size"]
         yield (
-            f"The mix drifts: {quoted(drift['source'])} has {percent(drift['share'])} of the tokens in packs "
-            f"{drift['start']:,} to {drift['stop'] - 1:,}, against {percent(drift['stage_share'])} overall. "
-            'If a source is sorted by length, set its sampling to "random"; under "lookahead", lower the window.'
+            f"Training leaves out the {counted(steps['remainder'], 'pack')} after the last whole step of {size:,}. "
+            f"Set multiple_of to {size} to train on every sample."
         )
 
 
@@ -126,8 +157,8 @@ def _balancing(steps: Figures) -> str:
 
 def _balancing_helps(plan: PackPlan, steps: Figures) -> bool:
     """With one pack a rank, reordering inside a step changes nothing."""
-    balanced = plan.metadata.get(BALANCED, {})
-    done = bool(balanced) and all(steps[name] == value for name, value in balanced.items() if name in steps)
+    balanced = plan.provenance.balanced
+    done = balanced is not None and all(steps[name] == size for name, size in vars(balanced.shape).items())
     return steps["global_batch_size"] > steps["data_parallel_size"] and not done
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packing.plan import PackPlan
-from packing.report.chunks import longest_allowed, source_names
+from packing.report.draws import longest_allowed
 from packing.report.series import COLOURS, Series
 from packing.report.words import brief, clipped, counted, percent
 
@@ -155,7 +155,7 @@ def histogram(plan: PackPlan, series: Series, group: int) -> Chart:
 
 def packs(plan: PackPlan, series: Series) -> Iterator[tuple[str, list[Shape], str]]:
     """Packs from all along the run, each as its number, a bar's pieces and a note."""
-    names = source_names(plan)
+    names = plan.provenance.names
     for pack in np.unique(np.linspace(0, len(plan) - 1, PACKS_DRAWN).round().astype(int)).tolist():
         samples = plan.samples(pack, pack + 1)
         lengths, groups = samples.lengths.astype(np.int64), series.group_of[samples.sources]

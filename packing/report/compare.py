@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from packing.core.progress import progress_bar
-from packing.plan import PackPlan, make_plan, replan
-from packing.report.chunks import all_draws, chunks, oversize
+from packing.plan import PackPlan, all_draws, chunks, make_plan, replan
+from packing.report.draws import oversize
 
 EXACT_UP_TO = 1_000_000  # Draws. A larger plan's saving is estimated from parts of it.
 _PARTS = 4

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan import PackPlan
-from packing.report.chunks import SUPERVISED, Draws, chunks, dropped_draws, over_limits, source_names, stretches
+from packing.plan import Draws, PackPlan, chunks, dropped_draws
+from packing.report.draws import SUPERVISED, over_limits, stretches
 from packing.report.tally import Tally, nth_longest
 
 MOST_STRETCHES, FEWEST_PACKS = 100, 50  # How a stage is cut up to measure drift.
+BEYOND_CHANCE = 5  # In standard deviations of a source's share among samples drawn at random.
 
 
 class Counts:
@@ -22,13 +23,18 @@ class Counts:
         self.of_sources: dict[str, NDArray[np.int64]] = defaultdict(lambda: np.zeros(self._count, np.int64))
         self.lengths, self.samples_per_pack = Tally(), Tally()
         self.oversize: Counter[str] = Counter()
-        self.drift: dict[str, Any] | None = None
+        self.drift: dict[str, dict[str, Any] | None] = {"tokens": None, "samples": None}
 
         for start, stop in pairwise(plan.totals.stage_offsets):
             parts = stretches(start, stop, min(max((stop - start) // FEWEST_PACKS, 1), MOST_STRETCHES))
-            tokens = np.array([self._count_packs(*part) for part in parts])
+            counted = np.array([self._count_packs(*part) for part in parts])
             if len(parts) > 1 and self._count > 1:
-                self._note_drift(parts, tokens)
+                samples, tokens = counted[:, 0], counted[:, 1]
+                self._note_drift("tokens", parts, tokens, tokens.sum(axis=0))
+                # The end of a run matters most, and in a long one a stretch would hide it.
+                end = stop - FEWEST_PACKS, stop
+                at_end = np.bincount(plan.samples(*end).sources, minlength=self._count)
+                self._note_drift("samples", [*parts, end], np.vstack([samples, at_end]), samples.sum(axis=0))
         for draws in dropped_draws(plan):
             self._add("dropped_tokens", draws, draws.lengths)
             self._count_oversize("dropped", draws)
@@ -42,11 +48,11 @@ class Counts:
         return added
 
     def _count_packs(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Gives each source's tokens in these packs."""
-        tokens = np.zeros(self._count, np.int64)
+        """Gives each source's samples and tokens in these packs."""
+        samples, tokens = counted = np.zeros((2, self._count), np.int64)
         for chunk in chunks(self._plan, start, stop):
             draws = chunk.draws
-            self._add("samples", draws)
+            samples += self._add("samples", draws)
             tokens += self._add("tokens", draws, draws.lengths)
             self.lengths.add(draws.lengths)
             self.samples_per_pack.add(chunk.sizes)
@@ -56,24 +62,28 @@ class Counts:
                     self._add("without_loss", draws, draws.costs[SUPERVISED] == 0)
             if self._plan.totals.extended:
                 self._count_oversize("extended", draws)
-        return tokens
+        return counted
 
     def _count_oversize(self, figure: str, draws: Draws) -> None:
         for limit, over in over_limits(self._plan.settings, draws):
             self.oversize[limit] += int(np.count_nonzero(over))
             self.of_sources[figure] += np.bincount(draws.sources[over], minlength=self._count)
 
-    def _note_drift(self, parts: list[tuple[int, int]], tokens: NDArray[np.int64]) -> None:
-        """Keeps the widest gap so far between a source's share of a stretch's tokens and of its stage's."""
-        in_stretch = tokens / np.maximum(tokens.sum(axis=1, keepdims=True), 1)
-        in_stage = tokens.sum(axis=0) / max(tokens.sum(), 1)
+    def _note_drift(self, unit: str, parts: list[tuple[int, int]], amounts: np.ndarray, whole: np.ndarray) -> None:
+        """Keeps the widest gap so far between a source's share of a stretch and of its stage."""
+        totals = np.maximum(amounts.sum(axis=1, keepdims=True), 1)
+        in_stretch, in_stage = amounts / totals, whole / max(whole.sum(), 1)
         gaps = np.abs(in_stretch - in_stage)
+        if unit == "samples":
+            gaps *= gaps > BEYOND_CHANCE * np.sqrt(in_stage * (1 - in_stage) / totals)
+            if not gaps.any():
+                return
         # Rounded, since two sources are always equally far off and the first should be named.
         part, source = np.unravel_index(gaps.round(12).argmax(), gaps.shape)
-        if self.drift is None or gaps[part, source] > self.drift["gap"]:
-            self.drift = {
+        if (widest := self.drift[unit]) is None or gaps[part, source] > widest["gap"]:
+            self.drift[unit] = {
                 "gap": float(gaps[part, source]),
-                "source": source_names(self._plan)[source],
+                "source": self._plan.provenance.names[source],
                 "start": parts[part][0],
                 "stop": parts[part][1],
                 "share": float(in_stretch[part, source]),

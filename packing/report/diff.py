@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from rich.console import RenderableType
 from rich.text import Text
 
-from packing.plan import BALANCED, PackPlan, StepShape
-from packing.report.chunks import Chunk, chunks, sample_hashes, scrambled, source_names
+from packing.plan import Chunk, PackPlan, StepShape, chunks
 from packing.report.counts import Counts
+from packing.report.draws import sample_hashes
 from packing.report.figures import SETTINGS, source_figures
 from packing.report.sections import SHARES, Table
 from packing.report.steps import EXAMPLE
 from packing.report.terminal import indented, labelled, plain, rendered, tabled
 from packing.report.words import clipped, counted, percent, quoted
+from samplers.splitmix import splitmix
 
 LINES_SHOWN, SOURCES_SHOWN = 30, 20
 _TEXT_UNSEEN = ". Text that changed and kept its length does not show here."
@@ -38,17 +39,16 @@ class Difference:
     def text_differs(self) -> bool:
         """Samples of the same number and length may hold other tokens, so a step before `first_step` may differ."""
         a, b = self.plans
-        count = len(a.settings.source_sizes)
-        pairs = ((old, new) for new, old in enumerate(self.in_a) if old < count)
-        prints = ({_recorded(a, "fingerprints", old), _recorded(b, "fingerprints", new)} for old, new in pairs)
-        return any(len(each - {None}) > 1 for each in prints)
+        of_a, of_b = a.provenance.sources, b.provenance.sources
+        pairs = ((of_a[old], new) for old, new in zip(self.in_a, of_b, strict=True) if old < len(of_a))
+        return any(len({old.fingerprint, new.fingerprint} - {None}) > 1 for old, new in pairs)
 
     def __bool__(self) -> bool:
         return bool(self.settings or self.data) or self.first_pack is not None
 
 
 def difference(a: PackPlan, b: PackPlan, shape: StepShape | None) -> Difference:
-    in_a, batch = _matched(source_names(a), source_names(b)), (shape or EXAMPLE).global_batch_size
+    in_a, batch = _matched(a.provenance.names, b.provenance.names), (shape or EXAMPLE).global_batch_size
     first_pack, first_step = _first_differences(a, b, np.array(in_a), batch)
     settings, data = list(_settings(a, b, in_a)), list(_data(a, b, in_a))
     if not (settings or data):
@@ -74,42 +74,40 @@ def _changes(owner: str, of_a: dict[str, Any], of_b: dict[str, Any]) -> Iterator
 
 def _settings(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
     def of_run(plan: PackPlan) -> dict[str, Any]:
-        balanced = {name: value for name, value in plan.metadata.get(BALANCED, {}).items() if "fingerprint" not in name}
+        balanced = plan.provenance.balanced
         found = {name: getattr(plan.settings, name) for name in SETTINGS}
-        return found | {"stages": len(plan.settings.epochs), "balanced": balanced or "no"}
+        return found | {"stages": len(plan.settings.epochs), "balanced": balanced.arguments() if balanced else "no"}
 
     def of_source(plan: PackPlan, source: int) -> dict[str, Any]:
         epochs = ", ".join(f"{stage[source]:.12g}" for stage in plan.settings.epochs)
         return {"epochs": epochs, "sampling": plan.settings.dataset_sampling[source], "place": source}
 
     yield from _changes("", of_run(a), of_run(b))
-    for source, name in enumerate(source_names(b)):
+    for source, name in enumerate(b.provenance.names):
         if in_a[source] < len(a.settings.source_sizes):
             yield from _changes(f"{quoted(name)} ", of_source(a, in_a[source]), of_source(b, source))
 
 
 def _data(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
-    known = [name for name in ("split", "tokenizer", "layout") if name in a.metadata and name in b.metadata]
-    yield from _changes("", {name: a.metadata[name] for name in known}, b.metadata)
-    names, kept = source_names(a), set(in_a)
+    of_a, of_b = vars(a.provenance), vars(b.provenance)
+    known = [name for name in ("split", "tokenizer", "layout") if of_a[name] and of_b[name]]
+    yield from _changes("", {name: of_a[name] for name in known}, of_b)
+    names, kept = a.provenance.names, set(in_a)
     yield from (f"{quoted(name)} is only in A" for source, name in enumerate(names) if source not in kept)
-    for source, (name, old) in enumerate(zip(source_names(b), in_a, strict=True)):
+    for source, (name, old) in enumerate(zip(b.provenance.names, in_a, strict=True)):
         if old >= len(names):
             yield f"{quoted(name)} is only in B"
             continue
-        if names[old] != name and "names" in a.metadata and "names" in b.metadata:
+        before, after = a.provenance.sources[old], b.provenance.sources[source]
+        if names[old] != name and None not in (before.name, after.name):
             yield f"{quoted(name)} stands in the place of {quoted(names[old])}"
         rows = {"rows": a.settings.source_sizes[old]}, {"rows": b.settings.source_sizes[source]}
         yield from _changes(f"{quoted(name)} ", *rows)
-        keys, prints = ((_recorded(a, what, old), _recorded(b, what, source)) for what in ("keys", "fingerprints"))
-        if all(keys) and (parts := [_PARTS.get(part, part) for part in keys[0] if keys[0][part] != keys[1].get(part)]):
+        keys = (before.key, after.key) if before.key and after.key else ({}, {})
+        if parts := [_PARTS.get(part, part) for part in keys[0] | keys[1] if keys[0].get(part) != keys[1].get(part)]:
             yield f"{quoted(name)} differs in its {', its '.join(parts)}"
-        elif all(prints) and prints[0] != prints[1]:
+        elif before.fingerprint and after.fingerprint and before.fingerprint != after.fingerprint:
             yield f"{quoted(name)} holds other samples: its fingerprint differs"
-
-
-def _recorded(plan: PackPlan, what: str, source: int) -> Any:
-    return plan.metadata[what][source] if plan.metadata.get(what) else None
 
 
 def _first_differences(a: PackPlan, b: PackPlan, in_a: np.ndarray, batch: int) -> tuple[int | None, int | None]:
@@ -133,8 +131,8 @@ def _pack_hashes(chunk: Chunk, renumbered: np.ndarray | None, costs: list[str]) 
     places = np.arange(len(draws.lengths)) - np.repeat(chunk.offsets[:-1], chunk.sizes)
     samples = sample_hashes(draws.sources if renumbered is None else renumbered[draws.sources], draws.indices)
     for name in costs:  # Another rule for the loss changes no length, but it does change the step.
-        samples = scrambled(samples + draws.costs[name].astype(np.uint64))
-    return scrambled(chunk.by_pack(scrambled(samples + (places << 32 | draws.lengths).astype(np.uint64))))
+        samples = splitmix(samples + draws.costs[name].astype(np.uint64))
+    return splitmix(chunk.by_pack(splitmix(samples + (places << 32 | draws.lengths).astype(np.uint64))))
 
 
 def as_text(found: Difference, width: int | None, colour: bool) -> str:

@@ -4,16 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from packing.plan import PackPlan
+from packing.plan import OPTIONS, PackPlan
 from packing.report.advice import advise
-from packing.report.chunks import SUPERVISED, longest_allowed, source_names
 from packing.report.counts import Counts
+from packing.report.draws import SUPERVISED, longest_allowed
 from packing.report.steps import step_figures, step_shape
 
 VERSION = 1
 Report = dict[str, Any]
-SETTINGS = "max_length", "strategy", "window", "mixing", "oversize_policy", "align", "max_samples", "limits", "seed"
+SETTINGS = "max_length", *OPTIONS
 _STEP_FIELDS = "name", "kind", "rows_in", "rows_out", "estimated"
+_FIELDS_OF_SOME_STEPS = "without_rows", "action", "matched", "benchmarks"
+_SOURCE_FACTS = "unread_columns", "file_warnings", "left_out", "origin"
 _SHIFT_FIELDS = "stat", "type", "category", "before", "after", "effect_size", "p_value"
 
 
@@ -25,8 +27,8 @@ def describe(
     micro_batch_size: int | None = None,
 ) -> Report:
     """What `packplan inspect --json` prints. The plan is read in chunks, so it may be of any size."""
-    shape = step_shape(plan.metadata, global_batch_size, data_parallel_size, micro_batch_size)
-    counts = Counts(plan)
+    shape = step_shape(plan, global_batch_size, data_parallel_size, micro_batch_size)
+    counts, known = Counts(plan), plan.provenance
     sources = source_figures(plan, counts)
 
     def total(figure: str) -> int | None:
@@ -35,8 +37,10 @@ def describe(
     report = {
         "version": VERSION,
         "fingerprint": plan.fingerprint,
-        "split": plan.metadata.get("split"),
-        "tokenizer": plan.metadata.get("tokenizer"),
+        "split": known.split,
+        "tokenizer": known.tokenizer,
+        "recipe_version": known.recipe and known.recipe.get("version", 1),
+        "continues": [{"fingerprint": each.fingerprint, "packs": each.packs} for each in known.ancestors],
         "settings": {name: getattr(plan.settings, name) for name in SETTINGS},
         "packs": len(plan),
         "lower_bound": plan.lower_bound,
@@ -46,9 +50,11 @@ def describe(
         "lengths": counts.lengths.figures(),
         "samples_per_pack": counts.samples_per_pack.figures(),
         "stages": np.diff(plan.totals.stage_offsets).tolist(),
-        "drift": counts.drift,
+        "drift": counts.drift["tokens"],
+        "sample_drift": counts.drift["samples"],
+        "trained_held_out": known.trained_held_out,
         "steps": step_figures(plan, shape),
-        "asked_unit": plan.metadata.get("asked", {}).get("unit", "samples"),
+        "asked_unit": (known.asked or {}).get("unit", "samples"),
         "sources": sources,
         "comparison": None,
     }
@@ -56,15 +62,15 @@ def describe(
 
 
 def source_figures(plan: PackPlan, counts: Counts) -> list[dict[str, Any]]:
-    counted, metadata, rows = counts.of_sources, plan.metadata, np.array(plan.settings.source_sizes)
+    counted, known, rows = counts.of_sources, plan.provenance, np.array(plan.settings.source_sizes)
     drawn = counted["samples"] + counted["dropped"]
     unknown: list[Any] = [None] * len(rows)
     has_loss = SUPERVISED in plan.samples(0, 0).costs
-    asked = metadata.get("asked", {}).get("shares") or np.sum(plan.settings.epochs, axis=0) * rows
+    asked = (known.asked or {}).get("shares") or np.sum(plan.settings.epochs, axis=0) * rows
     longest = longest_allowed(plan.settings)
     enough = counts.length_for_99 + -counts.length_for_99 % plan.settings.align
     columns = {
-        "name": source_names(plan),
+        "name": known.names,
         "rows": rows.tolist(),
         "samples": counted["samples"].tolist(),
         "tokens": counted["tokens"].tolist(),
@@ -81,8 +87,9 @@ def source_figures(plan: PackPlan, counts: Counts) -> list[dict[str, Any]]:
         "extended": counted["extended"].tolist(),
         "max_length_for_99": [length if length > longest else None for length in enough.tolist()],
         "without_loss": counted["without_loss"].tolist() if has_loss else unknown,
-        "skipped_rows": [each and each["skipped"] for each in metadata.get("rows") or unknown],
-        "ops": [[_op(step) for step in each["steps"]] if each else [] for each in metadata.get("ops") or unknown],
+        "skipped_rows": [each.rows and each.rows["skipped"] for each in known.sources],
+        "ops": [[_op(step) for step in each.ops["steps"]] if each.ops else [] for each in known.sources],
+        **{name: [getattr(each, name) for each in known.sources] for name in _SOURCE_FACTS},
     }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
@@ -93,4 +100,5 @@ def _shares(amounts: np.ndarray) -> list[float]:
 
 def _op(step: dict[str, Any]) -> dict[str, Any]:
     shifts = [{name: shift.get(name) for name in _SHIFT_FIELDS} for shift in step["shifts"]]
-    return {name: step[name] for name in _STEP_FIELDS} | {"examples": step["examples"], "shifts": shifts}
+    fields = [*_STEP_FIELDS, *(name for name in _FIELDS_OF_SOME_STEPS if name in step)]
+    return {name: step[name] for name in fields} | {"examples": step["examples"], "shifts": shifts}

@@ -1,6 +1,6 @@
 """A report as sentences and tables of plain strings, which the text and the page both lay out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,9 @@ from packing.report.words import brief, clipped, counted, decimal, percent, quot
 
 Figures = dict[str, Any]
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
+_FIRST_VERSION = "version 1. For a new run, `version: 2` keeps the mix even to the end and the held-out rows stable."
+_SOURCES_LISTED = 12
+_SUMMED = "rows", "dropped", "extended", "asked_share"
 SHARES = {  # For each unit, its column's title and its share's field.
     "samples": ("samples", "sample_share"),
     "tokens": ("tokens", "token_share"),
@@ -29,6 +32,7 @@ def settings_line(report: Figures) -> str:
     settings = report["settings"]
     parts = [f"max_length {settings['max_length']:,}", settings["strategy"], f"{settings['mixing']} mixing"]
     parts += [f"align {settings['align']}"] * (settings["align"] > 1)
+    parts += [f"multiple_of {settings['multiple_of']}"] * (settings["multiple_of"] > 1)
     parts += [f"max_samples {settings['max_samples']}"] * (settings["max_samples"] is not None)
     parts += [f"{clipped(name, 40)} up to {budget:,}" for name, budget in settings["limits"].items()]
     parts += [f"{len(report['stages']):,} stages"] * (len(report["stages"]) > 1)
@@ -44,6 +48,10 @@ def facts(report: Figures) -> dict[str, str]:
         tokens += f"; {supervised:,} supervised ({percent(supervised / max(report['tokens'], 1))})"
     lines = {
         "Tokenizer": f"bytes. {BYTES_COUNTED}" if tokenizer == "bytes" else tokenizer,
+        "Recipe": _FIRST_VERSION if report["recipe_version"] == 1 else None,
+        "Continues": "; ".join(
+            f"plan {each['fingerprint'][:12]} after {counted(each['packs'], 'pack')}" for each in report["continues"]
+        ),
         "Packs": _packs(report),
         "Fill": percent(report["fill"], 2),
         "Tokens": tokens,
@@ -53,8 +61,17 @@ def facts(report: Figures) -> dict[str, str]:
         "Drift": _drift(report),
         "Steps": _steps(report["steps"]),
         "Waiting": _waiting(report["steps"]),
+        "Left out": _of_sources(report, "left_out", lambda rows: [f"{n:,} {why}" for why, n in rows.items() if n]),
+        "Unread": _of_sources(report, "unread_columns", lambda columns: list(map(quoted, columns))),
     }
     return {label: line for label, line in lines.items() if line}
+
+
+def _of_sources(report: Figures, field: str, worded: Callable[[Any], list[str]]) -> str:
+    found = [(each["name"], words) for each in report["sources"] if each[field] and (words := worded(each[field]))]
+    listed = [f"{', '.join(words)} in {quoted(name)}" for name, words in found[:_SOURCES_LISTED]]
+    more = len(found) - len(listed)
+    return "; ".join(listed + [f"and in {counted(more, 'more source')}: see --json"] * (more > 0))
 
 
 def _packs(report: Figures) -> str:
@@ -115,7 +132,8 @@ def sources_table(report: Figures, shown: list[int], narrow: bool = False) -> Ta
     """A row for each source in `shown`, and one for all others together."""
     sources = [report["sources"][number] for number in shown]
     if others := [report["sources"][number] for number in set(range(len(report["sources"]))) - set(shown)]:
-        sums = {key: sum(each[key] or 0 for each in others) for key in others[0] if key not in ("name", "ops")}
+        summed = [*_SUMMED, *SHARES, *(share for _, share in SHARES.values())]
+        sums = {key: sum(each[key] or 0 for each in others) for key in summed}
         epochs = (sums["samples"] + sums["dropped"]) / sums["rows"]
         sources.append(sums | {"name": f"({counted(len(others), 'other')})", "epochs": epochs})
 
@@ -176,7 +194,14 @@ def op_counts(steps: list[Figures]) -> Iterator[tuple[Figures, str]]:
         removed, absent = step["rows_in"] - step["rows_out"], before["rows_out"] - step["rows_in"] if before else 0
         line = f"{step['rows_in']:,} in" + f" ({absent:,} broken or in other splits)" * (absent > 0)
         change = f", {'~' * step['estimated']}{removed:,} removed ({percent(removed / max(step['rows_in'], 1))})"
-        yield step, f"{line}, {step['rows_out']:,} out" + change * (removed > 0)
+        line += f", {step['rows_out']:,} out" + change * (removed > 0)
+        if step.get("without_rows"):
+            line += f"; {step['without_rows']:,} gave no row"
+        for benchmark in step.get("benchmarks", ()):
+            line += f"; {counted(benchmark['rows'], 'row')} with text from {quoted(benchmark['name'])}"
+            if benchmark["too_short"]:
+                line += f" ({benchmark['too_short']:,} of its {benchmark['items']:,} items are too short to be found)"
+        yield step, line
 
 
 def shift_sentence(shift: Figures) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 
 from packing.core.checks import check_whole, nearest
 from packing.core.progress import printable
-from packing.plan import BALANCED, IMAGES, PackPlan, StepShape
-from packing.report.chunks import SUPERVISED, chunks, dropped_draws, source_names
+from packing.plan import IMAGES, PackPlan, StepShape, chunks, dropped_draws
+from packing.report.draws import SUPERVISED
 from packing.report.words import counted, quoted
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
@@ -38,7 +38,7 @@ class Viewer:
         self, plan: PackPlan, datasets: Sequence[Any] | None, shape: StepShape | None, marks: Marks | None, colour: bool
     ) -> None:
         self.plan, self.datasets, self.shape, self.colour = plan, datasets, shape, colour
-        self.marks, self.names = None if datasets is None else marks, source_names(plan)
+        self.marks, self.names = None if datasets is None else marks, plan.provenance.names
 
     def step(self, step: int, rank: int | None) -> Iterator[str]:
         if self.shape is None:
@@ -59,7 +59,7 @@ class Viewer:
         yield f"Steps count from 0 here; Megatron and Trainer log this one as {step + 1:,}."
         if len(packs) < batch:
             yield f"It has only {len(packs):,} of {batch:,} packs, so loaders that drop the remainder skip it."
-        if batch > ranks > 1 and BALANCED not in self.plan.metadata:
+        if batch > ranks > 1 and not self.plan.provenance.balanced:
             yield "A run that balances its steps as it starts has these packs on other ranks."
         yield from self._legend()
         for pack in packs:

@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_whole
-from packing.plan import BALANCED, HIDDEN_SIZE, PackPlan, StepShape, pack_costs, pack_images
-from packing.report.chunks import Chunk, chunks
+from packing.plan import HIDDEN_SIZE, Chunk, PackPlan, StepShape, chunks, pack_costs, pack_images
 
 EXAMPLE = StepShape(global_batch_size=64, data_parallel_size=8, micro_batch_size=1)
 STEPS_NAMED = 20
 
 
 def step_shape(
-    metadata: dict[str, Any],
+    plan: PackPlan | None,
     global_batch_size: int | None,
     data_parallel_size: int | None,
     micro_batch_size: int | None,
@@ -27,7 +26,8 @@ def step_shape(
         "data_parallel_size": data_parallel_size,
         "micro_batch_size": micro_batch_size,
     }
-    known = {name: metadata[BALANCED][name] for name in given} if BALANCED in metadata else {}
+    balanced = None if plan is None else plan.provenance.balanced
+    known = dataclasses.asdict(balanced.shape) if balanced else {}
     known |= {name: value for name, value in given.items() if value is not None}
     if not known:
         return None
@@ -37,8 +37,9 @@ def step_shape(
 
 def cost_model(plan: PackPlan) -> dict[str, Any]:
     """The model that the plan was balanced under, or the default one."""
-    balanced = plan.metadata.get(BALANCED, {})
-    return {"hidden_size": balanced.get("hidden_size", HIDDEN_SIZE), "image_cost": balanced.get("image_cost", 0)}
+    balanced = plan.provenance.balanced
+    hidden_size, image_cost = (balanced.hidden_size, balanced.image_cost) if balanced else (HIDDEN_SIZE, 0)
+    return {"hidden_size": hidden_size, "image_cost": image_cost}
 
 
 def rank_costs(plan: PackPlan, shape: StepShape, first: int, last: int) -> Iterator[tuple[Chunk, NDArray[np.float64]]]:

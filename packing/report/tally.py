@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.report.chunks import Draws
+from packing.plan import Draws
 
 _DENSE = 1 << 18  # Larger values are rare: n different ones add up to at least n * _DENSE.
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing.plan import PackPlan, fingerprint_before_balancing, replan
-from packing.report.chunks import SAMPLES_AT_ONCE, all_draws, chunks, dropped_draws, oversize, sample_hashes
+from packing.plan import PackPlan, all_draws, chunks, dropped_draws, fingerprint_before_balancing, replan
 from packing.report.diff import difference
+from packing.report.draws import oversize, sample_hashes
 from packing.report.steps import step_shape
 from packing.report.words import counted, quoted
 
 PROBLEMS_NAMED = 10
+_AT_ONCE = 1 << 16
 _FIX_STORES = "Build the plan again. `plan.save` copies no store, so save a balanced plan into the folder it came from."
 _FIX_SOURCES = "Restore them, or build the plan again. Where the files or the tokenizer are absent, add --skip-sources."
 
@@ -35,7 +36,7 @@ def verify(plan: PackPlan, check_sources: bool = True) -> Iterator[Outcome]:
     yield _run("no pack breaks a limit, and only oversize samples are dropped or extended", _limits, plan)
     yield _run("the same lengths and settings give the same plan again", _reproduced, plan)
     of_stores, of_sources = "the token stores are sound and every sample is whole", "the sources are unchanged"
-    if "recipe" not in plan.metadata:
+    if plan.provenance.recipe is None:
         yield Outcome(of_sources, [], "the plan was made from lengths, so it does not know its data")
         return
     yield _run(of_stores, _stores, plan)._replace(fix=_FIX_STORES)
@@ -64,8 +65,8 @@ def _structure(plan: PackPlan) -> Iterator[str]:
     offsets, stages, sizes = plan.offsets, plan.totals.stage_offsets, np.array(plan.settings.source_sizes)
     if offsets[0] != 0 or offsets[-1] != len(plan.piece_order) - len(plan.dropped):
         yield "the packs do not cover the samples"
-    for start in range(0, len(plan), SAMPLES_AT_ONCE):
-        if len(empty := np.flatnonzero(np.diff(offsets[start : start + SAMPLES_AT_ONCE + 1]) <= 0)):
+    for start in range(0, len(plan), _AT_ONCE):
+        if len(empty := np.flatnonzero(np.diff(offsets[start : start + _AT_ONCE + 1]) <= 0)):
             yield f"pack {start + empty[0]:,} is empty"
             return
     span = stages[0], stages[-1], len(stages) - 1
@@ -78,7 +79,7 @@ def _structure(plan: PackPlan) -> Iterator[str]:
 
 
 def _sum_of_hashes(sources: np.ndarray, indices: np.ndarray) -> int:
-    parts = (slice(start, start + SAMPLES_AT_ONCE) for start in range(0, len(sources), SAMPLES_AT_ONCE))
+    parts = (slice(start, start + _AT_ONCE) for start in range(0, len(sources), _AT_ONCE))
     return sum(int(sample_hashes(sources[part], indices[part]).sum()) for part in parts)
 
 
@@ -104,7 +105,7 @@ def _schedule(plan: PackPlan) -> Iterator[str]:
 
 def _limits(plan: PackPlan) -> Iterator[str]:
     settings, extends = plan.settings, plan.settings.oversize_policy == "extend"
-    tokens = room = extended = 0
+    tokens = positions = extended = 0
     for chunk in chunks(plan):
         draws = chunk.draws
         alone = (chunk.sizes == 1) & oversize(settings, draws)[chunk.offsets[:-1]] & extends
@@ -118,20 +119,20 @@ def _limits(plan: PackPlan) -> Iterator[str]:
             for pack in np.flatnonzero((amounts > most) & ~alone)[:PROBLEMS_NAMED].tolist():
                 yield f"pack {chunk.start + pack:,} takes {amounts[pack]:,} of {name}, which allows {most:,}"
         tokens += int(lengths.sum())
-        room += int(np.maximum(chunk.by_pack(lengths), settings.max_length).sum())
+        positions += int(np.maximum(chunk.by_pack(lengths), settings.max_length).sum())
         extended += int(alone.sum())
     if fitting := sum(int((~oversize(settings, draws)).sum()) for draws in dropped_draws(plan)):
         yield f"{counted(fitting, 'dropped sample')} would have fitted"
     if len(plan.dropped) and settings.oversize_policy != "drop":
         yield f"samples are dropped, though oversize_policy is {quoted(settings.oversize_policy)}"
-    if (tokens, room, extended) != (plan.totals.tokens, plan.totals.room, plan.totals.extended):
+    if (tokens, positions, extended) != (plan.totals.tokens, plan.totals.positions, plan.totals.extended):
         yield "the recorded totals are not those of the packs"
     if plan.lower_bound > len(plan):
         yield f"the lower bound of {plan.lower_bound:,} is above the plan's own {len(plan):,} packs"
 
 
 def _reproduced(plan: PackPlan) -> Iterator[str]:
-    again, shape = replan(plan), step_shape(plan.metadata, None, None, None)
+    again, shape = replan(plan), step_shape(plan, None, None, None)
     if again.fingerprint != fingerprint_before_balancing(plan):
         yield "packing again gives other packs, so a run that rebuilds the plan here would not resume this one"
     elif shape and difference(again, plan, shape).first_step is not None:
@@ -141,17 +142,17 @@ def _reproduced(plan: PackPlan) -> Iterator[str]:
 def _stores(plan: PackPlan) -> Iterator[str]:
     from packing.recipe import datasets_of, store_of
 
-    datasets, names = datasets_of(plan), plan.metadata["names"]
-    for name, dataset in zip(names, datasets, strict=True):
+    datasets, names = datasets_of(plan), plan.provenance.names
+    for name, dataset, facts in zip(names, datasets, plan.provenance.sources, strict=True):
         store = store_of(dataset)
-        if plan.folder and "stores" in plan.metadata and not _is_inside(store.folder, plan):
+        if plan.folder and facts.store and not _is_inside(store.folder, plan):
             yield f"the token store of {quoted(name)} is missing from the plan's folder"
         yield from (f"{quoted(name)}: {problem}" for problem in store.check())
     yield from _changed_lengths(plan, datasets, names)
 
 
 def _is_inside(path: Path, plan: PackPlan) -> bool:
-    top = plan.folder if plan.metadata["split"] == "train" else plan.folder and plan.folder.parent
+    top = plan.folder if plan.provenance.split == "train" else plan.folder and plan.folder.parent
     return top in path.parents
 
 

@@ -9,7 +9,8 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from packing import PackPlan, build_plan
-from packing.report import chunks, counts
+from packing.plan import walk
+from packing.report import counts
 
 
 @dataclass
@@ -56,7 +57,7 @@ def cases(draw):
 @contextmanager
 def tiny_chunks():
     """So that small plans cross the borders of chunks and stretches."""
-    with mock.patch.object(chunks, "SAMPLES_AT_ONCE", 7), mock.patch.object(counts, "FEWEST_PACKS", 3):
+    with mock.patch.object(walk, "SAMPLES_AT_ONCE", 7), mock.patch.object(counts, "FEWEST_PACKS", 3):
         yield
 
 

@@ -15,7 +15,7 @@ def advice(plan, **steps):
 
 
 def test_a_sound_plan_gets_no_warning():
-    assert advice(in_order([5] * 400, [5] * 100), global_batch_size=8, data_parallel_size=4) == {}
+    assert advice(in_order([5] * 384, [5] * 96), global_batch_size=8, data_parallel_size=4) == {}
 
 
 def test_a_source_that_loses_samples_is_told_the_length_that_keeps_99_percent():
@@ -76,6 +76,16 @@ def test_a_sorted_source_read_in_order_drifts():
     assert "drift" not in advice(build_plan(lengths, [1, 1], 2000))
 
 
+@pytest.mark.parametrize("size", [500, 50_000])
+def test_a_source_that_runs_out_before_the_end_drifts(size):
+    rng = np.random.default_rng(0)
+    lengths = [rng.integers(25, 36, size), rng.integers(200, 471, size)]
+    message = advice(build_plan(lengths, [1, 1], 512, mixing="exact", strategy="lookahead"))["drift"]
+    assert "'dataset 0' has 0.0% of the samples" in message
+    assert 'Strategy "steady"' in message
+    assert "drift" not in advice(build_plan(lengths, [1, 1], 512, mixing="exact"))
+
+
 def test_the_steps_that_another_strategy_saves_are_exact_for_a_small_plan():
     lengths = [6] * 40 + [4] * 40  # Next fit needs 60 packs, and pairs need 40.
     message = advice(in_order(lengths), global_batch_size=4)["strategy"]
@@ -87,7 +97,7 @@ def test_the_summary_fits_one_screen_whatever_the_sources():
     text = summary(in_order(*[[5, 5]] * 500), global_batch_size=64, data_parallel_size=8)
     assert len(text.splitlines()) < 30
     assert "7 at 64 packs a step, 52 packs left over" in text
-    assert text.splitlines()[-1].split() == [
+    assert text.splitlines()[-3].split() == [
         "(488",
         "others)",
         "976",

@@ -229,7 +229,7 @@ def test_a_large_plans_saving_is_estimated_within_a_percent(large):
 
 def test_memory_and_the_page_stay_small_for_a_large_plan(large, monkeypatch):
     plan, _ = large
-    monkeypatch.setattr("packing.report.chunks.SAMPLES_AT_ONCE", 8192)
+    monkeypatch.setattr("packing.plan.walk.SAMPLES_AT_ONCE", 8192)
     packs_under(plan, "lookahead")  # Loads the compiler, which is no part of the measure.
     tracemalloc.start()
     page = as_page(plan, describe(plan))
