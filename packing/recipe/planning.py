@@ -16,13 +16,19 @@ from packing.recipe.splits import Dataset, prepare_split, store_of
 
 
 def plan_split(
-    recipe: Recipe, split: str = "train", *, passes: int = 1, cache_plan: bool = True, insights: bool = False
+    recipe: Recipe,
+    split: str = "train",
+    *,
+    passes: int = 1,
+    cache_plan: bool = True,
+    insights: bool = False,
+    **preparing: Any,
 ) -> tuple[list[Dataset], PackPlan]:
     """Safe to call on every rank at once: the work is shared through the cache folder.
 
     `passes` repeats the run, freshly shuffled. `insights` records what each operator and the oversize drop removed.
     """
-    by_name = prepare_split(recipe, split)
+    by_name = prepare_split(recipe, split, **preparing)
     names, datasets = list(by_name), list(by_name.values())
     lengths = [check_counts("lengths", dataset.lengths) for dataset in datasets]
     costs = _costs(datasets, recipe.settings)

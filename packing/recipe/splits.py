@@ -89,14 +89,19 @@ def sources_in(recipe: Recipe, split: str) -> list[tuple[RecipeSource, list[str]
     ]
 
 
-def prepare_split(recipe: Recipe, split: str) -> dict[str, Dataset]:
+def prepare_split(recipe: Recipe, split: str, **preparing: Any) -> dict[str, Dataset]:
     """Tokenizes what is not yet cached, and gives each source's dataset by name."""
     present = sources_in(recipe, split)
     _check_files_apart(recipe)
     datasets: dict[str, Dataset] = {}
     for source, paths in present:
         store = prepare_source(
-            paths, source.options, cache_dir=recipe.cache_dir, num_workers=recipe.num_workers, name=source.name
+            paths,
+            source.options,
+            cache_dir=recipe.cache_dir,
+            num_workers=recipe.num_workers,
+            name=source.name,
+            **preparing,
         )
         span = _span(source, split, len(store))
         datasets[source.name] = store if span == (0, len(store)) else StoreRows(store, recipe.split_seed, *span)
