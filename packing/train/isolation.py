@@ -1,31 +1,33 @@
 """Checks that a model keeps the samples of a pack apart. Some architectures ignore the boundaries."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from packing.collate.pack_collator import PackCollator
+from packing.train import comparison, models
+from packing.train.comparison import Collator
 from packing.train.loss import targets_and_weights, weighted_loss
+from packing.train.probes import Probes, Sample, dataset_probes, has_image, length_of, made_up_probes
 
-_LENGTHS = (7, 12, 5)
-# Relative to the largest logit. Rounding alone stays well below these.
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
-_FULL_PRECISION_TOLERANCE = 1e-4
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
-_ADVICE = (
-    "Try PackCollator(rope_index=model.model.get_rope_index) for a model that has that method, seq_idx=True for one "
-    "with a recurrent state, block_mask=True, or another attn_implementation. If none passes, train this model on "
-    "padded batches."
-)
+ONE_SAMPLE_A_PACK = "plan with max_samples=1, which gives each sample a forward pass of its own"
+
+
+class NotIsolated(ValueError):
+    """The model is sound on one sample, and not on a pack."""
 
 
 def check_isolation(
     model: torch.nn.Module,
-    collator: Callable[..., Any] | None = None,
+    collator: Collator | None = None,
     *,
+    dataset: Any = None,
     samples: Sequence[Mapping[str, Any]] | None = None,
     tolerance: float | None = None,
 ) -> float:
@@ -37,80 +39,107 @@ def check_isolation(
     Args:
         model: A causal language model, on the device and with the attention implementation that it will train with.
         collator: The `PackCollator` or `InputProcessor` that it will train with. By default `PackCollator()`.
-        samples: Two or more samples of one pack, to check with images or real text. By default random tokens.
+        dataset: The packs that it will train on. Short samples are taken from it: text alone, and images before and
+            after text. By default tokens are made up.
+        samples: Two or more samples of one pack, in place of `dataset`.
         tolerance: The largest difference allowed, relative to the largest logit. By default it suits the dtype.
 
     Returns:
         The largest difference found in the logits, relative to the largest logit.
     """
-    collator = collator or PackCollator()
+    if samples is not None and dataset is not None:
+        raise ValueError("both dataset and samples are given, and one would be ignored; leave one out.")
+    if samples is not None and len(samples := list(samples)) < 2:
+        raise ValueError(f"samples has {len(samples)} entries; give at least two, or nothing could leak.")
+    return check_model(model, collator or PackCollator(), dataset, samples=samples, tolerance=tolerance)
+
+
+def check_model(
+    model: torch.nn.Module,
+    collator: Collator,
+    dataset: Any,
+    *,
+    samples: list[Sample] | None = None,
+    tolerance: float | None = None,
+    gradients: bool = True,
+    own_loss: bool = True,
+) -> float:
+    """`check_isolation`, less the gradients for a sharded model, and less the model's loss where that goes unused."""
     if getattr(collator, "framework", "transformers") != "transformers":
         raise ValueError("check_isolation runs transformers models; give a collator with framework='transformers'.")
-    embeddings: Any = model.get_input_embeddings()  # type: ignore[operator]
-    samples = _random_samples(model, len(embeddings.weight)) if samples is None else list(samples)
-    if len(samples) < 2:
-        raise ValueError(f"samples has {len(samples)} entries; give at least two, or nothing could leak.")
-    if tolerance is None:
-        tolerance = _TOLERANCES.get(embeddings.weight.dtype, _FULL_PRECISION_TOLERANCE)
-
-    def on_device(batch: Mapping[str, Any]) -> dict[str, Any]:
-        device = embeddings.weight.device
-        return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
-
-    batch = on_device(collator([samples]))
-    starts = batch["cu_seq_lens_q"].tolist()[: len(samples)]
-    with _evaluating(model):
-        with torch.enable_grad(), _captured_output(embeddings) as embedded:
-            packed = model(**batch)
-            leak = _gradient_before(starts[-1], packed.logits, embedded)
-        with torch.no_grad():
-            alone = [model(**on_device(_alone(collator, sample))).logits[0].float() for sample in samples]
-    logits = packed.logits.detach()
-    lengths = [torch.as_tensor(sample["input_ids"]).numel() for sample in samples]
-    gaps = [(logits[0, at : at + n] - own[:n]).abs().max() for at, n, own in zip(starts, lengths, alone, strict=True)]
-    difference = float(torch.stack(gaps).max() / max(own.abs().max() for own in alone))
-    name = type(model).__name__
-    if not difference <= tolerance:
+    inner = models.unwrapped(model)
+    models.check_is_language_model(inner)
+    probes: Probes = {"the samples given": samples} if samples else {}
+    probes = probes or (made_up_probes(inner) if dataset is None else dataset_probes(inner, dataset))
+    if not models.takes(inner, "pixel_values") and any(has_image(each) for row in probes.values() for each in row):
         raise ValueError(
-            f"{name} does not keep packed samples apart: their logits differ from those of the samples alone by "
-            f"{difference:.2g} of the largest (tolerance {tolerance:g}). {_ADVICE}"
+            f"the samples have images, which {type(inner).__name__} would ignore; "
+            "load a vision-language model, with AutoModelForImageTextToText."
         )
-    if leak:
-        raise ValueError(f"{name} does not keep packed samples apart: gradients flow from one to another. {_ADVICE}")
-    _check_loss(name, packed, batch)
-    return difference
+    _check_row_length(inner, dataset)
+    if isinstance(collator, PackCollator) and not samples:  # Probes need not fit the plan, nor have the kept keys.
+        collator = dataclasses.replace(collator, width=None, max_samples=None, keep=())
+    runner = model if hasattr(model, "get_input_embeddings") else inner
+    trial = _Trial(runner, inner, collator, comparison.tolerance_for(runner) if tolerance is None else tolerance)
+    with comparison.evaluating(model):
+        return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in probes.items())
 
 
-def _random_samples(model: Any, vocabulary: int) -> list[Mapping[str, Any]]:
-    config = getattr(model, "config", None)
-    settings = config.to_dict() if config is not None else {}
-    special = {
-        value for key, value in settings.items() if key.endswith(("token_id", "token_index")) and isinstance(value, int)
-    }
-    ordinary = torch.tensor([token for token in range(min(vocabulary, 1000)) if token not in special])
-    generator = torch.Generator().manual_seed(0)
-    return [{"input_ids": ordinary[torch.randint(len(ordinary), (n,), generator=generator)]} for n in _LENGTHS]
+@dataclasses.dataclass
+class _Trial:
+    model: Any
+    inner: Any
+    collator: Collator
+    tolerance: float
+
+    def run(self, what: str, samples: list[Sample], *, gradients: bool, own_loss: bool) -> float:
+        alone = comparison.logits_alone(self.model, self.collator, samples)
+        batch = comparison.packed_batch(self.model, self.collator, samples)
+        with torch.set_grad_enabled(gradients), _captured_output(self.model.get_input_embeddings()) as embedded:
+            try:
+                packed = self.model(**batch)
+            except (AssertionError, IndexError, TypeError, ValueError) as error:
+                raise self._refusal(what, f"it fails with {type(error).__name__}: {str(error).rstrip('.')}") from error
+        difference = comparison.gap(packed.logits, batch, alone)
+        if not difference <= self.tolerance:
+            found = f"by {difference:.2g} of the largest (tolerance {self.tolerance:g})"
+            raise self._refusal(what, f"their logits differ from those of the samples alone {found}")
+        if gradients and (leak := _leak(samples, batch, packed.logits, embedded)):
+            raise self._refusal(what, leak)
+        if own_loss:
+            _check_loss(type(self.inner).__name__, packed, batch)
+        return difference
+
+    def _refusal(self, what: str, finding: str) -> NotIsolated:
+        return NotIsolated(
+            f"{type(self.inner).__name__} does not keep packed samples apart: on a pack of {what}, {finding}. "
+            f"{self._remedy(what)} {ONE_SAMPLE_A_PACK}, or train on padded batches."
+        )
+
+    def _remedy(self, what: str) -> str:
+        if models.has_recurrent_state(self.inner):
+            return (
+                "Its convolution or recurrent layers carry their state from one sample into the next. Most can reset "
+                "it, given seq_idx=True and their GPU kernels (causal-conv1d, with mamba-ssm or "
+                "flash-linear-attention). Otherwise"
+            )
+        if models.rope_owner(self.inner) and getattr(self.collator, "rope_index", None) is None:
+            return "It needs rope_index, which PackCollator.for_model(model, dataset) sets. Otherwise"
+        if not models.can_switch_attention(self.inner):
+            return "Its attention or its positions ignore where samples start. Instead"
+        cause = "It misplaces the mask of an image. " if models.two_way_key(self.inner) and what != "text" else ""
+        if models.text_config(self.inner)._attn_implementation in ("sdpa", "eager"):
+            return f"{cause}Call use_packed_attention(model) first; if that declines,"
+        return f"{cause}Instead"
 
 
-def _alone(collator: Callable[..., Any], sample: Mapping[str, Any]) -> dict[str, Any]:
-    """One sample with nothing said of boundaries, so that the model goes by its own positions and mask."""
-    boundaries = {"attention_mask", "position_ids", "seq_idx", "labels", "shift_labels"}
-    return {
-        key: value
-        for key, value in collator([[sample]]).items()
-        if key not in boundaries and not key.startswith(("cu_seq_lens_", "max_length_"))
-    }
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+def _check_row_length(model: Any, dataset: Any) -> None:
+    longest, plan = models.longest_exact_row(model), getattr(dataset, "plan", None)
+    if longest is not None and plan is not None and plan.settings.max_length > longest:
+        raise NotIsolated(
+            f"{type(model).__name__} scales attention by a token's place in the row once that passes {longest:,}, so "
+            f"later samples of a pack would differ. Plan with max_length={longest} or less, or {ONE_SAMPLE_A_PACK}."
+        )
 
 
 @contextmanager
@@ -128,13 +157,23 @@ def _captured_output(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
         handle.remove()
 
 
-def _gradient_before(start: int, logits: torch.Tensor, embedded: list[torch.Tensor]) -> bool:
-    """Whether logits from `start` on depend on earlier tokens."""
+@torch.enable_grad()
+def _leak(samples: list[Sample], batch: Mapping[str, Any], logits: torch.Tensor, embedded: list[torch.Tensor]) -> str:
+    """What the last sample depends on and should not. Unlike the logits, this shows in any precision."""
     rows = [each for each in embedded if each.shape[:2] == logits.shape[:2]]
     if not rows:
         raise ValueError("the model did not call its input embeddings on the row, so isolation cannot be checked.")
-    (gradient,) = torch.autograd.grad(logits[0, start:].float().logsumexp(dim=-1).sum(), rows[0])
-    return bool(gradient[0, :start].abs().max() > _NO_GRADIENT * gradient.abs().max())
+    start = int(batch["cu_seq_lens_q"][len(samples) - 1])
+    stop = start + length_of(samples[-1])
+    # Text after an image is cut in the middle of where the image's mask would be if it were misplaced.
+    types = next((batch[key][0].cpu() for key in batch.keys() & {"token_type_ids", "mm_token_type_ids"}), None)
+    marked = [] if types is None or types[start:stop].any() else np.flatnonzero(types[: length_of(samples[0])])
+    cut = min(start + int(np.median(marked)) + 1, stop) if len(marked) else stop
+    (gradient,) = torch.autograd.grad(logits[0, start:cut].float().logsumexp(dim=-1).sum(), rows[0])
+    flows = gradient[0].flatten(1).abs().amax(dim=1) > _NO_GRADIENT * gradient.abs().max()
+    if flows[:start].any():
+        return "gradients flow from one to another"
+    return "the text sees its own future" if flows[cut:stop].any() else ""
 
 
 def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any]) -> None:
@@ -144,9 +183,10 @@ def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any]) -> None:
         return
     own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), unweighted))
     # Both come from the same logits, so the model's precision does not loosen this.
-    tolerance = max(_FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
+    tolerance = max(comparison.FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
     if not abs(own - expected) <= tolerance * max(expected, 1):
         raise ValueError(
             f"{name} gives a loss of {own:.4g} where the batch's targets give {expected:.4g}; it may shift the labels "
-            "a second time, or not at all. Compute the loss with weighted_loss(outputs.logits, batch)."
+            "a second time, or not at all. Train with PackTrainer, or compute the loss with "
+            "weighted_loss(outputs.logits, batch)."
         )

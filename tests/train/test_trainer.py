@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 from packing import MixedPackedDataloader
 from packing.collate import PackCollator, WeightedLossTrainer, trainer_arguments
 from tests.collate.tiny_models import gradients, llama, loss_alone, random_samples
-from tests.collate.trainer_runs import LEARNING_RATE, STEP, nine_packs, train
+from tests.train.trainer_runs import LEARNING_RATE, STEP, nine_packs, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
@@ -59,7 +59,7 @@ def test_following_the_plan_gives_the_weights_of_training_sample_by_sample(tmp_p
 def test_two_ranks_weigh_the_samples_of_a_whole_step_and_report_the_remainder(tmp_path):
     def start(rank):
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        command = [sys.executable, "-m", "tests.collate.trainer_runs", str(tmp_path)]
+        command = [sys.executable, "-m", "tests.train.trainer_runs", str(tmp_path)]
         with (tmp_path / f"{rank}.log").open("w") as log:
             return subprocess.Popen(command, env=os.environ | place, cwd=Path(__file__).parents[2], stderr=log)
 

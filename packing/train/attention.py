@@ -1,0 +1,93 @@
+"""use_packed_attention: makes a pack's attention cost what its samples would alone."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from packing.train import by_sample, comparison, models
+from packing.train.collator_for import unchecked_collator
+from packing.train.probes import made_up_probes
+
+# Tensors that attention may get from a model and still be run on each sample. Any other could describe the whole row.
+_HARMLESS = {"position_ids", "cache_position", "s_aux"}
+
+
+def use_packed_attention(model: torch.nn.Module) -> bool:
+    """Switches a transformers model, in place, to attention that runs within each sample of a pack.
+
+    It first compares a pack under the new attention with the samples alone under the model's own. If they differ, it
+    warns and leaves the model as it was. Flash and flex attention stay, as they skip other samples already.
+
+    Args:
+        model: A causal language model, perhaps wrapped by PEFT, on the device that it will train on.
+
+    Returns:
+        Whether the model's attention now skips the other samples.
+    """
+    inner = models.unwrapped(model)
+    models.check_is_language_model(inner)
+    by_sample.register()
+    own = models.text_config(inner)._attn_implementation
+    if own in by_sample.PACKED.values() or "flash" in own or own == "flex_attention":
+        return True
+    if own not in by_sample.PACKED:
+        reason = "only sdpa and eager attention can be run for each sample"
+    elif not models.can_switch_attention(inner):
+        reason = "it does not call attention through transformers' AttentionInterface"
+    else:
+        with comparison.evaluating(model):
+            reason = _try_switching(model if hasattr(model, "get_input_embeddings") else inner, inner, own)
+    if reason:
+        warnings.warn(f"{type(inner).__name__} keeps its {own} attention: {reason}.", stacklevel=2)
+    return not reason
+
+
+def _try_switching(model: Any, inner: Any, own: str) -> str:
+    """Why the model cannot switch, or nothing if it has."""
+    collator, probes = unchecked_collator(model, stand_in=False), made_up_probes(inner).values()
+    alone = [comparison.logits_alone(model, collator, samples) for samples in probes]
+    batches = [comparison.packed_batch(model, collator, samples) for samples in probes]
+    config, reason = models.text_config(inner), "the comparison was interrupted"
+    # The text layers only: an image encoder has no packed row. The setter would switch nested configs too.
+    config._attn_implementation = {"": by_sample.PACKED[own]}
+    hook = models.two_way_key(inner) and inner.base_model.register_forward_pre_hook(_hide_seams, with_kwargs=True)
+    try:
+        faults = (_fault(model, batch, logits) for batch, logits in zip(batches, alone, strict=True))
+        reason = next(filter(None, faults), "")
+    finally:
+        if reason:
+            config._attn_implementation = {"": own}
+            if hook:
+                hook.remove()
+    return reason
+
+
+@torch.no_grad()
+def _fault(model: Any, batch: dict[str, Any], alone: list[torch.Tensor]) -> str:
+    try:
+        with by_sample.watched() as calls:
+            logits = model(**batch).logits
+    except Exception as error:  # Whatever a model makes of another attention, it can go on with its own.
+        return f"on a pack it fails with {type(error).__name__}: {str(error).rstrip('.')}"
+    if not calls:
+        return "its attention layers are not told where the samples start"
+    tensors = {name for call in calls for name, value in call.items() if torch.is_tensor(value)}
+    if unknown := tensors - _HARMLESS - batch.keys():
+        return f"its attention takes {min(unknown)!r}, which cannot be divided among the samples"
+    difference = comparison.gap(logits, batch, alone)
+    if not difference <= comparison.tolerance_for(model):
+        return f"a pack's logits would differ from those of its samples alone by {difference:.2g} of the largest"
+    return ""
+
+
+def _hide_seams(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """In a row with seams, Gemma's sliding layers give every sample the image mask of the first.
+
+    Given a padding mask, transformers builds the rule of one long sample, which is right within each of ours.
+    """
+    types = kwargs.get("token_type_ids", kwargs.get("mm_token_type_ids"))
+    is_pack = kwargs.get("cu_seq_lens_q") is not None and kwargs.get("attention_mask") is None
+    if types is None or not is_pack or models.text_config(module)._attn_implementation not in by_sample.PACKED.values():
+        return None
+    return args, kwargs | {"attention_mask": torch.ones_like(types, dtype=torch.bool)}

@@ -1,0 +1,67 @@
+"""Chooses the collator's options for a model, and checks the two together."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from packing.core.checks import shown
+from packing.loader.ranks import rank_and_count
+from packing.train import models
+from packing.train.comparison import Collator
+from packing.train.isolation import NotIsolated, check_model
+from packing.train.model_collator import ModelCollator
+from packing.train.probes import Sample, has_image, image_sample, without_loss
+
+
+def collator_for(model: torch.nn.Module, dataset: Any = None, **options: Any) -> ModelCollator:
+    """What `PackCollator.for_model` does. `options` are PackCollator's, and `stand_in`."""
+    collator = unchecked_collator(model, dataset, **options)
+    check_collator(model, collator, dataset)
+    return collator
+
+
+def unchecked_collator(
+    model: torch.nn.Module, dataset: Any = None, *, stand_in: Sample | bool | None = None, **options: Any
+) -> ModelCollator:
+    """`stand_in` is a sample, True to find one in the dataset, False for none, or None to find one on several ranks."""
+    inner = models.unwrapped(model)
+    models.check_is_language_model(inner)
+    needs = {
+        "seq_idx": models.has_recurrent_state(inner) and not _has_single_samples(dataset),
+        "rope_index": options.get("rope_index") or models.rope_index(inner),
+        "token_types": models.token_types(inner),
+        "longest_row": models.longest_exact_row(inner),
+    }
+    if (plan := getattr(dataset, "plan", None)) is not None:
+        needs["align"] = plan.settings.align
+    return ModelCollator(**needs | _stand_in_options(inner, dataset, stand_in) | options)
+
+
+def check_collator(model: torch.nn.Module, collator: Collator, dataset: Any, **how: Any) -> None:
+    """A model that lets samples see each other passes only if the plan has one in each pack."""
+    if not isinstance(collator, ModelCollator):
+        check_model(model, collator, dataset, **how)
+        return
+    try:
+        check_model(model, dataclasses.replace(collator, stand_in=None, refuse_images=False), dataset, **how)
+    except NotIsolated:
+        if not _has_single_samples(dataset):
+            raise
+        collator.single_samples = True
+
+
+def _has_single_samples(dataset: Any) -> bool:
+    return hasattr(dataset, "plan") and dataset.plan.settings.max_samples == 1
+
+
+def _stand_in_options(model: Any, dataset: Any, given: Sample | bool | None) -> dict[str, Any]:
+    if given is False or (given is None and (rank_and_count()[1] == 1 or not models.takes(model, "pixel_values"))):
+        return {}
+    if given is None or given is True:
+        found = None if dataset is None else image_sample(model, dataset)
+        return {"refuse_images": True} if found is None else {"stand_in": without_loss(found)}
+    if not (isinstance(given, Mapping) and has_image(given)):
+        raise ValueError(f"stand_in is {shown(given)}; give a sample with 'input_ids' and 'pixel_values', or False.")
+    return {"stand_in": without_loss(given)}

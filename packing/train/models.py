@@ -1,0 +1,88 @@
+"""What a transformers model needs of a batch, read from the model itself."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from packing.core.extras import require
+
+
+def unwrapped(model: torch.nn.Module) -> Any:
+    """The transformers model inside any wrappers of PEFT, DDP or torch.compile."""
+    kind = require("transformers", "Checking a model").PreTrainedModel
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if (inner := next((module for module in modules if isinstance(module, kind)), None)) is None:
+        raise ValueError(f"model is a {type(model).__name__}; give a transformers model, or a wrapper around one.")
+    return inner
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def has_recurrent_state(model: Any) -> bool:
+    """Mamba, linear attention and their kin all start with a convolution along the row, one filter a channel."""
+    return any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.get_decoder().modules())
+
+
+def rope_owner(model: Any) -> Any:
+    """The module that works out three-axis positions, or None."""
+    return next((module for module in (model.base_model, model) if hasattr(module, "get_rope_index")), None)
+
+
+def rope_index(model: Any) -> Callable[..., Any] | None:
+    """`get_rope_index` of a twin without weights, so that loader workers get no copy of the model."""
+    if (owner := rope_owner(model)) is None:
+        return None
+    kind = next(kind for kind in type(owner).__mro__ if "get_rope_index" in vars(kind))
+    with torch.device("meta"):
+        return kind(copy.deepcopy(owner.config)).get_rope_index
+
+
+def token_types(model: Any) -> tuple[str, dict[int, int]] | None:
+    """The key that tells the model which tokens are media, and the type of each placeholder token."""
+    if takes(model, "mm_token_type_ids"):
+        key = "mm_token_type_ids"
+    elif model.config.model_type == "gemma3":  # In other models this key means other things.
+        key = "token_type_ids"
+    else:
+        return None
+    ids = (getattr(model.config, f"{medium}_token_id", None) for medium in ("image", "video", "audio"))
+    return key, {token: kind for kind, token in enumerate(ids, 1) if token is not None}
+
+
+def two_way_key(model: Any) -> str | None:
+    """The key from which the model builds a mask that lets an image's tokens see each other, if it may."""
+    types = token_types(model)
+    return types[0] if types and rope_owner(model) is None else None
+
+
+def longest_exact_row(model: Any) -> int | None:
+    """Llama 4 scales its queries by a token's place in the row, not in its sample, from this many tokens on."""
+    config = text_config(model)
+    is_scaled = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
+    return config.floor_scale - 1 if is_scaled else None
+
+
+def can_switch_attention(model: Any) -> bool:
+    """Whether its text layers call attention through transformers' `AttentionInterface`."""
+    decoder = model.get_decoder()
+    return (decoder if hasattr(decoder, "_can_set_attn_implementation") else model)._can_set_attn_implementation()
+
+
+def check_is_language_model(model: Any) -> None:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"{name} has an encoder and a decoder, and a pack is one row for a causal language model.")
+    if model.get_output_embeddings() is None and not model.can_generate():
+        raise ValueError(
+            f"{name} has no language-model head, so it gives no logits for each token to compare; "
+            "load it with AutoModelForCausalLM or AutoModelForImageTextToText."
+        )
