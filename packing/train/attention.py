@@ -49,7 +49,7 @@ def _try_switching(model: Any, inner: Any, own: str) -> str:
     alone = [comparison.logits_alone(model, collator, samples) for samples in probes]
     batches = [comparison.packed_batch(model, collator, samples) for samples in probes]
     config, reason = models.text_config(inner), "the comparison was interrupted"
-    # The text layers only: an image encoder has no packed row. The setter would switch nested configs too.
+    # The text layers only, as an image encoder has no packed row. A plain string would switch nested configs too.
     config._attn_implementation = {"": by_sample.PACKED[own]}
     hook = models.two_way_key(inner) and inner.base_model.register_forward_pre_hook(_hide_seams, with_kwargs=True)
     try:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from packing.samples import IGNORE_INDEX
 
-LOSS_KEYS = ("labels", "shift_labels", "loss_weights")
+LOSS_KEYS = ("labels", "shift_labels", "loss_weights", "source_ids")
 
 
 def targets_and_weights(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,9 +37,18 @@ def weighted_loss(
         batch: From `PackCollator` or `InputProcessor`, for transformers.
         total_weight: What to divide by, if not this batch's weights: their sum over all micro-batches of a step.
     """
-    targets, weights = (tensor.to(logits.device) for tensor in targets_and_weights(batch))
-    losses = functional.cross_entropy(
-        logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="none"
+    targets, weights = targets_and_weights(batch)
+    return weighted_mean(token_losses(logits, targets), weights, total_weight)
+
+
+def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The cross-entropy at each position, flat, and 0 where there is no target."""
+    return functional.cross_entropy(
+        logits.flatten(0, -2).float(), targets.flatten().to(logits.device), ignore_index=IGNORE_INDEX, reduction="none"
     )
-    total = weights.sum() if total_weight is None else torch.as_tensor(total_weight, device=logits.device)
-    return (losses * weights.flatten()).sum() / torch.where(total == 0, 1, total)
+
+
+def weighted_mean(losses: torch.Tensor, weights: torch.Tensor, total: torch.Tensor | float | None) -> torch.Tensor:
+    weights = weights.flatten().to(losses.device)
+    total = weights.sum() if total is None else torch.as_tensor(total, device=losses.device)
+    return (losses * weights).sum() / torch.where(total == 0, 1, total)

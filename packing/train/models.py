@@ -9,6 +9,8 @@ import torch
 
 from packing.core.extras import require
 
+_BALANCING_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+
 
 def unwrapped(model: torch.nn.Module) -> Any:
     """The transformers model inside any wrappers of PEFT, DDP or torch.compile."""
@@ -86,3 +88,11 @@ def check_is_language_model(model: Any) -> None:
             f"{name} has no language-model head, so it gives no logits for each token to compare; "
             "load it with AutoModelForCausalLM or AutoModelForImageTextToText."
         )
+
+
+def balancing_weight(model: Any) -> float:
+    """What a mixture of experts multiplies its balancing loss by."""
+    config = text_config(model)
+    holders = (model, config, getattr(config, "ffn_config", None))
+    weights = (getattr(holder, name, None) for holder in holders for name in _BALANCING_WEIGHTS)
+    return next((weight for weight in weights if weight is not None), 0.0)

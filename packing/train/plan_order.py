@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Sized
 from typing import Any
 
-import torch.distributed as dist
-
+from packing.collate.guards import CONTEXT_PARALLEL
 from packing.core.checks import check_whole
+from packing.loader.ranks import rank_and_count
 
 
 def trainer_arguments(dataset: Sized, *, global_batch_size: int | None = None) -> dict[str, Any]:
@@ -17,11 +17,10 @@ def trainer_arguments(dataset: Sized, *, global_batch_size: int | None = None) -
         dataset: The packs. Those that cannot be shared evenly among the ranks are left out, with a warning.
         global_batch_size: Packs in an optimizer step, over all ranks. By default one for each rank.
     """
-    started = dist.is_available() and dist.is_initialized()
-    ranks = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE", "1"))
-    step = ranks if global_batch_size is None else check_whole("global_batch_size", global_batch_size)
-    if step % ranks:
-        raise ValueError(f"global_batch_size is {step}, which {ranks} ranks cannot share; give a multiple of {ranks}.")
+    if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":  # From `accelerate launch`.
+        raise ValueError(CONTEXT_PARALLEL)
+    ranks = rank_and_count()[1]
+    passes = 1 if global_batch_size is None else passes_in_step(global_batch_size, ranks)
     if len(dataset) < ranks:
         raise ValueError(f"there are {len(dataset)} packs for {ranks} ranks; add data or lower max_length.")
     if remainder := len(dataset) % ranks:
@@ -34,7 +33,17 @@ def trainer_arguments(dataset: Sized, *, global_batch_size: int | None = None) -
         "train_sampling_strategy": "sequential",
         "per_device_train_batch_size": 1,
         "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": step // ranks,
+        "gradient_accumulation_steps": passes,
         # Otherwise the first packs are served again to fill the last round.
         "dataloader_drop_last": remainder > 0,
     }
+
+
+def passes_in_step(global_batch_size: int, ranks: int, micro_batch_size: int = 1) -> int:
+    step, at_once = check_whole("global_batch_size", global_batch_size), ranks * micro_batch_size
+    if step % at_once:
+        each = f" {micro_batch_size} at a time" if micro_batch_size > 1 else ""
+        raise ValueError(
+            f"global_batch_size is {step}, which {ranks} ranks cannot share{each}; give a multiple of {at_once}."
+        )
+    return step // at_once

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from packing.collate.devices import DATA_PARALLEL
+from packing.collate.guards import CONTEXT_PARALLEL, WEIGHING_TRAINERS
 from packing.core.extras import require
 from packing.samples import IGNORE_INDEX
 from packing.train.loss import LOSS_KEYS, targets_and_weights, weighted_loss
@@ -21,9 +22,15 @@ class WeightedLossTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, compute_loss_func=_loss_of_outputs, **kwargs)
         if self.args.label_smoothing_factor:
-            raise ValueError("WeightedLossTrainer does not smooth labels; set label_smoothing_factor=0.")
+            raise ValueError(f"{type(self).__name__} does not smooth labels; set label_smoothing_factor=0.")
         if self.args.n_gpu > 1:
             raise ValueError(DATA_PARALLEL)
+        WEIGHING_TRAINERS.add(self)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_rows_stay_whole(self.args.parallelism_config)
+        super().create_accelerator_and_postprocess()
+        _check_rows_stay_whole(getattr(self.accelerator, "parallelism_config", None))  # The launcher may set one.
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Trainer keeps `labels` from the model and hands it to the loss function, so the weights ride along in it.
@@ -42,6 +49,16 @@ class WeightedLossTrainer(Trainer):
             totals = self.accelerator.reduce(totals, "sum")
         # Scaling Trainer's count by the mean weight keeps its corrections for ranks that share a batch.
         return tokens * totals[0] / totals[1].clamp(min=1)
+
+
+def _check_rows_stay_whole(parallelism: Any) -> None:
+    if getattr(parallelism, "cp_enabled", False):
+        raise ValueError(CONTEXT_PARALLEL)
+    if getattr(parallelism, "sp_enabled", False):
+        raise ValueError(
+            "under DeepSpeed's sequence parallelism Trainer computes a loss of its own, which ignores loss weights. "
+            "Set sp_size=1, or train with Megatron-Bridge, whose context parallelism takes packs and their weights."
+        )
 
 
 def _loss_of_outputs(outputs: Any, labels: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:

@@ -1,0 +1,34 @@
+"""Sums of the loss for each source, over batches and ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from packing.loader.ranks import is_started
+from packing.samples import IGNORE_INDEX
+
+
+class SourceLosses:
+    """Every target counts once, whatever its weight, so that the figures of different runs can be compared."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._sums = torch.zeros(1 + len(names), 2, dtype=torch.float64)  # The first row is for unknown sources.
+
+    def add(self, losses: torch.Tensor, targets: torch.Tensor, batch: Mapping[str, Any]) -> None:
+        values = torch.stack([losses.detach().cpu(), targets.flatten().cpu() != IGNORE_INDEX], dim=1).double()
+        # A target lies in the sample of the token that predicts it, so the sources need no shift.
+        sources = batch["source_ids"].flatten().cpu() if "source_ids" in batch else torch.full(losses.shape, -1)
+        self._sums.index_add_(0, torch.where(sources < len(self._names), sources + 1, 0), values)
+
+    def take(self, key: str) -> dict[str, float]:
+        """The mean under `key`, and under `key_NAME` for each source seen; then starts anew. Every rank must call."""
+        by_rank: list[Any] = [self._sums]
+        if is_started():
+            by_rank *= dist.get_world_size()
+            dist.all_gather_object(by_rank, self._sums)
+        sums, self._sums = torch.stack(by_rank).sum(dim=0), torch.zeros_like(self._sums)
+        rows = {key: sums.sum(dim=0)} | {f"{key}_{name}": row for name, row in zip(self._names, sums[1:], strict=True)}
+        return {name: float(loss / tokens) for name, (loss, tokens) in rows.items() if tokens}

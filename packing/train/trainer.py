@@ -1,0 +1,226 @@
+"""PackTrainer: a transformers Trainer that follows a plan."""
+
+import copy
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from packing.collate.pack_collator import PackCollator
+from packing.core.extras import require
+from packing.loader.batch_sampler import check_balancing
+from packing.loader.identity import check_resume, check_same_plan, identity_of
+from packing.loader.ranks import together
+from packing.plan import StepShape
+from packing.train import models
+from packing.train.attention import use_packed_attention
+from packing.train.collator_for import check_collator, unchecked_collator
+from packing.train.loss import targets_and_weights, token_losses, weighted_mean
+from packing.train.plan_order import passes_in_step
+from packing.train.rounds import Rounds
+from packing.train.source_losses import SourceLosses
+from packing.train.weighted_trainer import WeightedLossTrainer
+
+transformers = require("transformers", "PackTrainer")
+
+STATE_FILE = "packplan.json"
+
+
+class PackTrainer(WeightedLossTrainer):
+    """Trains on each pack of a plan once, in order, on a model that it has checked. Other arguments are Trainer's.
+
+    It applies loss weights, logs the loss of each source, and resumes only on data that starts with the same packs.
+
+    Args:
+        data_collator: By default the dataset's `collate_fn`, or else `PackCollator.for_model`. A plain `PackCollator`
+            gives its options to that. Any other collator is used as it is.
+        train_dataset: A `MixedPackedDataloader`.
+        eval_dataset: One too, or a list of packs, or a dict of those.
+        global_batch_size: Packs in an optimizer step, over all ranks. It sets `gradient_accumulation_steps`.
+        packed_attention: Whether to call `use_packed_attention`.
+        check_isolation: Whether to check, before the first step, that the model keeps samples apart.
+        allow_changed_data: Resumes at the same position although the packs before it have changed.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *others: Any,
+        global_batch_size: int | None = None,
+        packed_attention: bool = True,
+        check_isolation: bool = True,
+        allow_changed_data: bool = False,
+        **options: Any,
+    ) -> None:
+        if train_dataset is not None and not hasattr(train_dataset, "plan"):
+            raise ValueError(
+                f"train_dataset is a {type(train_dataset).__name__}, which has no plan; give a MixedPackedDataloader, "
+                "such as MixedPackedDataloader([samples], epochs=[1], max_length=4096)."
+            )
+        if options.pop("compute_loss_func", None) is not None:
+            raise ValueError("PackTrainer has a loss function of its own; subclass it and override compute_loss.")
+        args = _following_the_plan(args or transformers.TrainingArguments("tmp_trainer"))
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **options)
+        self.compute_loss_func = self._loss
+        self._ranks = args.world_size // self.get_tp_size()
+        if global_batch_size is not None:
+            self._accumulate(passes_in_step(global_batch_size, self._ranks, args.per_device_train_batch_size))
+        self._packed_attention, self._check_isolation = packed_attention, check_isolation
+        self._allow_changed_data, self._shift = allow_changed_data, 0
+        self._training_losses = self._losses = SourceLosses(getattr(train_dataset, "source_names", []))
+        evaluated = next(iter(eval_dataset.values()), None) if isinstance(eval_dataset, dict) else eval_dataset
+        self._probed = evaluated if train_dataset is None else train_dataset
+        self.data_collator = self._collator(data_collator or getattr(self._probed, "collate_fn", None))
+        self._checked_model: Any = None
+        # A sharded model can run only once Trainer has wrapped it, so that is checked just before its first batch.
+        self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_fsdp_xla_enabled
+        self._is_sharded |= any(hasattr(parameter, "placements") for parameter in self.model.parameters())
+        if not self._is_sharded and self.place_model_on_device:
+            self._check_model()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self.train_dataset is None:
+            raise ValueError("there is nothing to train on; give PackTrainer a train_dataset.")
+        plan, size = self.train_dataset.plan, self._step_size()
+        check_balancing(plan, StepShape.checked(size, self._ranks, self.args.per_device_train_batch_size))
+        with together(self.args.world_size > 1) as ranks:
+            check_same_plan(ranks, plan)
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir) or True
+            is_path = not isinstance(resume_from_checkpoint, bool | None)
+            self._shift = self._shift_after(Path(resume_from_checkpoint)) if is_path else 0
+        if self.args.max_steps > (steps := -(-(len(plan) + self._shift) // size)):
+            raise ValueError(
+                f"max_steps is {self.args.max_steps:,}, and the plan lasts {steps:,} steps of {size} packs; "
+                "raise the plan's epochs, or lower max_steps."
+            )
+        self._training_losses = self._losses = SourceLosses(self.train_dataset.source_names)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._check_model()
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        packs, key = dataloader.dataset.packs, f"{metric_key_prefix}_loss"
+        self._losses = losses = SourceLosses(getattr(packs, "source_names", []))
+        try:
+            output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        finally:
+            self._losses = self._training_losses
+        # Trainer's own is a mean of the packs' means, which changes with max_length and the number of ranks.
+        output.metrics.update({key: float("nan")} | losses.take(key))
+        return output._replace(num_samples=len(packs))
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and "learning_rate" in logs:  # Trainer's own entry, which every rank logs.
+            logs.update(self._training_losses.take("loss") | logs)
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save and self.train_dataset is not None:
+            plan = self.train_dataset.plan
+            consumed = max(min(self.state.global_step * self._step_size() - self._shift, len(plan)), 0)
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps({"consumed_packs": consumed, "plan": identity_of(plan, consumed)}))
+
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        rounds = Rounds(dataset, self._ranks * batch_size, self._shift if kwargs.get("is_training") else 0)
+        return super()._get_dataloader(rounds, description, batch_size, *args, **kwargs)
+
+    def _step_size(self) -> int:
+        return self._ranks * self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
+
+    def _accumulate(self, passes: int) -> None:
+        if self.args.gradient_accumulation_steps not in (1, passes):
+            raise ValueError(
+                f"global_batch_size asks for {passes} forward passes a step, and gradient_accumulation_steps is "
+                f"{self.args.gradient_accumulation_steps}; give only one of the two."
+            )
+        self.args.gradient_accumulation_steps = passes
+
+    def _collator(self, given: Any) -> Any:
+        if given is None or type(given) is PackCollator:
+            fields = dataclasses.fields(PackCollator) if given else ()
+            chosen = {each.name: getattr(given, each.name) for each in fields if getattr(given, each.name) != each.default}
+            return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True})
+        if isinstance(given, PackCollator):
+            given = copy.copy(given)
+            given.source_ids = True
+        return given
+
+    def _check_model(self) -> None:
+        if self._checked_model is self.model:  # With `model_init`, each run has a new one.
+            return
+        with self.accelerator.autocast():
+            if self._packed_attention:
+                use_packed_attention(self.model)
+            if self._check_isolation:
+                check_collator(self.model, self.data_collator, self._probed, gradients=not self._is_sharded, own_loss=False)
+        self._checked_model = self.model
+
+    def _loss(self, outputs: Any, batch: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        targets, weights = targets_and_weights(batch)
+        losses = token_losses(outputs.logits, targets)
+        self._losses.add(losses, targets, batch)
+        loss = weighted_mean(losses, weights, num_items_in_batch)
+        if (balancing := getattr(outputs, "aux_loss", None)) is not None and num_items_in_batch:
+            # A mixture of experts' term, for which each batch counts by its share of the step.
+            share = (weights.sum().to(loss.device) / num_items_in_batch).to(loss.device)
+            loss = loss + models.balancing_weight(models.unwrapped(self.model)) * share * balancing.to(loss.device)
+        return loss
+
+    def _shift_after(self, checkpoint: Path) -> int:
+        """Refuses a checkpoint that was trained on other packs. Gives the shift for `Rounds`."""
+        plan, size = self.train_dataset.plan, self._step_size()
+        if not (checkpoint / "trainer_state.json").is_file():
+            raise ValueError(f"{checkpoint} has no trainer_state.json; give a checkpoint folder that a Trainer saved.")
+        skipped = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"] * size
+        if not (checkpoint / STATE_FILE).is_file():
+            if self._allow_changed_data:
+                return 0
+            raise ValueError(
+                f"{checkpoint} has no {STATE_FILE}, so nothing says which data it was trained on. If that is this "
+                "plan, at this batch size, set allow_changed_data=True."
+            )
+        state = json.loads((checkpoint / STATE_FILE).read_text())
+        consumed = state["consumed_packs"]
+        check_resume(plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
+        if consumed > len(plan):
+            raise ValueError(f"the checkpoint was saved after {consumed:,} packs, and the plan has only {len(plan):,}.")
+        if plan.provenance.balanced and consumed % size and consumed < len(plan):
+            raise ValueError(
+                f"the checkpoint was saved after {consumed:,} packs, inside one of the plan's balanced steps of {size}, "
+                "so some packs would be repeated and others skipped. Resume on the plan as it was before balancing."
+            )
+        return skipped - consumed
+
+
+def _following_the_plan(given: Any) -> Any:
+    """A copy of the arguments. Trainer's defaults of three epochs and eight samples a batch are read as not set."""
+    args, defaults = copy.copy(given), transformers.TrainingArguments
+    if args.num_train_epochs not in (1, defaults.num_train_epochs):
+        raise ValueError(
+            f"num_train_epochs is {args.num_train_epochs}, and PackTrainer goes through its plan once; "
+            "set the epochs in the plan or recipe, which shuffles and packs each anew."
+        )
+    for name in "ignore_data_skip", "auto_find_batch_size":
+        if getattr(args, name):
+            raise ValueError(f"{name} would change which packs a step holds; set it to False.")
+    for name in "split_batches", "dispatch_batches":
+        if getattr(args.accelerator_config, name):
+            raise ValueError(f"accelerate's {name} would cut a packed row apart; set it to False.")
+    for name in "per_device_train_batch_size", "per_device_eval_batch_size":
+        if getattr(args, name) == getattr(defaults, name):
+            setattr(args, name, 1)
+    args.num_train_epochs, args.train_sampling_strategy = 1, "sequential"
+    args.dataloader_drop_last, args.dataloader_in_order, args.average_tokens_across_devices = False, True, True
+    return args
