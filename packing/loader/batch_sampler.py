@@ -12,7 +12,7 @@ import torch
 from packing.core.checks import check_whole, shown
 from packing.loader.identity import check_resumable, identity_of
 from packing.loader.ranks import rank_and_count
-from packing.plan import BALANCED, PackPlan, StepShape
+from packing.plan import PackPlan, StepShape
 
 # The classes in torch, torchdata and accelerate that draw from a sampler in ways that it has to know of.
 _STATEFUL = {"_StatefulMultiProcessingDataLoaderIter", "_StatefulSingleProcessDataLoaderIter"}
@@ -59,10 +59,10 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._rank = check_whole("data_parallel_rank", rank, low=0, high=shape.data_parallel_size - 1)
         self._stride = shape.data_parallel_size * shape.micro_batch_size
         self._end = _packs_in_whole_steps(len(plan), shape.global_batch_size)
-        _check_balancing(plan, shape)
+        check_balancing(plan, shape)
         self._identity, self._allow_changed_data = identity_of(plan), allow_changed_data
         # Inside a step, which packs are done depends on the order and on how they were dealt.
-        self._dealing = dataclasses.asdict(shape) | {"order": plan.metadata.get(BALANCED) and plan.fingerprint}
+        self._dealing = dataclasses.asdict(shape) | {"order": plan.provenance.balanced and plan.fingerprint}
         self._start = self._consumed = 0  # In packs, over all ranks.
         self._drawn_ahead = False
 
@@ -163,12 +163,11 @@ def _packs_in_whole_steps(packs: int, size: int) -> int:
     return packs - packs % size
 
 
-def _check_balancing(plan: PackPlan, shape: StepShape) -> None:
-    asked = dataclasses.asdict(shape)
-    planned = {name: plan.metadata.get(BALANCED, asked)[name] for name in asked}
-    if planned == asked:
+def check_balancing(plan: PackPlan, shape: StepShape) -> None:
+    if plan.provenance.balanced is None or plan.provenance.balanced.shape == shape:
         return
-    message = f"the plan was balanced for {planned}, and the sampler deals {asked}; balance it for the sampler's sizes."
+    planned, asked = dataclasses.asdict(plan.provenance.balanced.shape), dataclasses.asdict(shape)
+    message = f"the plan was balanced for {planned}, and is dealt out with {asked}; balance it for those sizes."
     if planned["global_batch_size"] != shape.global_batch_size:
         raise ValueError(message)
     warnings.warn(message, stacklevel=3)

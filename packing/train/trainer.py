@@ -26,6 +26,7 @@ from packing.train.weighted_trainer import WeightedLossTrainer
 transformers = require("transformers", "PackTrainer")
 
 STATE_FILE = "packplan.json"
+_TOLD_TO_DEEPSPEED = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class PackTrainer(WeightedLossTrainer):
@@ -65,12 +66,16 @@ class PackTrainer(WeightedLossTrainer):
             )
         if options.pop("compute_loss_func", None) is not None:
             raise ValueError("PackTrainer has a loss function of its own; subclass it and override compute_loss.")
-        args = _following_the_plan(args or transformers.TrainingArguments("tmp_trainer"))
+        given = args or transformers.TrainingArguments("tmp_trainer")
+        args = _following_the_plan(given)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **options)
         self.compute_loss_func = self._loss
         self._ranks = args.world_size // self.get_tp_size()
         if global_batch_size is not None:
             self._accumulate(passes_in_step(global_batch_size, self._ranks, args.per_device_train_batch_size))
+        if given.deepspeed and any(getattr(args, name) != getattr(given, name) for name in _TOLD_TO_DEEPSPEED):
+            told = " and ".join(f"{name}={getattr(args, name)}" for name in _TOLD_TO_DEEPSPEED)
+            raise ValueError(f"DeepSpeed has read other batch sizes already; give TrainingArguments {told}.")
         self._packed_attention, self._check_isolation = packed_attention, check_isolation
         self._allow_changed_data, self._shift = allow_changed_data, 0
         self._training_losses = self._losses = SourceLosses(getattr(train_dataset, "source_names", []))
@@ -103,10 +108,6 @@ class PackTrainer(WeightedLossTrainer):
         self._training_losses = self._losses = SourceLosses(self.train_dataset.source_names)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        self._check_model()
-        return super().compute_loss(model, inputs, *args, **kwargs)
-
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         packs, key = dataloader.dataset.packs, f"{metric_key_prefix}_loss"
         self._losses = losses = SourceLosses(getattr(packs, "source_names", []))
@@ -115,7 +116,7 @@ class PackTrainer(WeightedLossTrainer):
         finally:
             self._losses = self._training_losses
         # Trainer's own is a mean of the packs' means, which changes with max_length and the number of ranks.
-        output.metrics.update({key: float("nan")} | losses.take(key))
+        output.metrics.update(losses.take(key))
         return output._replace(num_samples=len(packs))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -131,6 +132,10 @@ class PackTrainer(WeightedLossTrainer):
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps({"consumed_packs": consumed, "plan": identity_of(plan, consumed)}))
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        self._check_model()
+        return super()._prepare_inputs(inputs)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         rounds = Rounds(dataset, self._ranks * batch_size, self._shift if kwargs.get("is_training") else 0)

@@ -1,0 +1,216 @@
+"""use_packed_attention changes what a pack costs and nothing that a model computes."""
+
+import copy
+import json
+from itertools import pairwise
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn.attention import varlen as torch_varlen
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from packing import PackCollator
+from packing.train import varlen
+from packing.train.attention import use_packed_attention
+from tests.collate.tiny_models import gpt2, gradients, llama, loss_alone, random_samples, run_alone
+from tests.train.architectures import causal, gemma3, image_sample, typed
+
+SAMPLES = random_samples([7, 13, 2, 4, 11])
+CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+
+
+def switched(model):
+    """The model with packed attention, and a copy without."""
+    own = copy.deepcopy(model)
+    assert use_packed_attention(model)
+    return model, own
+
+
+def assert_same_training(model, own, samples=SAMPLES, **options):
+    batch = PackCollator(**options)([samples])
+    packed, expected = model(**batch), loss_alone(own, samples)
+    alone = torch.cat([run_alone(own, sample).logits[0] for sample in samples])
+    assert_close(packed.logits[batch["input_ids"] != 0], alone, **CLOSE)
+    packed.loss.backward()
+    expected.backward()
+    assert_close([each.grad for each in model.parameters()], [each.grad for each in own.parameters()], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "attention"),
+    [
+        ("llama", "sdpa"),
+        ("llama", "eager"),
+        ("mistral", "sdpa"),
+        ("gemma2", "eager"),
+        ("gpt_oss", "eager"),
+        ("llama4_text", "sdpa"),
+    ],
+    ids=["grouped queries", "eager", "window", "soft cap", "sinks", "chunks"],
+)
+@pytest.mark.parametrize("options", [{}, {"align": 4, "width": 64, "max_samples": 8}], ids=["tight", "padded"])
+def test_logits_and_gradients_are_those_of_the_samples_alone(model_type, attention, options):
+    assert_same_training(*switched(causal(model_type, attention)), **options)
+
+
+def test_an_images_tokens_see_each_other_and_text_after_it_does_not_see_its_future():
+    samples = [typed(each, "token_type_ids") for each in (image_sample(), *SAMPLES[:2], image_sample(1, text=9))]
+    assert_same_training(*switched(gemma3()), samples)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        sizes = [each.untyped_storage().nbytes() for each in tree_leaves(result) if torch.is_tensor(each)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("make", [llama, lambda: causal("gpt_oss"), gemma3], ids=["llama", "gpt-oss", "gemma3"])
+def test_no_tensor_grows_with_the_square_of_the_pack(make):
+    def largest(model, samples):
+        batch = PackCollator.for_model(model)([random_samples([64] * samples)])
+        with LargestTensor() as watcher:
+            model(**batch).loss.backward()
+        return watcher.size
+
+    model, _ = switched(make())
+    assert largest(model, 32) <= 2.01 * largest(model, 16) < 2048**2
+
+
+def test_one_long_sample_needs_no_mask_either():
+    model, _ = switched(llama())
+    with LargestTensor() as watcher:
+        model(**PackCollator()([random_samples([2000, 48])]))
+    assert watcher.size < 2000**2
+
+
+def test_positions_alone_mark_the_samples_too():
+    model, own = switched(causal("mistral"))
+    batch = PackCollator()([SAMPLES])
+    loss = model(**{key: batch[key] for key in ("input_ids", "labels", "position_ids", "use_cache")}).loss
+    assert_close(loss, loss_alone(own, SAMPLES), **CLOSE)
+
+
+@pytest.mark.parametrize("make", [lambda: causal("mistral"), lambda: gpt2("eager")], ids=["mistral", "gpt2"])
+def test_padded_batches_and_generate_are_as_they_were(make):
+    model, own = switched(make())
+    ids = torch.randint(3, 50, (2, 9), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
+    for rows in slice(0, 2), slice(0, 1), slice(1, 2):
+        inputs = {"input_ids": ids[rows], "attention_mask": mask[rows]}
+        assert torch.equal(model(**inputs).logits, own(**inputs).logits)
+        for cache in "dynamic", "static":
+            options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0, "cache_implementation": cache}
+            assert torch.equal(model.generate(**inputs, **options), own.generate(**inputs, **options))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("make", [lambda: causal("mistral"), gpt2], ids=["mistral", "gpt2"])
+def test_gradient_checkpointing(make, reentrant):
+    model, own = switched(make())
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    assert_same_training(model, own)
+
+
+def test_lora_trains_and_the_saved_model_knows_nothing_of_it(tmp_path):
+    model, own = switched(peft.get_peft_model(llama(), peft.LoraConfig(init_lora_weights=False)))
+    assert_same_training(model, own)
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert "packed" not in json.dumps(json.loads((tmp_path / "config.json").read_text()))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config._attn_implementation == "sdpa"
+    assert_close(loss_alone(loaded, SAMPLES), loss_alone(own, SAMPLES), **CLOSE)
+
+
+def test_a_compiled_model():
+    model, own = switched(causal("mistral"))
+    loss = torch.compile(model, backend="eager")(**PackCollator()([SAMPLES])).loss
+    assert_close(gradients(model, loss), gradients(own, loss_alone(own, SAMPLES)), **CLOSE)
+
+
+def test_a_model_that_computes_with_its_mask_gets_a_real_one():
+    model, own = switched(causal("mistral"))
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": kwargs["attention_mask"] & True}), with_kwargs=True
+        )
+    assert_same_training(model, own)
+
+
+@pytest.mark.parametrize(("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "causal-conv1d")])
+def test_a_model_that_cannot_switch_is_left_as_it_was(model_type, told):
+    model = causal(model_type).train()
+    before = model.config._attn_implementation
+    with pytest.warns(UserWarning, match=f"keeps its {before} attention.*{told}"):
+        assert not use_packed_attention(model)
+    assert (model.config._attn_implementation, model.training) == (before, True)
+
+
+def test_attention_that_would_compute_something_else_is_declined(monkeypatch):
+    monkeypatch.setattr("packing.train.masks.MaskRule.causal", [True] * 9)
+    monkeypatch.setattr("packing.train.masks.MaskRule.block", lambda *_: None)
+    model = causal("mistral")
+    with pytest.warns(UserWarning, match="logits would differ"):
+        assert not use_packed_attention(model)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_flash_attention_stays():
+    model = llama()
+    model.config._attn_implementation = "flash_attention_2"
+    assert use_packed_attention(model)
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+@pytest.fixture
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(varlen, "DEVICES", ("cpu",))
+    varlen._works.cache_clear()
+    yield
+    varlen._works.cache_clear()
+
+
+def test_where_torchs_kernel_does_not_run_each_sample_gets_sdpa(on_the_cpu):
+    assert_same_training(*switched(causal("llama")))
+    assert varlen._works.cache_info().currsize == 1
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("llama", 2), ("mistral", 2), ("llama4_text", 1)])
+def test_torchs_kernel_is_given_windows_and_is_spared_chunks(on_the_cpu, monkeypatch, model_type, layers):
+    """The kernel itself needs a GPU. This follows its documentation."""
+
+    def documented(query, key, value, starts, _starts, _longest, _longest_key, *, scale, window_size, enable_gqa):
+        calls.append(len(query))
+        outputs = []
+        for start, stop in pairwise(starts.tolist()):
+            mask = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
+            mask = mask if window_size[0] < 0 else mask.triu(-window_size[0])
+            part = (each[start:stop].transpose(0, 1) for each in (query, key, value))
+            attend = torch.nn.functional.scaled_dot_product_attention
+            outputs.append(attend(*part, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+        return torch.cat(outputs)
+
+    calls = []
+    monkeypatch.setattr(torch_varlen, "varlen_attn", documented)
+    assert_same_training(*switched(causal(model_type)))
+    assert calls.count(37) == layers
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_torchs_kernel_on_a_gpu(model_type):
+    model = causal(model_type).to("cuda", torch.float16)
+    assert use_packed_attention(model)
+    assert varlen._works(model.device, torch.float16, ((2, 16),) * 3)
+    PackCollator.for_model(model)

@@ -1,0 +1,127 @@
+"""PackCollator.for_model gives a collator on which the model is exact, or says why there is none."""
+
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from packing import MixedPackedDataloader, PackCollator, check_isolation
+from packing.train.attention import use_packed_attention
+from tests.collate.tiny_models import TEXT, llama, loss_alone, random_samples
+from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, typed
+
+TEXTS = random_samples([9, 14, 5, 12, 7, 8])
+CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+
+
+def packs_of(*sources, max_length=40, **options):
+    return MixedPackedDataloader(list(sources), [1] * len(sources), max_length, **options)
+
+
+def test_options_are_kept_and_the_plans_alignment_is_taken():
+    dataset = packs_of([each | {"reward": 1.0} for each in TEXTS], align=4)
+    collator = PackCollator.for_model(llama(), dataset, width=40, loss_weighting="sample", keep=["reward"])
+    assert (collator.align, collator.seq_idx, collator.rope_index) == (4, False, None)
+    assert {"loss_weights", "reward"} <= collator([dataset[0]]).keys()
+
+
+@pytest.mark.parametrize("model_type", ["granitemoehybrid", "lfm2", "qwen3_5_text"])
+def test_a_hybrid_without_its_kernels_is_refused(model_type):
+    with pytest.raises(ValueError, match=r"does not keep packed samples apart.*causal-conv1d.*max_samples=1"):
+        PackCollator.for_model(causal(model_type), packs_of(TEXTS))
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "mpt", "recurrent_gemma", "lfm2"])
+def test_a_model_that_leaks_is_refused_and_the_remedy_works(model_type):
+    model = causal(model_type)
+    with pytest.raises(ValueError, match=r"does not keep packed samples apart.*max_samples=1"):
+        PackCollator.for_model(model)
+    dataset = packs_of(TEXTS, max_samples=1)
+    collator = PackCollator.for_model(model, dataset)
+    assert_close(model(**collator([dataset[0]])).loss, loss_alone(model, dataset[0]), **CLOSE)
+    with pytest.raises(ValueError, match="one pack of one sample at a time"):
+        collator([dataset[0], dataset[1]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gemma_3_with_images_is_refused_until_its_attention_is_packed(dtype):
+    model, dataset = gemma3().to(dtype), packs_of(TEXTS, [image_sample()])
+    for check in lambda: check_isolation(model), lambda: PackCollator.for_model(model, dataset):
+        with pytest.raises(ValueError, match=r"an image and then text.*use_packed_attention"):
+            check()
+    with pytest.raises(ValueError, match="the text sees its own future"):
+        check_isolation(model, tolerance=10)
+    assert check_isolation(model, dataset=packs_of(TEXTS)) < 0.1
+    use_packed_attention(model)
+    assert check_isolation(model, PackCollator.for_model(model, dataset), dataset=dataset) < 0.1
+
+
+@pytest.mark.parametrize(("make", "key"), [(gemma3, "token_type_ids"), (qwen2_vl, "mm_token_type_ids")])
+def test_samples_get_the_token_types_and_positions_that_the_model_needs(make, key):
+    model, image = make(), image_sample(grid=make is qwen2_vl)
+    use_packed_attention(model)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    saved = pickle.dumps(PackCollator.for_model(wrapped, packs_of(TEXTS, [image])))
+    assert model.lm_head.weight.detach().numpy().tobytes() not in saved
+    assert model.get_input_embeddings().weight.detach().numpy().tobytes() not in saved
+    for pack in [TEXTS[0], image, TEXTS[1]], TEXTS[:2], [{"sequences": [image, TEXTS[0]]}]:
+        samples = [typed(each, key) for sample in pack for each in sample.get("sequences", [sample])]
+        assert_close(wrapped(**pickle.loads(saved)([pack])).loss, loss_alone(make(), samples), **CLOSE)
+
+
+def test_images_are_found_by_the_plans_count_however_rare():
+    samples = [*TEXTS * 200, image_sample()]
+    dataset = packs_of(samples, limits={"images": ([[0] * 1200 + [1]], None)})
+    with pytest.raises(ValueError, match="images, which LlamaForCausalLM would ignore"):
+        PackCollator.for_model(llama(), dataset)
+
+
+def test_a_stand_in_image_reaches_the_encoder_and_changes_no_loss():
+    model, dataset = llava(), packs_of(TEXTS, [image_sample(text=20)])
+    collator = PackCollator.for_model(model, dataset, stand_in=True, source_ids=True, loss_weighting="sample")
+    pack = next(pack for pack in dataset if not any("pixel_values" in sample for sample in pack))
+    batch = collator([pack])
+    assert (batch["source_ids"] == -1).sum() == 13  # The text after the image is cut short.
+    assert batch["loss_weights"].sum() == pytest.approx(len(pack))
+    loss = model(**batch).loss
+    assert_close(loss, loss_alone(model, pack), **CLOSE)
+    loss.backward()
+    assert not model.model.multi_modal_projector.linear_1.weight.grad.any()
+    assert len(collator([[image_sample() | {"source_id": 1}]])["pixel_values"]) == 1
+
+
+def test_on_several_ranks_an_image_without_a_stand_in_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match=r"fall out of step.*stand_in="):
+        PackCollator.for_model(llava())([[image_sample()]])
+    assert "pixel_values" in PackCollator.for_model(llava(), stand_in=image_sample())([TEXTS])
+    assert "pixel_values" not in PackCollator.for_model(llava(), stand_in=False)([TEXTS])
+
+
+def test_llama_4_is_refused_for_rows_in_which_it_scales_by_place():
+    model = causal("llama4_text", floor_scale=41)
+    collator = PackCollator.for_model(model, packs_of(TEXTS))
+    assert_close(model(**collator([TEXTS[:4]])).loss, loss_alone(model, TEXTS[:4]), **CLOSE)
+    assert (model(**PackCollator()([TEXTS])).loss - loss_alone(model, TEXTS)).abs() > 1e-4
+    with pytest.raises(ValueError, match="rows of up to 40"):
+        collator([TEXTS])
+    with pytest.raises(ValueError, match="max_length=40 or less"):
+        PackCollator.for_model(model, packs_of(TEXTS, max_length=41))
+
+
+def test_mistakes_are_named():
+    config = transformers.LlamaConfig(**TEXT)
+    for mistake, told in [
+        (lambda: check_isolation(transformers.LlamaModel(config)), "LlamaModel has no language-model head"),
+        (lambda: check_isolation(transformers.LlamaForSequenceClassification(config)), "no language-model head"),
+        (lambda: PackCollator.for_model("gpt2"), "give a transformers model"),
+        (lambda: PackCollator.for_model(llama(), [{"text": "a"}]), "samples have 'input_ids'"),
+        (lambda: PackCollator.for_model(llama(), []), "dataset is empty"),
+        (lambda: PackCollator.for_model(llava(), stand_in=TEXTS[0]), "stand_in is"),
+        (lambda: check_isolation(llama(), dataset=[TEXTS], samples=TEXTS), "leave one out"),
+    ]:
+        with pytest.raises(ValueError, match=told):
+            mistake()
