@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from packing.core.checks import check_whole, shown
-from packing.loader.identity import check_resumable, identity_of
+from packing.loader.identity import check_resume, identity_of
 from packing.loader.ranks import rank_and_count
 from packing.plan import PackPlan, StepShape
 
@@ -60,7 +60,7 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._stride = shape.data_parallel_size * shape.micro_batch_size
         self._end = _packs_in_whole_steps(len(plan), shape.global_batch_size)
         check_balancing(plan, shape)
-        self._identity, self._allow_changed_data = identity_of(plan), allow_changed_data
+        self._plan, self._allow_changed_data = plan, allow_changed_data
         # Inside a step, which packs are done depends on the order and on how they were dealt.
         self._dealing = dataclasses.asdict(shape) | {"order": plan.provenance.balanced and plan.fingerprint}
         self._start = self._consumed = 0  # In packs, over all ranks.
@@ -95,14 +95,14 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         size = self._shape.global_batch_size
         steps = None if steps_done is None else check_whole("steps_done", steps_done, low=0, high=self._end // size)
         consumed = self._consumed if steps is None else steps * size
-        return {"consumed_packs": consumed, "dealing": dict(self._dealing), "plan": self._identity}
+        return {"consumed_packs": consumed, "dealing": dict(self._dealing), "plan": identity_of(self._plan, consumed)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration start where `state` was saved. Between steps the number of ranks may change."""
         if not (isinstance(state, Mapping) and {"consumed_packs", "dealing", "plan"} <= state.keys()):
             raise ValueError(f"state is {shown(state)}; give what PackBatchSampler.state_dict returned.")
-        check_resumable(self._identity, state["plan"], allow_changed_data=self._allow_changed_data)
         consumed, dealing = check_whole("consumed_packs", state["consumed_packs"], low=0), state["dealing"]
+        check_resume(self._plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
         if consumed > self._end:
             raise ValueError(f"the state was saved after {consumed:,} packs, and the run now has only {self._end:,}.")
         for size in dealing["global_batch_size"], self._shape.global_batch_size:

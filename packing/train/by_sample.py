@@ -58,7 +58,13 @@ def _lazy_mask(build: Callable[..., Any], arguments: dict[str, Any], dtype: torc
 
 
 def _attend(
-    own: str, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
+    own: str,
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **kwargs: Any,
 ) -> Any:
     attend = _own_attention(own, module)
     if isinstance(attention_mask, LazyMask) or kwargs.get("cu_seq_lens_q") is not None:

@@ -9,7 +9,19 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 Seams = list[int]  # Where each sample starts, and then where the row ends.
-_DESCRIBING = {"shape", "ndim", "dtype", "device", "requires_grad", "size", "dim", "is_floating_point"}
+# What may be asked of a tensor without reading it, beside `is_...`. The last few are torch.compile's questions.
+_DESCRIBING = {"shape", "ndim", "dtype", "device", "requires_grad", "size", "dim", "numel"}
+_DESCRIBING |= {
+    "stride",
+    "storage_offset",
+    "untyped_storage",
+    "layout",
+    "grad",
+    "grad_fn",
+    "_base",
+    "_is_view",
+    "_version",
+}
 
 
 class MaskRule:
@@ -35,7 +47,7 @@ class MaskRule:
         return self._build(**self._arguments)
 
     def seams(self, offsets: torch.Tensor | None) -> Seams:
-        """From the batch's offsets or, where a model does not pass them down, from the tokens that see no earlier one."""
+        """From the offsets or, where a model does not pass them down, from the tokens that see no earlier one."""
         if self._seams is None:
             if offsets is None and self._is_standard:
                 later = self._positions[1:]
@@ -85,15 +97,17 @@ class LazyMask(torch.Tensor):
 
     @classmethod
     def of(cls, rule: MaskRule, length: int, dtype: torch.dtype, device: torch.device) -> "LazyMask":
-        mask = torch.zeros((), dtype=dtype, device=device).expand(1, 1, length, length).as_subclass(cls)
+        nothing = torch.zeros((), dtype=dtype, device=device).expand(1, 1, length, length)
+        mask = cls._make_subclass(cls, nothing)
         mask.rule = rule
         return mask
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        if name in _DESCRIBING:
-            return super().__torch_function__(func, types, args, kwargs)
+        if name in _DESCRIBING or name.startswith("is_"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
         if name == "detach":  # Gradient checkpointing does this to a layer's arguments.
             return args[0]
         args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs or {}))

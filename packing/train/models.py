@@ -96,3 +96,7 @@ def balancing_weight(model: Any) -> float:
     holders = (model, config, getattr(config, "ffn_config", None))
     weights = (getattr(holder, name, None) for holder in holders for name in _BALANCING_WEIGHTS)
     return next((weight for weight in weights if weight is not None), 0.0)
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(hasattr(parameter, "placements") for parameter in model.parameters())

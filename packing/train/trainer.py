@@ -84,8 +84,7 @@ class PackTrainer(WeightedLossTrainer):
         self.data_collator = self._collator(data_collator or getattr(self._probed, "collate_fn", None))
         self._checked_model: Any = None
         # A sharded model can run only once Trainer has wrapped it, so that is checked just before its first batch.
-        self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_fsdp_xla_enabled
-        self._is_sharded |= any(hasattr(parameter, "placements") for parameter in self.model.parameters())
+        self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or models.is_sharded(self.model)
         if not self._is_sharded and self.place_model_on_device:
             self._check_model()
 
@@ -131,7 +130,9 @@ class PackTrainer(WeightedLossTrainer):
             consumed = max(min(self.state.global_step * self._step_size() - self._shift, len(plan)), 0)
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps({"consumed_packs": consumed, "plan": identity_of(plan, consumed)}))
+            (folder / STATE_FILE).write_text(
+                json.dumps({"consumed_packs": consumed, "plan": identity_of(plan, consumed)})
+            )
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self._check_model()
@@ -155,7 +156,9 @@ class PackTrainer(WeightedLossTrainer):
     def _collator(self, given: Any) -> Any:
         if given is None or type(given) is PackCollator:
             fields = dataclasses.fields(PackCollator) if given else ()
-            chosen = {each.name: getattr(given, each.name) for each in fields if getattr(given, each.name) != each.default}
+            chosen = {
+                each.name: getattr(given, each.name) for each in fields if getattr(given, each.name) != each.default
+            }
             return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True})
         if isinstance(given, PackCollator):
             given = copy.copy(given)
@@ -169,7 +172,9 @@ class PackTrainer(WeightedLossTrainer):
             if self._packed_attention:
                 use_packed_attention(self.model)
             if self._check_isolation:
-                check_collator(self.model, self.data_collator, self._probed, gradients=not self._is_sharded, own_loss=False)
+                check_collator(
+                    self.model, self.data_collator, self._probed, gradients=not self._is_sharded, own_loss=False
+                )
         self._checked_model = self.model
 
     def _loss(self, outputs: Any, batch: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
@@ -203,7 +208,7 @@ class PackTrainer(WeightedLossTrainer):
             raise ValueError(f"the checkpoint was saved after {consumed:,} packs, and the plan has only {len(plan):,}.")
         if plan.provenance.balanced and consumed % size and consumed < len(plan):
             raise ValueError(
-                f"the checkpoint was saved after {consumed:,} packs, inside one of the plan's balanced steps of {size}, "
+                f"the checkpoint was saved after {consumed:,} packs, inside a balanced step of {size}, "
                 "so some packs would be repeated and others skipped. Resume on the plan as it was before balancing."
             )
         return skipped - consumed

@@ -15,7 +15,7 @@ _TRIAL_SEAMS, _TRIAL_WINDOW, _TRIAL_TOLERANCE = [0, 9, 14], 4, 0.05
 def attend_varlen(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, seams: Seams, window: int | None, scale: float | None
 ) -> torch.Tensor | None:
-    """Causal attention within each sample, from `[1, heads, T, size]` to `[1, T, heads, size]`; None if torch cannot."""
+    """Causal attention within each sample, from `[1, heads, T, size]` to `[1, T, heads, size]`, or else None."""
     kind = query.device.type
     if kind not in DEVICES:
         return None

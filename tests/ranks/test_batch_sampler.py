@@ -1,14 +1,17 @@
 import json
 import logging
+import re
 from itertools import islice
 
 import pytest
+import torch
 from accelerate import PartialState
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
 
 from packing import MixedPackedDataloader, PackBatchSampler
+from packing.loader import batch_sampler
 from tests.ranks.launch import on_ranks
 
 
@@ -20,7 +23,9 @@ def dataset_of(count=24, fingerprint="first", **options):
     """Pack i holds sample i alone."""
     source = Numbered([i] * (5 + i % 4) for i in range(count))
     source.fingerprint = fingerprint
-    return MixedPackedDataloader([source], [1], 8, dataset_sampling="sequential", transform=first_token, **options)
+    return MixedPackedDataloader(
+        [source], [1], 8, transform=first_token, **{"dataset_sampling": "sequential"} | options
+    )
 
 
 def first_token(pack):
@@ -136,7 +141,7 @@ def test_a_state_from_inside_a_step_resumes_only_on_the_same_ranks():
 @pytest.mark.parametrize(
     ("changes", "told"),
     [
-        ({"seed": 1}, "seed is 1, not 1234"),
+        ({"dataset_sampling": "random"}, "dataset_sampling is .*random"),
         ({"count": 28}, "source 0 has 28 samples, not 24"),
         ({"fingerprint": "second"}, "source 0 differs in its samples"),
         ({"lengths": [[8] * 24]}, "lengths or costs differ"),
@@ -150,7 +155,43 @@ def test_changed_data_is_refused_by_name_unless_allowed(changes, told, caplog):
     with caplog.at_level(logging.WARNING):
         allowed.load_state_dict(state)
     assert next(iter(allowed)) == [8]
-    assert told in caplog.text
+    assert re.search(told, caplog.text)
+
+
+def test_a_plan_that_starts_with_the_served_packs_resumes():
+    def staged(*epochs):
+        return MixedPackedDataloader([[[0] * (5 + i % 4) for i in range(24)]], list(epochs), 8)
+
+    longer = sampler_of(staged([1], [2]))
+    longer.load_state_dict(json.loads(json.dumps(sampler_of(staged([1])).state_dict(6))))
+    assert next(iter(longer)) == [24]
+
+
+def test_each_class_that_the_sampler_knows_by_name_is_still_found_at_work():
+    """It reads their names off the call stack, so a rename upstream would silently switch its guards off."""
+    seen = set()
+
+    class Watching(PackBatchSampler):
+        def __iter__(self):
+            seen.update(batch_sampler._callers())
+            return super().__iter__()
+
+    def work(rank):
+        PartialState(cpu=True)
+        dataset = dataset_of()
+        options = {"batch_sampler": Watching(dataset, global_batch_size=4), "collate_fn": torch.tensor}
+        for loader in [
+            DataLoader(dataset, num_workers=1, **options),
+            StatefulDataLoader(dataset, num_workers=1, **options),
+            prepare_data_loader(DataLoader(dataset, **options), num_processes=2, process_index=0),
+            prepare_data_loader(DataLoader(dataset, **options), "cpu", put_on_device=True, dispatch_batches=True),
+        ]:
+            next(iter(loader))
+        return seen
+
+    (found,) = on_ranks(1, work)
+    assert found >= batch_sampler._DRAWING_AHEAD
+    assert all(hasattr(stateful_dataloader, name) for name in batch_sampler._STATEFUL)
 
 
 def test_a_state_of_the_first_release_still_loads(request):

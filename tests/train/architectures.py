@@ -32,7 +32,9 @@ def gemma3(**settings):
     """An image is four tokens."""
     text = TEXT | {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     tokens = {"image_token_index": IMAGE_TOKEN, "boi_token_index": VOCAB - 3, "eoi_token_index": VOCAB - 2}
-    config = transformers.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4, **tokens | settings)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=VISION, mm_tokens_per_image=4, **tokens | settings
+    )
     model = vision_language(config)
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # It starts at zero.
     return model

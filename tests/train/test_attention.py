@@ -133,6 +133,7 @@ def test_lora_trains_and_the_saved_model_knows_nothing_of_it(tmp_path):
     assert_close(loss_alone(loaded, SAMPLES), loss_alone(own, SAMPLES), **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model, own = switched(causal("mistral"))
     loss = torch.compile(model, backend="eager")(**PackCollator()([SAMPLES])).loss
@@ -143,12 +144,13 @@ def test_a_model_that_computes_with_its_mask_gets_a_real_one():
     model, own = switched(causal("mistral"))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(
-            lambda _, args, kwargs: (args, kwargs | {"attention_mask": kwargs["attention_mask"] & True}), with_kwargs=True
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": kwargs["attention_mask"] & True}),
+            with_kwargs=True,
         )
     assert_same_training(model, own)
 
 
-@pytest.mark.parametrize(("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "causal-conv1d")])
+@pytest.mark.parametrize(("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "causal_conv1d")])
 def test_a_model_that_cannot_switch_is_left_as_it_was(model_type, told):
     model = causal(model_type).train()
     before = model.config._attn_implementation

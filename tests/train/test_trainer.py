@@ -1,8 +1,4 @@
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,20 +7,10 @@ from transformers import Trainer, TrainingArguments
 
 from packing import MixedPackedDataloader
 from packing.collate import PackCollator, WeightedLossTrainer, trainer_arguments
-from tests.collate.tiny_models import gradients, llama, loss_alone, random_samples
-from tests.train.trainer_runs import LEARNING_RATE, STEP, nine_packs, train
+from tests.collate.tiny_models import llama, loss_alone, random_samples
+from tests.train.trainer_runs import nine_packs, steps_of, train, trained_sample_by_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
-
-
-def trained_sample_by_sample(packs, per_sample):
-    model = llama()
-    for start in range(0, len(packs), STEP):
-        samples = [sample for pack in packs[start : start + STEP] for sample in pack]
-        steps = gradients(model, loss_alone(model, samples, per_sample))
-        for parameter, gradient in zip(model.parameters(), steps, strict=True):
-            parameter.data -= LEARNING_RATE * gradient
-    return model.state_dict()
 
 
 def test_a_trainer_with_default_arguments_trains_and_the_loss_falls(tmp_path, monkeypatch):
@@ -51,28 +37,9 @@ def test_a_default_trainer_strips_nothing_from_a_pack(tmp_path):
 def test_following_the_plan_gives_the_weights_of_training_sample_by_sample(tmp_path, trainer_class, weighting):
     trainer, packs = train(tmp_path, trainer_class, weighting), list(nine_packs())
     assert (len(packs), trainer.state.global_step) == (9, 3)
-    assert_close(trainer.model.state_dict(), trained_sample_by_sample(packs, weighting == "sample"))
+    assert_close(trainer.model.state_dict(), trained_sample_by_sample(steps_of(packs), weighting == "sample"))
     expected = loss_alone(trainer.model, packs[1], weighting == "sample").item()
     assert trainer.evaluate([packs[1]])["eval_loss"] == pytest.approx(expected, rel=1e-5)
-
-
-def test_two_ranks_weigh_the_samples_of_a_whole_step_and_report_the_remainder(tmp_path):
-    def start(rank):
-        place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        command = [sys.executable, "-m", "tests.train.trainer_runs", str(tmp_path)]
-        with (tmp_path / f"{rank}.log").open("w") as log:
-            return subprocess.Popen(command, env=os.environ | place, cwd=Path(__file__).parents[2], stderr=log)
-
-    ranks = [start(0), start(1)]
-    try:
-        codes = [rank.wait(timeout=300) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    log = (tmp_path / "0.log").read_text()
-    assert codes == [0, 0], log
-    assert "the last 1 of 9 packs are left out" in log
-    assert_close(torch.load(tmp_path / "0.pt"), trained_sample_by_sample(list(nine_packs())[:8], per_sample=True))
 
 
 def test_a_step_that_the_ranks_cannot_share_is_refused(monkeypatch):

@@ -1,19 +1,28 @@
-"""One pass of a Trainer over a small plan. Run as a module, it is one of several ranks and saves its result."""
+"""Small runs of a Trainer, and the same steps taken sample by sample."""
 
-import os
-import sys
-from pathlib import Path
-
-import torch
-import torch.distributed as dist
 from transformers import TrainingArguments
 
 from packing import MixedPackedDataloader
 from packing.collate import PackCollator, WeightedLossTrainer, trainer_arguments
-from tests.collate.tiny_models import llama, random_samples
+from tests.collate.tiny_models import llama, loss_alone, random_samples
 
 LEARNING_RATE = 0.1
 STEP = 4
+# Plain gradient descent, so that the weights show any fault in the order or the scale.
+DESCENT = {
+    "optim": "sgd",
+    "learning_rate": LEARNING_RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
+
+
+def arguments(folder, **options):
+    return TrainingArguments(str(folder), **DESCENT | options)
 
 
 def nine_packs():
@@ -21,26 +30,30 @@ def nine_packs():
     return MixedPackedDataloader([samples], [1], 16, dataset_sampling="sequential")
 
 
+def two_sources(max_length=24, epochs=(1, 1), **options):
+    sources = [random_samples([4, 9, 3, 6, 5, 7, 8, 4]), random_samples([16, 12, 14, 11, 15], seed=1)]
+    return MixedPackedDataloader(sources, list(epochs), max_length, **options)
+
+
 def train(folder, trainer_class=WeightedLossTrainer, loss_weighting="sample"):
-    """Plain gradient descent, so that the weights show any fault in the order or the scale."""
-    model, dataset = llama(), nine_packs()
-    arguments = TrainingArguments(
-        str(folder),
-        **trainer_arguments(dataset, global_batch_size=STEP),
-        optim="sgd",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        save_strategy="no",
-        use_cpu=True,
-    )
-    trainer = trainer_class(model, arguments, PackCollator(loss_weighting=loss_weighting), dataset)
+    dataset = nine_packs()
+    args = arguments(folder, **trainer_arguments(dataset, global_batch_size=STEP))
+    trainer = trainer_class(llama(), args, PackCollator(loss_weighting=loss_weighting), dataset)
     trainer.train()
     return trainer
 
 
-if __name__ == "__main__":
-    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(train(folder).model.state_dict(), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+def steps_of(packs, size=STEP):
+    packs = list(packs)
+    return [[sample for pack in packs[start : start + size] for sample in pack] for start in range(0, len(packs), size)]
+
+
+def trained_sample_by_sample(steps, per_sample=False, model=None):
+    model = model or llama()
+    for samples in steps:
+        loss_alone(model, samples, per_sample).backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.data -= LEARNING_RATE * parameter.grad
+        model.zero_grad()
+    return model.state_dict()
