@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.readers import ReadOptions
 from packing.prepare.tokenize.tokenizer import BYTES, CHATML
@@ -23,7 +24,7 @@ _NAMED_TEMPLATES: dict[str, dict[str, str]] = {"chatml": {"default": CHATML}, "n
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions(ReadOptions):
-    tokenizer: str = BYTES
+    tokenizer: Any = BYTES  # A tokenizer or processor object becomes the folder of its copy, so this is always text.
     chat_template: str | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
@@ -72,11 +73,12 @@ def reading_options(options: SourceOptions) -> ReadOptions:
 
 
 def load_pipeline(options: SourceOptions) -> "Pipeline | None":
-    if options.ops in (None, (), []):
+    convert = getattr(options, "convert", None)
+    if options.ops in (None, (), []) and not convert:
         return None
     from packing.prepare.ops import Pipeline
 
-    return Pipeline(options.ops, folder=options.ops_folder)
+    return Pipeline(options.ops or (), folder=options.ops_folder, convert=convert)
 
 
 def chosen_templates(options: SourceOptions, own: dict[str, str]) -> dict[str, str]:
@@ -99,8 +101,14 @@ def _is_jinja(text: str) -> bool:
 
 
 def _check_tokenizer(value: Any) -> str:
+    if hasattr(value, "save_pretrained") and hasattr(getattr(value, "tokenizer", value), "get_vocab"):
+        from packing.prepare.tokenize.saved import saved_copy
+
+        return saved_copy(value, cache_folder())
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise ValueError(f"tokenizer is {shown(value)}; give a hub name, a folder or {BYTES!r}.")
+        raise ValueError(
+            f"tokenizer is {shown(value)}; give a hub name, a folder, a transformers tokenizer or {BYTES!r}."
+        )
     folder = Path(value).expanduser()
     return str(folder.absolute()) if value != BYTES and folder.is_dir() else str(value)
 

@@ -9,8 +9,8 @@ from PIL import Image, ImageFile
 
 from packing import PackCollator, pack_samples
 from packing.prepare import SourceOptions, current_key, images, prepare_source
-from packing.prepare.tokenize.pretrained import load_processor
-from packing.prepare.tokenize.vision import Processor
+from packing.prepare.tokenize.loading import load_processor
+from packing.prepare.tokenize.processor import Processor
 from tests.prepare.support import GPT2, SMOLVLM, about, chat, picture, prepare, supervised_texts, write_rows
 
 SMALL_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 4}

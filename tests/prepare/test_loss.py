@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from packing import PackCollator
 from packing.prepare import SourceOptions
+from packing.prepare.tokenize.backends import ByteTokenizer
 from packing.prepare.tokenize.template import Template
-from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
+from packing.prepare.tokenize.tokenizer import CHATML, vocabulary_digest
 from packing.prepare.tokenize.turns import TurnFinder
 from tests.prepare.support import GPT2, SMOLLM, chat, prepare, supervised_texts
 
@@ -58,7 +59,7 @@ TEMPLATES = {
     ),
     "ignores the generation prompt": (
         each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>", ""),
-        [" one " + END, "two" + END],
+        ["<|im_start|>assistant\n one " + END, "<|im_start|>assistant\ntwo" + END],
     ),
     "has no special tokens": (each_turn("{{ m.role }}: {{ m.content }}.\n", "assistant: "), [" one .", "two."]),
     "ends the whole chat too": (chatml_with("m.content") + "{{ eos_token }}", [" one " + END, "two" + END]),
@@ -116,7 +117,7 @@ def test_an_answer_that_merges_with_the_headers_newline_is_still_covered(tmp_pat
 def test_no_text_in_a_chat_can_move_the_loss(pieces):
     messages = chat(*("".join(text) for text in pieces))["messages"]
     text, spans, _ = TurnFinder(Template(CHATML, {}), ["<|im_start|>", END], None).find(messages)
-    [(ids, ranges)] = ByteTokenizer().encode([text], [[span for _, span in spans]])
+    ids, _, ranges = ByteTokenizer().encode([text], [[(span.start, span.end) for span in spans]])
     answers = [message["content"] + END for message in messages[1::2]]
     assert [ByteTokenizer().decode(ids[start:end]) for start, end in ranges] == answers
 

@@ -1,16 +1,25 @@
 """Rows in, flat columns out."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.prepare.corrections import correction_in
 from packing.prepare.options import SourceOptions
 from packing.prepare.rows import Row, RowError
-from packing.prepare.tokenize import encode
-from packing.prepare.tokenize.tokenizer import TokenizerFacts
+from packing.prepare.tokenize.backends import FileTokenizer
+from packing.prepare.tokenize.drafts import Draft
+from packing.prepare.tokenize.engine import FastTokenizer
+from packing.prepare.tokenize.kept import kept_columns
+from packing.prepare.tokenize.pieces import PIECE, pieces_of
+from packing.prepare.tokenize.pretrained import open_tokenizer
+from packing.prepare.tokenize.sequences import Drafter
+from packing.prepare.tokenize.tokenizer import Tokenizer, TokenizerFacts
 from packing.prepare.tokenize.vision import image_token_ids
 
 Columns = dict[str, NDArray[Any]]
@@ -28,53 +37,179 @@ class Encoded(NamedTuple):
     notes: dict[str, list[int]]  # Each warning's samples.
 
 
+@functools.lru_cache(maxsize=1)
+def _loaded(file: Path) -> tuple[FileTokenizer, FastTokenizer]:
+    """A recipe's sources share a tokenizer, and the file's name is the digest of its content."""
+    reference = FileTokenizer(file)
+    return reference, FastTokenizer(reference, file)
+
+
 class Encoder:
     def __init__(self, options: SourceOptions, facts: TokenizerFacts, tokenizer_file: Path) -> None:
-        self._encoder = encode.Encoder(options, facts, tokenizer_file)
+        self._options, self._facts = options, facts
+        self._tokenizer: Tokenizer
+        if facts.backend == "tokenizers":
+            loaded, fast = _loaded(tokenizer_file)
+            reference: Any = loaded
+            self._tokenizer = fast if options.fast_tokenizer else loaded
+        else:
+            reference = open_tokenizer(facts.backend, tokenizer_file, options.tokenizer, options.trust_remote_code)
+            self._tokenizer = reference
+        self._reference = reference
+        self._drafter = Drafter(options, facts, reference, tokenizer_file.parent)
         self._image_ids = image_token_ids(options.image_tokens, facts)
+        # The token that only announces an image, as Gemma 3's does, is no target either.
+        self._untaught_ids = [*self._image_ids, *facts.processor.get("token_ids", ())]
 
     def encode(self, rows: Sequence[Row]) -> Encoded:
         """A fault of one row is listed. One that no row could get past is raised."""
-        positions, errors, images = [], [], []
+        faults: dict[int, str] = {}
+        drafted = dict(self._drafted(rows, faults))
+        drafts = list(chain.from_iterable(drafted.values()))
+        tokens, loss, lengths = self._tokenized(drafts)
+        per_sequence = self._counted(drafts, tokens, loss, lengths)
+        sizes = np.fromiter(map(len, drafted.values()), np.int32, len(drafted))
+        per_sample = {name: _sums(values, sizes) for name, values in per_sequence.items()}
+        positions = np.fromiter(drafted, np.int64, len(drafted))
+        fields = [rows[position].fields for position in drafted]
+
+        kept, kept_faults = kept_columns([each.get("keep") for each in fields], per_sample["lengths"])
+        late = kept_faults | dict.fromkeys(np.flatnonzero(_sums(lengths == 0, sizes)).tolist(), "it has no tokens")
+        faults |= {int(positions[sample]): reason for sample, reason in late.items()}
+        per_token = {"tokens": tokens, "loss": loss} | {KEPT + name: each for name, each in kept.per_token.items()}
+        per_sequence = {"sequence_lengths": per_sequence["lengths"], "sequence_images": per_sequence["images"]}
+        per_sample |= {KEPT + name: values for name, values in kept.per_sample.items()}
+        per_sample |= {"sequences": sizes, "is_document": np.fromiter(map(_is_document, fields), bool, len(fields))}
+        if late:
+            good = np.ones(len(positions), bool)
+            good[list(late)] = False
+            per_token = _selected(per_token, np.repeat(good, per_sample["lengths"]))
+            per_sequence = _selected(per_sequence, np.repeat(good, sizes))
+            per_sample, positions = _selected(per_sample, good), positions[good]
+
+        images: list[Any] = []
         notes: dict[str, list[int]] = {}
-        tokens, loss, sequences, samples = [np.zeros(0, np.int32)], [np.zeros(0, bool)], [], []
-        kept_tokens: dict[str, list[Any]] = {}
-        kept: dict[str, list[Any]] = {}
+        for sample, position in enumerate(positions.tolist()):
+            own, its_drafts = rows[position].fields, drafted[position]
+            if len(its_drafts) > 1 or its_drafts[0].notes or its_drafts[0].images or "notes" in own:
+                images += [image for shape in own.get("sequences", [own]) for image in shape.get("images", ())]
+                for note in dict.fromkeys(chain(self._own_notes(own), *(draft.notes for draft in its_drafts))):
+                    notes.setdefault(note, []).append(sample)
+        errors = [RowError(rows[at].file, rows[at].line, reason) for at, reason in sorted(faults.items())]
+        return Encoded(positions, per_token, per_sequence, per_sample, images, errors, notes)
+
+    def _own_notes(self, fields: dict[str, Any]) -> list[str]:
+        """A row's corrections are of its loss flags, which `loss: all` overrides."""
+        return [note for note in fields.get("notes", ()) if not (self._options.loss == "all" and correction_in(note))]
+
+    def _drafted(self, rows: Sequence[Row], faults: dict[int, str]) -> Iterator[tuple[int, list[Draft]]]:
+        drafter = self._drafter
         for position, row in enumerate(rows):
-            shapes = row.fields.get("sequences") or [row.fields]
-            made = self._encoder.encode([row._replace(fields=shape) for shape in shapes])
-            if failed := [each for each in made if isinstance(each, RowError)]:
-                errors.append(failed[0])
+            for shape in row.fields.get("sequences") or (row.fields,):
+                if "messages" in shape:
+                    drafter.check_setup(row, shape)
+            try:
+                yield position, drafter.drafts(row.fields)
+            except ValueError as error:
+                faults[position] = str(error)
+                if self._options.on_error == "stop":
+                    return
+
+    def _tokenized(self, drafts: list[Draft]) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[np.int32]]:
+        """All the drafts' ids and loss, and each one's length."""
+        is_given = any(draft.ids is not None for draft in drafts)
+        kind = np.dtype(np.int32 if is_given or self._facts.vocab_size > 1 << 16 else np.uint16)
+        tokens, loss = bytearray(), bytearray()  # They grow in place, where joining arrays would double the peak.
+        lengths = np.zeros(len(drafts), np.int32)
+        for owners, batch in self._batches(drafts):
+            for (are_ids, tokenizer), run in groupby(batch, lambda draft: (draft.ids is not None, draft.tokenizer)):
+                alike = list(run)
+                made = _given(alike) if are_ids else _encoded(alike, tokenizer or self._tokenizer)
+                ids, flags, counts = self._framed(alike, *made)
+                tokens += ids.astype(kind, copy=False).data
+                loss += flags.data
+                np.add.at(lengths, owners[: len(alike)], counts.astype(np.int32))
+                del owners[: len(alike)]
+        return np.frombuffer(tokens, kind), np.frombuffer(loss, bool), lengths
+
+    def _batches(self, drafts: list[Draft]) -> Iterator[tuple[list[int], list[Draft]]]:
+        """Drafts, or pieces of long ones, few enough to stay in the CPU's cache; and the draft that each is of."""
+        owners: list[int] = []
+        batch: list[Draft] = []
+        size = 0
+        for number, draft in enumerate(drafts):
+            is_long = len(draft.text) > 2 * PIECE and draft.ids is None and draft.tokenizer is None
+            for piece in pieces_of(draft, self._reference) if is_long else (draft,):
+                owners.append(number)
+                batch.append(piece)
+                size += len(piece.text)
+                if size >= PIECE:
+                    yield owners, batch
+                    owners, batch, size = [], [], 0
+        yield owners, batch
+
+    def _framed(
+        self, drafts: list[Draft], ids: NDArray[Any], loss: NDArray[np.bool_], counts: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[Any]]:
+        """Gives each draft the end and start tokens that it needs, unless it already has them."""
+        for frame, is_end in ((self._facts.document_end, True), (self._facts.document_start, False)):
+            if not frame:
                 continue
-            counts = []
-            for shape, sample in zip(shapes, made, strict=True):
-                ids = np.array(sample.ids, np.int32)
-                mask = np.array(sample.mask or [sample.spans is None] * len(ids), bool)
-                for start, end in (sample.mask is None and sample.spans) or ():
-                    mask[start:end] = True
-                is_image = np.isin(ids, self._image_ids if sample.shapes else [])
-                tokens.append(ids)
-                loss.append(mask & ~is_image)
-                images += shape.get("images", ())
-                counts.append((len(ids), loss[-1][1:].sum(), len(sample.shapes), is_image.sum()))
-            for note in dict.fromkeys([*row.fields.get("notes", ()), *(n for each in made for n in each.notes)]):
-                notes.setdefault(note, []).append(len(positions))
-            for name, value in row.fields.get("keep", {}).items():
-                (kept_tokens if isinstance(value, list) else kept).setdefault(KEPT + name, []).append(value)
-            positions.append(position)
-            sequences += counts
-            samples.append((*np.sum(counts, axis=0), len(counts), "text" in row.fields))
-        names = ("lengths", "supervised", "images", "image_tokens", "sequences", "is_document")
-        per_sample = dict(zip(names, np.array(samples, np.int32).reshape(-1, 6).T, strict=True))
-        per_sample["is_document"] = per_sample["is_document"].astype(bool)
-        by_sequence = np.array(sequences, np.int32).reshape(-1, 4).T
-        return Encoded(
-            np.array(positions, np.int64),
-            {"tokens": np.concatenate(tokens), "loss": np.concatenate(loss)}
-            | {name: np.concatenate(values).astype(np.float32) for name, values in kept_tokens.items()},
-            {"sequence_lengths": by_sequence[0], "sequence_images": by_sequence[2]},
-            per_sample | {name: np.array(values, np.float64) for name, values in kept.items()},
-            images,
-            errors,
-            notes,
-        )
+            lacking = np.array([draft.needs_end if is_end else draft.needs_start for draft in drafts])
+            edges = np.cumsum(counts) - (0 if is_end else counts)
+            might_have = np.flatnonzero(lacking & (counts >= len(frame)))
+            present = ids[edges[might_have, None] + np.arange(len(frame)) - (len(frame) if is_end else 0)]
+            lacking[might_have[(present == frame).all(axis=1)]] = False
+            if lacking.any():
+                framed = [drafts[n] for n in np.flatnonzero(lacking).tolist()]
+                has_loss = [draft.spans is None or (is_end and bool(draft.spans)) for draft in framed]
+                places = np.repeat(edges[lacking], len(frame))
+                ids = np.insert(ids, places, np.tile(frame, len(framed)))
+                loss = np.insert(loss, places, np.repeat(has_loss, len(frame)))
+                counts = counts + lacking * len(frame)
+        return ids, loss, counts
+
+    def _counted(
+        self, drafts: list[Draft], tokens: NDArray[Any], loss: NDArray[np.bool_], lengths: NDArray[np.int32]
+    ) -> Columns:
+        """Each sequence's counts. Takes the loss off the image tokens."""
+        starts = np.cumsum(lengths, dtype=np.int64) - lengths
+        images = np.array([draft.images for draft in drafts], np.int32)
+        image_tokens = np.zeros_like(images)
+        for n in np.flatnonzero(images).tolist():
+            own = slice(starts[n], starts[n] + lengths[n])
+            image_tokens[n] = np.isin(tokens[own], self._image_ids).sum()
+            loss[own] &= ~np.isin(tokens[own], self._untaught_ids)
+        # Nothing comes before a sequence's first token, so it is never a target.
+        supervised = [
+            np.count_nonzero(loss[a + 1 : a + n]) for a, n in zip(starts.tolist(), lengths.tolist(), strict=True)
+        ]
+        counts = {"lengths": lengths, "supervised": np.array(supervised, np.int32)}
+        return counts | {"images": images, "image_tokens": image_tokens}
+
+
+def _given(drafts: list[Draft]) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[Any]]:
+    counts = np.array([len(draft.ids or ()) for draft in drafts])
+    masks = ([1] * count if draft.mask is None else draft.mask for draft, count in zip(drafts, counts, strict=True))
+    ids = np.fromiter(chain.from_iterable(draft.ids or () for draft in drafts), np.int32, counts.sum())
+    return ids, np.fromiter(chain.from_iterable(masks), bool, len(ids)), counts
+
+
+def _encoded(drafts: list[Draft], tokenizer: Tokenizer) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[Any]]:
+    ids, counts, spans = tokenizer.encode([draft.text for draft in drafts], [draft.spans or () for draft in drafts])
+    loss = np.repeat([draft.spans is None for draft in drafts], counts)
+    for start, end in spans.tolist():
+        loss[start:end] = True
+    return ids, loss, counts
+
+
+def _sums(values: NDArray[Any], sizes: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.int32)
+
+
+def _selected(columns: Columns, wanted: NDArray[np.bool_]) -> Columns:
+    return {name: values[wanted] for name, values in columns.items()}
+
+
+def _is_document(fields: dict[str, Any]) -> bool:
+    return "text" in fields or ("input_ids" in fields and "loss_mask" not in fields)

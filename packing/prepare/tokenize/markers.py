@@ -1,16 +1,22 @@
 """Where each message lies in a rendered chat.
 
-The chat is rendered twice: as it is, and with a marker after each message's text and each called
+The chat is rendered twice: as it is, and with a marker after each message's text, reasoning and called
 tool's name. When the second rendering less its markers equals the first, the markers say where each
 message ends, whatever the template did on the way. No prefix of the chat has to render alike, and
 the cost is linear in the number of turns.
+
+Most chats are plain text, which a template only fills into a form. For those the second rendering is made once for
+each order of roles, and a chat that equals its filled form needs no other.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-from packing.prepare.tokenize.template import Message, Template
+from packing.prepare.tokenize.template import REASONING_KEYS, Message, Template
 
 MARK = "~7391^"  # Unchanged by JSON escaping, trimming and changes of case.
+ID_ADVICE = "the chat template writes a call's id in place of its name, so give ids such as 'functions.NAME:0'"
+_THOUGHT_END = "</think>"
 _OTHER_TEMPLATE = "give a chat_template that renders it, such as the built-in 'chatml'"
 
 
@@ -22,15 +28,65 @@ class Stretch(NamedTuple):
     end: int
 
 
+class Placed(NamedTuple):
+    stretches: list[Stretch]  # In order.
+    notes: list[str]  # On what the template left out.
+    lost_reasoning: list[int]  # The turns whose reasoning it left out.
+
+
+class Forms:
+    """What a template writes around plain texts, for each order of roles."""
+
+    def __init__(self, template: Template, as_parts: bool) -> None:
+        self._template, self._as_parts = template, as_parts
+        self._form = functools.lru_cache(maxsize=256)(self._blank_form)
+
+    def stretches(self, messages: list[Message], text: str) -> list[Stretch] | None:
+        """None unless `text` is the form of these messages, filled in with their texts, trimmed or not."""
+        form = self._form(tuple([message["role"] for message in messages]))
+        if form is None:
+            return None
+        stretches, at = [], 0
+        for turn, message in enumerate(messages):
+            content = message["content"]
+            if self._as_parts and len(content) == 1:
+                content = content[0].get("text")
+            if type(content) is not str or "tool_calls" in message or "reasoning_content" in message:
+                return None
+            said = content.strip()
+            if not (said and text.startswith(form[turn], at)) or _THOUGHT_END in said:
+                return None
+            start = at = at + len(form[turn])
+            if len(said) < len(content) and text.startswith(content + form[turn + 1], at):
+                start += len(content) - len(content.lstrip())
+                at += len(content)
+            elif text.startswith(said, at):
+                at += len(said)
+            else:
+                return None
+            stretches.append(Stretch(turn, start, start + len(said)))
+        return stretches if text[at:] == form[-1] else None
+
+    def _blank_form(self, roles: tuple[str, ...]) -> list[str] | None:
+        blanks = [f"{MARK}{turn}{MARK}" for turn in range(len(roles))]
+        contents = [[{"type": "text", "text": blank}] for blank in blanks] if self._as_parts else blanks
+        try:
+            chat = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
+            pieces = self._template.render(chat).split(MARK)
+        except ValueError:
+            return None
+        return pieces[::2] if pieces[1::2] == [str(turn) for turn in range(len(roles))] else None
+
+
 def find_stretches(
-    template: Template, messages: list[Message], tools: Any, text: str, *, prompt: bool = False
-) -> tuple[list[Stretch], list[str]]:
-    """The stretches of `text` in order, and notes on what the template left out."""
+    template: Template, messages: list[Message], tools: Any, text: str, *, prompt: bool = False, by_id: bool = False
+) -> Placed:
+    """`by_id` is for templates that write a call's id in the place of its name."""
     mark = MARK
     while mark in text:
         mark = f"~7{mark[1:]}"
-    for level in range(3):  # Fewer markers each time, for templates that look at what the messages say.
-        marked, expected = _marked(messages, mark, level)
+    for level in range(4):  # Fewer markers each time, for templates that look at what the messages say.
+        marked, expected = _marked(messages, mark, level, by_id)
         try:
             pieces = template.render(marked, tools, prompt=prompt).split(mark)
         except ValueError:
@@ -44,14 +100,18 @@ def find_stretches(
     for i in range(1, len(pieces), 2):
         end += len(pieces[i - 1])
         turn = expected.pop(pieces[i], None)
-        if turn is None:  # A second mention, such as of a tool's name above its result.
+        if turn is None:  # Reasoning, or a second mention, such as of a tool's name above its result.
             continue
         if stretches and stretches[-1].turn == turn:
             stretches[-1] = stretches[-1]._replace(end=end)
         else:
             said = text_of(messages[turn])
             stretches.append(Stretch(turn, end - len(said) if text.endswith(said, 0, end) else end, end))
-    return stretches, [note for label, turn in expected.items() for note in _left_out(messages[turn], label, turn)]
+    notes = [note for label, turn in expected.items() for note in _left_out(messages[turn], label, turn, by_id)]
+    labels = set(pieces[1::2])
+    thoughts = ((turn, _reasoning(message)) for turn, message in enumerate(messages))
+    lost = [turn for turn, said in thoughts if said and (said not in text if level else f"r{turn}" not in labels)]
+    return Placed(stretches, notes, lost)
 
 
 def text_of(message: Message) -> str:
@@ -60,24 +120,71 @@ def text_of(message: Message) -> str:
     return (content if isinstance(content, str) else content[-1].get("text", "") if content else "").strip()
 
 
-def _marked(messages: list[Message], mark: str, level: int) -> tuple[list[Message], dict[str, int]]:
-    """Level 0 marks every message, 1 those with text, 2 the assistant's with text. Also gives each label's turn."""
+def _reasoning(message: Message) -> str:
+    content = message["content"]
+    if "reasoning_content" in message:
+        return str(message["reasoning_content"]).strip()
+    if message["role"] == "assistant" and isinstance(content, str) and _THOUGHT_END in content:
+        return content.partition(_THOUGHT_END)[0].rpartition("<think>")[2].strip()
+    return ""
+
+
+def _marked(messages: list[Message], mark: str, level: int, by_id: bool) -> tuple[list[Message], dict[str, int]]:
+    """Level 0 marks everything, 1 no reasoning, 2 only messages with text, and 3 only the assistant's of those.
+
+    Also gives each label's turn.
+    """
     marked, expected = [], {}
     for turn, message in enumerate(messages):
-        content, calls = message["content"], message.get("tool_calls")
-        if level < 2 or message["role"] == "assistant":
+        calls = message.get("tool_calls")
+        if level < 3 or message["role"] == "assistant":
             message = message.copy()
-            if (level == 0 and not calls) or text_of(message):
+            if level == 0 and _reasoning(message):
+                _mark_reasoning(message, f"{mark}r{turn}{mark}")
+            if (level < 2 and not calls) or text_of(message):
                 expected[label := str(turn)] = turn
-                message["content"] = _with_marker(content, f"{mark}{label}{mark}")
+                message["content"] = _with_marker(message["content"], f"{mark}{label}{mark}")
             if calls:
                 message["tool_calls"] = []
                 for n, call in enumerate(calls):
                     expected[label := f"{turn}.{n}"] = turn
-                    function = {**call["function"], "name": f"{call['function']['name']}{mark}{label}{mark}"}
-                    message["tool_calls"].append({**call, "function": function})
+                    message["tool_calls"].append(_marked_call(call, f"{mark}{label}{mark}", by_id))
         marked.append(message)
     return marked, expected
+
+
+def _mark_reasoning(message: Message, marker: str) -> None:
+    if "reasoning_content" in message:
+        message |= {key: _with_marker(str(message[key]), marker) for key in REASONING_KEYS if key in message}
+    else:
+        thought, end, answer = message["content"].partition(_THOUGHT_END)
+        message["content"] = _with_marker(thought, marker) + end + answer
+
+
+def _marked_call(call: Message, marker: str, by_id: bool) -> Message:
+    if by_id:
+        return {**call, "id": _Name(str(call["id"]), marker)} if call.get("id") else call
+    return {**call, "function": {**call["function"], "name": _Name(call["function"]["name"], marker)}}
+
+
+class _Name(str):
+    """Is written with a marker, and compares as without. Llama's template looks a name up among its built-in tools."""
+
+    _plain: str
+
+    def __new__(cls, plain: str, marker: str) -> "_Name":
+        name = super().__new__(cls, plain + marker)
+        name._plain = plain
+        return name
+
+    def __eq__(self, other: object) -> bool:
+        return self._plain == other
+
+    def __ne__(self, other: object) -> bool:
+        return self._plain != other
+
+    def __hash__(self) -> int:
+        return hash(self._plain)
 
 
 def _with_marker(content: Any, marker: str) -> Any:
@@ -89,8 +196,10 @@ def _with_marker(content: Any, marker: str) -> Any:
     return [*content, {"type": "text", "text": marker}]
 
 
-def _left_out(message: Message, label: str, turn: int) -> list[str]:
+def _left_out(message: Message, label: str, turn: int, by_id: bool) -> list[str]:
     if "." in label:
+        if by_id:
+            raise ValueError(f"a tool call of turn {turn + 1} has no `id`; {ID_ADVICE}")
         raise ValueError(f"the chat template leaves out the tool call of turn {turn + 1}; {_OTHER_TEMPLATE}")
     if not text_of(message):
         return []

@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers and processors: loading them, and remembering what was learnt from their files."""
+"""The facts of a Hugging Face tokenizer and its processor, learnt once from their files and then remembered."""
 
 import contextlib
 import dataclasses
@@ -7,31 +7,33 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from packing.core.checks import nearest
 from packing.core.digests import digest_of
-from packing.core.extras import require
 from packing.core.files import atomic_file
 from packing.core.stamps import file_digests
 from packing.prepare.options import SourceOptions
+from packing.prepare.tokenize.backends import ByteTokenizer, FileTokenizer, PythonTokenizer, Reference
+from packing.prepare.tokenize.loading import describe_processor, load_processor, load_tokenizer, model_file, serialized
+from packing.prepare.tokenize.processor import Processor
+from packing.prepare.tokenize.saved import load_saved_processor, zipped_processor
 from packing.prepare.tokenize.tokenizer import (
     BYTES,
     FIXED_IMAGE_TOKENS,
-    ByteTokenizer,
-    FileTokenizer,
-    PythonTokenizer,
-    Tokenizer,
+    TOKENIZER_FILE,
     TokenizerFacts,
     bytes_facts,
     vocabulary_digest,
 )
 
-_FACTS_VERSION = 1
+_PROCESSOR_FILE = "processor.zip"
+_FACTS_VERSION = 2
 _NOT_TOKENIZER_FILES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack"}
 _TOKENIZER_FILES = re.compile(r"tokeniz|tiktoken|vocab|merges|_tokens|\.model$")
 _LARGEST_TOKENIZER_FILE = 256 << 20
+_TORCHVISION = "This model's processor needs torchvision: install the release of it that matches your torch. "
 
 
 def tokenizer_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
@@ -42,7 +44,7 @@ def tokenizer_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
     if before is not None:
         with contextlib.suppress(OSError, ValueError, TypeError):
             facts = TokenizerFacts(**json.loads(before.read_bytes()))
-            if facts.backend != "tokenizers" or backend_file(facts, cache).exists():
+            if all(file.exists() for file in tokenizer_files(facts, cache).values()):
                 return facts
     facts = _read_facts(options, cache)
     after = _memo(options, cache)  # Loading may have downloaded files.
@@ -56,73 +58,47 @@ def backend_file(facts: TokenizerFacts, cache: Path) -> Path:
     return cache / "tokenizers" / f"{facts.backend_digest}.json"
 
 
-def open_tokenizer(backend: str, file: Path, name: str, trust_remote_code: bool) -> Tokenizer:
+def tokenizer_files(facts: TokenizerFacts, cache: Path) -> dict[str, Path]:
+    """The files that travel with a store, by their names there."""
+    files = {TOKENIZER_FILE: backend_file(facts, cache)} if facts.backend == "tokenizers" else {}
+    return files | ({_PROCESSOR_FILE: cache / "tokenizers" / facts.processor_file} if facts.processor_file else {})
+
+
+def open_tokenizer(backend: str, file: Path, name: str, trust_remote_code: bool) -> Reference:
     if backend == BYTES:
         return ByteTokenizer()
-    return FileTokenizer(file) if backend == "tokenizers" else PythonTokenizer(_load_tokenizer(name, trust_remote_code))
+    return FileTokenizer(file) if backend == "tokenizers" else PythonTokenizer(load_tokenizer(name, trust_remote_code))
 
 
-def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Any:
-    loader = require("transformers", "An image processor").AutoProcessor
-    try:
-        processor = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
-    except Exception as error:  # transformers raises many kinds.
-        raise ValueError(f"The processor of {name!r} cannot be loaded: {error}") from error
-    images = getattr(processor, "image_processor", None)
-    declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
-    known = [each for each in (*vars(processor), *dir(images), *declared) if not each.startswith("_")]
-    for key in arguments:
-        if key not in known:  # transformers would pass over it in silence.
-            raise ValueError(f"processor_args has {key!r}, which the processor of {name!r} lacks.{nearest(key, known)}")
-    return processor
-
-
-def describe_processor(processor: Any) -> dict[str, Any]:
-    settings = json.loads(processor.to_json_string()) | {"image_processor": processor.image_processor.to_dict()}
-    token = str(getattr(processor, "image_token", ""))
-    vocabulary = processor.tokenizer.get_vocab()
-    # Gemma 3 writes one token in the chat and repeats another for the image.
-    repeated = {vocabulary.get(token), getattr(processor.tokenizer, "image_token_id", None)}
-    return {
-        "settings": digest_of(settings),
-        "placeholder": token,
-        "token_ids": sorted(number for number in repeated if number is not None),
-    }
-
-
-def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    loader = require("transformers", f"The tokenizer {name!r}").AutoTokenizer
-    try:
-        return loader.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            advice = "It runs code of its own; if you trust that code, set trust_remote_code: true."
-        else:
-            advice = f"Give a hub name, a folder that holds a tokenizer, or {BYTES!r}. transformers says: {error}"
-        raise ValueError(f"The tokenizer {name!r} cannot be loaded. {advice}") from error
+def open_processor(store: Path, name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Processor:
+    """The processor that a store was built with."""
+    return Processor(load_saved_processor(store / _PROCESSOR_FILE, name, trust_remote_code, arguments))
 
 
 def _read_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
-    tokenizer = _load_tokenizer(options.tokenizer, options.trust_remote_code)
+    tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code)
     templates, described = tokenizer.chat_template, {}
     if not isinstance(options.image_tokens, int) and _has_processor(options.tokenizer):
         try:
             processor = load_processor(options.tokenizer, options.trust_remote_code, options.processor_args)
             if hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"):
                 tokenizer, templates = processor.tokenizer, processor.chat_template or templates
-                described = describe_processor(processor)
+                described = _processor_facts(processor, options, cache)
         except ValueError as error:  # Rows without images can do without it.
-            described = {"error": str(error)}
+            described = {
+                "processor": {"error": str(error)},
+                "processor_advice": _TORCHVISION * _lacks_torchvision(error),
+            }
     vocabulary = tokenizer.get_vocab()
     if not set(vocabulary) - set(tokenizer.all_special_tokens):
         raise ValueError(f"The tokenizer {options.tokenizer!r} has no vocabulary; its folder lacks a tokenizer.json.")
-    serialized = _serialized(tokenizer)
+    content = serialized(tokenizer)
     start, end = _document_frame(tokenizer)
     added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     has_image_tokens = all(token in vocabulary for token in FIXED_IMAGE_TOKENS)
     facts = TokenizerFacts(
-        backend="tokenizers" if serialized else "transformers",
-        backend_digest=hashlib.sha256(serialized).hexdigest() if serialized else _own_digest(tokenizer, options, cache),
+        backend="tokenizers" if content else "transformers",
+        backend_digest=hashlib.sha256(content).hexdigest() if content else _own_digest(tokenizer, options, cache),
         vocab_size=max(len(tokenizer), max(vocabulary.values()) + 1),
         vocab_digest=vocabulary_digest(vocabulary),
         pad_token_id=next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None),
@@ -132,27 +108,42 @@ def _read_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
         document_end=end,
         templates={"default": templates} if isinstance(templates, str) else dict(templates or {}),
         fixed_image_ids=[vocabulary[token] for token in FIXED_IMAGE_TOKENS] if has_image_tokens else [],
-        processor=described,
+        stop_tokens=_stop_tokens(tokenizer, options.tokenizer),
+        sanitized_tokens=_sanitized_tokens(tokenizer),
+        **described,
     )
-    if serialized and not backend_file(facts, cache).exists():
-        _write(backend_file(facts, cache), serialized)
+    if content and not backend_file(facts, cache).exists():
+        _write(backend_file(facts, cache), content)
     return facts
 
 
-def _serialized(tokenizer: Any) -> bytes | None:
-    """The tokenizer as one file, unless its class has a say in how text is encoded."""
-    standard = require("transformers", "A tokenizer").PreTrainedTokenizerFast
-    methods = ("__call__", "_encode_plus", "_batch_encode_plus")
-    if (
-        not isinstance(tokenizer, standard)
-        or tokenizer.split_special_tokens
-        or any(getattr(type(tokenizer), name, None) is not getattr(standard, name, None) for name in methods)
-    ):
-        return None
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()  # A saved tokenizer may carry either, and would cut or pad samples.
-    backend.no_padding()
-    return backend.to_str().encode()
+def _stop_tokens(tokenizer: Any, name: str) -> list[str]:
+    """The tokenizer's end token, and those at which `generate` stops."""
+    file = model_file(name, "generation_config.json")
+    try:
+        listed = json.loads(file.read_bytes()).get("eos_token_id") if file else None
+    except (ValueError, AttributeError):
+        raise ValueError(f"{file} is not a JSON object; mend it or remove it.") from None
+    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    known = [number for number in ids if isinstance(number, int) and 0 <= number < len(tokenizer)]
+    return list(dict.fromkeys(filter(None, (tokenizer.decode([number]) for number in known))))
+
+
+def _sanitized_tokens(tokenizer: Any) -> list[str]:
+    if not getattr(tokenizer, "sanitize_control_tokens", False):
+        return []
+    added, listed = tokenizer.added_tokens_decoder.values(), tokenizer.chat_control_tokens or ()
+    return sorted(token.content for token in added if token.special or token.content.strip() or token.content in listed)
+
+
+def _processor_facts(processor: Any, options: SourceOptions, cache: Path) -> dict[str, Any]:
+    described, facts = describe_processor(processor), {}
+    if content := zipped_processor(processor, options.trust_remote_code, options.processor_args):
+        facts["processor_file"] = f"{hashlib.sha256(content).hexdigest()}.zip"
+        _write(cache / "tokenizers" / facts["processor_file"], content)
+    # Gemma 3's placeholder stays in the text, where it only announces the image.
+    filled = [number for number in described["token_ids"] if number in getattr(processor, "image_token_ids", ())]
+    return facts | {"processor": described, "image_ids": filled or described["token_ids"]}
 
 
 def _document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -163,12 +154,12 @@ def _document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     return framed[:at], end or ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
 
 
+def _lacks_torchvision(error: Exception) -> bool:
+    return "torchvision" in str(error).lower() and find_spec("torchvision") is None
+
+
 def _has_processor(name: str) -> bool:
-    for file in ("preprocessor_config.json", "processor_config.json"):
-        with contextlib.suppress(OSError):
-            if require("transformers.utils", "A tokenizer").cached_file(name, file):
-                return True
-    return False
+    return any(model_file(name, file) for file in ("preprocessor_config.json", "processor_config.json"))
 
 
 def _memo(options: SourceOptions, cache: Path) -> Path | None:

@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them but without importing it."""
 
 import datetime
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ Message = dict[str, Any]
 
 # No clock reading may enter a store: shards made on different days would disagree.
 TODAY = datetime.datetime(2025, 1, 1)
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -25,25 +26,12 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 class Template:
     def __init__(self, source: str, tokens: Mapping[str, Any], arguments: Mapping[str, Any] | None = None) -> None:
         arguments = arguments or {}
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(
-            raise_exception=_refuse,
-            strftime_now=lambda form: TODAY.strftime(form),
-            namespace=_Namespace,
-            dict=lambda *pairs, **items: dict(*pairs, **items),
-        )
-        try:
-            self._compiled = sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        read = jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+        self._compiled, read = _compiled(source)
         self.reads_tools = "tools" in read
         self.unread = ", ".join(f"`{name}`" for name in sorted(arguments.keys() - read))
-        self.reads_reasoning = any(key in source for key in _REASONING_KEYS)
+        self.reads_reasoning = any(key in source for key in REASONING_KEYS)
         self.reads_date = "strftime_now" in source
-        self._variables = {**sandbox.globals, "documents": None, **tokens, **arguments}
-        self._compiled.globals = {}  # They are among the variables; Jinja would list them again for each rendering.
+        self._variables = {**self._compiled.environment.globals, "documents": None, **tokens, **arguments}
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt: the header that asks the model for its answer."""
@@ -54,9 +42,57 @@ class Template:
             raise ValueError(f"the chat template refuses this chat ({error})") from error
 
 
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
+    """Also gives the variables that the template reads."""
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_refuse,
+        strftime_now=lambda form: TODAY.strftime(form),
+        namespace=_Namespace,
+        dict=lambda *pairs, **items: dict(*pairs, **items),
+    )
+    try:
+        compiled = sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+    compiled.globals = {}  # They are among the variables; Jinja would list them again for each rendering.
+    return compiled, jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+
+
+class WatchedMessage(dict[str, Any]):
+    """Remembers which of its keys a template has asked for."""
+
+    def __init__(self, message: Message) -> None:
+        super().__init__(message)
+        self._asked: set[Any] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._asked.add(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self._asked.update(self)
+        return super().items()
+
+
+def unread_keys(message: Message) -> set[str]:
+    """A function, as a method would hide the key of that name from a template."""
+    return message.keys() - message._asked if isinstance(message, WatchedMessage) else set()
+
+
 def with_reasoning_aliases(message: Message) -> Message:
     """Templates read a turn's reasoning under different names."""
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
     return message

@@ -1,19 +1,19 @@
-"""Tokenizers behind one small interface: texts and spans of characters in, ids and spans of tokens out."""
+"""What is known of a tokenizer, and its interface: texts and spans of characters in, ids and spans of tokens out."""
 
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from packing.core.digests import digest_of
-from packing.core.extras import require
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Span = tuple[int, int]
-Encoded = tuple[list[int], list[Span]]
 
+# Raise it whenever the same rows would give other tokens or another mask. It is in a cache's key, and no fingerprint.
+ENCODING_VERSION = 2
 BYTES = "bytes"
 TOKENIZER_FILE = "tokenizer.json"
 FIXED_IMAGE_TOKENS = ("<im_start>", "<im_patch>", "<im_end>")
@@ -33,8 +33,8 @@ CHATML = r"""
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
 
-_BYTE_SPECIALS = ("<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>", *FIXED_IMAGE_TOKENS)
-_BYTE_SPECIAL_IDS = {token: 256 + n for n, token in enumerate(_BYTE_SPECIALS)}
+BYTE_SPECIALS = ("<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>", *FIXED_IMAGE_TOKENS)
+_BYTE_SPECIAL_IDS = {token: 256 + n for n, token in enumerate(BYTE_SPECIALS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +53,25 @@ class TokenizerFacts:
     templates: dict[str, str]  # "default", and for some models "tool_use".
     fixed_image_ids: list[int]  # Of FIXED_IMAGE_TOKENS; empty where one is missing.
     processor: dict[str, Any] = field(default_factory=dict)
+    # The fields above make a store's fingerprint, and must keep their values. New ones go below.
+    stop_tokens: list[str] = field(default_factory=list)  # At which generation ends.
+    sanitized_tokens: list[str] = field(default_factory=list)  # That may be plain text when a chat spells them out.
+    image_ids: list[int] = field(default_factory=list)  # In whose place a processor's model puts an image's features.
+    processor_file: str = ""  # The saved processor, which lies beside the tokenizer's file.
+    processor_advice: str = ""  # What to do where the processor does not load.
+
+
+class Tokens(NamedTuple):
+    """Several texts' tokens, one text after the other."""
+
+    ids: "NDArray[Any]"
+    counts: "NDArray[Any]"  # One for each text.
+    spans: "NDArray[Any]"  # A row for each span: its first position in `ids`, and the one after its last.
 
 
 class Tokenizer(Protocol):
-    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        """Each text's ids, with no token added, and for each of its spans the tokens that overlap it."""
-
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
+        """The texts' ids, with no token added, and for each of their spans the tokens that overlap it."""
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -80,98 +92,11 @@ def bytes_facts() -> TokenizerFacts:
         vocab_size=len(vocabulary),
         vocab_digest=vocabulary_digest(vocabulary),
         pad_token_id=vocabulary["<|pad|>"],
-        special_tokens=list(_BYTE_SPECIALS),
+        special_tokens=list(BYTE_SPECIALS),
         named_tokens={"eos_token": "<|endoftext|>", "pad_token": "<|pad|>"},
         document_start=[],
         document_end=[vocabulary["<|endoftext|>"]],
         templates={"default": CHATML},
         fixed_image_ids=[vocabulary[token] for token in FIXED_IMAGE_TOKENS],
+        stop_tokens=["<|endoftext|>", "<|im_end|>"],
     )
-
-
-class ByteTokenizer:
-    """One id for each byte of UTF-8, and from 256 a few special tokens."""
-
-    _special = re.compile(f"({'|'.join(map(re.escape, _BYTE_SPECIALS))})")
-
-    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        return [self._encode(text, its_spans) for text, its_spans in zip(texts, spans, strict=True)]
-
-    def _encode(self, text: str, spans: Sequence[Span]) -> Encoded:
-        ids: list[int] = []
-        starts, ends = {}, {}
-        cuts = sorted({cut for span in spans for cut in span}, reverse=True)
-        position = 0
-        for n, piece in enumerate(self._special.split(text)):
-            inside = []
-            while cuts and cuts[-1] < position + len(piece):
-                inside.append(cuts.pop() - position)
-            count = len(ids)
-            for previous, cut in pairwise([0, *inside]):
-                count += 0 if n % 2 else len(piece[previous:cut].encode())
-                starts[position + cut], ends[position + cut] = count, count + (n % 2 and cut > 0)
-            ids.extend([_BYTE_SPECIAL_IDS[piece]] if n % 2 else piece.encode())
-            position += len(piece)
-        return ids, [(starts.get(start, len(ids)), ends.get(end, len(ids))) for start, end in spans]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        specials = {number: token.encode() for token, number in _BYTE_SPECIAL_IDS.items()}
-        pieces = (bytes([n]) if n < 256 else specials.get(n, b"<%d>" % n) for n in ids)
-        return b"".join(pieces).decode(errors="replace")
-
-
-class FileTokenizer:
-    """A tokenizer.json, run by the `tokenizers` library."""
-
-    def __init__(self, path: Path) -> None:
-        self._backend = require("tokenizers", "This tokenizer").Tokenizer.from_file(str(path))
-        # Post-processors trim white space from offsets, and add tokens that we add ourselves.
-        self._backend.post_processor = None
-        self._stripping = {n for n, token in self._backend.get_added_tokens_decoder().items() if token.rstrip}
-
-    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        encode = self._backend.encode_batch if any(spans) else self._backend.encode_batch_fast
-        encodings = encode(texts, add_special_tokens=False)
-        encoded = []
-        for text, encoding, its_spans in zip(texts, encodings, spans, strict=True):
-            ids = encoding.ids
-            encoded.append((ids, [self._overlap(text, ids, encoding.token_to_chars, span) for span in its_spans]))
-        return encoded
-
-    def _overlap(self, text: str, ids: list[int], characters: Callable[[int], Span], span: Span) -> Span:
-        # A search, as listing every token's offsets would cost a tenth of the tokenizing.
-        tokens = range(len(ids))
-        first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
-        if first < len(ids) and ids[first] in self._stripping and text[span[0] : characters(first)[1]].isspace():
-            first += 1  # A header such as Phi-3's, which has only swallowed the answer's leading white space.
-        return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
-
-
-class PythonTokenizer:
-    """Any other tokenizer of transformers. With no offsets, a span is what the text around it does not account for."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        encoded = []
-        for text, its_spans in zip(texts, spans, strict=True):
-            ids = self._ids(text)
-            encoded.append((ids, [self._overlap(text, ids, span) for span in its_spans]))
-        return encoded
-
-    def _overlap(self, text: str, ids: list[int], span: Span) -> Span:
-        first = shared_length(self._ids(text[: span[0]]), ids)
-        upto = self._ids(text[: span[1]])
-        if upto == ids[: len(upto)]:
-            return first, len(upto)
-        return first, len(ids) - shared_length(self._ids(text[span[1] :])[::-1], ids[::-1])
-
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,42 +1,63 @@
 """Where the assistant's turns lie in a rendered chat.
 
-A turn runs from the end of the header before its text to the end of the end-of-turn token after it.
-A template's headers and end-of-turn tokens are learnt from short trial chats.
+A turn is what the model would generate: from the end of the generation prompt up to and with the token at which
+generation stops. A template's prompts ("headers") and end-of-turn tokens ("enders") are learnt from short trial chats.
 """
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from packing.prepare.tokenize.markers import MARK, Stretch, find_stretches, text_of
+from packing.prepare.corrections import corrected
+from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Forms, Placed, Stretch, find_stretches, text_of
 from packing.prepare.tokenize.template import Message, Template
-from packing.prepare.tokenize.tokenizer import Span, shared_length
+from packing.prepare.tokenize.tokenizer import shared_length
 
+SPELLS_OUT = "a turn's text spells out"
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
+_TRIAL_TOOL = {"name": "trial", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 _REWORDING = 32  # Characters that an answer may lose, such as a tag that the generation prompt already holds.
-_NO_ENDER = "the chat template puts no end-of-turn token after an answer, so nothing there teaches the model to stop"
+_CORRECTED_START = corrected("an answer's loss starts where its generation prompt ends")
+_CORRECTED_END = corrected("an answer's loss ends with the token at which generation stops")
+
+
+class Answer(NamedTuple):
+    turn: int  # The assistant message's position in the chat.
+    start: int
+    end: int
+    said: int  # Where the message's own text starts.
+    is_whole: bool  # The template has left out nothing of it.
+    corrections: tuple[str, ...]
 
 
 class Turns(NamedTuple):
     text: str
-    spans: list[tuple[int, Span]]  # An assistant message's position in the chat, and its characters in `text`.
+    answers: list[Answer]
     notes: list[str]
 
 
 class TurnFinder:
-    def __init__(self, template: Template, special_tokens: Sequence[str], eos_token: str | None) -> None:
+    def __init__(
+        self, template: Template, special_tokens: Sequence[str], eos_token: str | None, stop_tokens: Sequence[str] = ()
+    ) -> None:
         self.template = template
-        self._special = _any_of(special_tokens)
-        self._structure = _any_of([eos_token] if eos_token else [])
-        self._eos = eos_token
+        self._special = any_of(special_tokens)
+        self._structure = any_of([eos_token] if eos_token else [])
+        self._eos, self.stops = eos_token, tuple(stop_tokens)
+        self._stop = any_of(stop_tokens)
+        self._stop_follows = re.compile(rf"(?:\s|{self._special.pattern})*?(?:{self._stop.pattern})")
+        self._trial_tools = self._tools_needed()
         self.takes_parts = self._shows([{"type": "text", "text": _TRIAL[0]}])
         self._needs_parts = self.takes_parts and not self._shows(_TRIAL[0])
-        self._needs_argument_text, self._shows_arguments = False, True
+        self._needs_argument_text, self._shows_arguments, self._by_id = False, True, False
+        self._forms = Forms(template, self._needs_parts)
         self._headers: list[str] = []
         self._enders: list[str] = []
         self._call_enders: list[str] = []
+        self._opening = ""  # What an answer starts with beyond a prompt that does not depend on being asked for.
+        self._next = {False: "", True: ""}  # What comes between an answer, or a call, and the next turn's text.
         # A template may refuse a trial chat, say for want of a system turn. `find` then asks it turn by turn.
         with contextlib.suppress(ValueError):
             self._learn_turns()
@@ -56,32 +77,54 @@ class TurnFinder:
 
     def find(self, messages: list[Message], tools: Any = None) -> Turns:
         text = self.template.render(messages, tools)
-        stretches, notes = find_stretches(self.template, messages, tools, text)
-        notes += self._notes_on(messages)
-        spans = []
+        if stretches := self._forms.stretches(messages, text):
+            notes, lost, is_plain = [], [], True
+        else:
+            (stretches, notes, lost), is_plain = self._placed(messages, tools, text), False
+            notes += self._notes_on_calls(messages)
+        answers: list[Answer] = []
         floor = 0
         for n, own in enumerate(stretches):
             message = messages[own.turn]
             if message["role"] != "assistant":
                 floor = own.end
                 continue
-            if not (message.get("tool_calls") or text_of(message)):
+            if not (is_plain or message.get("tool_calls") or text_of(message)):
                 notes.append("an assistant turn is empty")
             previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
             start = self._start(messages, tools, text, own, floor, previous)
             ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
-            floor = self._end(messages, tools, text, own, ceiling)
-            if not text[own.end : floor].strip():
-                notes.append(_NO_ENDER)
-            spans.append((own.turn, (start, floor)))
-        return Turns(text, spans, notes)
-
-    def _notes_on(self, messages: list[Message]) -> Iterator[str]:
+            floor, is_corrected = self._end(messages, tools, text, own, ceiling)
+            corrections: tuple[str, ...] = (_CORRECTED_END,) if is_corrected else ()
+            if self._opening and text.find(self._opening, start, own.start) >= 0:
+                corrections += (_CORRECTED_START,)
+            answers.append(Answer(own.turn, start, floor, own.start, own.turn not in lost, corrections))
         for message in messages:
             if spelled := self._structure.search(str(message["content"])):
-                yield f"a turn's text spells out {spelled.group()}, which the model will take for the template's own"
-            if not self._shows_arguments and "tool_calls" in message:
-                yield "the chat template leaves out the arguments of a tool call"
+                notes.append(f"{SPELLS_OUT} {spelled.group()}, which the model will take for the template's own")
+        return Turns(text, answers if is_plain else _with_losses(messages, answers), notes)
+
+    def special_ending(self, text: str, answer: Answer) -> str | None:
+        """The special token that an answer ends with, if any."""
+        tokens = self._special.findall(text, max(answer.start, answer.end - 100), answer.end)
+        return tokens[-1] if tokens and text.endswith(tokens[-1], 0, answer.end) else None
+
+    def stop_after(self, message: Message) -> str:
+        """The stop token that the template writes when another turn follows this one, or else the first."""
+        written = self._stop.search(self._next["tool_calls" in message])
+        return written.group() if written else self.stops[0]
+
+    def _placed(self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False) -> Placed:
+        return find_stretches(self.template, messages, tools, text, prompt=prompt, by_id=self._by_id)
+
+    def _notes_on_calls(self, messages: list[Message]) -> list[str]:
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        notes = (
+            ["the chat template leaves out the arguments of a tool call"] if calls and not self._shows_arguments else []
+        )
+        if self._by_id and any(call["function"]["name"] not in str(call["id"]) for call in calls):
+            notes.append(f"a tool call does not say which tool it calls; {ID_ADVICE}")
+        return notes
 
     def _start(
         self, messages: list[Message], tools: Any, text: str, own: Stretch, floor: int, previous: Stretch | None
@@ -99,32 +142,50 @@ class TurnFinder:
         prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
         return prompt if floor <= prompt <= own.start else own.start
 
-    def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> int:
-        enders = self._call_enders if messages[own.turn].get("tool_calls") else self._enders
+    def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> tuple[int, bool]:
+        """Also says whether the first release ended the turn elsewhere."""
+        enders = self._call_enders if "tool_calls" in messages[own.turn] else self._enders
         if found := [(at, len(ender)) for ender in enders if (at := text.find(ender, own.end, ceiling)) >= 0]:
-            return sum(min(found))
-        # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
-        closing = text[own.end : ceiling]
-        closing = closing[: shared_length(closing, self._tail(messages[: own.turn + 1], tools))]
-        return own.end + len(closing.rstrip() or closing)
+            end = sum(min(found))
+            is_corrected = self._trial_tools is not None and ceiling == len(text) and bool(text[end:].strip())
+        else:  # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
+            closing = text[own.end : ceiling]
+            closing = closing[: shared_length(closing, self._tail(messages[: own.turn + 1], tools))]
+            end, is_corrected = own.end + len(closing.rstrip() or closing), False
+            if (stop := self._stop.search(text, own.end, end)) and stop.end() < end:
+                return stop.end(), True
+        if not text.endswith(self.stops, own.end, end) and (stop := self._stop_follows.match(text, end, ceiling)):
+            return stop.end(), True
+        return end, is_corrected
 
     def _tail(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         """What follows the last message's text in a chat that ends there."""
         text = self.template.render(messages, tools, prompt=prompt)
-        stretches, _ = find_stretches(self.template, messages, tools, text, prompt=prompt)
+        stretches = self._placed(messages, tools, text, prompt=prompt).stretches
         return text[max((each.end for each in stretches if each.turn == len(messages) - 1), default=len(text)) :]
+
+    def _tools_needed(self) -> list[Any] | None:
+        """The tools for trial chats: none, unless the template insists on some."""
+        for tools in (None, [{"type": "function", "function": _TRIAL_TOOL}]):
+            for content in (_TRIAL[0], [{"type": "text", "text": _TRIAL[0]}]):
+                with contextlib.suppress(ValueError):
+                    self.template.render([{"role": "user", "content": content}], tools)
+                    return tools
+        return None
 
     def _shows(self, content: Any) -> bool:
         try:
-            text = self.template.render([{"role": "user", "content": content}])
+            text = self.template.render([{"role": "user", "content": content}], self._trial_tools)
         except ValueError:
             return False
         return _TRIAL[0] in text and f"'text': '{MARK}" not in text and f'"text": "{MARK}' not in text
 
+    def _trial(self, chat: list[Message], *, prompt: bool = False) -> str:
+        return self.template.render([self.adapted(message) for message in chat], self._trial_tools, prompt=prompt)
+
     def _after(self, chat: list[Message], n: int, *, prompt: bool = False) -> str:
         """What a trial chat's rendering has between its text number `n` and the next."""
-        text = self.template.render([self.adapted(message) for message in chat], prompt=prompt)
-        return text.partition(_TRIAL[n])[2].partition(MARK)[0]
+        return self._trial(chat, prompt=prompt).partition(_TRIAL[n])[2].partition(MARK)[0]
 
     def _learn_turns(self) -> None:
         chat = [{"role": ("user", "assistant")[n % 2], "content": _TRIAL[n]} for n in range(4)]
@@ -134,15 +195,19 @@ class TurnFinder:
             closed, agreed = shared_length(gap, plain), shared_length(gap, prompted)
             if agreed > closed:
                 wholes = [gap[:agreed].removesuffix("<"), prompted]
-            else:  # No generation prompt. What precedes the answer is a header, unless it is only Mistral's space.
+            elif prompted != plain:  # The question closes in another way when it is the last turn.
                 wholes = [gap if gap[closed:].strip() else gap[:closed]]
+            else:  # The prompt is always there, or never. Either way the model generates all that follows.
+                wholes = [gap[:closed].removesuffix("<")]
+                self._opening = gap[closed:].strip()
             headers |= {*wholes, *(whole[closed:] for whole in wholes)}
         # White space alone would also be found inside a tool's call or result.
         self._headers = sorted(filter(str.strip, headers), key=lambda header: (-len(header), header))
-        used = self._special.findall(self.template.render([self.adapted(message) for message in chat]))
-        self._structure = _any_of([*used, self._eos] if self._eos else used)
+        used = self._special.findall(self._trial(chat))
+        self._structure = any_of([*used, self._eos] if self._eos else used)
 
         between, final = self._after(chat, 1), self._after(chat, 3)
+        self._next[False] = between
         enders = [self._ender(final[: shared_length(between, final)])]
         if not self._special.search(enders[0]) and not (enders[0].strip() and enders[0] == final.rstrip()):
             # The last turn ends in another way than the others, or the next role's token is what ends a turn.
@@ -153,19 +218,20 @@ class TurnFinder:
         self._call_enders = [ender for ender in self._enders if self._special.search(ender)]
 
     def _learn_calls(self, as_text: bool) -> None:
-        function = {"name": "trial", "arguments": {"x": _TRIAL[1]}}
+        function = {"name": "trial_name", "arguments": {"x": _TRIAL[1]}}
         call = {"type": "function", "id": "trial0001", "function": function}
         chat: list[Message] = [
             {"role": "user", "content": _TRIAL[0]},
             {"role": "assistant", "content": "", "tool_calls": [_with_argument_text(call) if as_text else call]},
-            {"role": "tool", "name": "trial", "tool_call_id": "trial0001", "content": _TRIAL[2]},
+            {"role": "tool", "name": "trial_name", "tool_call_id": "trial0001", "content": _TRIAL[2]},
         ]
-        text = self.template.render([self.adapted(message) for message in chat[:2]])
+        text = self._trial(chat[:2])
+        self._by_id = "trial0001" in text and "trial_name" not in text
         if _TRIAL[1] not in text or str(function["arguments"]) in text:  # Python's spelling is not JSON.
             self._shows_arguments = False
             raise ValueError("the template does not read arguments in this form")
         final = self._after(chat[:2], 1).rstrip()
-        between = self._after(chat, 1)
+        between = self._next[True] = self._after(chat, 1)
         if between.startswith(final) and not any(ender in final for ender in self._call_enders):
             closing = [token for token in self._special.findall(final)[-1:] if final.endswith(token)]
             next_role = self._special.match(between[len(final) :].lstrip())
@@ -178,20 +244,19 @@ class TurnFinder:
         return tail.rstrip() or tail
 
 
-def notes_on_lost_text(messages: list[Message], spans: list[tuple[int, Span]]) -> Iterator[str]:
-    """Templates drop the reasoning of earlier turns by design, and a few drop that of the last turn too."""
-    shown: dict[int, int] = {}
-    for turn, (start, end) in spans:
-        shown[turn] = shown.get(turn, 0) + end - start
-    for turn, length in shown.items():
-        message = messages[turn]
-        if length < len(text_of(message)) + len(str(message.get("reasoning_content", "")).strip()) - _REWORDING:
-            which = "the last answer" if turn == max(shown) else "an earlier answer that has loss"
-            yield f"the chat template leaves out part of {which}, such as its reasoning"
-
-
-def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
+
+
+def _with_losses(messages: list[Message], answers: list[Answer]) -> list[Answer]:
+    """Finds the answers that have come out shorter than their messages are."""
+    missing = {
+        turn: len(text_of(messages[turn])) + len(str(messages[turn].get("reasoning_content", "")).strip())
+        for turn in {answer.turn for answer in answers}
+    }
+    for answer in answers:
+        missing[answer.turn] -= answer.end - answer.start
+    return [answer._replace(is_whole=False) if missing[answer.turn] > _REWORDING else answer for answer in answers]
 
 
 def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:

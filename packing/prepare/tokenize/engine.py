@@ -1,0 +1,198 @@
+"""fastokens, which is some twenty times as fast as transformers, under checks that it gives the same ids."""
+
+import contextlib
+import logging
+import os
+import random
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.prepare.tokenize.backends import FileTokenizer, byte_spans, overlapping
+from packing.prepare.tokenize.tokenizer import Span, Tokens
+
+logger = logging.getLogger("packplan")
+
+_WORTH_LOADING = 100_000  # Characters. Loading takes about as long as transformers does for a megabyte.
+_CHECKED_SHARE = 0.004
+_LONGEST_CHECK = 2_000
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Where tokenizers part ways: contractions, digits, kinds of white space, case folding, marks and recent Unicode.
+_HARD_PIECES = (
+    *"a Z the The HTTPServer don 's 'S 'll 'RE 'ſ ’ ' \" . ... !? - _ / < | > ( {} $ 1 12 123 1234567 3.14".split(),  # noqa: SIM905
+    *(" ", " ", " ", "  ", "     ", "\t", "\n", "\n", "\n\n", "\r\n", "\r", "\x0b", "\x0c", "\x00", "\x1c", "\x7f"),
+    *"\x85\xa0\xad\u180e\u2003\u200b\u200d\u2028\u202f\u3000\ufeff\ufffd\ue000▁éßİıǅʰ²½Ⅷ٣１ﬁÅ🙂",
+    *("e\u0301", "\u0301", "日本語", "，", "한글", "\u1112\u1161", "привет", "مرحبا", "नमस्ते", "ไทย", "👍🏽", "🇩🇪"),
+    *"\U00011f04\U00011f50\U0002ebf0\U00010d50\U00010d40\U000323b0\U0010ffff",
+)
+
+
+class EngineMismatch(ValueError):
+    """The engine passed its trial and then gave a wrong id, so nothing that it made can be trusted."""
+
+
+class FastTokenizer:
+    """Gives what `reference` gives, through the engine for every text that the engine's tokens spell exactly."""
+
+    def __init__(self, reference: FileTokenizer, file: Path) -> None:
+        self._reference, self._file = reference, file
+        self._characters = 0
+
+    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
+        characters = sum(map(len, texts))
+        self._characters += characters
+        if self._characters < _WORTH_LOADING or not characters or self.engine is None:
+            return self._reference.encode(texts, spans)
+        tokens = self.engine.encode(texts, spans)
+        self._check_a_share(self.engine, texts, spans, tokens, characters)
+        return tokens
+
+    @cached_property
+    def engine(self) -> "Engine | None":
+        if find_spec("fastokens") is None:
+            logger.info("Tokenizing with transformers. Install fastokens to make it many times as fast.")
+            return None
+        try:
+            engine = Engine(self._reference, self._file)
+            engine.confirm()
+        except ValueError as error:
+            logger.info("Tokenizing with transformers, as fastokens does not suit this tokenizer: %s", error)
+            return None
+        return engine
+
+    def _check_a_share(
+        self, engine: "Engine", texts: Sequence[str], spans: Sequence[Sequence[Span]], tokens: Tokens, characters: int
+    ) -> None:
+        chance, budget = random.Random(characters), characters * _CHECKED_SHARE
+        while budget > 0:
+            n = chance.randrange(len(texts))
+            text, its_spans, made = texts[n], spans[n], _one_text(tokens, spans, n)
+            if len(text) > _LONGEST_CHECK:
+                start = chance.randrange(len(text) - _LONGEST_CHECK)
+                text, its_spans = text[start : start + _LONGEST_CHECK], [(_LONGEST_CHECK // 2, _LONGEST_CHECK)]
+                made = engine.encode([text], [its_spans])
+            if not _same(made, self._reference.encode([text], [its_spans])):
+                raise EngineMismatch(
+                    f"fastokens and transformers disagree on the text {text[:60]!r}; set fast_tokenizer: false."
+                )
+            budget -= len(text) + 1
+
+
+class Engine:
+    def __init__(self, reference: FileTokenizer, file: Path) -> None:
+        import fastokens
+
+        self._reference = reference
+        with _one_thread():
+            self._fast = fastokens.Tokenizer.from_file(str(file))
+        vocabulary, self._added = reference.vocabulary()
+        # As Latin-1, one character a byte: Python joins strings faster than bytes.
+        self._spellings = np.full(max([*vocabulary.values(), *self._added]) + 1, "", object)
+        self._spellings[list(vocabulary.values())] = _spellings(list(vocabulary), reference.is_byte_level)
+        self._spellings[list(self._added)] = [_latin(token) for token in self._added.values()]
+        self._widths = np.fromiter(map(len, self._spellings), np.int64)
+
+    def confirm(self) -> None:
+        chance = random.Random(0)
+        added = list(self._added.values())
+        added = chance.sample(added, min(len(added), 50))
+        pieces = [*_HARD_PIECES, *added, *(token[:-1] for token in added[:5])]
+        texts = ["".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(600)]
+        texts += ["", "a" * 300, " " * 300 + "a", "1" * 100, "\n" * 100, *(f"a {token} a{token}\n" for token in added)]
+        spans = [[(len(text) // 2, len(text))] if text else [] for text in texts]
+        if self._unspelled(["Plain words."], *self._ids(["Plain words."])):
+            raise ValueError("its tokens do not spell their text")
+        if not _same(self.encode(texts, spans), self._reference.encode(texts, spans)):
+            raise ValueError("the two disagree on a trial text")
+
+    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
+        try:
+            ids, edges = self._ids(texts)
+        except ValueError:  # Such as a limit of its regular expressions.
+            return self._reference.encode(texts, spans)
+        others = self._unspelled(texts, ids, edges)
+        if not others:
+            sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts] if any(spans) else None
+            places = byte_spans(texts, spans, sizes) if sizes else np.zeros((0, 2), np.int64)
+            return Tokens(ids, np.diff(edges), overlapping(self._widths.take(ids), places) if sizes else places)
+        # A normalizer has changed these texts, or a token has swallowed white space, so lengths give no offsets.
+        is_other = np.zeros(len(texts), bool)
+        is_other[others] = True
+        rest = np.flatnonzero(~is_other).tolist()
+        return _interleaved(
+            self.encode([texts[n] for n in rest], [spans[n] for n in rest]),
+            self._reference.encode([texts[n] for n in others], [spans[n] for n in others]),
+            is_other,
+            np.array([len(its_spans) for its_spans in spans]),
+        )
+
+    def _ids(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        with _one_thread():
+            ids, edges = self._fast.encode_batch_flat(texts, add_special_tokens=False)
+        return np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")
+
+    def _unspelled(self, texts: Sequence[str], ids: NDArray[np.uint32], edges: NDArray[np.int64]) -> list[int]:
+        """The texts that are not exactly what their tokens spell."""
+        spellings, ends = self._spellings.take(ids).tolist(), edges.tolist()
+        return [
+            n
+            for n, text in enumerate(texts)
+            if "".join(spellings[ends[n] : ends[n + 1]]) != (text if text.isascii() else _latin(text))
+        ]
+
+
+def _latin(text: str) -> str:
+    return text.encode().decode("latin-1")
+
+
+def _spellings(tokens: list[str], is_byte_level: bool) -> list[str]:
+    if is_byte_level:  # It writes the bytes that do not print as the characters from U+0100 on.
+        hidden = [byte for byte in range(256) if byte < 0x21 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+        table = dict(enumerate(hidden, 0x100))
+        return [token.translate(table) for token in tokens]
+    return [
+        chr(int(byte[1], 16)) if (byte := _BYTE_TOKEN.fullmatch(token)) else _latin(token.replace("▁", " "))
+        for token in tokens
+    ]
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Each worker is one core's worth, and a forked process would wait for ever on its parent's threads."""
+    before = {name: os.environ.get(name) for name in ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")}
+    os.environ.update(dict.fromkeys(before, "1"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _same(one: Tokens, other: Tokens) -> bool:
+    return all(map(np.array_equal, one, other))
+
+
+def _one_text(tokens: Tokens, spans: Sequence[Sequence[Span]], n: int) -> Tokens:
+    start, first_span = int(tokens.counts[:n].sum()), sum(map(len, spans[:n]))
+    own_spans = tokens.spans[first_span : first_span + len(spans[n])] - start
+    return Tokens(tokens.ids[start : start + tokens.counts[n]], tokens.counts[n : n + 1], own_spans)
+
+
+def _interleaved(first: Tokens, second: Tokens, is_second: NDArray[np.bool_], span_counts: NDArray[Any]) -> Tokens:
+    counts = np.zeros(len(is_second), np.int64)
+    counts[~is_second], counts[is_second] = first.counts, second.counts
+    ids, spans = np.zeros(counts.sum(), np.uint32), np.zeros((span_counts.sum(), 2), np.int64)
+    for tokens, own in ((first, ~is_second), (second, is_second)):
+        ids[np.repeat(own, counts)] = tokens.ids
+        moved = np.cumsum(counts)[own] - np.cumsum(tokens.counts)
+        spans[np.repeat(own, span_counts)] = tokens.spans + np.repeat(moved, span_counts[own])[:, None]
+    return Tokens(ids, counts, spans)
