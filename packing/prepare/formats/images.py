@@ -30,6 +30,10 @@ class RootedPath(str):
         return self
 
 
+class PlacedImage(dict[str, Any]):
+    """An image part that we put before a prompt, with a line feed after it that the row did not have."""
+
+
 def listed(value: Any) -> list[Any]:
     """The entries of an image column, which holds one image or a list."""
     if is_empty(value):
@@ -98,7 +102,10 @@ def place_images(messages: list[dict[str, Any]], images: list[Any], *, asking: i
         if not isinstance(content, str) or PLACEHOLDER in content:
             message["content"] = _split(content, slots)
     if images and not slots and (users := [message for message in messages if message["role"] == "user"]):
-        users[asking]["content"] = _split(f"{PLACEHOLDER}\n" * len(images) + users[asking]["content"], slots)
+        content = users[asking]["content"]
+        parts = _split(f"{PLACEHOLDER}\n" * len(images) + (content if isinstance(content, str) else ""), slots)
+        placed = [PlacedImage(part) if part["type"] == "image" else part for part in parts]
+        users[asking]["content"] = placed if isinstance(content, str) else placed + content
     if len(images) == len(slots):
         return images
     empty = slots.count(None)
