@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from packing.core.checks import MAX_COUNT, check_counts, shown
 from packing.core.machine import total_memory
 from packing.plan import PEAK_BYTES_PER_DRAW
-from packing.prepare.readers.paths import format_of_name
-from packing.prepare.readers.streams import BOM, chunks, encoding_of, raw_chunks
+from packing.prepare.readers.names import format_of_name
+from packing.prepare.readers.streams import BOM, whole_text
 from packing.report.words import counted
 
 _NPY = b"\x93NUMPY"
@@ -62,7 +62,7 @@ def length_files_in(path: Path) -> list[Path]:
     """What a folder or a pattern covers, if that is all files of lengths. As data they would pass for text."""
     found = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     files = sorted(file for file in found if not file.name.startswith(".") and file.suffix.lower() != ".md")
-    readable = all(file.is_file() and (format_of_name(file) or file.suffix.lower() == ".npy") for file in files)
+    readable = all(file.is_file() and (format_of_name(file.name) or file.suffix.lower() == ".npy") for file in files)
     return files if readable and all(map(holds_lengths, files)) else []
 
 
@@ -107,7 +107,7 @@ def _read_json(path: Path) -> NDArray[np.int32]:
 
 
 def _text_chunks(path: Path) -> Iterator[bytes]:
-    return chunks(str(path), encoding_of(next(raw_chunks(str(path)), b""), None))
+    return whole_text(str(path))
 
 
 def _with_newlines(data: bytes) -> bytes:

@@ -1,18 +1,24 @@
 """Digests of files that are not computed twice: a file is read again only when its stamp has changed."""
 
 import contextlib
+import hashlib
+import json
+import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.digests import file_digest
+from packing.core import archives, paths
+from packing.core.digests import digest_of
 from packing.core.files import atomic_file
+from packing.core.progress import printable, progress_bar
 
 Stamp = tuple[int, int, int, int]
 NO_STAMP: Stamp = (0, 0, 0, 0)
@@ -21,15 +27,53 @@ RECORD = np.dtype([("stamp", "<i8", 4), ("digest", "V32")])
 
 # File systems round their times, so a file this fresh could change again and keep its stamp.
 _SETTLING_NS = 2 * 10**9
+_FOREVER_FRESH = 2**63 - 1
+_REQUESTS_AT_ONCE = 16
+_WORTH_A_BAR = 256 << 20
+_BLOCK_BYTES = 1 << 22
+_MAX_MEMBER_BYTES = 1 << 30
+
+logger = logging.getLogger("packplan")
 
 
 def stamp_of(path: str | Path) -> Stamp:
     """What the file system says of a file. Any write moves the change time, which no program can set back."""
+    if paths.is_url(path):
+        return _remote_stamp(str(path))
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million images would double the time)
     except (OSError, ValueError):
-        return NO_STAMP
+        found = archives.member(str(path))
+        return _of_member(stamp_of(found.archive), found) if found else NO_STAMP
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
+
+
+def _remote_stamp(url: str) -> Stamp:
+    found = archives.member(url)
+    try:
+        info = archives.recent_info(found.archive) if found else paths.info(url)
+    except FileNotFoundError:
+        info = None
+    if info is None:
+        return NO_STAMP
+    # Without a version tag it counts as always fresh, so it vouches for nothing.
+    stamp = info.size, _number(info.version), 0 if info.version else _FOREVER_FRESH, 1
+    return _of_member(stamp, found) if found else stamp
+
+
+def _of_member(archive: Stamp, member: archives.Member) -> Stamp:
+    return *archive[:3], archive[3] ^ _number(member.place)
+
+
+def _number(value: object) -> int:
+    return int(digest_of(str(value))[:15], 16)
+
+
+def stamps_of(files: Sequence[str]) -> list[Stamp]:
+    if not any(map(paths.is_url, files)):
+        return [stamp_of(file) for file in files]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(stamp_of, files))
 
 
 def settled(stamp: Stamp) -> Stamp:
@@ -37,11 +81,11 @@ def settled(stamp: Stamp) -> Stamp:
     return stamp if time.time_ns() - stamp[2] > _SETTLING_NS else NO_STAMP
 
 
-def file_digests(paths: Iterable[str], memo: Path) -> NDArray[np.void]:
+def file_digests(files: Iterable[str], memo: Path) -> NDArray[np.void]:
     """Each file's SHA-256, zeros for one that cannot be read. Reads only files whose stamp is not in `memo`."""
     known, is_locked = _recall(memo), False
     chunks = [np.zeros(0, RECORD)]
-    done, remaining = 0, iter(paths)
+    done, remaining = 0, iter(files)
     with contextlib.ExitStack() as stack:
         while chunk := list(islice(remaining, 4096)):
             records, stale = _look_up(chunk, known[done:])
@@ -60,11 +104,62 @@ def file_digests(paths: Iterable[str], memo: Path) -> NDArray[np.void]:
     return np.ascontiguousarray(everything["digest"])
 
 
-def _look_up(paths: list[str], known: NDArray[np.void]) -> tuple[NDArray[np.void], list[int]]:
+def data_digests(files: Sequence[str], stamps: Sequence[Stamp], memo: Path) -> str:
+    """The digests of a source's files in hex, end to end. `memo` holds them by name, so the list may grow.
+
+    A remote file goes by its size and version tag, and is not read.
+    """
+
+    def recalled() -> tuple[dict[str, Any], dict[str, Stamp]]:
+        try:
+            known = dict(json.loads(memo.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            known = {}
+        for file, stamp in zip(files, stamps, strict=True):
+            if paths.is_url(file) and settled(stamp) != NO_STAMP:
+                known[file] = [*stamp, digest_of(stamp)]
+        pairs = zip(files, stamps, strict=True)
+        return known, {file: stamp for file, stamp in pairs if tuple(known.get(file, ())[:4]) != stamp}
+
+    known, stale = recalled()
+    with contextlib.ExitStack() as stack:
+        if stale:  # One process reads the files, and the others its memo.
+            _lock(memo, stack)
+            known, stale = recalled()
+        if stale:
+            vouching = [settled(stamp) for stamp in stale.values()]
+            for file, stamp, digest in zip(stale, vouching, _digests_with_progress(stale), strict=True):
+                known[file] = [*stamp, digest.hex()]
+            with contextlib.suppress(OSError), atomic_file(memo) as output:
+                output.write(json.dumps(known).encode())
+    return "".join(known[file][4] for file in files)
+
+
+def _digests_with_progress(files: dict[str, Stamp]) -> list[bytes]:
+    total = sum(stamp[0] for stamp in files.values())
+    if total < _WORTH_A_BAR:
+        return [_digest(file) for file in files]
+    what = paths.name(next(iter(files))) + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+    logger.info("Reading %s once (%s MiB), to learn whether the content is new.", printable(what), f"{total >> 20:,}")
+    with progress_bar(f"Checking {what} (MiB)", total >> 20) as advance, ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda file: _digest(file, advance), files))
+
+
+def _digest(file: str, advance: Callable[[int], None] | None = None) -> bytes:
+    result = hashlib.sha256()
+    with paths.open_file(file) as stream:
+        while block := stream.read1(_BLOCK_BYTES):  # type: ignore[attr-defined]
+            result.update(block)
+            if advance:
+                advance(len(block) >> 20)
+    return result.digest()
+
+
+def _look_up(files: list[str], known: NDArray[np.void]) -> tuple[NDArray[np.void], list[int]]:
     """The files' records, and which of them still lack their digest."""
-    stamps = [stamp_of(path) for path in paths]
-    records = np.zeros(len(paths), RECORD)
-    records[: len(known)] = known[: len(paths)]
+    stamps = stamps_of(files)
+    records = np.zeros(len(files), RECORD)
+    records[: len(known)] = known[: len(files)]
     records[[stamp == NO_STAMP for stamp in stamps]] = np.zeros(1, RECORD)
     stale = np.flatnonzero((records["stamp"] != stamps).any(axis=1)).tolist()
     for i in stale:
@@ -96,6 +191,10 @@ def _recall(memo: Path) -> NDArray[np.void]:
 
 def digest_or_zeros(path: str) -> bytes:
     try:
-        return file_digest(path) if Path(path).is_file() else NO_DIGEST
+        if archives.member(path):
+            return hashlib.sha256(archives.read(path, _MAX_MEMBER_BYTES)).digest()
+        return _digest(path) if paths.is_url(path) or paths.is_file(path) else NO_DIGEST
+    except ConnectionError:
+        raise
     except (OSError, ValueError):
         return NO_DIGEST

@@ -4,10 +4,11 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from packing.core import archives
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -22,15 +23,11 @@ def image_name(image: str | bytes) -> str:
 
 
 def read_image(image: str | bytes) -> bytes:
+    """An image is its bytes, or the path or URL of a file or of an archive's member."""
     if isinstance(image, bytes):
         return image
-    path = Path(image)
     with _explained(image):
-        if not path.is_file():
-            raise FileNotFoundError
-        if path.stat().st_size > MAX_IMAGE_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_IMAGE_BYTES >> 20:,} MiB")
-        return path.read_bytes()
+        return archives.read(image, MAX_IMAGE_BYTES)
 
 
 def image_shape(image: str | bytes, data: bytes) -> tuple[int, int]:
@@ -89,6 +86,8 @@ def _explained(image: str | bytes) -> Iterator[None]:
     name = image_name(image)
     try:
         yield
+    except (ConnectionError, ModuleNotFoundError):  # No fault of the image's, so its row must not be skipped.
+        raise
     except FileNotFoundError:
         raise ValueError(f"{name} is missing; restore it, or set image_root to the folder of the images") from None
     except Image.DecompressionBombError:

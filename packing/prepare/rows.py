@@ -13,13 +13,25 @@ A `messages` row may add `images`, a list of absolute paths or encoded bytes, on
 part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Row(NamedTuple):
     file: str
     line: int  # From 1. In a format without lines, such as Parquet, the row's number.
     fields: dict[str, Any]
+
+
+class TokenRun(NamedTuple):
+    """Consecutive samples of a file that holds tokens already. The tokens stay in the file."""
+
+    file: str
+    line: int  # The first sample's number, from 1.
+    lengths: "NDArray[np.int32]"
 
 
 class AbsolutePath(str):

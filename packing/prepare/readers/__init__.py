@@ -1,15 +1,25 @@
-"""Files in, rows out: `find_files`, then `plan_shards`, then `read_shard` in any process."""
+"""Where rows come from.
 
+A build uses `open_source` and the `RowSource` that it gives. To see how files are read, there is `read_rows`, or step
+by step `find_files`, `plan_shards` and `read_shard`.
+"""
+
+from packing.prepare.readers.finding import find_files
+from packing.prepare.readers.hub import Hub
 from packing.prepare.readers.megatron import MegatronDataset, is_megatron
+from packing.prepare.readers.megatron_source import open_tokens as open_tokens
+from packing.prepare.readers.opening import open_source as open_source
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.paths import find_files
 from packing.prepare.readers.reading import READER_VERSION, plan_shards, read_rows, read_shard
 from packing.prepare.readers.shard import Shard
+from packing.prepare.readers.source import RowSource as RowSource
+from packing.prepare.readers.source import SourceShard as SourceShard
 from packing.prepare.rows import AbsolutePath
 
 __all__ = [
     "READER_VERSION",
     "AbsolutePath",
+    "Hub",
     "MegatronDataset",
     "ReadOptions",
     "Shard",

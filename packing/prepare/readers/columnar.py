@@ -1,23 +1,33 @@
 """Parquet and Arrow files."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import xxhash
+
+from packing.core import paths
 from packing.core.extras import require
-from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP, parse_json
+from packing.core.stamps import NO_STAMP, Stamp, settled, stamp_of
+from packing.prepare.readers.arrow_values import BATCH_ROWS, batch_digest, label_names, records_of
 from packing.prepare.readers.cursor import stretch
-from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard
-from packing.prepare.rows import RowError
+from packing.prepare.readers.shard import Records, Shard, Sizes
+from packing.prepare.readers.streams import CHUNK_BYTES
 
 # Parquet's sizes are those after dictionary encoding, which can be far below the real ones.
 _MAX_SHARD_ROWS = 20_000
-_BATCH_ROWS = 256
 
-Convert = Callable[[Any], Any]
+
+class _Group(NamedTuple):
+    """A row group or a batch."""
+
+    rows: int
+    size: int
+    digest: str
+    schema: Any
 
 
 @contextmanager
@@ -26,61 +36,90 @@ def _reading(file: str, container: str) -> Iterator[None]:
     try:
         yield
     except (arrow.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        is_systems = isinstance(error, MemoryError | ConnectionError | PermissionError | FileNotFoundError)
+        if is_systems or getattr(error, "errno", None):
             raise
         raise ValueError(f"{file} is cut short, damaged or not {container.title()} ({str(error).strip()}).") from None
 
 
-def _parquet(file: str) -> Any:
+def _parquet(file: str, metadata: Any = None) -> Any:
+    source = paths.RangeFile(file) if paths.is_url(file) else file
     # With a buffer, a row group is read page by page and not at once.
-    return require("pyarrow.parquet", f"Reading {file}").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    parquet = require("pyarrow.parquet", f"Reading {file}")
+    return parquet.ParquetFile(source, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
+
+
+@functools.lru_cache(maxsize=4)
+def _footer(file: str, _stamp: Stamp) -> tuple[Any, list[int]]:
+    """The metadata and each row group's first row, which every shard of the file needs."""
+    metadata = _parquet(file).metadata
+    return metadata, [0, *itertools.accumulate(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))]
 
 
 def _arrow_batches(file: str) -> Iterator[Any]:
     arrow = require("pyarrow", f"Reading {file}")
-    with Path(file).open("rb") as stream:
-        has_footer = stream.read(6) == b"ARROW1"
-    source = arrow.memory_map(file)
+    has_footer = paths.read_range(file, 0, min(paths.info(file).size, 6)) == b"ARROW1"
+    source = paths.open_file(file) if paths.is_url(file) else arrow.memory_map(file)
     if not has_footer:
         return iter(arrow.ipc.open_stream(source))
-    reader = arrow.ipc.open_file(source)
+    reader = arrow.ipc.open_file(source, options=arrow.ipc.IpcReadOptions(use_threads=False))
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _groups(file: str, container: str) -> Iterator[tuple[int, int]]:
-    """The rows and bytes of each row group or batch."""
+def _groups(file: str, container: str) -> Iterator[_Group]:
     if container == "arrow":
-        return ((len(batch), batch.nbytes) for batch in _arrow_batches(file))
-    metadata = _parquet(file).metadata
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    return ((group.num_rows, group.total_byte_size) for group in groups)
+        yield from (_Group(len(batch), batch.nbytes, batch_digest(batch), batch.schema) for batch in _arrow_batches(file))
+        return
+    parquet = _parquet(file)
+    schema, metadata = parquet.schema_arrow, parquet.metadata
+    # A remote file goes by its version, which saves fetching it twice.
+    version = settled(stamp_of(file)) if paths.is_url(file) else NO_STAMP
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        digest = xxhash.xxh3_128(schema.remove_metadata().serialize().to_pybytes() + repr(version).encode())
+        for column in map(group.column, range(group.num_columns if version == NO_STAMP else 0)):
+            start = column.dictionary_page_offset or column.data_page_offset
+            stop = start + column.total_compressed_size
+            for at in range(start, stop, CHUNK_BYTES):
+                digest.update(paths.read_range(file, at, min(at + CHUNK_BYTES, stop)))
+        yield _Group(group.num_rows, group.total_byte_size, digest.hexdigest(), schema)
 
 
-def plan_columnar(file: str, container: str, size: int) -> Iterator[Shard]:
+def plan_columnar(file: str, container: str, sizes: Sizes) -> Iterator[Shard]:
     """Small row groups are joined and large ones are split."""
-    start = stop = gathered = 0
+    start = stop = gathered = offset = 0
+    covered: list[tuple[str, int, int]] = []
+
+    def cut(schema: Any) -> Shard:
+        digest = xxhash.xxh3_128_hexdigest(repr(covered).encode())
+        labels = label_names(schema)
+        return Shard(file, container, start, stop, start + 1, max(gathered, 1), digest=digest, labels=labels)
+
     with _reading(file, container):
-        for rows, group_bytes in _groups(file, container):
-            step = max(min(rows * size // max(group_bytes, 1), _MAX_SHARD_ROWS), 1)
-            for first in range(0, rows, step):
-                taken = min(step, rows - first)
-                stop, gathered = stop + taken, gathered + group_bytes * taken // rows
-                if (taken == step < rows) or gathered >= size or stop - start >= _MAX_SHARD_ROWS:
-                    yield Shard(file, container, start, stop, start + 1, max(gathered, 1))
-                    start, gathered = stop, 0
+        for group in _groups(file, container):
+            first = 0
+            while first < group.rows:
+                size = sizes.at(offset)
+                step = max(min(group.rows * size // max(group.size, 1), _MAX_SHARD_ROWS), 1)
+                taken = min(step, group.rows - first)
+                covered.append((group.digest, first, taken))
+                first, stop, gathered = first + taken, stop + taken, gathered + group.size * taken // group.rows
+                if (taken == step < group.rows) or gathered >= size or stop - start >= _MAX_SHARD_ROWS:
+                    yield cut(group.schema)
+                    start, offset, gathered, covered = stop, offset + gathered, 0, []
     if stop > start:
-        yield Shard(file, container, start, stop, start + 1, max(gathered, 1))
+        yield cut(group.schema)
 
 
 def _batches(shard: Shard) -> list[Any]:
     file = shard.file
     if shard.container == "arrow":
         return stretch(file, "arrow", shard.start, shard.stop, lambda: _arrow_batches(file))
-    starts = [0, *itertools.accumulate(rows for rows, _ in _groups(file, "parquet"))]
+    metadata, starts = _footer(file, stamp_of(file))
     first = bisect.bisect_right(starts, shard.start) - 1
 
     def stream() -> Iterator[Any]:
-        parquet, rows = _parquet(file), min(shard.stop - shard.start, _BATCH_ROWS)
+        parquet, rows = _parquet(file, metadata), min(shard.stop - shard.start, BATCH_ROWS)
         for group in range(first, len(starts) - 1):
             yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)
 
@@ -90,64 +129,4 @@ def _batches(shard: Shard) -> list[Any]:
 def read_columnar(shard: Shard) -> Records:
     with _reading(shard.file, shard.container):
         batches = _batches(shard)
-    if not batches:
-        return
-    schema = batches[0].schema
-    if len(set(schema.names)) < len(schema.names):
-        raise ValueError(f"{shard.file} has two columns of one name among {schema.names}; rename one.")
-    try:
-        converters = {field.name: convert for field in schema if (convert := _converter(field.type, 2))}
-    except ValueError as error:
-        raise ValueError(f"{shard.file}: {error}.") from None
-    line = shard.line
-    for batch in batches:
-        for first in range(0, len(batch), _BATCH_ROWS):
-            for record in _records(batch.slice(first, _BATCH_ROWS), converters):
-                yield RowError(shard.file, line, record) if isinstance(record, str) else (line, record)
-                line += 1
-
-
-def _records(batch: Any, converters: dict[str, Convert]) -> list[dict[str, Any] | str]:
-    """Each row, or the reason why it is broken."""
-    try:
-        if batch.nbytes > MAX_ROW_BYTES:
-            raise ValueError(f"{TOO_LARGE}; split it")
-        records = batch.to_pylist()
-        for name, convert in converters.items():
-            for record in records:
-                if record[name] is not None:
-                    record[name] = convert(record[name])
-        return records
-    except (ValueError, OverflowError) as error:
-        if len(batch) == 1:
-            return [str(error)]
-    return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1), converters)]
-
-
-def _converter(kind: Any, depth: int) -> Convert | None:
-    """What makes a value of this type the JSON that it was written from, or None where it already is.
-
-    A struct has the keys of every row, with nulls for those that this row lacks. Templates would print them.
-    """
-    types = require("pyarrow", "Reading Arrow").types
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return parse_json
-    if not kind.num_fields:
-        return None
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-
-    def inner(child: Any) -> Convert:
-        convert = _converter(child, depth + 1)
-        return (lambda value: None if value is None else convert(value)) if convert else (lambda value: value)
-
-    if types.is_struct(kind):
-        fields = {field.name: inner(field.type) for field in kind}
-        return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
-    if types.is_map(kind):
-        convert_item = inner(kind.item_type)
-        return lambda value: {str(key): convert_item(item) for key, item in value}
-    convert_each = _converter(kind.value_type, depth + 1) if hasattr(kind, "value_type") else None
-    if convert_each is None:
-        return None
-    return lambda value: [None if item is None else convert_each(item) for item in value]
+    return records_of(shard.file, shard.line, batches)

@@ -3,8 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from packing.core import paths
+from packing.core.stamps import stamp_of
 
 
 class _Cursor(NamedTuple):
@@ -25,9 +27,8 @@ def stretch(
 
     A process that reads its shards in order thus decodes the file once, however many shards it has.
     """
-    status = Path(file).stat()
     # A forked child shares its parent's file offsets, so it must not go on with the parent's stream.
-    key = (os.getpid(), file, variant, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = (os.getpid(), file, variant, stamp_of(file))
     cursor: _Cursor | None = vars(_held).pop("cursor", None)
     if cursor is None or cursor.key != key or not origin <= cursor.position <= start:
         cursor = _Cursor(key, origin, b"", open_stream())
@@ -42,8 +43,4 @@ def stretch(
         position += len(piece)
         piece = next(stream, None)
         if piece is None:
-            raise changed(file)
-
-
-def changed(file: str) -> ValueError:
-    return ValueError(f"{file} became shorter while it was being read; run again once it is complete.")
+            raise paths.shortened(file)

@@ -85,8 +85,8 @@ def looks_like_table(window: Window) -> bool:
     return False
 
 
-def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None:
-    """The layout, or None for a blank file. `usual` is the delimiter that the file's name suggests."""
+def find_table(window: Window, options: ReadOptions, usual: str, *, any_header: bool) -> Table | None:
+    """How the file is split, or None for a blank file. `usual` is the delimiter that the file's name suggests."""
     head = bytes(window.data)
     declared = _SEPARATOR_LINE.match(head)
     start = declared.end() if declared else 0
@@ -109,7 +109,8 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
         raise ValueError(f"{window.file} has more than {MAX_COLUMNS:,} columns, which is the limit.")
     quoting = "loose" if sample.delimiter == "\t" and options.format != "tsv" else "strict"
     table = Table(sample.delimiter, (), "none" if options.format == "plain_tsv" else quoting, start=start)
-    if found or options.header:
+    by_position = any(isinstance(column, int) for column in (options.columns or {}).values())
+    if found or options.header or (any_header and options.header is None and not by_position):
         _check_title(window, sample, index)
         if options.delimiter is None and _is_one_bare_column(sample, index):
             warnings.warn(

@@ -40,10 +40,10 @@ def _value() -> re.Pattern[bytes]:
     return re.compile(rb"%b|%b" % (nested, _SCALAR), re.DOTALL)
 
 
-def plan_json(window: Window, size: int, *, may_unwrap: bool) -> Iterator[Shard]:
+def plan_json(window: Window, *, may_unwrap: bool) -> Iterator[Shard]:
     lines = [line for line in bytes(window.data).splitlines() if line.strip()][:2]
     if not lines:
-        return plan_lines(window, "jsonl", size)
+        return plan_lines(window, "jsonl")
     first, second = lines[0].strip(), b"".join(lines[1:])
     try:
         whole = parse_json(first.removesuffix(b",").decode(errors="replace"))
@@ -56,11 +56,20 @@ def plan_json(window: Window, size: int, *, may_unwrap: bool) -> Iterator[Shard]
         window.drop(wrapper.end())
     elif first.startswith(b"["):
         if _is_one_row(whole, alone=not second):
-            return plan_lines(window, "jsonl", size)
+            return plan_lines(window, "jsonl")
     elif whole is not None or not first.startswith(b"{") or second[:1] in (b"{", b""):
-        return plan_lines(window, "jsonl", size)
+        return plan_lines(window, "jsonl")
     # In a file without lines, a row's number says more than "line 1".
-    return _plan_values(window, "json" if second else "json_on_one_line", size, wrapped=bool(wrapper))
+    return _plan_values(window, "json" if second else "json_on_one_line", wrapped=bool(wrapper))
+
+
+def one_object(data: bytes) -> dict[str, Any] | None:
+    """The object that is all of `data`, unless it is a wrapper around rows."""
+    try:
+        value = parse_json(data.decode("utf-8-sig"))
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) and not _WRAPPER.match(data) else None
 
 
 def _is_one_row(items: Any, *, alone: bool) -> bool:
@@ -70,13 +79,13 @@ def _is_one_row(items: Any, *, alone: bool) -> bool:
     return is_turn(items[0]) or type(items[0]) is int or (not alone and not isinstance(items[0], dict))
 
 
-def _plan_values(window: Window, container: str, size: int, *, wrapped: bool) -> Iterator[Shard]:
+def _plan_values(window: Window, container: str, *, wrapped: bool) -> Iterator[Shard]:
     at, rows, rows_cut, in_array, value = 0, 0, 0, False, _value()
     while True:
         at = _must_end(window, _GAP, at)
         mark = window.data[at : at + 1]
         at_edge = not mark or mark == (b"]" if in_array else b"[")
-        if not at_edge and at < size:
+        if not at_edge and at < window.goal:
             at, rows = _must_end(window, value, at), rows + 1
             continue
         shard = window.cut(at, container)

@@ -2,64 +2,32 @@
 
 import codecs
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packing.core.checks import check_choice, check_whole, nearest, shown
-from packing.prepare.formats.columns import NAMES, shapes_for
+from packing.core import paths
+from packing.core.checks import check_choice, check_whole, shown
+from packing.prepare.formats.options import RowOptions
 
 FORMATS = ("json", "jsonl", "csv", "tsv", "plain_tsv", "parquet", "arrow", "lines", "paragraphs", "document")
-_FIELD_SPELLINGS = {"image": "images"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(RowOptions):
     """Everything is optional: what is not given is recognised, and what is ambiguous is an error."""
 
-    columns: Mapping[str, str | int | None] | None = None
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | int | None = None
     image_root: str | None = None
-    prompt: str | None = None
+    whole_documents: bool | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         # Each value is stored in one spelling, since the options are part of a cache key.
         for name, check in _CHECKS.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(value))
-
-
-def _columns(given: object) -> dict[str, str | int | None] | None:
-    if not isinstance(given, Mapping):
-        raise ValueError(
-            f"columns is {shown(given)}; map each field to a column's name or position, "
-            "such as {prompt: question, completion: 1}."
-        )
-    columns: dict[str, str | int | None] = {}
-    for key, column in given.items():
-        field = _FIELD_SPELLINGS.get(key, key)
-        if field not in NAMES:
-            backwards = isinstance(column, str) and column in NAMES
-            hint = f" The field comes first: {{{column}: {key}}}." if backwards else nearest(key, NAMES)
-            raise ValueError(f"columns has the field {shown(key)}; use {', '.join(NAMES)}.{hint}")
-        if (
-            column is None
-            or (isinstance(column, str) and column)
-            or (isinstance(column, int) and not isinstance(column, bool) and column >= 0)
-        ):
-            columns[field] = column
-        else:
-            raise ValueError(f"columns.{key} is {shown(column)}; give a column's name, its position from 0, or null.")
-    if columns.get("images") is not None and "text" in columns and "caption" not in columns:
-        columns["caption"] = columns.pop("text")
-    if not shapes_for(columns):
-        raise ValueError(
-            f"columns has {', '.join(columns)}, which no one format has together; "
-            "name text, or prompt and completion, or messages, or images and caption, or input_ids."
-        )
-    return dict(sorted(columns.items())) or None
 
 
 def _encoding(given: object) -> str:
@@ -88,22 +56,22 @@ def _header(given: object) -> bool | int:
 
 def _image_root(given: object) -> str:
     if isinstance(given, str | os.PathLike):
+        paths.absolute(given)  # Refuses a URL with credentials.
         return os.fspath(given)
     raise ValueError(f"image_root is {shown(given)}; give the folder that image paths start from.")
 
 
-def _prompt(given: object) -> str:
-    if isinstance(given, str):
+def _whole_documents(given: object) -> bool:
+    if isinstance(given, bool):
         return given
-    raise ValueError(f"prompt is {shown(given)}; give the text that asks for a caption.")
+    raise ValueError(f"whole_documents is {shown(given)}; give true or false.")
 
 
 _CHECKS = {
-    "columns": _columns,
     "format": lambda given: check_choice("format", given, FORMATS),
     "encoding": _encoding,
     "delimiter": _delimiter,
     "header": _header,
     "image_root": _image_root,
-    "prompt": _prompt,
+    "whole_documents": _whole_documents,
 }

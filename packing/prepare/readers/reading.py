@@ -1,29 +1,33 @@
-"""Plans the shards of files, and reads them."""
+"""Cuts files into shards, settles the format of their rows, and reads them."""
 
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
+from packing.core import paths as places
 from packing.core.checks import check_whole
-from packing.prepare.formats.fields import Record
-from packing.prepare.formats.recognise import Recogniser, as_record, unused_warning
-from packing.prepare.formats.survey import survey
-from packing.prepare.readers import columnar, json_files, tables, text_files
+from packing.prepare.formats.recognise import as_record, unused_warning
+from packing.prepare.formats.records import NO_ROWS, rows_of
+from packing.prepare.formats.survey import survey_records
+from packing.prepare.image_places import checked_root, find_root
+from packing.prepare.readers import arrow_values, columnar, json_files, tables, text_files, webdataset
+from packing.prepare.readers.finding import FoundFiles, PathLike
 from packing.prepare.readers.headers import find_table, looks_like_table
+from packing.prepare.readers.names import format_of_name
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.paths import PathLike, find_files, format_of_name
-from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard
-from packing.prepare.readers.streams import compression_of, encoding_of, raw_chunks
+from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard, Sizes
+from packing.prepare.readers.streams import as_utf8, blocks, decompressed, encoding_of
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import Row, RowError
 
-# Raise it whenever the same file and options come to give other rows or shards: stored tokens depend on it.
+# It is part of every store's fingerprint, and so stays. `source.CORRECTIONS` is the number to raise.
 READER_VERSION = 1
 
 _SURVEYED_ROWS = 100
+_SMALLER_WITH_IMAGES = 8  # A row that names an image is short, and slow.
 _READERS: dict[str, Callable[[Shard], Records]] = {
     "jsonl": json_files.read_lines,
     "json": json_files.read_values,
@@ -35,10 +39,15 @@ _READERS: dict[str, Callable[[Shard], Records]] = {
     "oversize": text_files.read_oversize,
     "parquet": columnar.read_columnar,
     "arrow": columnar.read_columnar,
+    "tar": webdataset.read_tar,
+    "pair": webdataset.read_pair,
 }
-_COLUMNAR = re.compile(rb"(?P<parquet>PAR1\x15)|(?P<arrow>ARROW1\0|\xff\xff\xff\xff)")
+_BINARY = re.compile(
+    rb"(?s)(?P<parquet>PAR1\x15)|(?P<arrow>ARROW1\0|\xff\xff\xff\xff)|(?P<tar>(?=.{0,256}\0).{257}ustar[\0 ])"
+)
 _NOT_DATA = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV. "
+    "A zip of images can be the `image_root`",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"%PDF-": "a PDF; extract its text first",
     b"\x89PNG": "an image; give the file that lists the images and their text",
@@ -53,100 +62,149 @@ def plan_shards(
     files: Sequence[PathLike], options: ReadOptions | None = None, *, shard_bytes: int = 4 << 20
 ) -> Iterator[Shard]:
     """Shards of about `shard_bytes`, in the order of their rows. They depend on the content and the options alone."""
-    options = options or ReadOptions()
     size = check_whole("shard_bytes", shard_bytes, high=MAX_ROW_BYTES)
+    yield from plan_files([places.absolute(file) for file in files], {}, options or ReadOptions(), Sizes(size, size))
+
+
+def read_shard(shard: Shard) -> Iterator[Row | RowError]:
+    """Each row in order. A broken one is yielded as its error, so that the caller may stop or go on."""
+    return (row for row in rows_in(shard, records_in(shard)) if isinstance(row, RowError) or NO_ROWS not in row.fields)
+
+
+def read_rows(paths: PathLike | Sequence[PathLike], options: ReadOptions | None = None) -> Iterator[Row | RowError]:
+    """Finds, plans and reads in this process."""
+    found = FoundFiles(paths)
+    for message in found.warnings:
+        warnings.warn(message, stacklevel=2)
+    for shard in plan_files(found.files, found.beside, options or ReadOptions(), Sizes()):
+        yield from read_shard(shard)
+
+
+def records_in(shard: Shard) -> Records:
+    return _READERS[shard.container](shard)
+
+
+def rows_in(shard: Shard, records: Records) -> Iterator[Row | RowError]:
+    if shard.labels:
+        return arrow_values.with_label_names(shard, records)
+    return rows_of(shard.file, shard.row_format, records)
+
+
+def plan_files(
+    files: Sequence[str], beside: Mapping[str, tuple[str, ...]], options: ReadOptions, sizes: Sizes
+) -> Iterator[Shard]:
     empty: list[str] = []
-    reported: set[str] = set()
-    for file in (str(Path(each).absolute()) for each in files):
-        shards = _cut(file, options, size)
-        first, records, broken = _first_records(shards)
-        if not records and not broken:
+    survey = Survey(options, records_in)
+    for file in files:
+        shards = survey.formatted(cut_file(file, beside.get(file, ()), options, sizes), places.parent(file))
+        first = next(shards, None)
+        if first is None:
             empty.append(file)
             continue
-        if not records and len(broken) >= _SURVEYED_ROWS:
-            raise broken[0]  # The file's fault, which skipping its rows one by one would hide.
-        row_format, unused = survey(
-            file, records, columns=options.columns or {}, image_root=options.image_root, prompt=options.prompt
-        )
-        if not reported.issuperset(unused):
-            warnings.warn(unused_warning(file, unused), stacklevel=2)
-            reported.update(unused)
-        for shard in itertools.chain(first, shards):
-            yield replace(shard, row_format=row_format)
+        if first.row_format.has_images and survey.has_short_rows and sizes.least < sizes.most:
+            smaller = Sizes(sizes.least // _SMALLER_WITH_IMAGES or 1, sizes.most // _SMALLER_WITH_IMAGES or 1)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
+                again = cut_file(file, beside.get(file, ()), options, smaller)
+                first = replace(next(again), row_format=first.row_format)
+            shards = (replace(shard, row_format=first.row_format) for shard in again)  # noqa: B023 (used at once)
+        yield first
+        yield from shards
     if len(empty) == len(files):
         raise ValueError(f"{', '.join(empty[:3]) or 'The source'} has no rows.")
     if empty:
         warnings.warn(f"{len(empty):,} file(s) have no rows: {', '.join(empty[:3])}.", stacklevel=2)
 
 
-def read_shard(shard: Shard) -> Iterator[Row | RowError]:
-    """Each row in order. A broken one is yielded as its error, so that the caller may stop or go on."""
-    file, recognise = shard.file, Recogniser(shard.file, shard.row_format)
-    for record in _READERS[shard.container](shard):
-        if isinstance(record, RowError):
-            yield record
-            continue
-        line, value = record
-        try:
-            yield Row(file, line, recognise(as_record(value)))
-        except ValueError as error:
-            yield RowError(file, line, str(error))
+class Survey:
+    """Gives each of a source's files the row format that its first records show."""
+
+    def __init__(self, options: ReadOptions, read: Callable[[Shard], Records]) -> None:
+        self._options, self._read = options, read
+        self._root = options.image_root and checked_root(options.image_root)
+        self._reported: set[str] = set()
+        self.has_short_rows = False  # Whether the last file's first shard held all the records that are looked at.
+
+    def formatted(self, shards: Iterator[Shard], folder: str) -> Iterator[Shard]:
+        """The shards of one file, or none if it has no rows. Its images are looked for in `folder`."""
+        taken, records, broken = self._first_records(shards)
+        if not records and not broken:
+            return
+        if not records and len(broken) >= _SURVEYED_ROWS:
+            raise broken[0]  # The file's fault, which skipping its rows one by one would hide.
+        file, root = taken[0].file, self._root
+        self.has_short_rows = len(taken) == 1 and len(records) + len(broken) == _SURVEYED_ROWS
+        row_format = survey_records(
+            file, records, self._options, lambda names: find_root(file, root or folder, bool(root), names)
+        )
+        if not self._reported.issuperset(row_format.reported):
+            warnings.warn(unused_warning(file, row_format.reported), stacklevel=2)
+            self._reported.update(row_format.reported)
+        for shard in itertools.chain(taken, shards):
+            yield replace(shard, row_format=row_format)
+
+    def _first_records(self, shards: Iterable[Shard]) -> tuple[list[Shard], list[tuple[int, Any]], list[RowError]]:
+        taken: list[Shard] = []
+        records: list[tuple[int, Any]] = []
+        broken: list[RowError] = []
+        for shard in shards:
+            taken.append(shard)
+            for record in self._read(shard):
+                if isinstance(record, RowError):
+                    broken.append(record)
+                else:
+                    try:
+                        records.append(record if self._options.convert else (record[0], as_record(record[1])))
+                    except ValueError as error:
+                        broken.append(RowError(shard.file, record[0], str(error)))
+                if len(records) + len(broken) == _SURVEYED_ROWS:
+                    return taken, records, broken
+        return taken, records, broken
 
 
-def read_rows(paths: PathLike | Sequence[PathLike], options: ReadOptions | None = None) -> Iterator[Row | RowError]:
-    """Finds, plans and reads in this process."""
-    for shard in plan_shards(find_files(paths), options):
-        yield from read_shard(shard)
+def cut_file(
+    file: str, beside: tuple[str, ...], options: ReadOptions, sizes: Sizes, *, any_header: bool = False
+) -> Iterator[Shard]:
+    """With `any_header`, or a `convert` function, a table's first row is its header whatever names it has."""
+    with decompressed(file) as (stream, compression):
+        chunks = blocks(stream)
+        head = next(chunks, b"")
+        if beside and webdataset.is_half_of_a_pair(file, head):
+            yield webdataset.plan_pair(file, beside, options.encoding)
+            return
+        if not head:
+            return
+        for start, what in _NOT_DATA.items():
+            if head.startswith(start):
+                raise ValueError(f"{file} is {what}.")
+        binary = _BINARY.match(head)
+        found = binary.lastgroup if binary else format_of_name(file)
+        kind = found if found == "tar" and (binary or not options.format) else options.format or found
+        if kind == "tar":
+            stream.seek(0)
+            yield from webdataset.plan_tar(file, stream, sizes, options.encoding, seekable=compression is None)
+        elif kind in ("parquet", "arrow"):
+            if compression:
+                raise ValueError(f"{file} is {kind.title()} inside {compression}, where it cannot be read; unpack it.")
+            yield from columnar.plan_columnar(file, kind, sizes)
+        else:
+            encoding = encoding_of(file, head, options.encoding)
+            text = as_utf8(itertools.chain([head], chunks), encoding)
+            window = Window(file, encoding, text, sizes, seekable=compression is None and encoding == "utf-8")
+            kind = options.format or _by_content(window, kind, options)
+            yield from _cut_text(window, kind, options, any_header or bool(options.convert))
 
 
-def _first_records(shards: Iterator[Shard]) -> tuple[list[Shard], list[Record], list[RowError]]:
-    taken: list[Shard] = []
-    records: list[Record] = []
-    broken: list[RowError] = []
-    for shard in shards:
-        taken.append(shard)
-        for record in _READERS[shard.container](shard):
-            if isinstance(record, RowError):
-                broken.append(record)
-            else:
-                try:
-                    records.append(as_record(record[1]))
-                except ValueError as error:
-                    broken.append(RowError(shard.file, record[0], str(error)))
-            if len(records) + len(broken) == _SURVEYED_ROWS:
-                return taken, records, broken
-    return taken, records, broken
-
-
-def _cut(file: str, options: ReadOptions, size: int) -> Iterator[Shard]:
-    head = next(raw_chunks(file), b"")
-    if not head:
-        return iter(())
-    for start, what in _NOT_DATA.items():
-        if head.startswith(start):
-            raise ValueError(f"{file} is {what}.")
-    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
-        raise ValueError(f"{file} is a tar archive; unpack it.")
-    binary = _COLUMNAR.match(head)
-    kind = options.format or (binary.lastgroup if binary else format_of_name(Path(file)))
-    if kind in ("parquet", "arrow"):
-        if compression := compression_of(file):
-            raise ValueError(f"{file} is {kind.title()} inside {compression}, where it cannot be read; decompress it.")
-        return columnar.plan_columnar(file, kind, size)
-
-    window = Window(file, encoding_of(head, options.encoding))
-    if options.format is None:
-        kind = _by_content(window, kind, options)
+def _cut_text(window: Window, kind: str, options: ReadOptions, any_header: bool) -> Iterator[Shard]:
     if kind in ("json", "jsonl"):
-        return json_files.plan_json(window, size, may_unwrap="messages" not in (options.columns or {}))
+        return json_files.plan_json(window, may_unwrap="messages" not in (options.columns or {}))
     if kind == "lines":
-        return text_files.plan_lines(window, kind, size)
+        return text_files.plan_lines(window, kind)
     if kind == "paragraphs":
-        return text_files.plan_paragraphs(window, size)
+        return text_files.plan_paragraphs(window)
     if kind == "document":
         return text_files.plan_document(window)
-    table = find_table(window, options, "," if kind == "csv" else "\t")
-    return tables.plan_table(window, table, size) if table else iter(())
+    table = find_table(window, options, "," if kind == "csv" else "\t", any_header=any_header)
+    return tables.plan_table(window, table) if table else iter(())
 
 
 def _by_content(window: Window, named: str | None, options: ReadOptions) -> str:

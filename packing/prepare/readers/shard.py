@@ -12,10 +12,25 @@ TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB, which is the lim
 
 # What a container gives for each row: its line and its value, which is not yet recognised.
 Records = Iterator[tuple[int, Any] | RowError]
+Labels = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+class Sizes(NamedTuple):
+    """Shards grow along a file, so that a small file keeps many cores busy and a large one has not too many."""
+
+    least: int = 256 << 10
+    most: int = 2 << 20
+
+    @classmethod
+    def growing_from(cls, least: int) -> "Sizes":
+        return cls(least, max(least, min(8 * least, cls().most)))
+
+    def at(self, offset: int) -> int:
+        return min(max(offset // 32, self.least), self.most)
 
 
 class Table(NamedTuple):
-    """How a delimited file is laid out."""
+    """How a delimited file is split into cells."""
 
     delimiter: str
     names: tuple[str, ...]
@@ -37,3 +52,9 @@ class Shard:
     encoding: str = "utf-8"
     table: Table | None = None
     row_format: RowFormat = field(default_factory=RowFormat)
+    digest: str = ""  # Of the content.
+    seekable: bool = False  # Whether the offsets are also those of the file as it is stored.
+    labels: Labels = ()  # The columns of numbers that stand for names.
+    # For samples made of several files:
+    beside: tuple[str, ...] = ()  # The image, and any JSON about it.
+    given_encoding: str | None = None

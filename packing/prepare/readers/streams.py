@@ -1,18 +1,20 @@
-"""A text file as UTF-8 bytes, whatever its compression and encoding."""
+"""A text file as UTF-8 bytes, whatever its place, compression and encoding."""
 
 import bz2
 import codecs
 import gzip
-import io
+import json
 import lzma
 import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
+from packing.core import paths
 from packing.core.extras import require
-from packing.prepare.readers.cursor import changed, stretch
+from packing.prepare.readers.cursor import stretch
 from packing.prepare.readers.shard import Shard
 
 CHUNK_BYTES = 1 << 20
@@ -21,101 +23,105 @@ BOM = codecs.BOM_UTF8
 _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ)"
 )
-_OPENERS: dict[str | None, Callable[..., Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_OPENERS: dict[str, Callable[[BinaryIO], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 # UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_MARKS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")}
 
 # Bytes that do not decode become bytes that are not UTF-8, so they break their own row and no other.
 _MARK_BAD_BYTES = "packplan.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
-def compression_of(file: str) -> str | None:
-    with Path(file).open("rb") as stream:
-        found = _COMPRESSION.match(stream.read(10))
-    return found.lastgroup if found else None
+@contextmanager
+def decompressed(file: str) -> Iterator[tuple[BinaryIO, str | None]]:
+    """The file's content, and the compression that its first bytes showed."""
+    damaged: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError)
+    with paths.open_file(file) as stream:
+        found = _COMPRESSION.match(stream.peek(10))  # type: ignore[attr-defined]
+        if not (compression := found and found.lastgroup):
+            yield stream, None
+            return
+        if compression == "zstd":
+            zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", f"Reading {file}")
+            damaged += (zstd.ZstdError,)
+            content = zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})  # For `--long`.
+        else:
+            content = _OPENERS[compression](stream)
+        try:
+            with content:
+                yield content, compression
+        except (ConnectionError, PermissionError, FileNotFoundError):
+            raise
+        except damaged as error:
+            if getattr(error, "errno", None):  # The disk's fault, not the content's.
+                raise
+            raise ValueError(f"{file} is cut short or damaged ({compression}: {error}); copy it again.") from None
+
+
+def blocks(stream: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: stream.read(CHUNK_BYTES), b"")
 
 
 def raw_chunks(file: str) -> Iterator[bytes]:
     """The decompressed bytes."""
-    compression = compression_of(file)
-    # Named up here, since an open stream is closed at exit, when the modules have gone.
-    damaged = (EOFError, OSError, zlib.error, lzma.LZMAError)
-    try:
-        if compression == "zstd":
-            yield from _zstd_chunks(file)
-        else:
-            with _OPENERS.get(compression, open)(file, "rb") as stream:
-                yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
-    except damaged as error:
-        if getattr(error, "errno", None):  # The disk's fault, not the content's.
-            raise
-        raise ValueError(f"{file} is cut short or damaged ({compression}: {error}); copy it again.") from None
+    with decompressed(file) as (stream, _):
+        yield from blocks(stream)
 
 
-def _zstd_chunks(file: str) -> Iterator[bytes]:
-    """zstandard's own reader takes a cut file for a whole one, so we follow the frames ourselves."""
-    zstandard = require("zstandard", f"Reading {file}")
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame, gathered = decompressor.decompressobj(), io.BytesIO()
-    with Path(file).open("rb") as stream:
-        # Small steps, since 2 KB can stand for 64 MB.
-        while data := (frame.eof and frame.unused_data) or stream.read(2048):
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            try:
-                gathered.write(frame.decompress(data))
-            except zstandard.ZstdError as error:
-                raise EOFError(error) from None
-            if gathered.tell() >= CHUNK_BYTES:
-                yield gathered.getvalue()
-                gathered = io.BytesIO()
-    if not frame.eof:
-        raise EOFError("the last frame has no end")
-    yield gathered.getvalue()
-
-
-def encoding_of(head: bytes, given: str | None) -> str:
-    """A byte-order mark decides. Without one, only UTF-16 can be told from UTF-8; nothing else is guessed."""
-    for encoding in _MARKS:
-        if head.startswith("\ufeff".encode(encoding)):
+def encoding_of(file: str, head: bytes, given: str | None) -> str:
+    """A byte-order mark decides. Without one, only UTF-16 and UTF-32 are told from UTF-8; nothing else is guessed."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
             return encoding
     if given not in (None, "utf-16"):
         return {"utf-8-sig": "utf-8", "utf-32": "utf-32-le"}.get(str(given), str(given))
+    if not given and b"\0" not in head:
+        return "utf-8"
+    if (by_start := json.detect_encoding(head)) != "utf-8":
+        return by_start
+    # The text does not open with a Latin letter. Under the wrong byte order it has no line ends.
     sample = head[:65536]
-    big, little = sample[0::2].count(0), sample[1::2].count(0)
-    encoding = "utf-16-be" if big > little else "utf-16-le"
-    mostly_latin = max(big, little) > len(sample) / 8 and min(big, little) < max(big, little) / 4
-    # Chinese has few zero bytes, but its line ends have them.
-    other_script = sample.count("\n".encode(encoding)) > 0 and "\ufffd" in sample.decode(errors="replace")[:-1]
-    return encoding if given or mostly_latin or other_script else "utf-8"
+    ends = {order: sample.decode(order, "replace").count("\n") for order in ("utf-16-le", "utf-16-be")}
+    order = max(ends, key=ends.__getitem__)
+    # Chinese in UTF-16 is far from valid UTF-8, unlike a UTF-8 text with a few bad bytes.
+    is_invalid = len(sample.decode(errors="ignore").encode()) < 0.9 * len(sample)
+    if given or (ends[order] and is_invalid):
+        return order
+    if 0 < sample.count(b"\n") == ends[order]:
+        raise ValueError(f"{file} has a zero byte at each line end, as in UTF-16; set `encoding` to utf-16 or utf-8.")
+    return "utf-8"
 
 
-def chunks(file: str, encoding: str) -> Iterator[bytes]:
+def as_utf8(raw: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     if encoding == "utf-8":
-        yield from raw_chunks(file)
+        yield from raw
         return
     decoder = codecs.getincrementaldecoder(encoding)(_MARK_BAD_BYTES)
-    for chunk in raw_chunks(file):
+    for chunk in raw:
         yield decoder.decode(chunk).encode(errors="surrogatepass")
     yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
 
 
-def shard_bytes(shard: Shard) -> bytes:
-    """A shard's text, with every kind of line end as a newline."""
+def whole_text(file: str, given: str | None = None) -> Iterator[bytes]:
+    return as_utf8(raw_chunks(file), encoding_of(file, next(raw_chunks(file), b""), given))
+
+
+def stored_bytes(shard: Shard) -> bytes:
     file, encoding = shard.file, shard.encoding
-    if encoding == "utf-8" and compression_of(file) is None:
-        with Path(file).open("rb") as stream:
-            stream.seek(shard.start)
-            data = stream.read(shard.stop - shard.start)
-        if len(data) < shard.stop - shard.start:
-            raise changed(file)
-    else:
-        data = b"".join(stretch(file, encoding, shard.start, shard.stop, lambda: chunks(file, encoding)))
+    if shard.seekable:
+        return paths.read_range(file, shard.start, shard.stop)
+    return b"".join(stretch(file, encoding, shard.start, shard.stop, lambda: as_utf8(raw_chunks(file), encoding)))
+
+
+def with_newlines(data: bytes) -> bytes:
+    """With every kind of line end as a newline, and without the byte-order marks that `cat` leaves inside a file."""
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    # Files that were joined with `cat` have byte-order marks inside.
     return data.removeprefix(BOM).replace(b"\n" + BOM, b"\n")
+
+
+def shard_bytes(shard: Shard) -> bytes:
+    return with_newlines(stored_bytes(shard))
 
 
 def decoded(data: bytes, encoding: str) -> str:
@@ -128,3 +134,9 @@ def decoded(data: bytes, encoding: str) -> str:
             f"the text is not valid {encoding.upper()} near {near!r}; if the file has another encoding, "
             "name it, such as `encoding: cp1252` for Western Windows or `encoding: gb18030` for Chinese"
         ) from None
+
+
+def small_text(data: bytes, file: str, given: str | None) -> str:
+    """The text of a caption's file."""
+    encoding = encoding_of(file, data, given)
+    return decoded(with_newlines(b"".join(as_utf8([data], encoding))), encoding)

@@ -79,7 +79,7 @@ def split_rows(data: bytes, table: Table) -> Iterator[tuple[int, int, list[bytes
         at = end
 
 
-def plan_table(window: Window, table: Table, size: int) -> Iterator[Shard]:
+def plan_table(window: Window, table: Table) -> Iterator[Shard]:
     window.drop(table.start)
     at, fitting = 0, _grammar_of(table).fitting
     while window.has(at + 1):
@@ -87,7 +87,7 @@ def plan_table(window: Window, table: Table, size: int) -> Iterator[Shard]:
         if end - at > MAX_ROW_BYTES:
             raise RowError(window.file, window.line_at(at), f"{TOO_LARGE}; is a closing quote missing?")
         at = end
-        if at >= size or not window.has(at + 1):
+        if at >= window.goal or not window.has(at + 1):
             yield window.cut(at, "table", table)
             at = 0
 

@@ -14,10 +14,10 @@ _PARAGRAPH_END = re.compile(rb"(?s).*?(?:(?>%b)[ \t]*+%b|\Z)" % (LINE_END, LINE_
 _PARAGRAPH = re.compile(rb"(?m)(?:^[ \t]*+[^\n].*+\n?)++")
 
 
-def plan_lines(window: Window, container: str, size: int) -> Iterator[Shard]:
-    """Cuts at the first line end after each `size` bytes. A line past the limit gets a shard that only says so."""
+def plan_lines(window: Window, container: str) -> Iterator[Shard]:
+    """Cuts at the first line end after each `window.goal` bytes. A line past the limit gets a shard that only says so."""
     while window.has(1):
-        at = size - 1 if window.has(size) else len(window.data) - 1
+        at = window.goal - 1 if window.has(window.goal) else len(window.data) - 1
         start = max(window.data.rfind(b"\n", 0, at), window.data.rfind(b"\r", 0, at)) + 1
         end = window.end_of(_REST_OF_LINE, at)
         if end is not None and end - start <= MAX_ROW_BYTES:
@@ -35,9 +35,9 @@ def _first_line_end(data: bytearray) -> int:
     return min((at for at in map(data.find, (b"\n", b"\r")) if at >= 0), default=0)
 
 
-def plan_paragraphs(window: Window, size: int) -> Iterator[Shard]:
+def plan_paragraphs(window: Window) -> Iterator[Shard]:
     while window.has(1):
-        at = size if window.has(size) else len(window.data)
+        at = window.goal if window.has(window.goal) else len(window.data)
         end = window.end_of(_PARAGRAPH_END, at)
         if end is None:
             raise RowError(window.file, window.line_at(at), f"{TOO_LARGE}; is there a blank line between paragraphs?")

@@ -1,9 +1,12 @@
 """One pass over a text file that cuts it into shards, holding little more than one of them."""
 
 import re
+from collections.abc import Iterator
 
-from packing.prepare.readers.shard import MAX_ROW_BYTES, Shard, Table
-from packing.prepare.readers.streams import BOM, CHUNK_BYTES, chunks
+import xxhash
+
+from packing.prepare.readers.shard import MAX_ROW_BYTES, Shard, Sizes, Table
+from packing.prepare.readers.streams import BOM, CHUNK_BYTES
 
 LINE_END = rb"(?:\r\n?|\n)"
 
@@ -11,16 +14,21 @@ LINE_END = rb"(?:\r\n?|\n)"
 class Window:
     """`data` is the text that has been read and not yet cut off. It begins on line `line`."""
 
-    def __init__(self, file: str, encoding: str) -> None:
-        self.file, self.encoding = file, encoding
+    def __init__(self, file: str, encoding: str, chunks: Iterator[bytes], sizes: Sizes, *, seekable: bool) -> None:
+        self.file, self.encoding, self._sizes, self._seekable = file, encoding, sizes, seekable
         self.data = bytearray()
         self.line = 1
         self._offset = 0
-        self._chunks = chunks(file, encoding)
+        self._chunks = chunks
         self._ended = False
         self.has(CHUNK_BYTES)
         if self.data.startswith(BOM):
             self.drop(len(BOM))
+
+    @property
+    def goal(self) -> int:
+        """The size that the next shard should have."""
+        return self._sizes.at(self._offset)
 
     def has(self, size: int) -> bool:
         """Reads on until `data` is that long, and says whether it is."""
@@ -51,6 +59,8 @@ class Window:
         del self.data[:size]
 
     def cut(self, size: int, container: str, table: Table | None = None) -> Shard:
-        shard = Shard(self.file, container, self._offset, self._offset + size, self.line, size, self.encoding, table)
+        with memoryview(self.data) as view:
+            digest = xxhash.xxh3_128_hexdigest(view[:size])
+        place = self._offset, self._offset + size, self.line, size
         self.drop(size)
-        return shard
+        return Shard(self.file, container, *place, self.encoding, table, digest=digest, seekable=self._seekable)

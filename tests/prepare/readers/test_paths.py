@@ -45,14 +45,13 @@ def test_a_surprise_in_a_folder_is_named(tmp_path, names, kept, warning):
         ("x/dat.jsonl", "Did you mean 'data.jsonl'"),
         ("*.csv", "No file or folder matches"),
         ("docs", r"has no JSON.*a\.md"),
-        ("pairs", "without their images"),
-        ("https://example.com/a.jsonl", "is a URL"),
+        ("owner/set", "write `hub: owner/set`"),
         ("", "give a file"),
         ([], "give a file"),
     ],
 )
 def test_a_path_without_data_is_an_error(tmp_path, monkeypatch, path, reason):
-    make(tmp_path, "x/data.jsonl docs/a.md pairs/a.jpg pairs/a.txt")
+    make(tmp_path, "x/data.jsonl docs/a.md")
     monkeypatch.chdir(tmp_path)
     with pytest.raises((ValueError, FileNotFoundError), match=reason):
         find_files(path)

@@ -1,0 +1,249 @@
+"""Local and remote files behind one set of calls. A path is a string: absolute on this machine, or an fsspec URL."""
+
+import glob
+import io
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_WEB = re.compile(r"(?i)https?://")
+# A password, a web address's user (which is often a token), or a query that signs the request.
+_CREDENTIALS = re.compile(
+    r"(?i)://[^/@:\s]*:[^@\s]*@|https?://[^/@\s]*@"
+    r"|[?&][\w.-]*(?:sig|signature|token|key|keyid|secret|password|credential|auth)="
+)
+_PRIVATE_PARTS = re.compile(r"(?<=://)[^/@:\s]*(?::[^@\s]*)?@|\?[\w.-]+=[^\s'\"]*")
+# Tags that are made from the content mean the same at any address. The others need the address beside them.
+_CONTENT_TAGS = ("md5Hash", "blob_id")
+_CHANGE_TAGS = ("ETag", "etag", "generation", "Last-Modified", "last_modified", "mtime", "created")
+_RETRY_SECONDS = (0.2, 0.5, 1, 2, 4, 8)
+_BUFFER_BYTES = 4 << 20
+_MOST_WITHOUT_RANGES = 16 << 20
+
+
+class Info(NamedTuple):
+    size: int
+    version: str | None  # What a remote store changes whenever the content changes. None where there is no such tag.
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return isinstance(path, str) and _URL.match(path) is not None
+
+
+def is_web(path: str) -> bool:
+    return _WEB.match(path) is not None
+
+
+def redacted(text: str) -> str:
+    """The text without the user, the password and the query of any URL in it."""
+    return _PRIVATE_PARTS.sub("", text)
+
+
+def absolute(path: str | os.PathLike[str], root: str | os.PathLike[str] | None = None) -> str:
+    """Paths end up in plans and messages, so a URL that holds credentials is refused here."""
+    text = os.fspath(path).removeprefix("file://")
+    if not is_url(text):
+        local = Path(text).expanduser()
+        if root is not None and is_url(root) and not local.is_absolute():
+            return join(str(root), text)
+        return str(Path(root or "", local).absolute())
+    if _CREDENTIALS.search(text):
+        raise ValueError(
+            f"The URL {redacted(text)} was given with credentials in it, which would be saved with the plan. Leave "
+            "them out, and give them as the store's own tools take them, or in fsspec's settings (~/.config/fsspec)."
+        )
+    return text if text.endswith("://") else text.rstrip("/")
+
+
+def join(folder: str, relative: str) -> str:
+    return f"{folder.removesuffix('/')}/{relative}"
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def name(path: str) -> str:
+    return (path.partition("?")[0] if is_web(path) else path).rpartition("/")[2]
+
+
+def resolved(path: str) -> str:
+    """Without links."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The URL's fsspec file system, and its path there."""
+    import fsspec
+
+    try:
+        system, inner = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        raise ModuleNotFoundError(f"{redacted(url)} cannot be read: {error}") from None
+    except ValueError as error:
+        raise ValueError(redacted(f"{url} is not a URL that fsspec knows ({error}).")) from None
+    system.invalidate_cache()  # A remembered listing would hide a change.
+    return system, inner
+
+
+def retried(url: str, call: Callable[[], T]) -> T:
+    """Repeats a call that fails in a way that may pass. What lasts is a ConnectionError, and never a broken row."""
+    for pause in (*_RETRY_SECONDS, None):
+        try:
+            return call()
+        except Exception as error:  # Each store's client has kinds of its own.
+            # fsspec reports any failure of a web server as a missing file.
+            cause = error.__cause__ if is_web(url) and error.__cause__ else error
+            status, said = getattr(cause, "status", None), redacted(f"{type(cause).__name__}: {cause}")
+            if isinstance(cause, FileNotFoundError | NotADirectoryError) or status in (404, 410):
+                raise FileNotFoundError(f"{redacted(url)} does not exist.") from None
+            if isinstance(cause, PermissionError) or status in (401, 403) or "Credential" in type(cause).__name__:
+                raise PermissionError(f"Access to {redacted(url)} is refused ({said}); check your credentials.") from None
+            if pause is None:
+                break
+            time.sleep(pause)
+    raise ConnectionError(f"{redacted(url)} failed {len(_RETRY_SECONDS) + 1} times in a row ({said}); try again later.")
+
+
+def _details(url: str) -> dict[str, Any]:
+    system, inner = filesystem(url)
+    return retried(url, lambda: system.info(inner))
+
+
+def _kind(url: str) -> str | None:
+    try:
+        return _details(url)["type"]
+    except FileNotFoundError:
+        return None
+
+
+def is_file(path: str) -> bool:
+    return _kind(path) == "file" if is_url(path) else os.path.isfile(path)  # noqa: PTH113 (no error for a long name)
+
+
+def is_dir(path: str) -> bool:
+    return _kind(path) == "directory" if is_url(path) else os.path.isdir(path)  # noqa: PTH112
+
+
+def info(path: str) -> Info:
+    if not is_url(path):
+        return Info(Path(path).stat().st_size, None)
+    details = _details(path)
+    if details["type"] != "file":
+        raise FileNotFoundError(f"{path} is not a file.")
+    if details.get("size") is None:
+        raise ValueError(f"The server does not give the size of {path}, so a cut copy would pass; download it first.")
+    for tag in ("ETag",) if path.startswith(("s3://", "s3a://")) else _CONTENT_TAGS:
+        if details.get(tag):
+            return Info(details["size"], str(details[tag]).strip('"'))
+    change = next((details[tag] for tag in _CHANGE_TAGS if details.get(tag)), None)
+    return Info(details["size"], change and f"{path} {change}")
+
+
+def children(folder: str) -> list[tuple[str, bool]]:
+    """Each entry's name and whether it is a folder, by name."""
+    if not is_url(folder):
+        with os.scandir(folder) as entries:
+            return sorted((entry.name, entry.is_dir()) for entry in entries)
+    system, inner = filesystem(folder)
+    listed = retried(folder, lambda: system.ls(inner, detail=True))
+    kinds = {each["name"].rstrip("/"): each["type"] == "directory" for each in listed}
+    return sorted((name(path), is_folder) for path, is_folder in kinds.items() if path != inner.rstrip("/"))
+
+
+def matches(pattern: str) -> list[tuple[str, bool]]:
+    """What a glob matches and whether each is a folder, in order of path. As in a shell, `*` passes over hidden names."""
+    if is_url(pattern):
+        system, inner = filesystem(pattern)
+        before, _, after = pattern.partition(inner)
+        try:
+            listed = retried(pattern, lambda: system.glob(inner, detail=True))
+        except FileNotFoundError:
+            listed = {}
+        found = [(before + path.rstrip("/") + after, each["type"] == "directory") for path, each in listed.items()]
+        found = [each for each in found if each[0].count("/.") <= pattern.count("/.")]
+    else:
+        # The folders that exist are not patterns, whatever brackets their names have.
+        base = next(folder for folder in Path(pattern).parents if folder.is_dir())
+        inside = glob.glob(str(Path(pattern).relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+        found = [(path, is_dir(path)) for path in (join(str(base), each).rstrip("/") for each in inside)]
+    return sorted(found, key=lambda each: each[0].split("/"))
+
+
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Exactly these bytes, or an error."""
+    if stop <= start:
+        return b""
+    if is_url(path):
+        data = _fetch(path, start, stop)
+    else:
+        with open(path, "rb") as file:  # noqa: PTH123
+            file.seek(start)
+            data = file.read(stop - start)
+    if len(data) < stop - start:
+        raise shortened(path)
+    return data
+
+
+def shortened(path: str) -> ValueError:
+    return ValueError(f"{path} became shorter while it was being read; run again once it is complete.")
+
+
+def _fetch(url: str, start: int, stop: int) -> bytes:
+    system, inner = filesystem(url)
+
+    def attempt() -> bytes:
+        data = system.cat_file(inner, start, stop)
+        if len(data) != stop - start and len(data) != (size := system.info(inner)["size"]) and size >= stop:
+            raise EOFError(f"{len(data):,} of {stop - start:,} bytes arrived")
+        return data
+
+    data = retried(url, attempt)
+    if len(data) <= stop - start:
+        return data
+    if len(data) > _MOST_WITHOUT_RANGES:
+        raise ValueError(f"The server of {url} sends the whole file when asked for a part of it; download it first.")
+    return data[start:stop]
+
+
+def read_bytes(path: str) -> bytes:
+    return read_range(path, 0, info(path).size) if is_url(path) else Path(path).read_bytes()
+
+
+class RangeFile(io.RawIOBase):
+    """A file that is read range by range. It holds no descriptor and no connection, so it survives a fork."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._size, self._position = path, info(path).size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"{self._path} is too short")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = read_range(self._path, self._position, min(self._position + len(buffer), self._size))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""
+
+
+def open_file(path: str) -> BinaryIO:
+    return io.BufferedReader(RangeFile(path), _BUFFER_BYTES) if is_url(path) else open(path, "rb")  # noqa: PTH123

@@ -1,0 +1,237 @@
+"""From the paths that a user gives to the files that hold the rows."""
+
+import glob
+import itertools
+import json
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from packing.core import paths as places
+from packing.core.checks import nearest, shown
+from packing.prepare.formats.images import IMAGE_NAME
+from packing.prepare.readers.names import format_of_name, looks_like_hub, split_ending, stem_and_ending
+
+_PAPERWORK = re.compile(
+    r"(?i)(?:readme|licen[cs]e|notice|changelog|citation)(?:\.(?:md|txt|rst|cff))?|dataset_infos?\.json"
+    r"|_success|_(?:common_)?metadata|thumbs\.db|desktop\.ini|.*\.tar\.idx"  # The last is Energon's, not Megatron's.
+)
+_SPLIT = re.compile(r"(?i)(?<![a-z])(?:(train(?:ing)?)|test|val|valid|validation|dev|eval)(?![a-z])")
+_MAX_IN_BRACES = 1_000_000
+
+PathLike = str | os.PathLike[str]
+
+
+def find_files(paths: PathLike | Sequence[PathLike]) -> list[Any]:
+    """The data files under each file, folder or glob: in the order given, and by name within each.
+
+    A local file is a Path, and a remote one is its URL.
+    """
+    found = FoundFiles(paths)
+    for message in found.warnings:
+        warnings.warn(message, stacklevel=2)
+    return [file if places.is_url(file) else Path(file) for file in found.files]
+
+
+class FoundFiles:
+    def __init__(self, paths: PathLike | Sequence[PathLike]) -> None:
+        entries = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not isinstance(entries, list | tuple) or not entries or not all(map(is_path, entries)):
+            raise ValueError(f"path is {shown(paths)}; give a file, a folder, a glob, or a list of them.")
+        self.warnings: list[str] = []
+        self.beside: dict[str, tuple[str, ...]] = {}  # For a caption's file: its image, and any JSON about that.
+        # Links stay as they are: in Hugging Face's cache, their targets have lost their names and their neighbours.
+        self.given = [places.absolute(entry) for entry in entries]
+        files = [file for path in self.given for file in self._expand(path)]
+        self.files = _distinct(files)
+        if len(self.files) < len(files):
+            twice = list(Counter(files) - Counter(self.files))
+            self.warnings.append(f"{_some(twice)}: named more than once, and read once. To repeat data, raise `epochs`.")
+
+    def _expand(self, path: str) -> list[str]:
+        if places.is_file(path):
+            return [_index_of(path)]
+        if places.is_dir(path):
+            return self._data_files(path, list(self._walk(path, frozenset())))
+        if not places.is_url(path) and Path(path).exists():
+            raise ValueError(f"{path} is not a regular file; it is read more than once, so save it to a file first.")
+        if places.is_file(path + ".idx"):
+            return [path + ".idx"]
+        found = places.matches(path) if glob.has_magic(path) else []
+        if not found and (listed := _in_braces(path)) != [path]:
+            return [file for each in listed for file in self._expand(each)]
+        if not found:
+            raise FileNotFoundError(f"No file or folder matches {path}.{_hint(path)}")
+        # `**` matches a folder and also what is in it.
+        folders = {match for match, is_folder in found if is_folder}
+        tops = [match for match, _ in found if not folders or folders.isdisjoint(_above(match))]
+        files = [file for top in tops for file in (self._walk(top, frozenset()) if top in folders else [top])]
+        if folders or (path.endswith("*") and any(map(format_of_name, files))):
+            return self._data_files(path, files)
+        return _distinct(list(map(_index_of, files)))
+
+    def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := places.resolved(folder)) in above:
+            return
+        entries = dict(places.children(folder))
+        if "dataset_dict.json" in entries and (splits := _saved(folder, "dataset_dict.json", "splits")) is not None:
+            yield from self._walk(places.join(folder, self._training_split(folder, splits)), above | {real})
+        elif "state.json" in entries and (parts := _saved(folder, "state.json", "_data_files")) is not None:
+            yield from (places.join(folder, part) for part in parts)
+        elif ".nv-meta" in entries and places.is_file(places.join(folder, ".nv-meta/split.yaml")):
+            yield from self._energon_shards(folder)
+        else:
+            for name, is_folder in entries.items():
+                if not name.startswith((".", "~$", "__MACOSX")):
+                    entry = places.join(folder, name)
+                    yield from self._walk(entry, above | {real}) if is_folder else [entry]
+
+    def _training_split(self, folder: str, splits: list[str]) -> str:
+        if len(splits) == 1:
+            return splits[0]
+        if "train" not in splits:
+            raise ValueError(f"{folder} has the splits {splits} and no 'train'; give the path of the one to read.")
+        others = ", ".join(split for split in splits if split != "train")
+        self.warnings.append(f"{folder}: only the train split is read, not {others}. Its own path ends this warning.")
+        return "train"
+
+    def _energon_shards(self, folder: str) -> list[str]:
+        import yaml
+
+        file = places.join(folder, ".nv-meta/split.yaml")
+        try:
+            listing = yaml.safe_load(places.read_bytes(file))
+            parts = {
+                split: [shard for pattern in patterns for shard in _in_braces(pattern)]
+                for split, patterns in listing["split_parts"].items()
+                if patterns
+            }
+            excluded = {shard for pattern in listing.get("exclude") or () for shard in _in_braces(pattern)}
+        except (yaml.YAMLError, KeyError, TypeError, AttributeError):
+            raise ValueError(f"{file} does not list Energon's `split_parts`; give the tar files by a glob.") from None
+        if samples := sorted(entry for entry in excluded if not entry.endswith(".tar")):
+            self.warnings.append(
+                f"{file} excludes {len(samples):,} single sample(s), such as {samples[0]}, which are read all the "
+                "same. Leave them out with the source's `exclude`."
+            )
+        shards = parts[self._training_split(folder, list(parts))]
+        return [places.join(folder, shard) for shard in shards if shard not in excluded]
+
+    def _data_files(self, source: str, found: list[str]) -> list[str]:
+        """Leaves out what is plainly not data, and warns of whatever else it leaves out."""
+        pictures, others = {}, []
+        for file in found:
+            if IMAGE_NAME.fullmatch(name := places.name(file)):
+                pictures[split_ending(file)[0]] = file
+            elif not _PAPERWORK.fullmatch(name):
+                others.append(_index_of(file))
+        formats = {file: format_of_name(file) for file in _distinct(others)}
+        pairs = {file: pictures[stem] for file in formats if (stem := split_ending(file)[0]) in pictures}
+        kinds = set(formats.values())
+        # Beside structured data, a text file is more often a note than a corpus, and a tar more often holds its images.
+        wanted = kinds - {None, "lines", "tar"} or kinds & {"lines"} or {"tar"}
+        if {"lines"} <= {formats[file] for file in pairs} and all(
+            file in pairs for file, kind in formats.items() if kind in wanted - {"lines"}
+        ):
+            wanted = {"lines"}  # Captions, with facts about each image in a .json that is read along with them.
+        files = [file for file, kind in formats.items() if kind in wanted]
+        paired = {file: (pairs[file], *_facts(file, pairs)) for file in files if file in pairs and _is_caption(file)}
+        read_along = {file for beside in paired.values() for file in beside}
+        left = [file for file, kind in formats.items() if kind not in wanted and file not in read_along]
+        if not files:
+            advice = f" It has {_some(left)}; to read those, give a glob and `format`." if left else ""
+            raise ValueError(f"{source} has no JSON, CSV, TSV, Parquet, Arrow, text, tar or Megatron file.{advice}")
+        if left:
+            self.warnings.append(
+                f"{source}: {len(left):,} file(s) are not read: {_some(left)}. List paths or globs to choose the files."
+            )
+        if wanted == {"lines"} and paired and (alone := [file for file in files if file not in paired]):
+            self.warnings.append(f"{source}: unlike the other files, {_some(alone)} have no image of the same name.")
+        self.beside |= paired
+        self._check_overlap(source, files)
+        return files
+
+    def _check_overlap(self, source: str, files: list[str]) -> None:
+        stems = [(places.parent(file), stem_and_ending(file)[0]) for file in files]
+        counts = Counter(stems)
+        if copies := [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]:
+            self.warnings.append(
+                f"{source}: {_some(copies)} may hold the same rows, and all are read. A glob chooses among them."
+            )
+        shared = os.path.commonprefix([f"{folder}/" for folder, _ in counts]).rfind("/")
+        splits = {file: found for file in files if (found := _SPLIT.search(file[shared:]))}
+        held_out = [file for file, found in splits.items() if not found[1]]
+        if 0 < len(held_out) < len(splits):
+            self.warnings.append(
+                f"{source}: {_some(held_out)} would be trained on with the rest. A glob chooses the training files."
+            )
+
+
+def is_path(entry: object) -> bool:
+    return isinstance(entry, str | os.PathLike) and bool(os.fspath(entry))
+
+
+def _distinct(files: list[str]) -> list[str]:
+    """Each file once, by its shortest path where links to folders lead to it by several."""
+    real = {folder: places.resolved(folder) for folder in set(map(places.parent, files))}
+    longest_first = sorted(files, key=lambda file: -file.count("/"))
+    kept = set({(real[places.parent(file)], file.rpartition("/")[2]): file for file in longest_first}.values())
+    return [file for file in dict.fromkeys(files) if file in kept]
+
+
+def _is_caption(file: str) -> bool:
+    return split_ending(file)[1].lower() in (".txt", ".text", ".json")
+
+
+def _facts(file: str, found: Container[str]) -> list[str]:
+    facts = split_ending(file)[0] + ".json"
+    return [facts] if facts in found and facts != file else []
+
+
+def _above(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("/")[:-1], lambda folder, name: f"{folder}/{name}")
+
+
+def _in_braces(pattern: str) -> list[str]:
+    """WebDataset's `shard-{000..127}.tar`."""
+    from braceexpand import UnbalancedBracesError, braceexpand
+
+    try:
+        listed = list(itertools.islice(braceexpand(pattern, escape=False), _MAX_IN_BRACES + 1))
+    except UnbalancedBracesError:
+        return [pattern]
+    if len(listed) > _MAX_IN_BRACES:
+        raise ValueError(f"{pattern} stands for more than {_MAX_IN_BRACES:,} files, which is the limit.")
+    return listed
+
+
+def _hint(path: str) -> str:
+    if places.is_url(path):
+        return ""
+    base = next(folder for folder in Path(path).parents if folder.is_dir())
+    missing = Path(path).relative_to(base)
+    if near := nearest(missing.parts[0], [each.name for each in base.iterdir()]):
+        return near
+    return f" For a dataset on the Hugging Face hub, write `hub: {missing}`." if looks_like_hub(str(missing)) else ""
+
+
+def _index_of(file: str) -> str:
+    return index if file.endswith(".bin") and places.is_file(index := file[:-4] + ".idx") else file
+
+
+def _saved(folder: str, name: str, key: str) -> list[str] | None:
+    """The splits or files that `datasets`' save_to_disk listed, or None where the file is something else."""
+    try:
+        entries = json.loads(places.read_bytes(places.join(folder, name)))[key]
+        return [entry if isinstance(entry, str) else entry["filename"] for entry in entries]
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def _some(files: list[str]) -> str:
+    names = ", ".join("/".join(file.split("/")[-2:]) for file in files[:5])
+    return names + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")

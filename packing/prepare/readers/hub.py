@@ -1,0 +1,142 @@
+"""Datasets on the Hugging Face hub, through `datasets`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packing.core import paths
+from packing.core.checks import shown
+from packing.core.digests import digest_of
+from packing.core.extras import require
+from packing.core.files import atomic_file
+from packing.core.stamps import data_digests, stamps_of
+from packing.prepare.readers.memory import DatasetSource
+from packing.prepare.readers.options import ReadOptions
+
+logger = logging.getLogger("packplan")
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SECONDS_TO_ANSWER = 10
+
+
+@dataclass(frozen=True)
+class Hub:
+    """A dataset as `datasets.load_dataset` names it: on the hub, or in a local folder with the same layout."""
+
+    name: str
+    subset: str | None = None
+    split: str | None = None  # "train" by default. A slice such as "train[:1000]" works too.
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.name, os.PathLike):
+            object.__setattr__(self, "name", os.fspath(self.name))
+        for key, value in {"hub": self.name, "subset": self.subset, "split": self.split, "revision": self.revision}.items():
+            if not (isinstance(value, str) and value) and (value is not None or key == "hub"):
+                raise ValueError(f"{key} is {shown(value)}; give it as text, in quotes if need be.")
+        if paths.is_url(self.name):
+            raise ValueError(f"hub is the URL {paths.redacted(self.name)}; give the name alone, as in owner/dataset.")
+
+
+class HubSource(DatasetSource):
+    def __init__(self, hub: Hub, options: ReadOptions, cache: Path) -> None:
+        self._cache, self._split = cache, hub.split or "train"
+        if paths.is_dir(folder := paths.absolute(hub.name)):
+            if hub.revision:
+                raise ValueError(f"{folder} is a folder, which has no revisions; leave `revision` out.")
+            self._hub, self._commit = dataclasses.replace(hub, name=folder), None
+        else:
+            self._hub, self._commit = hub, _commit_of(hub, cache)
+        super().__init__(None, options, f"{self._hub.name} ({', '.join(filter(None, [hub.subset, self._split]))})")
+        if self._commit is None and options.image_root is None:
+            self.image_root = folder
+
+    @cached_property
+    def _identity(self) -> str:
+        content: Any = self._commit
+        if content is None:
+            folder = self._hub.name
+            files = sorted(str(file) for file in Path(folder).rglob("*") if file.is_file())
+            files = [file for file in files if "/." not in file.removeprefix(folder)]
+            digests = data_digests(files, stamps_of(files), self._cache / "digests" / f"{digest_of(folder)}.json")
+            content = [digests, [file.removeprefix(folder) for file in files]]
+        return digest_of(["hub", content, self._hub.subset, self._split])
+
+    def identity(self) -> str:
+        return self._identity
+
+    def about(self) -> dict[str, Any]:
+        hub = self._hub
+        named = {"hub": hub.name, "subset": hub.subset, "split": self._split, "revision": hub.revision}
+        return named | {"commit": self._commit}
+
+    def _load(self) -> Any:
+        datasets, hub = require("datasets", f"Reading {_called(self._hub)}"), self._hub
+        if self._commit is None and any(Path(hub.name).glob("**/state.json")):
+            raise ValueError(f"{hub.name} was written by save_to_disk; give it as `path`, not as `hub`.")
+        with _explained(hub):
+            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit)
+            # Without a network, `datasets` takes whichever version it used last, whatever the revision.
+            if self._commit and builder.hash != self._commit:
+                raise ConnectionError(f"the commit {self._commit} has not been downloaded, and the hub is out of reach")
+            builder.download_and_prepare()
+            return builder.as_dataset(self._split)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker may be on another machine, so it loads the dataset for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_dataset", "_digests")}
+
+
+def _called(hub: Hub) -> str:
+    return f"the dataset {hub.name}" + (f" at {hub.revision}" if hub.revision else "")
+
+
+@contextlib.contextmanager
+def _explained(hub: Hub) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `datasets` and the hub's client have many kinds.
+        if getattr(error, "errno", None):
+            raise
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
+        raise ValueError(f"Cannot load {_called(hub)}: {paths.redacted(cause)}") from None
+
+
+def _commit_of(hub: Hub, cache: Path) -> str:
+    """The commit that the revision names now or, without a network, the one that it named last."""
+    if hub.revision and _COMMIT.fullmatch(hub.revision):
+        return hub.revision
+    client = require("huggingface_hub", f"Reading {_called(hub)}")
+
+    api, errors = client.HfApi(), require("huggingface_hub.errors", "Reading the hub")
+    memo = cache / "hub" / digest_of([api.endpoint, hub.name, hub.revision or "main"])
+    try:
+        commit = str(api.dataset_info(hub.name, revision=hub.revision, timeout=_SECONDS_TO_ANSWER).sha)
+    except errors.HFValidationError:
+        raise ValueError(f"hub is {shown(hub.name)}, which is no folder and no name such as owner/dataset.") from None
+    except errors.RevisionNotFoundError:
+        raise ValueError(f"The dataset {hub.name} has no revision {hub.revision!r}; give a branch or a commit.") from None
+    except errors.RepositoryNotFoundError:
+        raise ValueError(
+            f"The hub does not show {_called(hub)}. Check the name; for a private or gated one, run `hf auth login`."
+        ) from None
+    except Exception as error:
+        if not (memo.is_file() and _COMMIT.fullmatch(commit := memo.read_text())):
+            raise ConnectionError(
+                f"The hub cannot be reached ({paths.redacted(str(error))}), and {_called(hub)} is not in the cache "
+                f"{cache}. Start once with a network."
+            ) from None
+        logger.info("The hub cannot be reached, so %s stays at the commit %s.", _called(hub), commit)
+        return commit
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(memo) as file:
+            file.write(commit.encode())
+    return commit

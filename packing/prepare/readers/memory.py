@@ -1,0 +1,156 @@
+"""Rows that a program holds: a list, or a `datasets.Dataset`."""
+
+import hashlib
+import io
+import json
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packing.core import paths
+from packing.core.digests import digest_of
+from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP
+from packing.prepare.readers.arrow_values import label_names, records_of, serialised
+from packing.prepare.readers.options import ReadOptions
+from packing.prepare.readers.reading import Survey, rows_in
+from packing.prepare.readers.shard import Labels, Records, Shard, Sizes
+from packing.prepare.readers.source import RowSource, SourceShard, piece_key
+from packing.prepare.rows import Row, RowError
+
+_ROWS_A_BLOCK = 64
+
+
+class _NumberedRows(RowSource):
+    """Rows that are found by their number, which is also their line. Relative image paths start in the working folder."""
+
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self.name, self.files, self._options = name, [name], options
+        self.image_root: str = paths.absolute(options.image_root or Path.cwd())
+
+    @abstractmethod
+    def _blocks(self) -> Iterator[tuple[int, bytes | memoryview]]:
+        """For each few rows, how many they are and their content."""
+
+    @abstractmethod
+    def _records(self, piece: Shard) -> Records: ...
+
+    def _labels(self) -> Labels:
+        return ()
+
+    @cached_property
+    def _digests(self) -> list[tuple[int, int, bytes]]:
+        return [(rows, len(content), hashlib.sha256(content).digest()) for rows, content in self._blocks()]
+
+    def identity(self) -> str:
+        return digest_of(["rows", hashlib.sha256(b"".join(digest for *_, digest in self._digests)).hexdigest()])
+
+    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+        if not self._digests:
+            raise ValueError(f"{self.name} has no rows.")
+        pieces = self._cut(Sizes.growing_from(shard_bytes))
+        for piece in Survey(self._options, self._records).formatted(pieces, self.image_root):
+            yield SourceShard(piece_key(piece, "", self.image_root), (piece,))
+
+    def _cut(self, sizes: Sizes) -> Iterator[Shard]:
+        start = stop = offset = size = 0
+        digest, labels = hashlib.sha256(), self._labels()
+        for number, (rows, block_size, block_digest) in enumerate(self._digests, 1):
+            digest.update(block_digest)
+            stop, size = stop + rows, size + block_size
+            if size >= sizes.at(offset) or number == len(self._digests):
+                yield Shard(self.files[0], "rows", start, stop, start + 1, size, digest=digest.hexdigest(), labels=labels)
+                start, offset, size, digest = stop, offset + size, 0, hashlib.sha256()
+
+    def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
+        for piece in shard.pieces:
+            yield from rows_in(piece, self._records(piece))
+
+
+class ListSource(_NumberedRows):
+    def __init__(self, rows: Sequence[Any], options: ReadOptions) -> None:
+        super().__init__("<list of rows>", options)
+        self._rows = list(rows)
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        for first in range(0, len(self._rows), _ROWS_A_BLOCK):
+            records = self._plain_rows(first, first + _ROWS_A_BLOCK)
+            values = [each.reason if isinstance(each, RowError) else each for each in records]
+            yield len(values), json.dumps(values, default=_spelled_out).encode()
+
+    def _records(self, piece: Shard) -> Records:
+        return self._plain_rows(piece.start, piece.stop)
+
+    def _plain_rows(self, start: int, stop: int) -> Records:
+        for line, row in enumerate(self._rows[start:stop], start + 1):
+            try:
+                yield line, _plain(row, 1)
+            except ValueError as error:
+                yield RowError(self.name, line, str(error))
+
+
+def _spelled_out(value: Any) -> list[str]:
+    return [type(value).__name__, value.hex() if isinstance(value, bytes) else str(value)]
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """A copy that holds what a file could: arrays become lists, and pictures PNG."""
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()  # Raises for half of a character.
+        return str(value)
+    if isinstance(value, Mapping | list | tuple):
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        if isinstance(value, Mapping):
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return [item if type(item) is int else _plain(item, depth + 1) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), depth)
+    if hasattr(value, "getexif"):
+        return _encoded(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if isinstance(value, float) and value != value else value  # pandas has NaN for a missing value.
+
+
+def _encoded(picture: Any) -> bytes:
+    saved = io.BytesIO()
+    try:
+        is_kept = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        (picture if is_kept else picture.convert("RGB")).save(saved, "PNG", compress_level=1, exif=picture.getexif())
+    except OSError as error:
+        raise ValueError(f"a picture in the row cannot be read ({error})") from None
+    return saved.getvalue()
+
+
+class DatasetSource(_NumberedRows):
+    def __init__(self, dataset: Any, options: ReadOptions, name: str = "<dataset>") -> None:
+        super().__init__(name, options)
+        self._given = dataset
+
+    def _load(self) -> Any:
+        if self._given.format["type"] == "custom":
+            raise ValueError("The dataset has a transform, which would not be run; use `map`, or the key `convert`.")
+        return self._given
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return self._load().with_format("arrow")
+
+    def _labels(self) -> Labels:
+        return label_names(self._dataset.features.arrow_schema)
+
+    def _blocks(self) -> Iterator[tuple[int, bytes | memoryview]]:
+        import numpy as np
+
+        labels = ascii(self._labels()).encode()
+        for table in self._dataset.iter(_ROWS_A_BLOCK):
+            # A copy, so that the bytes depend on the rows alone and not on the chunks or the slices that held them.
+            own = table.combine_chunks().take(np.arange(len(table))).replace_schema_metadata()
+            yield len(table), labels + serialised(own) if labels != b"()" else serialised(own)
+
+    def _records(self, piece: Shard) -> Records:
+        return records_of(piece.file, piece.line, [self._dataset[piece.start : piece.stop]])

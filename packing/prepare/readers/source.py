@@ -1,0 +1,98 @@
+"""`RowSource`: all that the rest of packplan knows about where rows come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xxhash
+
+from packing.core.digests import digest_of
+from packing.prepare.readers.shard import Shard, Sizes
+from packing.prepare.rows import Row, RowError, TokenRun
+
+# Raise it whenever the same data and options come to give other rows. It is in the cache's keys and no fingerprint.
+CORRECTIONS = 1
+_FILES_A_SHARD = 256  # On average, where they are tiny.
+
+
+@dataclass(frozen=True)
+class SourceShard:
+    """What one worker reads at a time: a stretch of one file, or several small files."""
+
+    key: str  # Of all that decides its rows, but for the images' content. It holds no folder, so the data can move.
+    pieces: tuple[Shard, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(piece.file for piece in self.pieces))
+
+
+class RowSource(ABC):
+    """A new kind of source is a subclass and a line in `open_source`. It has to pickle, to reach the workers."""
+
+    name: str  # For messages, where the user gave none.
+    files: list[str]  # The values that `Row.file` takes.
+    image_root: str | None = None  # Where relative image paths start, if not in each file's folder.
+    warnings: Sequence[str] = ()  # From finding the files. The caller says them.
+    holds_tokens = False  # Whether `read` gives a TokenRun instead of rows.
+
+    @abstractmethod
+    def identity(self) -> str:
+        """A digest of the data, for fingerprints. For given data it is the same in every release."""
+
+    def key(self) -> str:
+        """For the cache: it also changes when the same data would be read in another way."""
+        return digest_of([self.identity(), CORRECTIONS])
+
+    @abstractmethod
+    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+        """In the order of their rows. Appending rows or adding a file leaves the other shards as they are."""
+
+    @abstractmethod
+    def read(self, shard: SourceShard) -> Iterator[Row | RowError | TokenRun]:
+        """A broken row is yielded as its error. Raises if the data has changed since the source was opened."""
+
+    def about(self) -> dict[str, Any]:
+        """What a built plan records besides the names of the files."""
+        return {}
+
+    def serving(self) -> dict[str, Any]:
+        """What `open_tokens` needs besides the names of the files."""
+        return {}
+
+
+def piece_key(piece: Shard, name: str, folder: str) -> str:
+    """`name` stands for the piece's file, and image paths count from `folder`."""
+    row_format = replace(piece.row_format, image_root=piece.row_format.image_root.removeprefix(folder))
+    reading = piece.container, piece.encoding, piece.given_encoding, piece.table, piece.labels, row_format
+    return xxhash.xxh3_128_hexdigest(ascii((CORRECTIONS, name, piece.line, piece.digest, reading)).encode())
+
+
+def gathered(keyed: Iterable[tuple[str, Shard]], size: int) -> Iterator[SourceShard]:
+    """Joins the pieces that are whole small files. Their keys say where a shard ends, so a new file changes one."""
+    keys: list[str] = []
+    pieces: list[Shard] = []
+    total = 0
+
+    def taken() -> SourceShard:
+        nonlocal keys, pieces, total
+        shard = SourceShard(xxhash.xxh3_128_hexdigest("".join(keys).encode()), tuple(pieces))
+        keys, pieces, total = [], [], 0
+        return shard
+
+    for key, piece in keyed:
+        if pieces and (piece.size >= size // 2 or piece.file == pieces[-1].file):
+            yield taken()
+        keys.append(key)
+        pieces.append(piece)
+        total += piece.size
+        share = max(piece.size / size, 1 / _FILES_A_SHARD)
+        if share >= 0.5 or int(key[:8], 16) < share * 16**8 or total >= 4 * size or len(keys) >= 4 * _FILES_A_SHARD:
+            yield taken()
+    if pieces:
+        yield taken()
