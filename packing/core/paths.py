@@ -104,7 +104,9 @@ def retried(url: str, call: Callable[[], T]) -> T:
             if isinstance(cause, FileNotFoundError | NotADirectoryError) or status in (404, 410):
                 raise FileNotFoundError(f"{redacted(url)} does not exist.") from None
             if isinstance(cause, PermissionError) or status in (401, 403) or "Credential" in type(cause).__name__:
-                raise PermissionError(f"Access to {redacted(url)} is refused ({said}); check your credentials.") from None
+                raise PermissionError(
+                    f"Access to {redacted(url)} is refused ({said}); check your credentials."
+                ) from None
             if pause is None:
                 break
             time.sleep(pause)
@@ -158,7 +160,7 @@ def children(folder: str) -> list[tuple[str, bool]]:
 
 
 def matches(pattern: str) -> list[tuple[str, bool]]:
-    """What a glob matches and whether each is a folder, in order of path. As in a shell, `*` passes over hidden names."""
+    """What a glob matches and whether each is a folder, by path. As in a shell, `*` passes over hidden names."""
     if is_url(pattern):
         system, inner = filesystem(pattern)
         before, _, after = pattern.partition(inner)

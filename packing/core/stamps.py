@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from packing.core import archives, paths
 from packing.core.digests import digest_of
 from packing.core.files import atomic_file
+from packing.core.locks import locked
 from packing.core.progress import printable, progress_bar
 
 Stamp = tuple[int, int, int, int]
@@ -93,15 +94,24 @@ def file_digests(files: Iterable[str], memo: Path) -> NDArray[np.void]:
                 _lock(memo, stack)
                 known, is_locked = _recall(memo), True
                 records, stale = _look_up(chunk, known[done:])
-            if stale:
-                with ThreadPoolExecutor(8) as pool:
-                    records["digest"][stale] = list(pool.map(digest_or_zeros, [chunk[i] for i in stale]))
-            chunks.append(records)
+            chunks.append(_with_digests(chunk, records, stale))
             done += len(chunk)
         everything = np.concatenate(chunks)
         if is_locked:
             remember(everything, memo)
     return np.ascontiguousarray(everything["digest"])
+
+
+def refreshed(files: list[str], records: NDArray[np.void] | None = None) -> NDArray[np.void]:
+    """Each file's stamp and digest. A file is read only if `records` lacks it or has another stamp for it."""
+    return _with_digests(files, *_look_up(files, np.zeros(0, RECORD) if records is None else records))
+
+
+def _with_digests(files: list[str], records: NDArray[np.void], stale: list[int]) -> NDArray[np.void]:
+    if stale:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE if paths.is_url(files[0]) else 8) as pool:
+            records["digest"][stale] = list(pool.map(digest_or_zeros, [files[i] for i in stale]))
+    return records
 
 
 def data_digests(files: Sequence[str], stamps: Sequence[Stamp], memo: Path) -> str:
@@ -168,11 +178,10 @@ def _look_up(files: list[str], known: NDArray[np.void]) -> tuple[NDArray[np.void
 
 
 def _lock(memo: Path, stack: contextlib.ExitStack) -> None:
-    from filelock import FileLock
-
-    with contextlib.suppress(OSError, NotImplementedError):  # It only saves work, so a read-only cache does without.
+    # It only saves work, so a cache that is read-only or has no locks does without.
+    with contextlib.suppress(OSError, ValueError):
         memo.parent.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(memo.with_suffix(".lock")))
+        stack.enter_context(locked(memo.with_suffix(".lock")))
 
 
 def remember(records: NDArray[np.void], memo: Path) -> None:

@@ -42,9 +42,9 @@ def image_shape(image: str | bytes, data: bytes) -> tuple[int, int]:
         return (height, width) if opened.getexif().get(_ORIENTATION) in _QUARTER_TURNS else (width, height)
 
 
-def decode_image(image: str | bytes) -> Image.Image:
-    """Upright RGB, with white behind transparent parts."""
-    data = read_image(image)
+def decode_image(image: str | bytes, data: bytes | None = None) -> Image.Image:
+    """Upright RGB, with white behind transparent parts. `data` is the image's bytes, if they have been read."""
+    data = read_image(image) if data is None else data
     with _explained(image), _open(data) as opened:
         picture = _upright(opened)
         if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white.

@@ -68,7 +68,9 @@ def _arrow_batches(file: str) -> Iterator[Any]:
 
 def _groups(file: str, container: str) -> Iterator[_Group]:
     if container == "arrow":
-        yield from (_Group(len(batch), batch.nbytes, batch_digest(batch), batch.schema) for batch in _arrow_batches(file))
+        yield from (
+            _Group(len(batch), batch.nbytes, batch_digest(batch), batch.schema) for batch in _arrow_batches(file)
+        )
         return
     parquet = _parquet(file)
     schema, metadata = parquet.schema_arrow, parquet.metadata

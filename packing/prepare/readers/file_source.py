@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from packing.core import paths
 from packing.core.digests import digest_of
 from packing.core.stamps import data_digests, stamps_of
 from packing.prepare.readers.finding import FoundFiles
-from packing.prepare.readers.names import ending_in_identity, stem_and_ending
+from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.reading import cut_file, plan_files, records_in, rows_in
 from packing.prepare.readers.shard import Sizes
@@ -60,11 +59,13 @@ class FileSource(RowSource):
             raise
         self._check_unchanged(files)
 
-    def records(self) -> Iterator[tuple[str, int, Any] | RowError]:
-        """Each record with its file and line, as the file has it and whatever its columns."""
-        for file in self.files:
-            for piece in cut_file(file, self._beside.get(file, ()), self._options, Sizes(), any_header=True):
-                yield from (each if isinstance(each, RowError) else (file, *each) for each in records_in(piece))
+    def first_release_cuts(self) -> dict[str, list[int]]:
+        if self._beside or any(paths.is_url(file) or format_of_name(file) == "tar" for file in self.files):
+            return {}
+        total = sum(stamp[0] for stamp in self._stamps.values())
+        size = max(64 << 10, min(total // 64, 1 << 20), min(total // 8192, 16 << 20))
+        cuts = {file: cut_file(file, (), self._options, Sizes(size, size)) for file in self.files}
+        return {file: [piece.line for piece in pieces] for file, pieces in cuts.items()}
 
     def _check_unchanged(self, files: list[str]) -> None:
         for file, stamp in zip(files, stamps_of(files), strict=True):

@@ -50,7 +50,9 @@ class FoundFiles:
         self.files = _distinct(files)
         if len(self.files) < len(files):
             twice = list(Counter(files) - Counter(self.files))
-            self.warnings.append(f"{_some(twice)}: named more than once, and read once. To repeat data, raise `epochs`.")
+            self.warnings.append(
+                f"{_some(twice)}: named more than once, and read once. To repeat data, raise `epochs`."
+            )
 
     def _expand(self, path: str) -> list[str]:
         if places.is_file(path):
@@ -162,7 +164,7 @@ class FoundFiles:
             self.warnings.append(
                 f"{source}: {_some(copies)} may hold the same rows, and all are read. A glob chooses among them."
             )
-        shared = os.path.commonprefix([f"{folder}/" for folder, _ in counts]).rfind("/")
+        shared = len(os.path.commonpath([folder for folder, _ in counts]))
         splits = {file: found for file in files if (found := _SPLIT.search(file[shared:]))}
         held_out = [file for file, found in splits.items() if not found[1]]
         if 0 < len(held_out) < len(splits):

@@ -61,7 +61,7 @@ def _is_header(cells: list[str], options: ReadOptions) -> bool:
     try:
         if named:
             return any(find_column(column, cells) is not None for column in named)
-        matches = match_columns([cell for cell in cells if len(cell) < 40], {})
+        matches = match_columns([cell for cell in cells if len(cell) < 40], {}, options.task)
         # One known word among sentences is a row's answer.
         return any(len(match.columns) > 1 or not any(map(_SENTENCE.search, cells)) for match in matches)
     except ValueError:
@@ -85,7 +85,7 @@ def looks_like_table(window: Window) -> bool:
     return False
 
 
-def find_table(window: Window, options: ReadOptions, usual: str, *, any_header: bool) -> Table | None:
+def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None:
     """How the file is split, or None for a blank file. `usual` is the delimiter that the file's name suggests."""
     head = bytes(window.data)
     declared = _SEPARATOR_LINE.match(head)
@@ -110,7 +110,7 @@ def find_table(window: Window, options: ReadOptions, usual: str, *, any_header: 
     quoting = "loose" if sample.delimiter == "\t" and options.format != "tsv" else "strict"
     table = Table(sample.delimiter, (), "none" if options.format == "plain_tsv" else quoting, start=start)
     by_position = any(isinstance(column, int) for column in (options.columns or {}).values())
-    if found or options.header or (any_header and options.header is None and not by_position):
+    if found or options.header or (options.convert and options.header is None and not by_position):
         _check_title(window, sample, index)
         if options.delimiter is None and _is_one_bare_column(sample, index):
             warnings.warn(
@@ -229,7 +229,9 @@ def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptio
         )
     if options.header is None and _is_names(rows[0]):
         if not chosen:
-            raise ValueError(f"{file}: {unknown_columns(rows[0])}. If that is a row, set `header: false`.")
+            raise ValueError(
+                f"{file}: {unknown_columns(rows[0], options.task)}. If that is a row, set `header: false`."
+            )
         if any(plain(cell) in KNOWN_NAMES for cell in rows[0]) or sum(map(_is_names, rows)) <= len(rows) / 2:
             raise ValueError(
                 f"{file}: {shown(rows[0])} may be a header or a row; set `header: true` or `header: false`."

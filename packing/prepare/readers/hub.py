@@ -38,7 +38,12 @@ class Hub:
     def __post_init__(self) -> None:
         if isinstance(self.name, os.PathLike):
             object.__setattr__(self, "name", os.fspath(self.name))
-        for key, value in {"hub": self.name, "subset": self.subset, "split": self.split, "revision": self.revision}.items():
+        for key, value in {
+            "hub": self.name,
+            "subset": self.subset,
+            "split": self.split,
+            "revision": self.revision,
+        }.items():
             if not (isinstance(value, str) and value) and (value is not None or key == "hub"):
                 raise ValueError(f"{key} is {shown(value)}; give it as text, in quotes if need be.")
         if paths.is_url(self.name):
@@ -122,7 +127,9 @@ def _commit_of(hub: Hub, cache: Path) -> str:
     except errors.HFValidationError:
         raise ValueError(f"hub is {shown(hub.name)}, which is no folder and no name such as owner/dataset.") from None
     except errors.RevisionNotFoundError:
-        raise ValueError(f"The dataset {hub.name} has no revision {hub.revision!r}; give a branch or a commit.") from None
+        raise ValueError(
+            f"The dataset {hub.name} has no revision {hub.revision!r}; give a branch or a commit."
+        ) from None
     except errors.RepositoryNotFoundError:
         raise ValueError(
             f"The hub does not show {_called(hub)}. Check the name; for a private or gated one, run `hf auth login`."

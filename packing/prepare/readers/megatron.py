@@ -90,7 +90,9 @@ class Pair:
             raise ValueError(f"{file} is not a Megatron index: it does not start with MMIDIDX.")
         _, version, code, count, boundaries = _HEADER.unpack(header)
         if version != 1 or code not in _TYPES:
-            raise ValueError(f"{file} has version {version} and type code {code}; only version 1 with integers is read.")
+            raise ValueError(
+                f"{file} has version {version} and type code {code}; only version 1 with integers is read."
+            )
         self.sequences, self.documents = count, max(boundaries - 1, 0)
         self.samples: int = self.documents if whole_documents else count
         self._kind = np.dtype(_TYPES[code])
@@ -128,7 +130,9 @@ class Pair:
                 raise ValueError(f"{self.file} is damaged at sequence {first + int(wrong.argmax()):,}; write it again.")
             position = int(ends[-1])
             if self._index.size > self._modes_at and any(self._index.read(self._modes_at + first, count)):
-                raise ValueError(f"{self.file} is multimodal: some of its sequences are not text, and cannot be packed.")
+                raise ValueError(
+                    f"{self.file} is multimodal: some of its sequences are not text, and cannot be packed."
+                )
         if self._whole_documents and self.sequences:
             blocks = (self._index.array(self._documents_at + 8 * a, n + 1, "<i8") for a, n in _blocks(self.documents))
             edges = [(block[0], block[-1], (np.diff(block) >= 0).all()) for block in blocks]

@@ -42,9 +42,9 @@ class MegatronSource(RowSource):
         grouped = [pair for pair in self._pairs.values() if 0 < pair.documents < pair.sequences]
         if grouped and self._whole_documents is None:
             warnings.warn(
-                f"{grouped[0].file} has {grouped[0].sequences:,} sequences in {grouped[0].documents:,} document(s), and "
-                "each sequence, often one sentence, is read as a sample. Set `whole_documents: true` to read documents, "
-                "or `whole_documents: false` to end this warning.",
+                f"{grouped[0].file} has {grouped[0].sequences:,} sequences in {grouped[0].documents:,} document(s), "
+                "and each sequence, often one sentence, is read as a sample. Set `whole_documents: true` to read "
+                "documents, or `whole_documents: false` to end this warning.",
                 stacklevel=2,
             )
         for number, (file, pair) in enumerate(self._pairs.items()):
@@ -56,16 +56,20 @@ class MegatronSource(RowSource):
 
     def read(self, shard: SourceShard) -> Iterator[TokenRun]:
         for piece in shard.pieces:
-            yield TokenRun(piece.file, piece.line, self._pairs[piece.file].lengths(piece.start, piece.stop - piece.start))
+            yield TokenRun(
+                piece.file, piece.line, self._pairs[piece.file].lengths(piece.start, piece.stop - piece.start)
+            )
 
 
 def open_tokens(serving: Mapping[str, Any], identity: str) -> PairList:
-    """The tokens of a store that was built from pairs with this identity. `serving` is the store's, with its `files`."""
+    """The tokens of a store built from pairs with this identity. `serving` is the store's, with its `files`."""
     files = serving["files"]
     tokens = PairList(files, serving.get("whole_documents", False))
     stamps = stamps_of(_with_bins(files))
     if list(map(list, stamps)) != serving["stamps"] and _digest(files, stamps, cache_folder()) != identity:
-        raise ValueError(f"{files[0]} or a file beside it has changed since the plan was built; restore it or build again.")
+        raise ValueError(
+            f"{files[0]} or a file beside it has changed since the plan was built; restore it or build again."
+        )
     return tokens
 
 

@@ -24,7 +24,7 @@ _ROWS_A_BLOCK = 64
 
 
 class _NumberedRows(RowSource):
-    """Rows that are found by their number, which is also their line. Relative image paths start in the working folder."""
+    """Rows that are found by their number, which is also their line. Image paths start in the working folder."""
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.files, self._options = name, [name], options
@@ -61,7 +61,9 @@ class _NumberedRows(RowSource):
             digest.update(block_digest)
             stop, size = stop + rows, size + block_size
             if size >= sizes.at(offset) or number == len(self._digests):
-                yield Shard(self.files[0], "rows", start, stop, start + 1, size, digest=digest.hexdigest(), labels=labels)
+                yield Shard(
+                    self.files[0], "rows", start, stop, start + 1, size, digest=digest.hexdigest(), labels=labels
+                )
                 start, offset, size, digest = stop, offset + size, 0, hashlib.sha256()
 
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:

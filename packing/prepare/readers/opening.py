@@ -22,7 +22,9 @@ def open_source(given: Any, options: ReadOptions, cache: Path) -> RowSource:
         if isinstance(given, datasets.Dataset):
             return DatasetSource(given, options)
         if isinstance(given, datasets.DatasetDict):
-            raise ValueError(f"The source has the splits {list(given)}; give one, such as dataset[{next(iter(given))!r}].")
+            raise ValueError(
+                f"The source has the splits {list(given)}; give one, such as dataset[{next(iter(given))!r}]."
+            )
         if isinstance(given, datasets.IterableDataset | datasets.IterableDatasetDict):
             raise ValueError("A streamed dataset has no fixed rows to plan; load it without `streaming`, or use `hub`.")
     if isinstance(given, list | tuple) and given and not is_path(given[0]) and not isinstance(given[0], str):

@@ -106,7 +106,7 @@ def plan_files(
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
                 again = cut_file(file, beside.get(file, ()), options, smaller)
                 first = replace(next(again), row_format=first.row_format)
-            shards = (replace(shard, row_format=first.row_format) for shard in again)  # noqa: B023 (used at once)
+            shards = (replace(shard, row_format=first.row_format) for shard in again)
         yield first
         yield from shards
     if len(empty) == len(files):
@@ -161,10 +161,7 @@ class Survey:
         return taken, records, broken
 
 
-def cut_file(
-    file: str, beside: tuple[str, ...], options: ReadOptions, sizes: Sizes, *, any_header: bool = False
-) -> Iterator[Shard]:
-    """With `any_header`, or a `convert` function, a table's first row is its header whatever names it has."""
+def cut_file(file: str, beside: tuple[str, ...], options: ReadOptions, sizes: Sizes) -> Iterator[Shard]:
     with decompressed(file) as (stream, compression):
         chunks = blocks(stream)
         head = next(chunks, b"")
@@ -191,10 +188,10 @@ def cut_file(
             text = as_utf8(itertools.chain([head], chunks), encoding)
             window = Window(file, encoding, text, sizes, seekable=compression is None and encoding == "utf-8")
             kind = options.format or _by_content(window, kind, options)
-            yield from _cut_text(window, kind, options, any_header or bool(options.convert))
+            yield from _cut_text(window, kind, options)
 
 
-def _cut_text(window: Window, kind: str, options: ReadOptions, any_header: bool) -> Iterator[Shard]:
+def _cut_text(window: Window, kind: str, options: ReadOptions) -> Iterator[Shard]:
     if kind in ("json", "jsonl"):
         return json_files.plan_json(window, may_unwrap="messages" not in (options.columns or {}))
     if kind == "lines":
@@ -203,7 +200,7 @@ def _cut_text(window: Window, kind: str, options: ReadOptions, any_header: bool)
         return text_files.plan_paragraphs(window)
     if kind == "document":
         return text_files.plan_document(window)
-    table = find_table(window, options, "," if kind == "csv" else "\t", any_header=any_header)
+    table = find_table(window, options, "," if kind == "csv" else "\t")
     return tables.plan_table(window, table) if table else iter(())
 
 

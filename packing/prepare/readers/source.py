@@ -57,6 +57,10 @@ class RowSource(ABC):
     def read(self, shard: SourceShard) -> Iterator[Row | RowError | TokenRun]:
         """A broken row is yielded as its error. Raises if the data has changed since the source was opened."""
 
+    def first_release_cuts(self) -> dict[str, list[int]]:
+        """The first line of each shard as release 0.1 cut the files. The images' part of a fingerprint follows them."""
+        return {}
+
     def about(self) -> dict[str, Any]:
         """What a built plan records besides the names of the files."""
         return {}

@@ -15,7 +15,7 @@ _PARAGRAPH = re.compile(rb"(?m)(?:^[ \t]*+[^\n].*+\n?)++")
 
 
 def plan_lines(window: Window, container: str) -> Iterator[Shard]:
-    """Cuts at the first line end after each `window.goal` bytes. A line past the limit gets a shard that only says so."""
+    """Cuts at the first line end past the goal. A line over the limit gets a shard that only says so."""
     while window.has(1):
         at = window.goal - 1 if window.has(window.goal) else len(window.data) - 1
         start = max(window.data.rfind(b"\n", 0, at), window.data.rfind(b"\r", 0, at)) + 1
