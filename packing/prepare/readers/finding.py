@@ -200,6 +200,8 @@ def _above(path: str) -> Iterator[str]:
 
 def _in_braces(pattern: str) -> list[str]:
     """WebDataset's `shard-{000..127}.tar`."""
+    if "{" not in pattern:
+        return [pattern]
     from braceexpand import UnbalancedBracesError, braceexpand
 
     try:
