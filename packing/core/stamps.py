@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core import archives, paths
+from packing.core import paths
 from packing.core.digests import digest_of
 from packing.core.files import atomic_file
 from packing.core.locks import locked
@@ -44,15 +44,15 @@ def stamp_of(path: str | Path) -> Stamp:
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million images would double the time)
     except (OSError, ValueError):
-        found = archives.member(str(path))
+        found = paths.member(str(path))
         return _of_member(stamp_of(found.archive), found) if found else NO_STAMP
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
 
 
 def _remote_stamp(url: str) -> Stamp:
-    found = archives.member(url)
+    found = paths.member(url)
     try:
-        info = archives.recent_info(found.archive) if found else paths.info(url)
+        info = paths.recent_info(found.archive) if found else paths.info(url)
     except FileNotFoundError:
         info = None
     if info is None:
@@ -62,7 +62,7 @@ def _remote_stamp(url: str) -> Stamp:
     return _of_member(stamp, found) if found else stamp
 
 
-def _of_member(archive: Stamp, member: archives.Member) -> Stamp:
+def _of_member(archive: Stamp, member: paths.Member) -> Stamp:
     return *archive[:3], archive[3] ^ _number(member.place)
 
 
@@ -200,8 +200,8 @@ def _recall(memo: Path) -> NDArray[np.void]:
 
 def digest_or_zeros(path: str) -> bytes:
     try:
-        if archives.member(path):
-            return hashlib.sha256(archives.read(path, _MAX_MEMBER_BYTES)).digest()
+        if paths.member(path):
+            return hashlib.sha256(paths.read_limited(path, _MAX_MEMBER_BYTES)).digest()
         return _digest(path) if paths.is_url(path) or paths.is_file(path) else NO_DIGEST
     except ConnectionError:
         raise
