@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -75,6 +75,25 @@ def stamps_of(files: Sequence[str]) -> list[Stamp]:
         return [stamp_of(file) for file in files]
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(stamp_of, files))
+
+
+@contextlib.contextmanager
+def unchanged(stamps: dict[str, Stamp]) -> Iterator[None]:
+    """Raises after the block unless each file still has its stamp. A change also explains any other error."""
+
+    def check() -> None:
+        for (file, before), now in zip(stamps.items(), stamps_of(list(stamps)), strict=True):
+            if now != before:
+                raise ValueError(f"{file} changed while it was being read; start again once it is at rest.") from None
+
+    try:
+        yield
+    except ConnectionError:
+        raise
+    except (ValueError, OSError):
+        check()
+        raise
+    check()
 
 
 def settled(stamp: Stamp) -> Stamp:

@@ -1,12 +1,13 @@
 """Rows from files, here or behind URLs."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
 from packing.core import paths
 from packing.core.digests import digest_of
-from packing.core.stamps import data_digests, stamps_of
+from packing.core.stamps import data_digests, stamps_of, unchanged
 from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
 from packing.prepare.readers.options import ReadOptions
@@ -47,17 +48,13 @@ class FileSource(RowSource):
             (piece_key(piece, paths.name(piece.file), self.image_root or paths.parent(piece.file)), piece)
             for piece in pieces
         )
-        return gathered(keyed, shard_bytes)
+        with self._unchanged(list(self._stamps)):
+            yield from gathered(keyed, shard_bytes)
 
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
-        files = [*shard.files, *(facts for piece in shard.pieces for facts in piece.beside[1:])]
-        try:
+        with self._unchanged([*shard.files, *(facts for piece in shard.pieces for facts in piece.beside[1:])]):
             for piece in shard.pieces:
                 yield from rows_in(piece, records_in(piece))
-        except (ValueError, OSError):
-            self._check_unchanged(files)  # The likelier cause.
-            raise
-        self._check_unchanged(files)
 
     def first_release_cuts(self) -> dict[str, list[int]]:
         if self._beside or any(paths.is_url(file) or format_of_name(file) == "tar" for file in self.files):
@@ -67,7 +64,5 @@ class FileSource(RowSource):
         cuts = {file: cut_file(file, (), self._options, Sizes(size, size)) for file in self.files}
         return {file: [piece.line for piece in pieces] for file, pieces in cuts.items()}
 
-    def _check_unchanged(self, files: list[str]) -> None:
-        for file, stamp in zip(files, stamps_of(files), strict=True):
-            if stamp != self._stamps[file]:
-                raise ValueError(f"{file} changed while it was being read; start again once it is at rest.")
+    def _unchanged(self, files: list[str]) -> AbstractContextManager[None]:
+        return unchanged({file: self._stamps[file] for file in files})

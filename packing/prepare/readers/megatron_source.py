@@ -9,7 +9,7 @@ from typing import Any
 from packing.core import paths
 from packing.core.cache import cache_folder
 from packing.core.digests import digest_of
-from packing.core.stamps import Stamp, data_digests, stamps_of
+from packing.core.stamps import Stamp, data_digests, stamps_of, unchanged
 from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.megatron import ENTRIES_AT_ONCE, PairList, bin_of
 from packing.prepare.readers.options import ReadOptions
@@ -47,8 +47,10 @@ class MegatronSource(RowSource):
                 "documents, or `whole_documents: false` to end this warning.",
                 stacklevel=2,
             )
+        with unchanged(dict(zip(_with_bins(self.files), self._stamps, strict=True))):
+            for pair in self._pairs.values():
+                pair.check()
         for number, (file, pair) in enumerate(self._pairs.items()):
-            pair.check()
             for first in range(0, pair.samples, ENTRIES_AT_ONCE):
                 stop = min(first + ENTRIES_AT_ONCE, pair.samples)
                 key = digest_of([self.key(), self._whole_documents, number, first])

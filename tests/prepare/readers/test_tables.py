@@ -120,7 +120,10 @@ def test_a_broken_row_does_not_take_its_neighbours_with_it(tmp_path, row, reason
 
 def test_quotes_that_enclose_nothing_are_characters_in_tsv(tmp_path):
     file = write(tmp_path / "a.tsv", 'question\tanswer\n"Hi," he said\t5" nails\n"open\tb\n')
-    assert [(row["prompt"], row["completion"]) for row in fields(file)] == [('"Hi," he said', '5" nails'), ('"open', "b")]
+    assert [(row["prompt"], row["completion"]) for row in fields(file)] == [
+        ('"Hi," he said', '5" nails'),
+        ('"open', "b"),
+    ]
 
 
 def test_stray_quotes_never_join_two_tsv_rows_quietly(tmp_path):
