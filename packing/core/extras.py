@@ -10,7 +10,9 @@ _EXTRAS = {
     "pyarrow": "data",
     "tokenizers": "data",
     "transformers": "data",
-    "zstandard": "data",
+    "accelerate": "train",
+    "backports": "data",
+    "huggingface_hub": "data",
     "scipy": "data",
     "megatron": "bridge",
 }
