@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from packing.plan import build_plan as build_plan
     from packing.plan import pack as pack
     from packing.samples import NextTokenSample as NextTokenSample
+    from packing.train.attention import use_packed_attention as use_packed_attention
     from packing.train.isolation import check_isolation as check_isolation
     from packing.train.loss import weighted_loss as weighted_loss
     from packing.train.plan_order import trainer_arguments as trainer_arguments
+    from packing.train.trainer import PackTrainer as PackTrainer
     from packing.train.weighted_trainer import WeightedLossTrainer as WeightedLossTrainer
     from samplers import epochs_for as epochs_for
 
@@ -36,6 +38,7 @@ _HOMES = {
     "PackBatchSampler": ".loader.batch_sampler",
     "PackCollator": ".collate",
     "PackPlan": ".plan",
+    "PackTrainer": ".train.trainer",
     "PackingResult": ".plan",
     "WeightedLossTrainer": ".train.weighted_trainer",
     "build_plan": ".plan",
@@ -48,7 +51,8 @@ _HOMES = {
     "trainer_arguments": ".train.plan_order",
     "sequence_logprobs": ".collate",
     "unpack": ".collate",
+    "use_packed_attention": ".train.attention",
     "weighted_loss": ".train.loss",
 }
-__all__ = sorted(_HOMES.keys() - {"WeightedLossTrainer"})  # That one needs an extra.
+__all__ = sorted(_HOMES.keys() - {"PackTrainer", "WeightedLossTrainer"})  # Those need an extra.
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)
