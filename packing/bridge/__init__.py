@@ -4,6 +4,8 @@ from packing.core.extras import require
 
 require("megatron.bridge", "packing.bridge")
 
+from packing.bridge.configure import use_packplan  # noqa: E402
+from packing.bridge.forward import forward_step  # noqa: E402
 from packing.bridge.provider import MixedPackedDataProvider  # noqa: E402
 
-__all__ = ["MixedPackedDataProvider"]
+__all__ = ["MixedPackedDataProvider", "forward_step", "use_packplan"]

@@ -1,21 +1,27 @@
 """What can be known at set-up about whether a split's packs suit the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packing.bridge.splits import Split
 from packing.collate.placement import round_up
-from packing.plan import PackPlan, by_pack, pack_images
+from packing.plan import PackPlan, chunks, pack_images
 from packing.prepare import TokenStore
 from packing.prepare.tokenize.tokenizer import vocabulary_digest
 from packing.recipe import store_of
 
-_PACKS_AT_ONCE = 1 << 16
+if TYPE_CHECKING:
+    from packing.bridge.splits import Split
+
+SAME_VOCABULARY = (
+    "Name the same tokenizer for the data and for the model. If the run's is only a placeholder, set up with "
+    "use_packplan, or give the provider vocab_size=cfg.model.vocab_size."
+)
 
 
-def stores_in(split: Split) -> list[TokenStore]:
-    return [store for store in map(store_of, split.datasets) if isinstance(store, TokenStore)]
+def stores_in(split: "Split") -> list[TokenStore]:
+    return [store for store in map(store_of, split.packs.datasets) if isinstance(store, TokenStore)]
 
 
 def most_samples(plan: PackPlan) -> int:
@@ -23,22 +29,29 @@ def most_samples(plan: PackPlan) -> int:
 
 
 def has_images(plan: PackPlan) -> bool:
-    return any(np.any(pack_images(plan, start, stop)) for start, stop in _chunks(plan))
+    return any(np.any(pack_images(plan, chunk.start, chunk.stop)) for chunk in chunks(plan))
 
 
-def check_width(split: Split, seq_length: int, align: int) -> None:
+def drawn_sources(plan: PackPlan) -> dict[int, str]:
+    """The names of the sources that have a sample in some pack, by number."""
+    numbers = {int(number) for chunk in chunks(plan) for number in np.unique(chunk.draws.sources)}
+    return {number: name for number, name in enumerate(plan.provenance.names) if number in numbers}
+
+
+def check_width(split: "Split", seq_length: int, align: int) -> None:
     plan, settings = split.plan, split.plan.settings
-    if settings.max_length <= seq_length and settings.align % align == 0 and not plan.totals.extended:
+    fits = settings.max_length <= seq_length and settings.align % align == 0 and not plan.totals.extended
+    if fits and not settings.continued_at:  # The packs of an earlier plan were made to its settings.
         return
-    for start, stop in _chunks(plan):
-        widths = by_pack(plan, start, stop, round_up(plan.samples(start, stop).lengths.astype(np.int64), align))
+    for chunk in chunks(plan):
+        widths = chunk.by_pack(round_up(chunk.draws.lengths.astype(np.int64), align))
         if (width := int(widths.max())) <= seq_length:
             continue
-        pack = start + int(widths.argmax())
+        pack = chunk.start + int(widths.argmax())
         padded = f" once each sample is padded to a multiple of {align}" if align > 1 else ""
         if plan.totals.extended and len(plan[pack]) == 1:
             source, index = plan[pack][0]
-            name = plan.metadata["names"][source] if "names" in plan.metadata else source
+            name = plan.provenance.sources[source].name or source
             fix = f'It is sample {index} of source {name!r}; plan with oversize_policy "drop"'
         else:
             fix = (
@@ -51,25 +64,21 @@ def check_width(split: Split, seq_length: int, align: int) -> None:
         )
 
 
-def check_vocabulary(split: Split, size: int, vocabulary: Mapping[str, int] | None) -> None:
+def check_vocabulary(split: "Split", size: int, vocabulary: Mapping[str, int] | None) -> None:
     """The run's tokenizer may have added tokens after the data's. Without its vocabulary only sizes are compared."""
     for store in {(store.vocab_digest, store.vocab_size): store for store in stores_in(split)}.values():
         if store.vocab_size > size:
-            problem = f"it has {store.vocab_size:,} tokens, and the run's tokenizer only {size:,}"
+            problem = f"it has {store.vocab_size:,} tokens, and the run only {size:,}"
         elif vocabulary is not None and store.vocab_digest is not None and not _starts_like(vocabulary, store):
             problem = "the run's tokenizer gives its ids to other tokens"
         else:
             continue
         raise ValueError(
             f"the {split.name} data in {store.files[0]} has another vocabulary than the run (its tokenizer is "
-            f"{store.tokenizer_name!r}): {problem}. Name the same tokenizer for the data and for the model."
+            f"{store.tokenizer_name!r}): {problem}. {SAME_VOCABULARY}"
         )
 
 
 def _starts_like(vocabulary: Mapping[str, int], store: TokenStore) -> bool:
     head = {token: number for token, number in vocabulary.items() if number < store.vocab_size}
     return store.vocab_digest in (vocabulary_digest(vocabulary), vocabulary_digest(head))
-
-
-def _chunks(plan: PackPlan) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + _PACKS_AT_ONCE, len(plan))) for start in range(0, len(plan), _PACKS_AT_ONCE))

@@ -1,7 +1,7 @@
 """What Bridge's context, and Megatron's global state, tell of the run."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from megatron.core import num_microbatches_calculator, parallel_state
@@ -10,17 +10,17 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 @dataclass(frozen=True)
 class Run:
-    packs_needed: dict[str, int]  # By split.
-    packs_per_evaluation: int
-    data_parallel: int
-    context_parallel: int
-    tensor_parallel: int
-    global_batch_size: int | None  # None outside Bridge's own set-up.
-    vocab_size: int | None
-    vocabulary: dict[str, int] | None
+    packs_needed: dict[str, int] = field(default_factory=dict)  # By split.
+    packs_per_evaluation: int = 0
+    data_parallel: int = 1
+    context_parallel: int = 1
+    tensor_parallel: int = 1
+    global_batch_size: int | None = None  # None outside Bridge's own set-up.
+    vocab_size: int | None = None
+    vocabulary: dict[str, int] | None = None
 
     @classmethod
-    def of(cls, context: Any) -> Self:
+    def of(cls, context: Any, model_vocab_size: int | None) -> Self:
         groups = context.pg_collection
         if groups is None and parallel_state.is_initialized():
             groups = ProcessGroupCollection.use_mpu_process_groups(["dp", "cp", "tp"])
@@ -28,7 +28,7 @@ class Run:
             1 if (group := getattr(groups, name, None)) is None else group.size() for name in ("dp", "cp", "tp")
         )
         needed = {"train": context.train_samples, "validation": context.valid_samples, "test": context.test_samples}
-        size = getattr(context.tokenizer, "vocab_size", None)
+        size = model_vocab_size or getattr(context.tokenizer, "vocab_size", None)
         return cls(needed, context.test_samples, dp, cp, tp, _global_batch_size(), size, _vocabulary(context.tokenizer))
 
 

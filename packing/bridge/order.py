@@ -10,7 +10,7 @@ from packing.bridge.checkpoint import Checkpoint
 from packing.bridge.context import Run
 from packing.bridge.splits import Split
 from packing.loader.served import ServedPacks
-from packing.plan import BALANCED, StepShape, balanced_order
+from packing.plan import StepShape, balanced_order
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider
@@ -21,7 +21,7 @@ def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> 
     if packs >= needed or provider.fixed_pack_idx is not None:
         return train
     if provider.further_passes:
-        return train.lasting(needed)
+        return Split(train.name, train.packs.lasting(needed))
     size = run.global_batch_size or provider.global_batch_size
     if provider.dataloader_type != "single" and packs >= (size or 1):  # These start over, so one step is enough.
         warnings.warn(
@@ -35,7 +35,8 @@ def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> 
         shorter = f"{shorter} to {packs // size:,}" if packs >= size else f"lower global_batch_size from {size:,}"
     raise ValueError(
         f"the run needs {needed:,} packs (train_iters x global_batch_size), and the plan has {packs:,}. Either "
-        f"{shorter}, raise the epochs, or set further_passes=True to go on with freshly shuffled passes."
+        f"{shorter}, raise the epochs, or set further_passes=True to go on with freshly shuffled passes. "
+        "use_packplan(..., fit_train_iters=True) makes the run as long as the plan."
     )
 
 
@@ -46,17 +47,18 @@ def in_training_order(
     if provider.fixed_pack_idx is not None:
         size = max(run.packs_needed["train"] + 1, served.size)  # Bridge's sampler wants one left at a last resume.
         return dataclasses.replace(served, size=size, order=np.array([provider.fixed_pack_idx % served.size]))
-    stored = train.plan.metadata.get(BALANCED, {})
-    size = provider.global_batch_size or stored.get("global_batch_size")
+    stored = train.plan.provenance.balanced
+    stored_size = stored.global_batch_size if stored else None
+    size = provider.global_batch_size or stored_size
     if provider.dataloader_type != "single":
         _warn_of_shuffling(provider, staged=len(served.packs.plan.settings.epochs) > 1, balanced=size is not None)
         return served
     if size is None:
         return served
-    _check_step_size(size, run, stored.get("global_batch_size"), checkpoint)
+    _check_step_size(size, run, stored_size, checkpoint)
     shape = StepShape.checked(size, run.data_parallel)
-    costs = vars(provider) if provider.global_batch_size else stored
-    order = balanced_order(served.packs.plan, shape, 0, served.size, costs["hidden_size"], costs["image_cost"])
+    costs = stored if stored and not provider.global_batch_size else provider
+    order = balanced_order(served.packs.plan, shape, 0, served.size, costs.hidden_size, costs.image_cost)
     return dataclasses.replace(served, order=order)
 
 

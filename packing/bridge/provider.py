@@ -16,9 +16,9 @@ from packing.bridge import order, steps
 from packing.bridge.checkpoint import read_checkpoint
 from packing.bridge.checks import most_samples
 from packing.bridge.context import Run
-from packing.bridge.splits import SPLITS, Split, factory_name, factory_split, recipe_split, stored_splits
+from packing.bridge.splits import Split, factory_name, open_splits
 from packing.core.checks import MAX_COUNT, check_choice, check_positive, check_whole, shown
-from packing.loader.identity import check_resumable, check_same_plan, check_same_values, identity_of
+from packing.loader.identity import check_resume, check_same_plan, check_same_values, identity_of
 from packing.loader.ranks import together
 from packing.loader.served import ServedPacks
 from packing.plan import HIDDEN_SIZE, PackPlan, announced
@@ -28,13 +28,13 @@ from packing.recipe.document import plain
 # Bridge rebuilds a checkpoint's config only from packages that were named to it.
 register_allowed_target_prefix("packing.bridge.")
 
-_FLAGS = ("further_passes", "allow_changed_data", "pad_to_max_length", "pad_cu_seqlens")
-_SIZES = ("seq_length", "align", "eval_align", "global_batch_size", "hidden_size", "seqlen_divisible_by")
+_FLAGS = ("further_passes", "allow_changed_data", "pad_to_max_length", "pad_cu_seqlens", "source_losses")
+_SIZES = ("vocab_size", "seq_length", "align", "eval_align", "global_batch_size", "hidden_size", "seqlen_divisible_by")
 
 
 @dataclass(kw_only=True)
 class MixedPackedDataProvider(DatasetProvider):
-    """Serves packed training, validation and test data to Megatron-Bridge: set it as `cfg.dataset`.
+    """Serves packed training, validation and test data to Megatron-Bridge: `use_packplan` sets it as `cfg.dataset`.
 
     Args:
         recipe: A recipe's path, or the recipe as a mapping. Give this, `plan` or `factory`.
@@ -43,7 +43,7 @@ class MixedPackedDataProvider(DatasetProvider):
             `MixedPackedDataloader`'s arguments as a dict, or None where there is no such split.
         seq_length: The model's. It replaces `max_length`, which is its default.
         step: The forward step to feed: "gpt", "vlm" or "step37".
-        align: Pads each sample to a multiple of this. By default what the parallel sizes call for.
+        align: Pads each sample to a multiple of this. By default only under context parallelism.
         eval_align: The same for validation and test, where they have a context-parallel size of their own.
         further_passes: Goes on with freshly shuffled passes if the plan is shorter than the run.
         global_batch_size: The run's. Giving it balances each step, by the cost that `hidden_size` and
@@ -53,6 +53,9 @@ class MixedPackedDataProvider(DatasetProvider):
         loss_weighting: "token", or "sample" to let each sample count equally.
         pad_to_max_length: Pads every pack to `seq_length`. Bridge turns it on for pipeline and expert parallelism.
         pad_cu_seqlens: Also fixes the shapes of the offsets, as CUDA graphs need.
+        vocab_size: The model's, to check the data against. By default that of the run's tokenizer.
+        source_losses: Marks each held-out token with its source, for `forward_step` to report their losses apart.
+        target_keys: The samples' per-token keys that shift with the labels, as for `PackCollator`.
         plan_identity: Filled in at set-up, and so saved with each checkpoint: the fingerprint, and what decided it.
     """
 
@@ -74,6 +77,9 @@ class MixedPackedDataProvider(DatasetProvider):
     loss_weighting: str = "token"
     pad_to_max_length: bool = False
     pad_cu_seqlens: bool = False
+    vocab_size: int | None = None
+    source_losses: bool = False
+    target_keys: list[str] | None = None
     plan_identity: dict[str, Any] | None = None
 
     # Read by Bridge. Without the packing flags a middle pipeline stage would get no boundaries.
@@ -110,15 +116,15 @@ class MixedPackedDataProvider(DatasetProvider):
         """Every rank calls this. They share the work, and fail together."""
         with together() as ranks:
             self.finalize()
-            run = Run.of(context)
+            run = Run.of(context, self.vocab_size)
             steps.check_parallelism(self, run)
             checkpoint = ranks.from_first(partial(read_checkpoint, self.resume_from))
-            splits = self._open(run)
+            splits = open_splits(self, run)
             first_pass = splits["train"]
             splits["train"] = order.long_enough(self, run, first_pass)
 
             # Further passes and balancing stay out of the identity: neither changes what an earlier step held.
-            serving = {"dataloader_type": self.dataloader_type, "fixed_pack_idx": self.fixed_pack_idx}
+            serving: dict[str, Any] = {"dataloader_type": self.dataloader_type, "fixed_pack_idx": self.fixed_pack_idx}
             if self.dataloader_type != "single":
                 serving["packs_shuffled"] = len(splits["train"].plan)
             identity = identity_of(first_pass.plan, **serving)
@@ -126,7 +132,10 @@ class MixedPackedDataProvider(DatasetProvider):
             for split in splits.values():
                 check_same_plan(ranks, split.plan, hidden_size=self.hidden_size, image_cost=self.image_cost)
             if checkpoint.plan_identity is not None:
-                check_resumable(identity, checkpoint.plan_identity, allow_changed_data=self.allow_changed_data)
+                in_order = self.dataloader_type == "single" and self.fixed_pack_idx is None
+                consumed = checkpoint.consumed_train_samples if in_order and checkpoint.consumed_train_samples else None
+                allowed = self.allow_changed_data
+                check_resume(first_pass.plan, checkpoint.plan_identity, consumed, allow_changed_data=allowed, **serving)
 
             most = max(most_samples(split.plan) for split in splits.values()) if self.pad_cu_seqlens else None
             served = {name: steps.serve(self, run, split, most) for name, split in splits.items()}
@@ -139,26 +148,8 @@ class MixedPackedDataProvider(DatasetProvider):
         self.plan_identity = identity
         return train, held_out.get("validation"), held_out.get("test")
 
-    def _open(self, run: Run) -> dict[str, Split]:
-        if self.plan:
-            return {split.name: split for split in stored_splits(self.plan)}
-        width = check_whole("seq_length", self.seq_length)
-        if self.recipe:
-            recipe = Recipe.load(self.recipe, max_length=width, trust_remote_code=self.trust_remote_code)
-            steps.check_layout(self.step, recipe.as_mapping().get("layout"))
-            aligns = {name: steps.align_for(self, run, name, recipe.settings.align) for name in recipe.splits}
-            layout = steps.LAYOUTS[self.step]
-            return {name: recipe_split(Recipe.load(recipe, align=aligns[name], layout=layout), name) for name in aligns}
-        made = [
-            factory_split(self.factory, self.factory_args or {}, name, width, partial(steps.align_for, self, run, name))
-            for name in SPLITS
-        ]
-        if made[0] is None:
-            raise ValueError(f'{self.factory} returned None for split="train"; return the training datasets.')
-        return {split.name: split for split in made if split is not None}
-
     def _tell(self, run: Run, splits: dict[str, Split]) -> None:
-        steps.advise_on_parallelism(run)
+        steps.advise(self, run)
         for split in splits.values():
             announced(split.plan)
         needed, packs = run.packs_needed["train"], len(splits["train"].plan)
@@ -186,7 +177,7 @@ class MixedPackedDataProvider(DatasetProvider):
 
     def _check_fields(self) -> None:
         self._make_plain()
-        check_choice("step", self.step, steps.LAYOUTS)
+        check_choice("step", self.step, steps.STEPS)
         check_choice("dataloader_type", self.dataloader_type, ("single", "cyclic", "batch"))
         check_choice("loss_weighting", self.loss_weighting, ("token", "sample"))
         check_positive("image_cost", self.image_cost, or_zero=True)
@@ -220,6 +211,7 @@ class MixedPackedDataProvider(DatasetProvider):
         if self.step == "step37":
             asked = {
                 "align": (self.align or 1) > 1 or (self.eval_align or 1) > 1,
+                "source_losses": self.source_losses,
                 "pad_cu_seqlens": self.pad_cu_seqlens,
                 "loss_weighting": self.loss_weighting != "token",
             }

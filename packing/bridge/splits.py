@@ -1,24 +1,25 @@
-"""A run's splits, from a recipe, a built plan or a user's factory, and further passes over them."""
+"""A run's splits, from a recipe, a built plan or a user's factory."""
 
-import dataclasses
 import inspect
-import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import torch
 
-from packing.core.cache import cache_folder
-from packing.core.checks import check_counts, shown
-from packing.loader.dataset import MixedPackedDataloader, Transform
-from packing.loader.measure import LengthFn
-from packing.plan import Costs, PackPlan, Settings, cached_plan
+from packing.bridge.context import Run
+from packing.bridge.padding import align_for
+from packing.bridge.steps import STEPS, check_layout
+from packing.core.checks import check_whole, shown
+from packing.loader.dataset import MixedPackedDataloader
+from packing.plan import PackPlan
 from packing.recipe import Recipe, open_split, splits_of
 from packing.recipe.document import check_keys
-from packing.recipe.schema import COSTS
+
+if TYPE_CHECKING:
+    from packing.bridge.provider import MixedPackedDataProvider
 
 SPLITS = ("train", "validation", "test")
 _FACTORY_KEYS = inspect.signature(MixedPackedDataloader).parameters.keys() - {"distributed"}
@@ -27,50 +28,41 @@ _FACTORY_KEYS = inspect.signature(MixedPackedDataloader).parameters.keys() - {"d
 @dataclass(frozen=True)
 class Split:
     name: str
-    datasets: Sequence[Any]
-    plan: PackPlan
-    transform: Transform | None = None
-    length_fn: LengthFn | None = None
-    # A plan knows only the samples that it drew, and a further pass may draw others.
-    lengths: Sequence[np.ndarray] | None = None
-    costs: Costs = dataclasses.field(default_factory=dict)
-    cache_dir: Path | None = None
+    packs: MixedPackedDataloader
 
-    def packs(self) -> MixedPackedDataloader:
-        return MixedPackedDataloader.from_plan(self.datasets, self.plan, self.transform, length_fn=self.length_fn)
-
-    def lasting(self, packs: int) -> "Split":
-        """With as many passes as it takes, each shuffled and packed afresh. More passes change no earlier pack."""
-        plan, passes = self.plan, 1
-        while len(plan) < packs:
-            if self.lengths is None:
-                raise ValueError(
-                    "the factory returns a finished MixedPackedDataloader, which cannot be planned further; "
-                    "return the constructor's arguments as a dict instead."
-                )
-            passes = math.ceil(passes * packs / len(plan) * 1.001)  # Passes differ a little in their number of packs.
-            settings = self.plan.settings.changed(epochs=self.plan.settings.epochs * passes)
-            names = self.plan.metadata.get("names")
-            plan = cached_plan(cache_folder(self.cache_dir), self.lengths, settings, self.costs, names)
-        if plan is self.plan:
-            return self
-        kept = {key: value for key, value in self.plan.metadata.items() if key != "balanced"}
-        return dataclasses.replace(self, plan=plan.with_metadata(**kept))
+    @property
+    def plan(self) -> PackPlan:
+        return self.packs.plan
 
 
-def stored_splits(folder: str) -> list[Split]:
-    return [_of_stores(name, *open_split(folder, name), None) for name in splits_of(PackPlan.load(folder))]
+def open_splits(provider: "MixedPackedDataProvider", run: Run, names: Sequence[str] = SPLITS) -> dict[str, Split]:
+    """Those of `names` that the data has."""
+    width = check_whole("seq_length", provider.seq_length)
+    made: dict[str, MixedPackedDataloader | None]
+    if provider.plan:
+        stored = splits_of(PackPlan.load(provider.plan))
+        made = {name: _packs_of(provider.plan, name) for name in names if name in stored}
+    elif provider.recipe:
+        recipe = Recipe.load(provider.recipe, max_length=width, trust_remote_code=provider.trust_remote_code)
+        check_layout(provider.step, recipe.as_mapping().get("layout"))
+        aligns = {
+            name: align_for(provider, run, name, recipe.settings.align) for name in names if name in recipe.splits
+        }
+        layout = STEPS[provider.step].layout
+        made = {name: _packs_of(Recipe.load(recipe, align=aligns[name], layout=layout), name) for name in aligns}
+    else:
+        factory, arguments = provider.factory, provider.factory_args or {}
+        made = {
+            name: _factory_packs(factory, arguments, name, width, partial(align_for, provider, run, name))
+            for name in names
+        }
+        if made["train"] is None:
+            raise ValueError(f'{factory} returned None for split="train"; return the training datasets.')
+    return {name: Split(name, packs) for name, packs in made.items() if packs is not None}
 
 
-def recipe_split(recipe: Recipe, name: str) -> Split:
-    return _of_stores(name, *open_split(recipe, name), recipe.cache_dir)
-
-
-def _of_stores(name: str, datasets: Sequence[Any], plan: PackPlan, cache_dir: Path | None) -> Split:
-    recorded = [cost for cost in COSTS if cost in plan.samples(0, 0).costs]
-    costs = {cost: [check_counts(cost, getattr(dataset, cost)) for dataset in datasets] for cost in recorded}
-    lengths = [check_counts("lengths", dataset.lengths) for dataset in datasets]
-    return Split(name, datasets, plan, lengths=lengths, costs=costs, cache_dir=cache_dir)
+def _packs_of(recipe_or_folder: Recipe | str, name: str) -> MixedPackedDataloader:
+    return MixedPackedDataloader.from_plan(*open_split(recipe_or_folder, name))
 
 
 def factory_name(factory: str | Callable[..., Any]) -> str:
@@ -86,15 +78,13 @@ def factory_name(factory: str | Callable[..., Any]) -> str:
     return name
 
 
-def factory_split(
+def _factory_packs(
     factory: str, arguments: Mapping[str, Any], name: str, max_length: int, align: Callable[[int], int]
-) -> Split | None:
+) -> MixedPackedDataloader | None:
     """`align` turns the alignment that the factory asks for into the one to plan with."""
     made = _imported(factory)(split=name, **arguments)
-    if made is None:
-        return None
-    if isinstance(made, MixedPackedDataloader):
-        return Split(name, made.datasets, made.plan, made.transform)
+    if made is None or isinstance(made, MixedPackedDataloader):
+        return made
     options = dict(made) if isinstance(made, Mapping) else {"datasets": made}
     check_keys(dict.fromkeys(options, True), _FACTORY_KEYS)
     if not isinstance(options.get("datasets"), list | tuple):
@@ -104,16 +94,8 @@ def factory_split(
         )
     options.setdefault("epochs", [1] * len(options["datasets"]))
     options |= {"max_length": max_length, "align": align(options.get("align", 1))}
-    built = _Remembering(**options, distributed=True)
-    return Split(name, built.datasets, built.plan, built.transform, options.get("length_fn"), *built.planned_from)
-
-
-class _Remembering(MixedPackedDataloader):
-    """Keeps what it measured, so that further passes need not measure again."""
-
-    def _make_plan(self, cache: Path | None, lengths: list[np.ndarray], settings: Settings, costs: Costs) -> PackPlan:
-        self.planned_from = lengths, costs, cache
-        return super()._make_plan(cache, lengths, settings, costs)
+    # use_packplan may need the plan before Bridge has started the ranks.
+    return MixedPackedDataloader(**options, distributed=torch.distributed.is_initialized())
 
 
 def _imported(name: str) -> Callable[..., Any]:

@@ -1,30 +1,40 @@
 """The batches that each of Bridge's forward steps takes."""
 
 import logging
-import math
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from packing.bridge.checks import check_vocabulary, check_width, has_images, stores_in
+from packing.bridge.checks import SAME_VOCABULARY, check_vocabulary, check_width, drawn_sources, has_images, stores_in
 from packing.bridge.context import Run
-from packing.bridge.splits import Split
+from packing.bridge.padding import padding_for
 from packing.collate import pack_samples
-from packing.collate.parallel import alignment
 from packing.core.checks import check_whole
-from packing.loader.served import ServedPacks, TextCollator, VisionCollator, only_pack
+from packing.loader.served import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider
+    from packing.bridge.splits import Split
 
-LAYOUTS = {"gpt": "input_ids", "vlm": "input_ids", "step37": "pack_samples"}
+
+class Step(NamedTuple):
+    module: str  # Bridge's, with the `forward_step`.
+    layout: str
+
+
+STEPS = {
+    "gpt": Step("megatron.bridge.training.gpt_step", "input_ids"),
+    "vlm": Step("megatron.bridge.training.vlm_step", "input_ids"),
+    "step37": Step("megatron.bridge.models.stepfun.step37_flickr8k_step", "pack_samples"),
+}
 
 
 def check_layout(step: str, layout: str | None) -> None:
-    if layout not in (None, LAYOUTS[step]):
+    if layout not in (None, STEPS[step].layout):
         raise ValueError(
-            f"the data has `layout: {layout}`, and step={step!r} needs `layout: {LAYOUTS[step]}`; change one of them."
+            f"the data has `layout: {layout}`, and step={step!r} needs `layout: {STEPS[step].layout}`; "
+            "change one of them."
         )
 
 
@@ -40,37 +50,37 @@ def check_parallelism(provider: "MixedPackedDataProvider", run: Run) -> None:
         )
 
 
-def advise_on_parallelism(run: Run) -> None:
+def advise(provider: "MixedPackedDataProvider", run: Run) -> None:
+    logger = logging.getLogger("packplan")
+    logger.info("The batches are for packing.bridge.forward_step, or %s.forward_step.", STEPS[provider.step].module)
     if run.context_parallel > 1:
-        logging.getLogger("packplan").warning(
-            "Under context parallelism a rank may get no token with loss. A provider cannot see the model, so make "
+        logger.warning(
+            "Under context parallelism a rank may get no token with loss. Unless use_packplan has set them, make "
             "sure of model.calculate_per_token_loss=True and ddp.average_in_collective=False."
+        )
+    if run.context_parallel == 1 and (provider.align or 1) > 1:
+        logger.warning(
+            "align=%s leaves gaps between samples, for which Transformer Engine may have no attention kernel on this "
+            "GPU. Only context parallelism needs them; as a key of the recipe, `align` plans alike and leaves none.",
+            provider.align,
         )
 
 
-def align_for(provider: "MixedPackedDataProvider", run: Run, split: str, planned: int) -> int:
-    """`planned` is what the recipe, the stored plan or the factory asks for."""
-    if provider.step == "step37":
-        return 1
-    if given := (split != "train" and provider.eval_align) or provider.align:
-        return given
-    # Whether sequence parallelism is on cannot be seen from here, and padding for it does no harm.
-    return math.lcm(planned, alignment(run.context_parallel, run.tensor_parallel, sequence_parallel=True))
-
-
-def serve(provider: "MixedPackedDataProvider", run: Run, split: Split, most_samples: int | None) -> ServedPacks:
+def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_samples: int | None) -> ServedPacks:
     """Also makes the first batch, so that samples of the wrong kind fail now."""
     width, plan, stores = check_whole("seq_length", provider.seq_length), split.plan, stores_in(split)
-    align = align_for(provider, run, split.name, plan.settings.align)
-    check_layout(provider.step, plan.metadata.get("layout"))
-    check_width(split, width, align)
+    padding = padding_for(provider, run, split.name, plan.settings.align, width)
+    check_layout(provider.step, plan.provenance.layout)
+    if any(getattr(store, "has_groups", False) for store in stores):
+        raise ValueError(NO_GROUPS)
+    check_width(split, width, padding.planned)
     if run.vocab_size is not None:
         check_vocabulary(split, run.vocab_size, run.vocabulary)
     if provider.step == "gpt" and has_images(plan):
         raise ValueError(
             f'the {split.name} data has images, which step="gpt" would not show the model; use step="vlm".'
         )
-    if provider.pad_to_max_length and width % align:
+    if provider.pad_to_max_length and width % (align := padding.row):
         raise ValueError(
             f"packs are padded to seq_length={width}, which is no multiple of the alignment, {align}; "
             f"give both the provider and the model a seq_length of {width - width % align} or {width + -width % align}."
@@ -79,27 +89,32 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: Split, most_samp
     if provider.step == "step37":
         multiple = width if provider.pad_to_max_length else provider.seqlen_divisible_by
         finish = partial(pack_samples, seqlen_divisible_by=multiple, max_length=width)
-        served = ServedPacks(split.packs(), len(plan), only_pack, finish)
+        served = ServedPacks(split.packs, len(plan), only_pack, finish)
     else:
+        names = drawn_sources(plan) if provider.source_losses and split.name != "train" else {}
         collator = (TextCollator if provider.step == "gpt" else VisionCollator)(
             "megatron",
-            align=align,
+            align=padding.sample,
+            pad_to_multiple_of=padding.row,
             width=width if provider.pad_to_max_length else None,
             pad_token_id=stores[0].pad_token_id if stores else 0,
             max_samples=most_samples,
             loss_weighting=provider.loss_weighting,
+            target_keys=provider.target_keys,
+            source_ids=len(names) > 1,
+            source_names=names,
         )
-        served = ServedPacks(split.packs(), len(plan), collator)
+        served = ServedPacks(split.packs, len(plan), collator)
     highest = int(served.collate_fn([served[0]])["tokens"].max())
     if run.vocab_size is not None and highest >= run.vocab_size:
         raise ValueError(
             f"the first {split.name} pack has token id {highest:,}, and the run's vocabulary has only "
-            f"{run.vocab_size:,} tokens; use the same tokenizer for the data and for the model."
+            f"{run.vocab_size:,} tokens. {SAME_VOCABULARY}"
         )
     return served
 
 
-def resolve_image_tokens(provider: "MixedPackedDataProvider", run: Run, train: Split) -> None:
+def resolve_image_tokens(provider: "MixedPackedDataProvider", run: Run, train: "Split") -> None:
     """The Step-3.7 step inserts an image after each token with this id, and with a wrong id silently none."""
     vocabulary = run.vocabulary or {}
     known = _image_start_in(train) or vocabulary.get("<im_start>")
@@ -115,7 +130,7 @@ def resolve_image_tokens(provider: "MixedPackedDataProvider", run: Run, train: S
         provider.patch_start_token_id = vocabulary.get("<patch_start>", -1)
 
 
-def _image_start_in(split: Split) -> int | None:
+def _image_start_in(split: "Split") -> int | None:
     """The token before an image's first."""
     for store in stores_in(split):
         if store.images.any():

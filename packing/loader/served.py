@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,11 @@ from packing.collate import PackCollator
 from packing.collate.placement import Placement
 from packing.loader.dataset import MixedPackedDataloader, Transform
 from packing.plan import position
+
+NO_GROUPS = (
+    "the data has groups of sequences, such as preference pairs, and Bridge's steps would train on all of them, "
+    'rejected answers too. Collate groups with PackCollator("megatron"), for a step of your own.'
+)
 
 
 @dataclass(eq=False)
@@ -43,7 +48,20 @@ class ServedPacks(torch.utils.data.Dataset[Any]):
         return (self[index] for index in range(self.size))
 
 
-class TextCollator(PackCollator):
+@dataclass(kw_only=True)
+class StepCollator(PackCollator):
+    """For one of Megatron-Bridge's forward steps."""
+
+    source_names: dict[int, str] = field(default_factory=dict)
+
+    def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
+        batch = super().__call__(packs)
+        if "sample_index" in batch:
+            raise ValueError(NO_GROUPS)
+        return batch | {"source_names": self.source_names} if self.source_ids else batch
+
+
+class TextCollator(StepCollator):
     """For a training step that would ignore images without a word."""
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
@@ -53,8 +71,8 @@ class TextCollator(PackCollator):
         return batch
 
 
-class VisionCollator(PackCollator):
-    """Aligned padding at the tail goes to the last sample, as Bridge's Qwen3-VL refuses a sequence with no token."""
+class VisionCollator(StepCollator):
+    """Aligned padding at the tail goes to the last sample, as Bridge's Qwen models refuse a sequence with no token."""
 
     def _megatron_boundaries(self, placement: Placement) -> dict[str, Any]:
         placement = copy.deepcopy(placement)

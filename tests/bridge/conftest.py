@@ -2,7 +2,35 @@ import os
 
 import pytest
 
-os.environ.setdefault("WANDB_MODE", "disabled")
+from packing import PackCollator
+from tests.bridge.kernel_rules import check_batch, check_run
+
+os.environ.update(WANDB_MODE="disabled", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_megatron_batch_keeps_the_kernels_rules():
+    from packing.bridge import steps
+
+    collate, serve, runs = PackCollator.__call__, steps.serve, []
+
+    def checked(collator, packs):
+        batch = collate(collator, packs)
+        if collator.framework == "megatron":
+            check_batch(batch)
+            for _, provider, run in filter(lambda each: each[0] is collator, runs):
+                check_run(batch, provider, run)
+        return batch
+
+    def noted(provider, run, *arguments):
+        served = serve(provider, run, *arguments)
+        runs.append((served.collate_fn, provider, run))
+        return served
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PackCollator, "__call__", checked)
+        patch.setattr(steps, "serve", noted)
+        yield
 
 
 def _no_skip(report):

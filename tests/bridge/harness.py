@@ -5,6 +5,7 @@ import json
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from megatron.bridge.data.base import DatasetBuildContext
@@ -44,6 +45,18 @@ def provider_of(**fields):
 
 def built(provider, train=4, valid=0, test=0, **context):
     return provider.build_datasets(DatasetBuildContext(train, valid, test, **context))
+
+
+def parallel(**sizes):
+    return SimpleNamespace(**{name: SimpleNamespace(size=lambda size=size: size) for name, size in sizes.items()})
+
+
+def sources_in(folder, **keys):
+    """A recipe of two sources, whose second has only ids from 200 on."""
+    recipe = recipe_in(folder, **keys)
+    rows = [json.dumps({"input_ids": [200 + i, *range(260, 263 + i % 9)]}) for i in range(40)]
+    (folder / "other.jsonl").write_text("\n".join(rows))
+    return recipe | {"sources": [*recipe["sources"], {"path": str(folder / "other.jsonl")}]}
 
 
 def rows_of(pack):
@@ -91,11 +104,15 @@ def state_of(cfg):
     return state
 
 
+def packed_layers(config=None):
+    spec = get_gpt_layer_local_spec()
+    spec.submodules.self_attention.submodules.core_attention = PackedAttention
+    return spec
+
+
 def gpt_model(groups, *, packed=True, kind=GPTModel):
     torch.manual_seed(0)
-    spec = get_gpt_layer_local_spec()
-    if packed:
-        spec.submodules.self_attention.submodules.core_attention = PackedAttention
+    spec = packed_layers() if packed else get_gpt_layer_local_spec()
     shape = TransformerConfig(
         num_layers=2,
         hidden_size=32,

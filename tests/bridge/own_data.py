@@ -2,7 +2,11 @@
 
 import sys
 
+import torch
+
 from packing import MixedPackedDataloader
+
+IMAGE_TOKEN = 300
 
 
 class Counted(list):
@@ -24,11 +28,29 @@ def mixed(split, count=40, length=None, **options):
 
 
 def finished(split):
-    return MixedPackedDataloader([rows(8, 20)], [1], 40) if split == "train" else None
+    built = MixedPackedDataloader([rows(8, 20)], [1], 40)
+    return MixedPackedDataloader.from_plan(built.datasets, built.plan) if split == "train" else None
+
+
+def pairs(split):
+    return [[{"sequences": rows(2, 3)}] * 64]
 
 
 def pictured(split):
     return [rows(8, 40, pixel_values=[[0.0]])]
+
+
+def pictures_and_text(split):
+    """Samples as Qwen2.5-VL's processor makes them, with pictures of two sizes, and samples without any."""
+    pictures = []
+    for i in range(16):
+        height, width = 4, 4 + 2 * (i % 2)
+        ids = [*range(1, 2 + i % 3), *[IMAGE_TOKEN] * (height * width // 4), 20 + i, 40, 41]
+        pixels = torch.randn(height * width, 24, generator=torch.Generator().manual_seed(i))
+        media = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, height, width]])}
+        pictures.append({"input_ids": ids, "loss_mask": [False] * (len(ids) - 3) + [True] * 3, **media})
+    texts = [{"input_ids": [*range(50 + i, 55 + i + i % 4)], "loss_mask": [True] * (5 + i % 4)} for i in range(16)]
+    return [pictures, texts]
 
 
 def nothing(split, value=None):

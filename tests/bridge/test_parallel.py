@@ -8,7 +8,9 @@ import torch
 from megatron.bridge.training import gpt_step
 from megatron.bridge.training.state import TrainState
 from megatron.core.context_parallel.layout import _build_thd_zigzag_metadata
+from megatron.core.models.gpt import GPTModel
 
+from packing.bridge import forward_step, use_packplan
 from packing.plan.cost import StepShape, pack_costs, slowest_over_mean
 from tests.bridge import harness
 from tests.bridge.harness import WIDTH, CudaAsCpu, built, provider_of, recipe_in
@@ -64,6 +66,32 @@ def test_get_batch_is_right_on_every_rank_of_data_2_context_2_and_pipeline_3(tmp
                 assert positions[0, 0] == cp * padded[1] // 4
             if stage > 0:
                 assert (labels[0].tolist(), loss_mask[0].tolist()) == (want_labels, want_mask)
+
+
+class LossIsTheToken(GPTModel):
+    def forward(self, input_ids, **arguments):
+        return input_ids.float()
+
+
+def test_context_parallel_ranks_report_their_shares_of_each_source(tmp_path):
+    recipe = harness.sources_in(tmp_path, validation=0.2)
+    pack = built(provider_of(recipe=recipe, align=4))[1][0]
+
+    def work(rank):
+        megatron.core.utils.tex = SimpleNamespace(thd_get_partitioned_indices=partitioned_indices)
+        groups = harness.start_megatron(context_parallel_size=2)
+        cfg = harness.training_config(None, context_parallel_size=2)
+        use_packplan(cfg, recipe=recipe, num_workers=0, pin_memory=False)
+        batches, model = harness.iterators_of(cfg, groups)[1], harness.gpt_model(groups, kind=LossIsTheToken)
+        with CudaAsCpu():
+            losses, loss_function = forward_step(harness.state_of(cfg), batches, model)
+            return loss_function(losses)[2]
+
+    first, second = on_ranks(2, work)
+    for source, key in enumerate(["lm loss rows", "lm loss other"]):
+        samples = [sample for sample, of in zip(pack, pack.sources, strict=True) if of == source]
+        tokens = [token for sample in samples for token in sample["input_ids"][:-1][sample["loss_mask"][1:]]]
+        assert tokens and (first[key] + second[key]).tolist() == [sum(tokens), len(tokens)]
 
 
 def test_tensor_parallelism_aligns_for_sequence_parallelism_unless_align_is_given(tmp_path):

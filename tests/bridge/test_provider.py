@@ -15,7 +15,7 @@ from megatron.bridge.utils.instantiate_utils import instantiate
 from packing.bridge import MixedPackedDataProvider
 from packing.recipe import Recipe, build_folder
 from tests.bridge import harness, own_data
-from tests.bridge.harness import WIDTH, built, provider_of, recipe_in, rows_of
+from tests.bridge.harness import WIDTH, built, parallel, provider_of, recipe_in, rows_of
 from tests.ranks.launch import on_ranks
 
 MIXED = "tests.bridge.own_data:mixed"
@@ -192,6 +192,7 @@ def test_a_stored_plan_is_served_only_where_its_packs_fit(tmp_path):
         ({"factory": own_data.nothing}, 'returned None for split="train"'),
         ({"factory": own_data.nothing, "factory_args": {"value": 3}}, "return a list of datasets"),
         ({"factory": own_data.finished, "further_passes": True}, "cannot be planned further"),
+        ({"factory": own_data.pairs}, "rejected answers too"),
         ({"factory": own_data.pictured}, 'use step="vlm"'),
     ],
 )
@@ -206,6 +207,19 @@ def test_ids_past_the_runs_vocabulary_are_refused(tmp_path):
         built(provider_of(recipe=recipe_in(tmp_path)), tokenizer=small)
     with pytest.raises(ValueError, match="the first train pack has token id"):
         built(provider_of(factory=MIXED, seq_length=500), train=1, tokenizer=small)
+    assert built(provider_of(recipe=recipe_in(tmp_path), vocab_size=harness.VOCAB), tokenizer=small)[0]
+
+
+@pytest.mark.parametrize(("tp", "width", "multiple"), [(1, 64, 16), (2, 64, 16), (3, 96, 48), (2, 40, 8), (3, 64, 3)])
+@pytest.mark.parametrize("step", ["gpt", "vlm"])
+def test_without_context_parallelism_only_the_tail_is_padded(tmp_path, step, tp, width, multiple):
+    provider = provider_of(recipe=recipe_in(tmp_path), seq_length=width, step=step)
+    train = built(provider, pg_collection=parallel(tp=tp))[0]
+    assert train.packs.plan.settings.align == tp  # As in the first release, whose checkpoints depend on it.
+    for pack in train:
+        batch, tokens = train.collate_fn([pack]), sum(len(sample["input_ids"]) for sample in pack)
+        assert batch["padding_mask"][0].tolist() == [False] * tokens + [True] * (-tokens % multiple)
+        assert "cu_seqlens_q_padded" not in batch
 
 
 def checkpoint_of(folder, provider, **counts):
@@ -239,6 +253,37 @@ def test_resuming_on_changed_data_or_settings_is_refused_by_name_unless_allowed(
         built(provider_of(recipe=recipe, resume_from=saved))
     built(provider_of(recipe=recipe, resume_from=saved, allow_changed_data=True))
     assert "although the data or its settings have changed" in caplog.text
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_continued_plan_resumes_with_further_passes_and_no_row_is_repeated_or_lost(tmp_path, version):
+    recipe, saved = recipe_in(tmp_path, version=version), tmp_path / "checkpoints"
+    build_folder(Recipe.load(recipe), tmp_path / "first")
+    checkpoint_of(saved, provider_of(recipe=recipe, global_batch_size=2))
+    before = packs_of(built(provider_of(recipe=recipe, global_batch_size=2))[0])[:6]
+
+    def resumed(packs, needed=8):
+        grown = recipe_in(
+            tmp_path, 70, version=version, continue_from={"plan": str(tmp_path / "first"), "packs": packs}
+        )
+        provider = provider_of(recipe=grown, resume_from=saved, global_batch_size=2, further_passes=True)
+        return packs_of(built(provider, needed)[0])
+
+    packs = resumed(6)
+    assert sorted(row for pack in before + packs[6:] for row in pack) == list(range(70))
+    longer = resumed(6, needed=100)
+    assert len(longer) >= 100 and longer[: len(packs) - 1] == packs[:-1]
+    with pytest.raises(ValueError, match="continue from 6 instead"):
+        resumed(2)
+
+
+def test_a_stage_may_be_appended_unless_the_loader_shuffles(tmp_path):
+    one, two = (recipe_in(tmp_path, stages=[{"epochs": {"rows": 1}}] * count) for count in (1, 2))
+    for loader in ("single", "cyclic"):
+        checkpoint_of(tmp_path / loader, provider_of(recipe=one, dataloader_type=loader))
+    assert built(provider_of(recipe=two, resume_from=tmp_path / "single"))[0]
+    with pytest.raises(ValueError, match="have changed since the checkpoint"):
+        built(provider_of(recipe=two, resume_from=tmp_path / "cyclic", dataloader_type="cyclic"))
 
 
 def test_validation_lasts_after_a_resume_that_evaluates_less_often(tmp_path):

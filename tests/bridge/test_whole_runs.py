@@ -1,0 +1,61 @@
+"""Bridge's pretrain() and finetune(), from its stock config and one call."""
+
+import shutil
+
+import pytest
+from megatron.bridge.training import gpt_step
+from megatron.bridge.training.finetune import finetune
+
+from packing.bridge import use_packplan
+from tests.bridge.harness import sources_in
+from tests.bridge.whole_runs import losses_of, stock_config
+
+
+def config_of(recipe, checkpoints, stop_at=None, pretrained=None, **fields):
+    cfg = stock_config(checkpoints, stop_at)
+    cfg.checkpoint.pretrained_checkpoint = pretrained and str(pretrained)
+    use_packplan(cfg, recipe=recipe, **fields)
+    return cfg
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """An unbroken run: its recipe, its checkpoints and its losses."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    recipe = sources_in(folder, validation=0.2)
+    return recipe, folder / "checkpoints", losses_of(config_of(recipe, folder / "checkpoints"))
+
+
+def test_pretrain_stops_and_resumes_to_every_digit_with_bridges_own_step_too(pretrained, tmp_path):
+    recipe, _, (unbroken, evaluations) = pretrained
+    first, _ = losses_of(config_of(recipe, tmp_path, stop_at=3), step=gpt_step.forward_step)
+    rest, later_evaluations = losses_of(config_of(recipe, tmp_path))
+    assert (first, rest) == (unbroken[:3], unbroken[3:])
+    assert later_evaluations == evaluations[1:]
+    assert len(unbroken) == 6 and unbroken[-1] < unbroken[0]
+
+
+def test_validation_reports_each_source(pretrained):
+    for losses in pretrained[2][1]:
+        assert list(losses) == ["lm loss", "lm loss rows", "lm loss other"]
+        low, high = sorted([losses["lm loss rows"], losses["lm loss other"]])
+        assert 0 < low < losses["lm loss"] < high
+
+
+def test_finetune_starts_on_other_data_resumes_and_refuses_a_change(pretrained, tmp_path):
+    _, weights, (from_scratch, _) = pretrained
+    recipe = sources_in(tmp_path, seed=5)
+
+    def run(name, failing=False, **options):
+        return losses_of(config_of(recipe, tmp_path / name, pretrained=weights, **options), finetune, failing=failing)
+
+    unbroken, _ = run("run", fit_train_iters=True)
+    assert unbroken[0] < from_scratch[0] - 0.3 and len(unbroken) > 6
+    for name in ("resumed", "changed"):
+        shutil.copytree(tmp_path / "run" / "iter_0000003", tmp_path / name / "iter_0000003")
+        shutil.copy(tmp_path / name / "iter_0000003" / "train_state.pt", tmp_path / name / "latest_train_state.pt")
+    assert run("resumed", fit_train_iters=True)[0] == unbroken[3:]
+
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(rows.read_text().replace("102", "202"))
+    assert "source 'rows' differs in its data" in run("changed", failing=True, fit_train_iters=True).message
