@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packing.core.checks import shown
+from packing.prepare.corrections import correction_in
 from packing.prepare.formats import images
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.convert import Converter
@@ -59,11 +60,9 @@ def pair_fields(
         messages = _prompted_chat(columns, values, context)
     else:
         prompt, completion = _pair(columns, values)
-        if len(values) == 2 or all(is_empty(values.get(field)) or values[field] == "[]" for field in _BESIDE_A_CHAT):
+        if all(is_empty(values[field]) or values[field] == "[]" for field in _BESIDE_A_CHAT if field in values):
             if not prompt or prompt.isspace():
                 context.notes.append(_NO_PROMPT)
-            if "<" not in prompt and "<" not in completion:
-                return {"prompt": prompt, "completion": completion}
             if not _wants_images(exchange(prompt, completion), row_format, context):
                 check_markers(f"{prompt}\n{completion}", context)
                 return {"prompt": prompt, "completion": completion}
@@ -81,12 +80,6 @@ def chat_fields(
     learns_history: bool = True,
 ) -> Record:
     """Adds to a chat what the row's other columns give it."""
-    if len(values) == 1 and not context.tools:
-        for message in messages:
-            if type(content := message["content"]) is not str or "<" in content or not content:
-                break
-        else:
-            return {"messages": messages}
     if not is_empty(values.get("history")):
         history = turns(columns["history"], values["history"], context)
         messages = (history if learns_history else as_prompt(history)) + messages
@@ -144,8 +137,6 @@ def _wants_images(messages: list[Message], row_format: RowFormat, context: Conte
 def _is_chat(values: Record) -> bool:
     # After a plain prompt, an answer that is the text of a chat's JSON is what was asked for, unless it repeats it.
     prompt, completion = values.get("prompt"), values["completion"]
-    if type(prompt) is str and type(completion) is str and prompt[:1] != "[" and completion[:1] != "[":
-        return False
     if holds_turns("prompt", prompt):
         return True
     return holds_turns("completion", completion) and (
@@ -190,6 +181,7 @@ def _prompted_chat(columns: dict[str, str], values: Record, context: Context) ->
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
     prompt = side_turns(columns["prompt"], values["prompt"], "user", context)
+    context.notes = [note for note in context.notes if not correction_in(note)]  # A prompt never had loss.
     completion = side_turns(columns["completion"], values["completion"], "assistant", context)
     # Preference data often gives the whole chat as its answer, perhaps after a system turn.
     start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)

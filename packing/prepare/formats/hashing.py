@@ -55,16 +55,19 @@ def _spelled(fields: dict[str, Any]) -> str:
 def _as_any_file_has_it(value: Any) -> Any:
     """A table adds null keys to objects, and turns whole numbers into floats."""
     if isinstance(value, dict):
-        return {str(key): _as_any_file_has_it(item) for key, item in value.items() if item is not None}
+        return {key: _as_any_file_has_it(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_as_any_file_has_it(item) for item in value]
-    if isinstance(value, bytes):
-        return blake2b(value).hexdigest()
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-_encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=str).encode
+def _as_text(value: Any) -> str:
+    return blake2b(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+_encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=_as_text).encode
 
 
 def _canonical(value: Any) -> str:
-    return _encode(_as_any_file_has_it(value))
+    text = _encode(value)
+    return _encode(_as_any_file_has_it(value)) if "null" in text or ".0" in text or "e+" in text else text

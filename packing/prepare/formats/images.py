@@ -7,6 +7,7 @@ import re
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from packing.core import paths
 from packing.core.checks import shown
 from packing.prepare.formats.values import as_list, is_empty
 from packing.prepare.rows import AbsolutePath
@@ -16,6 +17,8 @@ DEFAULT_PROMPT = "Describe this image in one sentence."
 # Flickr8k numbers an image's captions as name.jpg#0, and has one name that ends in .jpg.1.
 IMAGE_NAME = re.compile(r"(?i)(.*\.(?:jpe?g|jfif|png|gif|bmp|webp|tiff?|avif|heic|p[bgp]m)(?:\.\d+)?)(?:#\d+)?\s*")
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}+={0,2}\s*")
+_URL = re.compile(r"\w\w+://")
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 _NO_IMAGES = "to read the text alone, set `columns: {images: null}`"
 
 
@@ -63,10 +66,8 @@ def reference(image: Any) -> str | bytes:
         return _from_base64(image)
     if image.startswith("file://"):
         return unquote(urlsplit(image).path)
-    if re.match(r"\w\w+://", image):
-        raise ValueError(
-            f"the image {shown(image)} is a URL, and nothing is downloaded; save it and give its path, or, {_NO_IMAGES}"
-        )
+    if _URL.match(image):
+        return image
     name = IMAGE_NAME.fullmatch(image)
     return (name[1] if name else image).strip().replace("\\", "/")
 
@@ -82,8 +83,21 @@ def located(image: Any, root: str) -> str | bytes:
     found = reference(image)
     if isinstance(found, bytes):
         return found
+    if "://" in found:
+        return AbsolutePath(_allowed_url(found, root))
     path = os.path.join(root, found)  # noqa: PTH118  (pathlib is slow)
     return AbsolutePath(path) if path == found else RootedPath(path, found)
+
+
+def _allowed_url(url: str, root: str) -> str:
+    """A dataset must not make us fetch from wherever it likes, and links on the web do not last for a run."""
+    place = urlsplit(url)[:2]
+    if "::" in url or not _URL.match(url) or (place[0] not in _OBJECT_STORES and place != urlsplit(root)[:2]):
+        raise ValueError(
+            f"the image {shown(url.partition('?')[0])} is a URL outside the source's own site and the object stores; "
+            f"save it and give its path, name its site as `image_root`, or, {_NO_IMAGES}"
+        )
+    return paths.absolute(url)
 
 
 def looks_like_placeholder(text: str) -> bool:

@@ -70,7 +70,7 @@ def is_transcript(value: Any) -> bool:
 
 def turns(name: str, value: Any, context: Context) -> list[Message]:
     """New messages. An image part still holds the image that it names, under `image`, or None."""
-    if type(value) is list and (messages := _plain_turns(value)):
+    if messages := plain_turns(value):
         return messages
     messages = []
     for index, item in enumerate(_items(name, value)):
@@ -82,8 +82,10 @@ def turns(name: str, value: Any, context: Context) -> list[Message]:
     return joined(messages, context)
 
 
-def _plain_turns(items: list[Any]) -> list[Message]:
+def plain_turns(items: Any) -> list[Message]:
     """The usual chat, in which each turn is a role and a text. Nothing for any other."""
+    if type(items) is not list:
+        return []
     messages = []
     try:
         role, content = ("role", "content") if "role" in items[0] else ("from", "value")

@@ -7,7 +7,8 @@ from packing.prepare.formats.columns import plain
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.hashing import ORIGIN, value_hash
 from packing.prepare.formats.options import RowOptions
-from packing.prepare.formats.recognise import Recogniser, as_record, with_convert
+from packing.prepare.formats.readings import with_convert
+from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.rows import Row, RowError
 
 # The only field of a row that stands for a record of which `convert` made nothing. The operators count and remove it.

@@ -1,12 +1,10 @@
 """What the first records of a file say about all of them."""
 
 import copy
-import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from packing.core.checks import nearest, shown
@@ -19,21 +17,6 @@ from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.formats.records import images_of
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
-
-
-def survey(
-    file: str,
-    records: Sequence[Record],
-    *,
-    columns: Mapping[str, str | int | None],
-    image_root: str | None,
-    prompt: str | None,
-) -> tuple[RowFormat, list[str]]:
-    options = RowOptions(columns=columns, prompt=prompt)
-    row_format = survey_records(
-        file, list(enumerate(records)), options, lambda paths: _image_root(file, image_root, paths)
-    )
-    return row_format, list(row_format.reported)
 
 
 def survey_records(
@@ -114,25 +97,3 @@ def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str 
         with suppress(ValueError):  # Reading the row reports it.
             found += images_of(recogniser(record))
     return found
-
-
-def _image_root(file: str, given: str | None, paths: list[str]) -> str:
-    """The file's folder or, as in Flickr8k and LLaVA, the one folder in it that has the images."""
-    if given is not None:
-        root = Path(given).expanduser().absolute()
-        if not root.is_dir():
-            raise ValueError(f"image_root is {given!r}, which is not a folder.")
-        return str(root)
-    folder = Path(file).parent
-    relative = [path for path in paths if not Path(path).is_absolute()]
-
-    def has_them(root: Path) -> bool:
-        # Unlike Path.exists, this takes a name that is too long for a missing file.
-        return any(os.path.exists(root / path) for path in relative)  # noqa: PTH110
-
-    if not relative or has_them(folder):
-        return str(folder)
-    inner = [each for each in sorted(folder.iterdir()) if each.is_dir() and has_them(each)]
-    if len(inner) > 1:
-        raise ValueError(f"{file}: its images are in both {inner[0]} and {inner[1]}; choose one with `image_root`.")
-    return str(inner[0] if inner else folder)

@@ -35,13 +35,13 @@ _BY_ENDING = {
     **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", "webm", ".wav", ".mp3", "flac", ".ogg", ".m4a"), _MEDIA),
 }
 
-_MARKER = re.compile(
-    r"<(?:\|?(?:__dj__)?(?:image|video|audio|speech)(?:[ _]?\d+|_pad|_placeholder)?\|?|bbox|ref-object)>"
-    r"|<(img|box)>[^<>]{1,500}</\1>"
+MARKER = re.compile(
+    r"<(?:(?:\|?(?:__dj__)?(?:image|video|audio|speech)(?:[ _]?\d+|_pad|_placeholder)?\|?|bbox|ref-object)>"
+    r"|(img|box)>[^<>]{1,500}</\1>)"
 )
 # The opening of a turn under the usual templates.
-_RENDERED = re.compile(
-    r"\s*+(?:<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*+"
+RENDERED = re.compile(
+    r"\s*+(?=[<\[#HB])(?:<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*+"
     r"(?:<\|(?:im_start|start_header_id|start|system|user|prompter)\|>|<start_of_turn>|<｜User｜>"
     r"|\[INST\]|(?:### )?Human:|### (?:Instruction|User):|Below is an instruction that describes a task)"
 )
@@ -93,14 +93,14 @@ def _suspicion_of_value(value: Any) -> Suspicion | None:
 
 
 def check_markers(text: str, context: Context) -> None:
-    for found in _MARKER.finditer(text):
+    for found in MARKER.finditer(text):
         marker = f"<{found[1]}>" if found[1] else re.sub(r"\d+", "1", found[0])
         if found[1] or f"</{marker[1:]}" not in text:  # With a closing tag, `<video>` is HTML.
             context.note_unread(marker, f"the marker {marker} stands for nothing in the row, and is trained on as text")
 
 
 def check_document(text: str, context: Context) -> None:
-    if _RENDERED.match(text):
+    if RENDERED.match(text):
         context.notes.append(
             "a document is a chat that is already rendered, and all of it is learnt, the questions too; give its turns "
             "as `messages`, perhaps with `convert`, or end this warning by naming the column in `columns`"

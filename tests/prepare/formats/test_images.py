@@ -1,5 +1,6 @@
 import pytest
 
+from packing.prepare.formats.images import located
 from packing.prepare.rows import AbsolutePath
 from tests.prepare.readers.helpers import fields, write
 
@@ -58,9 +59,15 @@ def test_an_image_inside_a_part_moves_to_the_list(recognise, part):
     assert row == {"messages": [{"role": "user", "content": [IMAGE, text("Q")]}, ANSWER], "images": [b"PNG"]}
 
 
-def test_nothing_is_downloaded(recognise):
+@pytest.mark.parametrize("url", ["https://example.com/a.png", "zip://a.png::s3://b/a.zip", "a::http://localhost/a.png"])
+def test_a_row_cannot_send_us_to_any_site(recognise, url):
     with pytest.raises(ValueError, match="is a URL"):
-        recognise(llava("<image>", image="https://example.com/a.png"))
+        recognise(llava("<image>", image=url))
+
+
+@pytest.mark.parametrize(("url", "root"), [("s3://b/a.png", "/data"), ("http://localhost/a.png", "http://localhost/x")])
+def test_object_stores_and_the_sources_own_site_are_allowed(url, root):
+    assert located(url, root) == url
 
 
 def test_a_question_about_an_image_gets_it_in_front(recognise, tmp_path):

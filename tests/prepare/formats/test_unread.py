@@ -1,0 +1,83 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from packing.prepare.formats.options import RowOptions
+from packing.prepare.formats.records import unread_columns
+from packing.prepare.rows import Row
+from tests.prepare.readers.helpers import fields
+
+PAIR = {"question": "Q", "answer": "A"}
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "what"),
+    [
+        ("sample_weight", 0.3, "loss"),
+        ("loss_scale", "hermes", "loss"),
+        ("advantages", [0.5], "loss"),
+        ("train_on_inputs", True, "loss"),
+        ("taskInstruction", "Be brief.", "instructions"),
+        ("available_tools", "[{}]", "tools"),
+        ("apis", [{"name": "f", "parameters": {}}], "tools"),
+        ("img", "x", "an image"),
+        ("image_url", "x", "an image"),
+        ("figure", "a/b.PNG", "an image"),
+        ("clip", ["a.mp4"], "audio or video"),
+        ("earlier", [{"role": "user", "content": "Q"}], "turns"),
+    ],
+)
+def test_a_column_that_seems_to_matter_is_noted_until_it_is_ignored(recognise, column, value, what):
+    (note,) = recognise(PAIR | {column: value}, columns={"prompt": "question"})["notes"]
+    assert repr(column) in note
+    assert what in note
+    assert "notes" not in recognise(PAIR | {column: value}, ignore=[column])
+
+
+@pytest.mark.parametrize(
+    "more", [{"image_id": "a1"}, {"num_tools": 2}, {"id": "7"}, {"video": ""}, {"parallel_tool_calls": False}]
+)
+def test_a_column_that_only_describes_the_row_is_not(recognise, more):
+    assert "notes" not in recognise(PAIR | more)
+
+
+@pytest.mark.parametrize("column", ["decoded_image", "image_1", "figure"])
+def test_an_embedded_image_is_named_and_the_advice_reads_it(tmp_path, column):
+    pq.write_table(pa.Table.from_pylist([PAIR | {column: {"bytes": b"PNG", "path": "a"}}]), tmp_path / "a.parquet")
+    assert f"`columns: {{images: {column}}}`" in fields(tmp_path / "a.parquet")[0]["notes"][0]
+    assert fields(tmp_path / "a.parquet", columns={"images": column})[0]["images"] == [b"PNG"]
+
+
+def test_a_key_of_a_part_that_nothing_reads_is_noted(recognise):
+    record = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q", "lang": "en"}]}]}
+    assert "'lang'" in recognise(record)["notes"][0]
+    assert recognise(record, ignore=["lang"]) == {"messages": [{"role": "user", "content": "Q"}]}
+
+
+@pytest.mark.parametrize(
+    ("text", "marker"),
+    [("See <image 2>.", "<image 1>"), ("<|audio|>", "<|audio|>"), ("<video>x</video>", None), ("<img src=a>", None)],
+)
+def test_media_markers_are_told_from_html(recognise, text, marker):
+    for record in ({"text": text}, PAIR | {"answer": text}, {"messages": ["Q", text]}):
+        assert [note.split(" stands")[0] for note in recognise(record).get("notes", [])] == [
+            f"the marker {marker}"
+        ] * bool(marker)
+
+
+def test_an_ignored_column_is_not_read_even_under_a_known_name(recognise):
+    row = recognise(PAIR | {"instructions": ["Chop.", "Fry."], "weight": 0}, ignore=["instructions", "weight"])
+    assert (row["prompt"], row["completion"]) == ("Q", "A")
+
+
+def test_every_unread_column_is_listed_but_for_those_accounted_for():
+    rows = [Row("a", 1, {"meta": {"id": 1, "Notes": 2}}), Row("a", 2, {"meta": {"reward": 1, "url": 2, "answers": 3}})]
+    options = RowOptions(ignore=["notes"], keep=["reward"], columns={"completion": "answers.0"})
+    assert unread_columns(rows, options) == ["id", "url"]
+
+
+def test_a_truth_value_is_an_answer_and_a_list_is_not(recognise):
+    assert recognise(PAIR | {"answer": True})["completion"] == "true"
+    with pytest.raises(ValueError, match=r"`columns: \{completion: answer.0\}`"):
+        recognise(PAIR | {"answer": ["A", "B"]})
+    assert recognise(PAIR | {"answer": ["A", "B"]}, columns={"completion": "answer.0"})["completion"] == "A"
