@@ -19,7 +19,9 @@ from packing.prepare.ops.batch import (
     where,
     with_own_stats,
     with_scratch,
+    without,
 )
+from packing.prepare.ops.pairs import has_pairs, pairs_of, sides_of
 
 KEPT = -1
 DEFAULT_BATCH_SIZE = 1000
@@ -100,6 +102,10 @@ class Filter(Operator):
         return view
 
     def _verdicts(self, batch: Batch, rank: int | None = None) -> list[bool]:
+        if has_pairs(batch):  # A pair stays if both of its sides do.
+            sides, owners = sides_of(batch)
+            gone = {owner for owner, keep in zip(owners, self._verdicts(sides, rank), strict=True) if not keep}
+            return [position not in gone for position in range(row_count(batch))]
         verdicts = list(map(bool, self.process_batched(self._measure(batch, rank))))
         if len(verdicts) != row_count(batch):
             raise ValueError(f"{self.name} gave {len(verdicts)} decisions for {row_count(batch)} rows; give one a row.")
@@ -128,6 +134,10 @@ class Mapper(Operator):
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
         count = row_count(batch)
+        if has_pairs(batch):
+            sides, owners = sides_of(without(batch, CONTEXT))
+            pairs = pairs_of(self._apply(sides, rank), owners, batch)
+            return with_scratch(pairs) if CONTEXT in batch else pairs
         written = self._call(self.process_batched, {name: list(column) for name, column in batch.items()}, rank)
         if not isinstance(written, Mapping):
             raise ValueError(f"{self.name} returned {shown(written)}; return a dictionary of columns.")

@@ -11,7 +11,8 @@ STATS = "__dj__stats__"
 CONTEXT = "__dj__context__"
 
 TEXT_COLUMNS = ("text", "prompt", "completion", "messages")
-CONTENT_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask")
+SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask", "plain")
+CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, "sequences", "template_args", "keep")
 
 
 def row_count(batch: Batch) -> int:

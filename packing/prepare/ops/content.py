@@ -94,10 +94,11 @@ def _readable(read: Callable[[Any], Any], sources: list[Any]) -> list[Any]:
     return results
 
 
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {
-    "lines": str.splitlines,
-    "words": lambda text: text.lower().translate(_WORDS).split(),
-}
+def words_of(text: str) -> list[str]:
+    return text.lower().translate(_WORDS).split()
+
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {"lines": str.splitlines, "words": words_of}
 _FROM_IMAGES: dict[str, Callable[[list[Any]], Any]] = {
     "image_sizes": lambda sources: _readable(lambda source: image_shape(source, read_image(source)), sources),
     "images": lambda sources: _readable(decode_image, sources),

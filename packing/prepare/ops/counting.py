@@ -33,14 +33,29 @@ def _entry(character: str) -> int:
 _ENTRIES[:128] = [_entry(chr(code)) for code in range(128)]
 
 
-def count(texts: Sequence[str]) -> list[tuple[Any, ...]]:
-    """For each text, the values that `content.COUNTS` names."""
+def _scanned(texts: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
     beyond_ascii = codes[codes > 127]
     for code in set(beyond_ascii[_ENTRIES[beyond_ascii] == 0].tolist()):
         _ENTRIES[code] = _entry(chr(code))
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    (special, lines, line_ends, longest, words), hashes = _scan(codes, lengths, _ENTRIES)
+    return lengths, *_scan(codes, lengths, _ENTRIES)
+
+
+def _stirred(hashes: NDArray[Any]) -> NDArray[np.int64]:
+    bits = hashes.view(np.uint64)
+    return (bits ^ (bits >> np.uint64(29))).view(np.int64)
+
+
+def word_hashes(texts: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A hash for each word of all the texts, and how many words each text has."""
+    _, totals, hashes = _scanned(texts)
+    return _stirred(hashes), totals[-1]
+
+
+def count(texts: Sequence[str]) -> list[tuple[Any, ...]]:
+    """For each text, the values that `content.COUNTS` names."""
+    lengths, (special, lines, line_ends, longest, words), hashes = _scanned(texts)
     data, stops = hashes.tobytes(), (words.cumsum() * hashes.itemsize).tolist()
     columns = (special / np.maximum(lengths, 1), (lengths - line_ends) / np.maximum(lines, 1), longest, words)
     each_rows = [data[start:stop] for start, stop in itertools.pairwise([0, *stops])]
@@ -80,11 +95,11 @@ def _scan(
     return totals, hashes[:word]
 
 
-def repetition_shares(word_hashes: Sequence[bytes], length: int) -> list[float]:
+def repetition_shares(rows: Sequence[bytes], length: int) -> list[float]:
     """For each row, the share of its runs of `length` words that recur. Runs are told apart by 64-bit hashes."""
-    hashes = np.frombuffer(b"".join(word_hashes), np.uint64)
-    counts = np.fromiter(map(len, word_hashes), np.int64, len(word_hashes)) // hashes.itemsize
-    return _repetition_shares((hashes ^ (hashes >> np.uint64(29))).view(np.int64), counts, length).tolist()
+    hashes = np.frombuffer(b"".join(rows), np.uint64)
+    counts = np.fromiter(map(len, rows), np.int64, len(rows)) // hashes.itemsize
+    return _repetition_shares(_stirred(hashes), counts, length).tolist()
 
 
 @compiled

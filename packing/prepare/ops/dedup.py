@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from packing.prepare.ops.base import Operator
 from packing.prepare.ops.batch import CONTENT_COLUMNS, Batch, in_form_of, select, to_batch, to_rows
 
 DIGEST = np.dtype("S16")
+_PARTS = 128
+_SCAN = 1 << 18
 
 
 class DocumentDeduplicator(Operator):
@@ -46,5 +49,31 @@ def digests(batch: Batch) -> NDArray[np.bytes_]:
 
 def first_equal(values: NDArray[np.bytes_]) -> NDArray[np.intp]:
     """For each value, the position of the first that equals it."""
-    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return firsts[inverse]
+    halves = values.view(np.uint64).reshape(-1, 2)
+    order = np.lexsort(halves.T)  # Stable, so the first of equals leads them.
+    leads = np.ones(len(order), bool)
+    leads[1:] = np.diff(halves[order], axis=0).any(axis=1)
+    firsts = np.empty_like(order)
+    firsts[order] = order[leads][np.cumsum(leads) - 1]
+    return firsts
+
+
+def repeats_among(
+    values: NDArray[np.bytes_], fates: NDArray[np.integer[Any]], step: int
+) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    """Of the rows that reach a step, those that repeat an earlier one, each with that one.
+
+    They come in parts, by the first byte of their digest, so that sorting takes little memory beside the digests.
+    """
+    first_bytes = values.view(np.uint8)[:: DIGEST.itemsize]
+    parts = first_bytes % np.uint8(_PARTS)
+    for part in range(_PARTS):
+        rows = np.concatenate(
+            [np.empty(0, np.intp)]
+            + [
+                start + np.flatnonzero((parts[start : start + _SCAN] == part) & (fates[start : start + _SCAN] >= step))
+                for start in range(0, len(parts), _SCAN)
+            ]
+        )
+        firsts = rows[first_equal(values[rows])]
+        yield rows[firsts != rows], firsts[firsts != rows]

@@ -16,6 +16,8 @@ from packing.core.extras import require
 from packing.core.files import atomic_file
 from packing.prepare.ops.base import Filter
 from packing.prepare.ops.batch import STATS, Batch, column_of, split, with_own_stats, with_scratch, without
+from packing.prepare.ops.pairs import has_pairs, sides_of
+from samplers.splitmix import splitmix
 
 FOLDER = "insight_mining"
 SAMPLE_ROWS = 1000
@@ -28,10 +30,7 @@ _LEAST_EXPECTED = 5  # Below this many rows in a cell, chi-square's p-value cann
 
 def draw_order(count: int, stream: int = 0) -> NDArray[np.uint64]:
     """A seeded, distinct number for each row (SplitMix64). The rows with the lowest are a fair sample."""
-    state = (np.arange(1, count + 1, dtype=np.uint64) + np.uint64(stream << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    return splitmix(np.arange(1, count + 1, dtype=np.uint64) + np.uint64(stream << 32))
 
 
 def measure(batch: Batch, filters: Sequence[Filter]) -> list[Measurements]:
@@ -55,7 +54,7 @@ def measure(batch: Batch, filters: Sequence[Filter]) -> list[Measurements]:
 def _try_to_measure(op: Filter, batch: Batch) -> bool:
     """A filter may fail on a row that its guard would have removed. That row then lacks the statistic."""
     try:
-        op._measure(batch)
+        op._measure(sides_of(batch)[0] if has_pairs(batch) else batch)
     except Exception:
         return False
     return True

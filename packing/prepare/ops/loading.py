@@ -8,11 +8,18 @@ from packing.core.checks import check_choice, nearest, shown
 from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
 from packing.prepare.ops.base import Filter, Mapper, Operator
 from packing.prepare.ops.content import KINDS
+from packing.prepare.ops.decontaminate import Decontaminator
 from packing.prepare.ops.dedup import DocumentDeduplicator
 from packing.prepare.ops.filters import measuring_filters
 from packing.prepare.ops.mappers import FixUnicodeMapper, ReplaceContentMapper, WhitespaceNormalizationMapper
 
-_OTHERS: Any = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper, DocumentDeduplicator)
+_OTHERS: Any = (
+    WhitespaceNormalizationMapper,
+    FixUnicodeMapper,
+    ReplaceContentMapper,
+    DocumentDeduplicator,
+    Decontaminator,
+)
 SHIPPED: dict[str, type[Operator]] = {op.name: type(op) for op in measuring_filters()} | {
     cls.name: cls for cls in _OTHERS
 }
@@ -43,6 +50,8 @@ def load_described(entries: Any, folder: Folder) -> Iterator[tuple[Operator, dic
         except Exception as error:
             raise ValueError(f"operator {name} could not be set up: {type(error).__name__}: {error}") from error
         _check_declarations(op)
+        if isinstance(op, Decontaminator):
+            op.folder = folder
         yield op, {"name": name, "arguments": arguments, "code": _code(cls)}
 
 

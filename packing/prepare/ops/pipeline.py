@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,16 @@ from numpy.typing import NDArray
 
 from packing.core.checks import check_whole, shown
 from packing.core.extras import require
+from packing.prepare.formats.records import NO_ROWS
 from packing.prepare.formats.user_code import Folder
 from packing.prepare.ops.adapter import Adapter
 from packing.prepare.ops.base import DEFAULT_BATCH_SIZE
+from packing.prepare.ops.decontaminate import Decontaminator
 from packing.prepare.ops.filter_order import best_order
 from packing.prepare.ops.loading import load_described
-from packing.prepare.ops.report import Merge, Report
-from packing.prepare.ops.shard import ShardRun
+from packing.prepare.ops.merge import Merge
+from packing.prepare.ops.report import Report
+from packing.prepare.ops.shard import ShardRun, is_compared
 from packing.prepare.ops.summary import ShardSummary
 from packing.prepare.rows import Row
 
@@ -39,13 +43,20 @@ class Pipeline:
         self._entries, self._folder = copy.deepcopy(entries), Path(folder or ".").absolute()
         described = list(load_described(copy.deepcopy(entries), self._folder))
         self.ops = [op for op, _ in described]
-        self.key = json.loads(
-            json.dumps({"version": VERSION, "ops": [each for _, each in described]}, default=_as_json)
-        )
+        self._described = json.loads(json.dumps([each for _, each in described], default=_as_json))
         self.order = list(range(len(self.ops)))
         self.batch_sizes = [check_whole(f"{op.name}.batch_size", op.batch_size) for op in self.ops]
-        if self.ops:
+        if is_compared(self.ops):
             require("scipy", "Reporting what operators change")  # Now, and not after hours of tokenizing.
+
+    @cached_property
+    def key(self) -> dict[str, Any]:
+        """All that decides what the operators do. A benchmark counts by its content, wherever it lies."""
+        ops = copy.deepcopy(self._described)
+        for op, entry in zip(self.ops, ops, strict=True):
+            if isinstance(op, Decontaminator):
+                entry["arguments"]["against"] = op.benchmarks.key()
+        return {"version": VERSION, "ops": ops}
 
     def __len__(self) -> int:
         return len(self.ops)
@@ -55,17 +66,23 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process builds its own operators: users' classes and models need not pickle.
-        return {name: value for name, value in vars(self).items() if name != "ops"}
+        # A benchmark's index travels, as other machines may not have its files.
+        return vars(self) | {"ops": [op if isinstance(op, Decontaminator) else None for op in self.ops]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rebuilt = Pipeline(state["_entries"], folder=state["_folder"])
-        if rebuilt.key != state["key"]:
+        if rebuilt._described != state["_described"]:
             raise ValueError("an operator's file changed during the build; run the build again.")
-        vars(self).update(state, ops=rebuilt.ops)
+        vars(self).update(state, ops=[sent or op for sent, op in zip(state["ops"], rebuilt.ops, strict=True)])
 
     def tuned(self, rows: Iterable[Row], *, workers: int = 1) -> "Pipeline":
         """A pipeline that gives the same results, with order and batch sizes chosen from a probe of these rows."""
-        dataset = [row.fields for row in itertools.islice(rows, _PROBE_ROWS)]
+        for op in self.ops:
+            if isinstance(op, Decontaminator):
+                op.benchmarks.loaded  # noqa: B018 (once, and not in each worker)
+        if not is_compared(self.ops):
+            return self
+        dataset = [row.fields for row in itertools.islice(rows, _PROBE_ROWS) if NO_ROWS not in row.fields]
         adapter = Adapter({"batch_size": _PROBE_ROWS, "np": workers})
         try:
             probes, _ = adapter.probe_small_batch(dataset, self.ops)
@@ -87,7 +104,7 @@ class Pipeline:
     def merge(self, summaries: Iterable[ShardSummary], *, source: str) -> tuple[list[NDArray[np.int64]], Report]:
         """For each shard in order, which of the rows that `run` left are duplicates; and the source's report."""
         merge = Merge(self.ops, summaries)
-        return merge.duplicates(), merge.report(source)
+        return merge.duplicates(), merge.report(source, self.convert)
 
 
 def _as_json(value: Any) -> Any:

@@ -4,12 +4,16 @@ Order and batch sizes differ from build to build, so nothing that comes out may 
 against the first filter in the recipe that rejects it, and an error is that of the earliest stage and row.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from packing.core.checks import shown
+from packing.prepare.formats.hashing import ORIGIN
+from packing.prepare.formats.records import FURTHER, NO_ROWS
 from packing.prepare.ops import insight
 from packing.prepare.ops.base import KEPT, Filter, Mapper, Operator, first_rejections
 from packing.prepare.ops.batch import (
@@ -24,16 +28,19 @@ from packing.prepare.ops.batch import (
     with_own_stats,
 )
 from packing.prepare.ops.content import shared
+from packing.prepare.ops.decontaminate import Decontaminator, with_unchecked_noted
 from packing.prepare.ops.dedup import DIGEST, DocumentDeduplicator, digests, first_equal
 from packing.prepare.ops.filter_order import commuting_runs
 from packing.prepare.ops.filters import TextLengthFilter
-from packing.prepare.ops.summary import ShardSummary
+from packing.prepare.ops.pairs import SEQUENCES, SIDES, sides_of
+from packing.prepare.ops.summary import NOT_A_ROW, ShardSummary
 from packing.prepare.rows import Row
 
 EXAMPLES = 3
 TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.
 _LEAST_SAMPLE = 32
 _EXCERPT = 200
+_FIELDS = (*CONTENT_COLUMNS, "meta", "notes", ORIGIN)
 _SHAPES: tuple[dict[str, type], ...] = (
     {"text": str},
     {"prompt": str, "completion": str},
@@ -46,27 +53,35 @@ class OperatorError(ValueError):
     """An operator raised. Unlike a broken row, this is never skipped."""
 
 
+def is_compared(ops: Sequence[Operator]) -> bool:
+    """Whether the report compares statistics. Decontaminating alone removes too few rows to shift any."""
+    return not all(isinstance(op, Decontaminator) for op in ops)
+
+
 class ShardRun:
     def __init__(self, ops: Sequence[Operator], rows: Sequence[Row], shard: int) -> None:
         self.ops, self.rows = ops, rows
-        self.batch = with_own_stats(from_rows([row.fields for row in rows]))
-        self.alive = np.arange(len(rows))  # The number, within the shard, of each row of `batch`.
+        # The number, within the shard, of each row of `batch`.
+        self.alive = np.flatnonzero([NO_ROWS not in row.fields for row in rows])
+        self.batch = with_own_stats(from_rows([rows[row].fields for row in self.alive.tolist()]))
         self.draws = insight.draw_order(len(rows), shard)
         # Later shards give fewer rows, since the report takes a fixed number from all of them together.
         size = max(insight.SAMPLE_ROWS // (shard + 1), _LEAST_SAMPLE)
         cutoff = int(np.partition(self.draws, size)[size]) if len(rows) > size else 2**64 - 1
-        sampled = np.flatnonzero(self.draws < np.uint64(cutoff)).tolist()
+        sampled = self.alive[self.draws[self.alive] < np.uint64(cutoff)].tolist() if is_compared(ops) else []
         files = {file: number for number, file in enumerate(dict.fromkeys(row.file for row in rows))}
         self.dedup_steps = [step for step, op in enumerate(ops) if isinstance(op, DocumentDeduplicator)]
         self.summary = ShardSummary(
-            fates=np.full(len(rows), len(ops), dtype=np.int32),
+            fates=np.full(len(rows), NOT_A_ROW, dtype=np.int32),
             lines=np.array([row.line for row in rows], dtype=np.int64),
             file_numbers=np.array([files[row.file] for row in rows], dtype=np.int32),
             files=list(files),
             digests=np.zeros((len(self.dedup_steps), len(rows)), dtype=DIGEST),
             sample=[{"row": row, "draw": int(self.draws[row]), "states": []} for row in sampled],
             cutoff=cutoff,
+            further_rows=sum(FURTHER in row.fields for row in rows),
         )
+        self.summary.fates[self.alive] = len(ops)
 
     def run(self, order: Sequence[int], batch_sizes: Sequence[int]) -> tuple[list[Row], ShardSummary]:
         self._measure_sample()
@@ -78,9 +93,13 @@ class ShardRun:
                 self._filter(stage, [step for step in order if step in stage], size)
             elif isinstance(op, Mapper):
                 self._map(stage[0], size)
+            elif isinstance(op, Decontaminator):
+                self._decontaminate(stage[0], op)
             else:
                 self._deduplicate(stage[0])
-        fields = to_rows({name: column for name, column in self.batch.items() if name in (*CONTENT_COLUMNS, "meta")})
+        if not any(isinstance(op, Mapper) for op in self.ops) and "input_ids" not in self.batch:
+            return [self.rows[row] for row in self.alive.tolist()], self.summary
+        fields = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
         kept = [Row(*self.rows[row][:2], each) for row, each in zip(self.alive.tolist(), fields, strict=True)]
         return kept, self.summary
 
@@ -95,8 +114,8 @@ class ShardRun:
     def _map(self, step: int, size: int) -> None:
         self.batch = join(self._in_batches(self.ops[step]._apply, [step], size))
         if not type(self.ops[step]).__module__.startswith(__package__ or ""):
-            for position, fields in enumerate(to_rows(self.batch)):
-                if not _has_one_shape(fields):
+            for position, row in enumerate(to_rows(self.batch)):
+                for fields in itertools.filterfalse(_has_one_shape, row.get(SEQUENCES) or [row]):
                     raise self._error(
                         step,
                         position,
@@ -136,6 +155,8 @@ class ShardRun:
             self.summary.estimated += run
 
     def _reason(self, op: Filter, stats: dict[str, Any]) -> str:
+        if all(isinstance(stats.get(side), dict) for side in SIDES):
+            return "; ".join(f"{side}: {self._reason(op, stats[side])}" for side in SIDES)
         declared = {stat for other in self.ops for stat in other.writes or ()}
         own = sorted(stats.keys() & op.writes if op.writes is not None else stats.keys() - declared, key=str)
         return ", ".join(f"{stat} is {_short(stats[stat])}" for stat in own) or f"{op.name} rejects it"
@@ -150,18 +171,32 @@ class ShardRun:
                 self._note_example(step, position, "")
             self._remove(np.where(repeats, step, len(self.ops)))
 
+    def _decontaminate(self, step: int, op: Decontaminator) -> None:
+        self.batch = with_unchecked_noted(self.batch)
+        fates, shown_of = np.full(len(self.alive), len(self.ops)), Counter[int]()
+        for overlap in op.overlaps(self.batch):
+            self.summary.overlaps.append([int(self.alive[overlap.row]), step, overlap.benchmark])
+            fates[overlap.row] = step
+            shown_of[overlap.benchmark] += 1
+            if shown_of[overlap.benchmark] <= EXAMPLES:
+                self._note_example(step, overlap.row, op.reason(overlap), benchmark=overlap.benchmark)
+        if op.action == "remove" and shown_of:
+            self._remove(fates)
+
     def _remove(self, fates: Any) -> None:
         self.summary.fates[self.alive] = fates
         left = np.flatnonzero(fates == len(self.ops))
         self.batch, self.alive = select(self.batch, left.tolist()), self.alive[left]
 
-    def _note_example(self, step: int, position: int, reason: str) -> None:
-        text = shared("text", select(self.batch, [position]))[0] or ""
+    def _note_example(self, step: int, position: int, reason: str, **more: int) -> None:
+        text = shared("text", sides_of(select(self.batch, [position]))[0])[0] or ""
         row = int(self.alive[position])
-        self.summary.examples.append({"row": row, "step": step, "reason": reason, "text": text[:_EXCERPT]})
+        self.summary.examples.append({"row": row, "step": step, "reason": reason, "text": text[:_EXCERPT], **more})
 
     def _measure_sample(self) -> None:
         entries = {entry["row"]: entry for entry in self.summary.sample}
+        if not entries:
+            return
         positions = np.flatnonzero(np.isin(self.alive, list(entries))).tolist()
         filters = [TextLengthFilter(min_len=0), *(op for op in self.ops if isinstance(op, Filter))]
         for position, state in zip(positions, insight.measure(select(self.batch, positions), filters), strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 VERSION = 1
+NOT_A_ROW = -1  # The fate of a record of which `convert` made nothing.
 _ARRAYS = ("fates", "lines", "file_numbers", "digests")
 
 
@@ -24,8 +25,10 @@ class ShardSummary:
     # after each mapper that the row reached.
     sample: list[dict[str, Any]]
     cutoff: int
-    examples: list[dict[str, Any]] = field(default_factory=list)  # {"row", "step", "reason", "text"}
+    examples: list[dict[str, Any]] = field(default_factory=list)  # {"row", "step", "reason", "text"[, "benchmark"]}
     estimated: list[int] = field(default_factory=list)  # Steps among which some fates were shared out.
+    overlaps: list[list[int]] = field(default_factory=list)  # [row, step, benchmark]
+    further_rows: int = 0  # Rows that `convert` made of a record after its first.
 
     def kept(self, steps: int) -> NDArray[np.intp]:
         """The positions, among the rows that the operators were given, of those that they left."""
