@@ -5,6 +5,8 @@ import os
 import warnings
 from pathlib import Path
 
+from packing.core.files import writing_to
+
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     chosen = cache_dir or os.environ.get("PACKPLAN_CACHE")
@@ -19,3 +21,7 @@ def note_use(entry: Path) -> None:
     """An entry's modification time is its last use, by which the cache is pruned."""
     with contextlib.suppress(OSError):
         os.utime(entry)
+
+
+def writing_to_cache(cache: Path) -> contextlib.AbstractContextManager[None]:
+    return writing_to(cache, "the token store", "set PACKPLAN_CACHE (or cache_dir) to another folder")

@@ -1,4 +1,4 @@
-"""Digests and hashes. Stored plans, stores and checkpoints hold them, so their bytes never change."""
+"""SHA-256 digests. Stored plans, stores and checkpoints hold them, so their bytes never change."""
 
 import hashlib
 import json
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 
 def digest_of(value: Any, *arrays: np.ndarray) -> str:
@@ -25,11 +24,3 @@ def digest(description: Any, *arrays: np.ndarray) -> str:
 def file_digest(path: str | Path) -> bytes:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer. Sums of these tell whether two collections hold the same, in any order."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))

@@ -4,6 +4,7 @@ Array files are named after their content and the manifest is replaced last, so 
 short leaves the old plan whole.
 """
 
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from packing.core import paths
 from packing.core.digests import digest
 from packing.core.files import atomic_file, remove_partials, writing_to
 from packing.core.locks import locked
@@ -60,8 +62,14 @@ def _salt(facts: dict[str, Any]) -> int:
     return int(facts["fingerprint"][:8], 16)
 
 
-def check_destination(folder: Path) -> None:
-    """Refuses to save where that would overwrite something that is no plan."""
+def check_destination(place: str | os.PathLike[str]) -> None:
+    """Refuses to save, to a folder or a URL, where that would overwrite something that is no plan."""
+    if paths.is_url(place):
+        manifest = paths.join(paths.absolute(place), MANIFEST)
+        if paths.is_file(manifest) and _FORMAT.name.encode() not in paths.read_bytes(manifest)[:256]:
+            raise FileExistsError(f"{place} holds a {MANIFEST} that is not a plan's; save into another folder.")
+        return
+    folder = Path(place)
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, and a plan is saved as a folder; choose another path.")
     if (folder / MANIFEST).exists() and not is_plan(folder):

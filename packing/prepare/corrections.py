@@ -4,6 +4,11 @@ A checkpoint of that release knows its samples' number and lengths, but not thei
 row therefore gets another fingerprint, and every other source keeps the one it had.
 """
 
+CORRECTED = "corrected"  # The part of a store's key that only a source with marked rows has.
+OLD_FOLDER_RESUMES = (
+    "this packplan corrects how some of its rows are read or masked. The folder that `packplan build` wrote "
+    "for that run, with its stores, still serves the old samples and resumes."
+)
 _MARK = "corrected: "
 
 

@@ -1,143 +1,215 @@
 """A built recipe: the training plan, with its other splits and its token stores in the same folder."""
 
-import dataclasses
+import contextlib
 import os
 import re
-import shutil
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from packing.core import paths
+from packing.core.cache import cache_folder, writing_to_cache
 from packing.core.checks import check_choice
 from packing.core.digests import digest
+from packing.core.files import remove, remove_partials, writing_to
+from packing.core.locks import locked
+from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
-from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
+from packing.prepare import TokenStore, current_key, prepare_source
+from packing.prepare.corrections import CORRECTED, OLD_FOLDER_RESUMES
+from packing.prepare.store.manifest import STORES
+from packing.prepare.store.token_store import name_of_copy
 from packing.recipe.planning import plan_split
 from packing.recipe.schema import HELD_OUT, Recipe
 from packing.recipe.splits import Dataset, StoreRows, prepare_split, sources_in, store_of
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
-_STORES = "stores"
-_PART_NAMES = {"data": "files or reading options", "options": "options", "ops": "operators"}
+_LOCK = ".build.lock"
+_KEY_PARTS = {"data": "files or reading options", "options": "options", "ops": "operators"}
+
+Place = str | os.PathLike[str]
+ImageRoot = Place | Mapping[str, Place] | None  # Where images have moved to: one folder, or one for each source.
+Splits = dict[str, tuple[list[Dataset], PackPlan]]
 
 
-def build_folder(recipe: Recipe, folder: str | os.PathLike[str]) -> PackPlan:
-    """Writes all that training needs, images aside, so the folder can move to another machine."""
+def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> PackPlan:
+    """Writes all that training needs, images aside, into a folder that can move to another machine, or to a URL.
+
+    `ray` is True or a cluster's address, to tokenize there.
+    """
+    target = paths.absolute(folder)
+    check_destination(target)
+    for source in recipe.sources:
+        if any(f"{paths.resolved(target)}/".startswith(f"{paths.resolved(path)}/") for path in source.paths):
+            raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
+    how = {"cache_plan": False, "insights": True, "ray": ray, "check": True}
+    splits = {split: plan_split(recipe, split, **how) for split in recipe.splits}
+    if paths.is_url(target):
+        with _folder_in_the_cache() as staged:
+            _write(splits, staged)
+            return PackPlan.load(publish(staged, target))
+    with writing_to(Path(target), "the plan", "build into another folder"):
+        Path(target).mkdir(parents=True, exist_ok=True)
+        with locked(Path(target, _LOCK)):  # Of two builds into one folder, the later replaces the earlier whole.
+            _write(splits, Path(target))
+            return PackPlan.load(target)
+
+
+@contextlib.contextmanager
+def _folder_in_the_cache() -> Iterator[Path]:
+    folder = cache_folder() / COPIES / uuid.uuid4().hex
+    with writing_to_cache(cache_folder()):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock")):
+            try:
+                yield folder
+            finally:
+                remove(folder)
+
+
+def _write(splits: Splits, folder: Path) -> None:
     from packing.prepare.ops import write_insights
 
-    folder = Path(folder).expanduser()
-    check_destination(folder)
-    for source in recipe.sources:
-        if any(folder.resolve().is_relative_to(Path(path).resolve()) for path in source.paths):
-            raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
-    plans, in_use = {}, set()
-    for split in recipe.splits:
-        datasets, plan = plan_split(recipe, split, cache_plan=False, insights=True)
-        stores = [
-            _add_store(d, s.options, folder / _STORES)
-            for d, (s, _) in zip(datasets, sources_in(recipe, split), strict=True)
-        ]
-        in_use |= {store["folder"] for store in stores}
-        plans[split] = plan.with_metadata(stores=stores)
+    home, plans, copied = folder / STORES, {}, set()
+    for split, (datasets, plan) in splits.items():
+        entries = []
+        for dataset in datasets:
+            name = name_of_copy(store_of(dataset))
+            if name not in copied:
+                copied.add(store_of(dataset).copy_to(home / name).folder.name)
+            entries.append({"folder": name, "part": getattr(dataset, "part", None)})
+        plans[split] = plan.with_source_facts(store=entries)
     train = plans.pop("train")
     for split, plan in plans.items():
         plan.save(folder / split)
-    write_insights(folder, dict(zip(recipe.names, train.metadata["ops"], strict=True)))
+    write_insights(folder, {facts.name: facts.ops for facts in train.provenance.sources if facts.name and facts.ops})
     # The training plan goes last and names the others, so the splits of two builds are never served together.
-    train.with_metadata(splits={split: _identity(plan) for split, plan in plans.items()}).save(folder)
-    for path in (folder / _STORES).iterdir():
-        if re.fullmatch("[0-9a-f]{20}", path.name) and path.name not in in_use:
-            shutil.rmtree(path)
-    return PackPlan.load(folder)
+    train.with_provenance(splits={split: _identity(plan) for split, plan in plans.items()}).save(folder)
+    for path in home.iterdir():
+        if re.fullmatch("[0-9a-f]{20}", path.name) and path.name not in copied:
+            remove(path)
+    remove_partials(home)
 
 
 def open_split(
-    recipe_or_plan: str | os.PathLike[str] | Mapping[str, Any] | Recipe, split: str = "train"
+    recipe_or_plan: Place | Mapping[str, Any] | Recipe, split: str = "train", *, image_root: ImageRoot = None
 ) -> tuple[list[Dataset], PackPlan]:
-    if isinstance(recipe_or_plan, str | os.PathLike) and Path(recipe_or_plan).expanduser().is_dir():
-        plan = load_split(Path(recipe_or_plan), split)
-        return datasets_of(plan), plan
+    if isinstance(recipe_or_plan, str | os.PathLike) and _is_built(recipe_or_plan):
+        plan = load_split(recipe_or_plan, split)
+        return datasets_of(plan, image_root=image_root), plan
+    if image_root is not None:
+        raise ValueError("image_root is for a built plan whose images have moved; a recipe's sources have their own.")
     return plan_split(Recipe.load(recipe_or_plan), split)
 
 
+def _is_built(place: Place) -> bool:
+    where = paths.absolute(place)
+    return not where.endswith((".yaml", ".yml", ".json")) if paths.is_url(where) else paths.is_dir(where)
+
+
 def splits_of(plan: PackPlan) -> list[str]:
-    return ["train", *plan.metadata.get("splits", ())]
+    return ["train", *(plan.provenance.splits or ())]
 
 
-def datasets_of(plan: PackPlan) -> list[Dataset]:
+def datasets_of(plan: PackPlan, *, image_root: ImageRoot = None) -> list[Dataset]:
     """The token stores in the plan's folder, or else those that its recipe gives if they are still the same."""
-    datasets = _stored_datasets(plan) or list(prepare_split(_recipe_of(plan), plan.metadata["split"]).values())
-    for name, dataset, fingerprint in zip(plan.metadata["names"], datasets, plan.metadata["fingerprints"], strict=True):
-        if dataset.fingerprint != fingerprint:
-            raise ValueError(f"source {name!r} has changed since the plan was built; restore it, or build a new plan.")
+    datasets = _stored_datasets(plan, image_root)
+    if not datasets and image_root is not None:
+        raise ValueError("this plan has no token stores in its folder, so it takes no image_root; build it again.")
+    datasets = datasets or list(prepare_split(_recipe_of(plan), plan.provenance.split or "train").values())
+    for facts, dataset in zip(plan.provenance.sources, datasets, strict=True):
+        store, key = store_of(dataset), facts.key or {}
+        same_inputs = store.key | {CORRECTED: None} == key | {CORRECTED: None}
+        digests = {facts.content_digest, store.content_digest} - {None}
+        if same_inputs and (store.key != key or len(digests) > 1 or _has_other_rows(store, facts.rows)):
+            raise ValueError(
+                f"source {facts.name!r} has the same files as when the plan was built, but {OLD_FOLDER_RESUMES}"
+            )
+        if dataset.fingerprint != facts.fingerprint:
+            raise ValueError(
+                f"source {facts.name!r} has changed since the plan was built; restore it, or build a new plan."
+            )
     return datasets
+
+
+def _has_other_rows(store: TokenStore, rows: Mapping[str, Any] | None) -> bool:
+    return rows is not None and (store.rows_read, store.skipped) != (rows["read"], rows["skipped"])
 
 
 def changed_sources(plan: PackPlan) -> list[str]:
     """In words, how the sources differ from what the plan was built on. With stores in its folder, builds nothing."""
     recipe, changes = _recipe_of(plan), []
     stored = _stored_datasets(plan)
-    for number, (source, paths) in enumerate(sources_in(recipe, plan.metadata["split"])):
+    for number, (source, given) in enumerate(sources_in(recipe, plan.provenance.split or "train")):
         try:
             if stored:
-                now = current_key(paths, source.options, store=store_of(stored[number]), cache_dir=recipe.cache_dir)
+                now = current_key(given, source.options, store=store_of(stored[number]), cache_dir=recipe.cache_dir)
             else:
-                now = prepare_source(paths, source.options, cache_dir=recipe.cache_dir).key
+                now = prepare_source(given, source.options, cache_dir=recipe.cache_dir).key
         except (OSError, ValueError) as error:
             changes.append(f"source {source.name!r} cannot be read: {error}")
             continue
-        key = plan.metadata["keys"][number]
-        if parts := [_PART_NAMES.get(part, part) for part in key if now.get(part) != key[part]]:
+        key = plan.provenance.sources[number].key or {}
+        if parts := [_KEY_PARTS.get(part, part) for part in key if part != CORRECTED and now.get(part) != key[part]]:
             changes.append(f"source {source.name!r} has changed: its {' and '.join(parts)}")
     return changes
 
 
-def _stored_datasets(plan: PackPlan) -> list[Dataset]:
-    recorded = plan.metadata.get("stores")
+def _stored_datasets(plan: PackPlan, image_root: ImageRoot = None) -> list[Dataset]:
+    provenance = plan.provenance
+    recorded = [facts.store for facts in provenance.sources if facts.store]
     if not recorded or plan.folder is None:
         return []
-    home = (plan.folder if plan.metadata["split"] == "train" else plan.folder.parent) / _STORES
+    home = (plan.folder if provenance.split == "train" else plan.folder.parent) / STORES
     if not all((home / entry["folder"]).is_dir() for entry in recorded):
         return []
-    stores = [TokenStore(home / entry["folder"], trust_remote_code=_trusts_remote_code(plan)) for entry in recorded]
-    return [StoreRows(s, *entry["part"]) if entry["part"] else s for s, entry in zip(stores, recorded, strict=True)]
+    names = [facts.earlier_rows_of or name for facts, name in zip(provenance.sources, provenance.names, strict=True)]
+    roots = image_root if isinstance(image_root, Mapping) else dict.fromkeys(names, image_root)
+    if provenance.split == "train":  # A held-out split may lack some of the sources.
+        for name in roots.keys() - set(names):
+            check_choice("a source in image_root", name, names)
+    trust = _trusts_remote_code(plan)
+    return [
+        open_view(TokenStore(home / each["folder"], trust_remote_code=trust, image_root=roots.get(name)), each["part"])
+        for name, each in zip(names, recorded, strict=True)
+    ]
+
+
+def open_view(store: TokenStore, part: Any) -> Dataset:
+    return StoreRows(store, *part) if part else store
 
 
 def _trusts_remote_code(plan: PackPlan) -> bool:
     """A plan may come from a stranger, so its own word is not enough."""
-    return bool(plan.metadata["recipe"].get("trust_remote_code")) and os.environ.get(TRUST_VARIABLE) == "1"
+    return bool((plan.provenance.recipe or {}).get("trust_remote_code")) and os.environ.get(TRUST_VARIABLE) == "1"
 
 
 def _recipe_of(plan: PackPlan) -> Recipe:
-    if "recipe" not in plan.metadata:
+    if plan.provenance.recipe is None:
         raise ValueError(
             "this plan was made from lengths, not from a recipe, so it does not know where its samples are; "
             "serve it with MixedPackedDataloader.from_plan(datasets, plan)."
         )
-    return Recipe.load(plan.metadata["recipe"], trust_remote_code=_trusts_remote_code(plan))
+    return Recipe.load(plan.provenance.recipe, trust_remote_code=_trusts_remote_code(plan))
 
 
 def _identity(plan: PackPlan) -> str:
-    return digest([plan.fingerprint, plan.metadata.get("fingerprints")])
+    return digest([plan.fingerprint, [facts.fingerprint for facts in plan.provenance.sources]])
 
 
-def load_split(folder: Path, split: str) -> PackPlan:
+def load_split(place: Place, split: str) -> PackPlan:
+    folder = local_folder(place)
     plan = PackPlan.load(folder)
-    if check_choice("split", split, ("train", *HELD_OUT)) == plan.metadata.get("split", "train"):
+    if check_choice("split", split, ("train", *HELD_OUT)) == (plan.provenance.split or "train"):
         return plan
-    if split not in plan.metadata.get("splits", ()):
+    splits = plan.provenance.splits or {}
+    if split not in splits:
         raise ValueError(
-            f"the plan in {folder} has no {split} split; give the top folder that `packplan build` wrote, "
+            f"the plan in {place} has no {split} split; give the top folder that `packplan build` wrote, "
             "from a recipe that has this split."
         )
     other = PackPlan.load(folder / split)
-    if _identity(other) != plan.metadata["splits"][split]:
-        raise ValueError(f"the {split} plan in {folder} is from another build, which was cut short; build it again.")
+    if _identity(other) != splits[split]:
+        raise ValueError(f"the {split} plan in {place} is from another build, which was cut short; build it again.")
     return other
-
-
-def _add_store(dataset: Dataset, options: SourceOptions, home: Path) -> dict[str, Any]:
-    store = store_of(dataset)
-    name = digest([store.fingerprint, store.files, dataclasses.asdict(options)])[:20]
-    store.copy_to(home / name)
-    return {"folder": name, "part": dataset.part if isinstance(dataset, StoreRows) else None}

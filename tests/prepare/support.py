@@ -47,3 +47,19 @@ def about(*images, answer="A cat."):
 def contents(store):
     """Every array of a store, as bytes."""
     return {file.name: file.read_bytes() for file in store.folder.iterdir() if file.name != "manifest.json"}
+
+
+def served(store):
+    """Every sample, in plain lists."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
+        return [plain(each) for each in value] if isinstance(value, list) else np.asarray(value).tolist()
+
+    return plain(store.__getitems__(range(len(store))))
+
+
+def rows_of_a_shard(number):
+    """Enough text for a shard of its own, and too little for two."""
+    return [chat(f"{number}?", "x" * (n + 150_000 // (7 + number))) for n in range(7 + number)]

@@ -14,21 +14,21 @@ import pytest
 
 from packing.core import stamps
 from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
-from packing.prepare.build.shard_pass import PartMaker
+from packing.prepare.build.shard_pass import ShardPass
 from packing.prepare.tokenize.tokenizer import CHATML
-from tests.prepare.support import GPT2, about, chat, contents, picture, prepare, supervised_texts, write_rows
+from tests.prepare.support import GPT2, about, chat, picture, prepare, served, supervised_texts, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v1"
 FIXTURE_ROWS = [chat("Hi", "Hello"), "{broken", chat("2 + 2?", "4")]
 
 
 def token_bytes(store):
-    return json.loads((store.folder / "manifest.json").read_text())["arrays"]["tokens"]["bytes"]
+    return json.loads((store.folder / "manifest.json").read_text())["arrays"].get("tokens", {"bytes": 0})["bytes"]
 
 
 @pytest.fixture
 def forbid_tokenizing(monkeypatch):
-    return lambda: monkeypatch.setattr(PartMaker, "make", lambda *_: pytest.fail("a shard was tokenized"))
+    return lambda: monkeypatch.setattr(ShardPass, "run", lambda *_: pytest.fail("a shard was tokenized"))
 
 
 def test_a_store_of_version_1_opens_and_the_same_rows_still_give_it(tmp_path):
@@ -37,8 +37,11 @@ def test_a_store_of_version_1_opens_and_the_same_rows_still_give_it(tmp_path):
     assert supervised_texts(stored) == ["Hello<|im_end|>"]
     assert [error.line for error in stored.skipped_rows()] == [2]
     with pytest.warns(UserWarning, match="skipped 1 row"):
-        fresh = contents(prepare(tmp_path, FIXTURE_ROWS, on_error="skip"))
-    assert fresh | {"skipped.jsonl": b""} == contents(stored) | {"skipped.jsonl": b""}
+        fresh = prepare(tmp_path, FIXTURE_ROWS, on_error="skip")
+    assert (fresh.fingerprint, served(fresh)) == (stored.fingerprint, served(stored))
+    assert fresh.token_hashes().tolist() == stored.token_hashes().tolist()
+    for name in set(fresh.column_names) - {"row_hash"}:
+        assert fresh.column(name).tolist() == stored.column(name).tolist()
 
 
 def test_samples_are_the_same_one_by_one_and_in_bulk(tmp_path):
@@ -66,12 +69,12 @@ def test_ids_are_stored_in_the_narrowest_type(tmp_path, highest, size):
     assert store[0]["input_ids"].tolist() == store.__getitems__([0])[0]["input_ids"].tolist() == [1, highest]
 
 
-def test_a_large_store_is_mapped_with_one_file_descriptor(tmp_path):
+def test_a_store_holds_no_file_descriptor(tmp_path):
     folder = prepare(tmp_path, [{"text": "ab" * 50_000}, {"text": "c"}]).folder
     gc.collect()
     before = psutil.Process().num_fds()
     store = TokenStore(folder)
-    assert psutil.Process().num_fds() == before + 1
+    assert psutil.Process().num_fds() == before
     assert store.decode(store.__getitems__([0, 1])[1]["input_ids"]) == "c<|endoftext|>"
 
 
@@ -136,7 +139,7 @@ def test_a_file_is_hashed_again_only_after_a_write_even_one_that_keeps_its_size_
     file = write_rows(tmp_path / "a.jsonl", [{"text": "a"}])
     prepare_source(file)
     with monkeypatch.context() as patch:
-        patch.setattr(stamps, "file_digest", lambda _: pytest.fail("the file was read"))
+        patch.setattr(stamps, "_digest", lambda *_: pytest.fail("the file was read"))
         prepare_source(file)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:
@@ -194,11 +197,13 @@ def test_damage_is_found(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "store")
     (folder / "arrays.bin").write_bytes((folder / "arrays.bin").read_bytes()[::-1])
     assert TokenStore(folder).check() == [f"{folder / 'arrays.bin'} does not match its checksum"]
+    with pytest.raises(ValueError, match=r"damaged: arrays.bin does not match"):
+        TokenStore(folder)[0]
     (folder / "arrays.bin").write_bytes(b"")
     with pytest.raises(ValueError, match=r"damaged: arrays.bin has 0 bytes"):
         TokenStore(folder)
     manifest = json.loads((folder / "manifest.json").read_text())
-    for change, message in [({"skipped": 0}, "was changed"), ({"version": 2}, "version 2"), ({"format": 1}, "not a")]:
+    for change, message in [({"skipped": 0}, "altered"), ({"version": 3}, "version 3"), ({"format": 1}, "not a")]:
         (folder / "manifest.json").write_text(json.dumps(manifest | change))
         with pytest.raises(ValueError, match=message):
             TokenStore(folder)

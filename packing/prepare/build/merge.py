@@ -1,170 +1,204 @@
-"""Joining the parts of a build into the arrays of a store."""
+"""Joining the shards' results into a store."""
 
+import contextlib
 import hashlib
 import json
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from packing.core.cache import note_use
 from packing.core.checks import MAX_COUNT
+from packing.core.manifests import Manifest
 from packing.core.stamps import RECORD
-from packing.prepare.build.shard_pass import Arrays, Job, read_parts
-from packing.prepare.readers import MegatronDataset
-from packing.prepare.store.image_paths import with_example_files
-from packing.prepare.store.manifest import Manifest, StoreWriter
+from packing.prepare.build.keys import KeyedSource
+from packing.prepare.build.results import Result, read_result
+from packing.prepare.build.shard_pass import recorded_warnings
+from packing.prepare.corrections import CORRECTED, correction_in
+from packing.prepare.store.columns import KEPT, selected
+from packing.prepare.store.manifest import FORMAT, SKIPPED, WATCHED
+from packing.prepare.store.token_store import with_files_renamed
+from packing.prepare.store.writer import StoreWriter, Types
+from packing.prepare.tokenize.pretrained import tokenizer_files
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
 
-_PER_SAMPLE = ("lengths", "supervised", "images", "image_tokens")
-_TYPES: dict[str, DTypeLike] = {
-    **dict.fromkeys(_PER_SAMPLE, np.int32),
-    "lines": np.int64,
-    "token_offsets": np.int64,  # Sample i is tokens[token_offsets[i] : token_offsets[i + 1]].
-    "loss_bits": np.uint8,  # One bit a token, highest bit first.
-    "first_images": np.int64,  # Each sample's first entry in image_offsets.
-    "image_offsets": np.int64,
-    "image_data": np.uint8,
-}
-_SIDE_FILES = ("skipped.jsonl", "watched.jsonl", TOKENIZER_FILE)
+
+class Finished(NamedTuple):
+    """What is remembered of a shard until the merge."""
+
+    path: Path
+    files: Sequence[str]
+    image_records: bytes  # Not an array: a small one kept from each shard fragments the heap.
+    types: tuple[tuple[str, str, str], ...]  # Each column that it needs stored: per what, its name and its type.
 
 
-def merge_parts(job: Job, folder: Path, name: str) -> tuple[Manifest, NDArray[np.void]]:
-    """Writes the arrays. Gives what the manifest says of them, and the records of the watched image files."""
-    duplicates, ops_report = _merge_operators(job, name)
-    highest = max((summary["max_token_id"] for summary, _ in read_parts(job)), default=0)
-    columns = (*_PER_SAMPLE, "tokens", "loss", "lines", "positions", "image_sizes", "image_data", "watched")
-    with StoreWriter(folder, {"tokens": np.min_scalar_type(highest), **_TYPES}, _SIDE_FILES) as writer:
-        merger = _Merger(writer, len(job.place.files))
-        for number, (summary, arrays) in enumerate(read_parts(job, *columns)):
-            merger.add(summary, arrays, np.isin(arrays["positions"], duplicates[number] if duplicates else []))
-        if job.facts.backend == "tokenizers":
-            writer.write(TOKENIZER_FILE, job.tokenizer_file.read_bytes())
+def finished(path: Path, files: Sequence[str], result: Result) -> Finished:
+    summary = result.summary
+    unneeded = {"files", "positions"} | (set() if summary.get("has_groups") else {"sequence", "sequences"})
+    unneeded |= set() if summary.get("has_images") else {"image", "image_byte"}
+    named = [(per, name, array.dtype.str) for per, arrays in result.columns.items() for name, array in arrays.items()]
+    types = tuple(each for each in named if summary["samples"] and unneeded.isdisjoint(each[:2]))
+    return Finished(path, files, result.image_records.tobytes(), _shared(types))
+
+
+@cache
+def _shared(value: Any) -> Any:
+    """One copy for all the shards that have the same."""
+    return value
+
+
+def merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
+    """Writes the store into an empty folder. Gives the records of the image files that its key covers."""
+    duplicates, ops_report = _merge_operators(source, shards)
+    side_files = {name: path.read_bytes() for name, path in tokenizer_files(source.facts, source.cache).items()}
+    with contextlib.ExitStack() as stack:
+        writer = StoreWriter(folder, _types(source.name, shards), stack)
+        for name, content in ({SKIPPED: b"", WATCHED: b"", TOKENIZER_FILE: b""} | side_files).items():
+            writer.write(name, content)
+        merger = _Merger(source, writer, file_warnings)
+        for number, shard in enumerate(shards):
+            merger.add(shard, duplicates[number] if duplicates else [])
         manifest = merger.finish()
-    if not 0 < merger.samples <= MAX_COUNT:
-        raise ValueError(_why_unusable(job, name, merger))
-    return manifest | {"ops_report": ops_report}, np.frombuffer(merger.watched, RECORD)
+    records = np.frombuffer(merger.image_records, RECORD)
+    key = source.identity | {"images": hashlib.sha256(records["digest"].tobytes()).hexdigest()}
+    if manifest["corrections"]:
+        key[CORRECTED] = manifest["content_digest"]
+    about = {"key": key, "tokenizer": source.tokenizer_entry(), "tokenizer_files": list(side_files)}
+    FORMAT.write(folder, about | {"serving": source.serving(), "ops_report": ops_report} | manifest)
+    return records
 
 
-def index_megatron(files: list[str], folder: Path) -> Manifest:
-    """Megatron's tokens stay where they are; the store holds only what planning asks of each sample."""
-    with StoreWriter(folder, {"tokens": np.uint8, **_TYPES}, _SIDE_FILES) as writer:
-        merger = _Merger(writer, len(files))
-        for number, file in enumerate(files):
-            lengths = MegatronDataset([file]).lengths
-            for first in range(0, len(lengths), 1 << 20):
-                chunk = lengths[first : first + (1 << 20)]
-                none = np.zeros_like(chunk)
-                columns = {
-                    "lengths": chunk,
-                    "supervised": np.maximum(chunk - 1, 0),
-                    "images": none,
-                    "image_tokens": none,
-                }
-                merger.add_samples(number, columns | {"lines": first + 1 + np.arange(len(chunk))})
-        return merger.finish() | {"ops_report": None, "rows_read": merger.samples, "max_token_id": -1}
+def _types(name: str, shards: list[Finished]) -> Types:
+    """Each column in the narrowest type that holds it for all shards."""
+    types: Types = {}
+    seen: dict[str, tuple[str, str]] = {}
+    for shard in shards:
+        for per, column, kind in shard.types:
+            first_per, first_file = seen.setdefault(column, (per, shard.files[0]))
+            if per != first_per:
+                raise ValueError(
+                    f"In the source {name!r}, the kept column {column.removeprefix(KEPT)!r} has a number for each "
+                    f"{first_per} in {first_file}, and later one for each {per}, in {shard.files[0]}; "
+                    "give every row the same kind."
+                )
+            kinds = types.setdefault(per, {})
+            kinds[column] = np.promote_types(kind, kinds.get(column, kind))
+    return types
 
 
 class _Merger:
-    def __init__(self, writer: StoreWriter, files: int) -> None:
-        self._writer = writer
-        self.samples = 0
-        self.watched = bytearray()  # Not a list of arrays: a small one kept from each part fragments the heap.
-        self.first_skipped: tuple[int, int, str] | None = None
-        self._ends = {"token_offsets": 0, "first_images": 0, "image_offsets": 0}
-        self._spare_bits = np.zeros(0, bool)
+    def __init__(self, source: KeyedSource, writer: StoreWriter, file_warnings: list[str]) -> None:
+        self._source, self._writer = source, writer
+        self._numbers = {file: number for number, file in enumerate(source.rows.files)}
+        self._file_samples = np.zeros(len(source.rows.files), np.int64)
+        self._first_skipped: list[Any] | None = None
         self._notes: dict[str, dict[str, Any]] = {}
-        self._totals: Manifest = {
-            **dict.fromkeys(("rows_read", "skipped", "without_loss", "max_token_id"), 0),
-            **dict.fromkeys(("tokenized_here", "embeds_images"), False),
-            "file_warnings": [],
-            "file_samples": [0] * files,
-        }
-        for name in self._ends:
-            writer.append(name, [0])
+        self._counts = dict.fromkeys(("rows_read", "skipped", "without_loss"), 0)
+        self._flags = dict.fromkeys(("tokenized_here", "embeds_images"), False)
+        self._lists: dict[str, dict[str, None]] = {"file_warnings": dict.fromkeys(file_warnings), "unread_columns": {}}
+        self._max_token_id = -1
+        self._stretch: tuple[int, int] | None = None
+        self._listed: set[str] = set()
+        self.image_records = bytearray()
 
-    def add(self, summary: dict[str, Any], arrays: Arrays, duplicate: NDArray[np.bool_]) -> None:
-        file, totals, keep = summary["file"], self._totals, ~duplicate
-        self._add_notes(file, summary["notes"], arrays["lines"], keep)
-        if duplicate.any():
-            arrays = _selected(arrays, keep)
-        self.add_samples(file, arrays)
-        self._writer.append("tokens", arrays["tokens"])
-        bits = np.concatenate([self._spare_bits, arrays["loss"]])
-        whole = len(bits) - len(bits) % 8
-        self._writer.append("loss_bits", np.packbits(bits[:whole]))
-        self._spare_bits = bits[whole:].copy()
-        self._writer.append("image_data", arrays["image_data"])
-        self._add_offsets("image_offsets", arrays["image_sizes"])
-        self._add_lines("skipped.jsonl", [[file, *skipped] for skipped in summary["skipped"]])
-        self._add_lines("watched.jsonl", [[file, reference] for reference in summary["watched"]])
-        self.watched += arrays["watched"].tobytes()
-        if summary["skipped"] and not self.first_skipped:
-            self.first_skipped = (file, *summary["skipped"][0])
-        totals["file_warnings"] += summary["file_warnings"]
-        totals["rows_read"] += summary["rows_read"]
-        totals["skipped"] += len(summary["skipped"])
-        totals["max_token_id"] = max(totals["max_token_id"], int(arrays["tokens"].max(initial=0)))
-        for flag in ("tokenized_here", "embeds_images"):
-            totals[flag] |= summary[flag]
-
-    def add_samples(self, file: int, arrays: Arrays) -> None:
-        for name in (*_PER_SAMPLE, "lines"):
-            self._writer.append(name, arrays[name])
-        self._add_offsets("token_offsets", arrays["lengths"])
-        self._add_offsets("first_images", arrays["images"])
-        self.samples += len(arrays["lengths"])
-        self._totals["file_samples"][file] += len(arrays["lengths"])
-        self._totals["without_loss"] += int((arrays["supervised"] == 0).sum())
+    def add(self, shard: Finished, duplicates: Any) -> None:
+        summary, columns, watched, _, _ = read_result(shard.path)
+        note_use(shard.path)
+        numbers = [self._numbers[file] for file in shard.files]
+        keep = (
+            ~np.isin(columns["sample"]["positions"], duplicates)
+            if len(duplicates)
+            else np.ones(summary["samples"], bool)
+        )
+        self._add_notes(summary["notes"], numbers, columns["sample"], keep)
+        if keep.any():
+            self._add_samples(columns if keep.all() else selected(columns, keep), numbers)
+        if skipped := [[numbers[file], line, reason] for file, line, reason in summary["skipped"]]:
+            self._write_lines(SKIPPED, skipped)
+            self._first_skipped = self._first_skipped or skipped[0]
+        self._add_watched([(numbers[file], line, name) for file, line, name in watched], shard.image_records)
+        self._counts["rows_read"] += summary["rows_read"]
+        self._counts["skipped"] += len(skipped)
+        for name in self._flags:
+            self._flags[name] |= summary.get(name, False)
+        for name, entries in self._lists.items():
+            entries.update(dict.fromkeys(summary[name]))
 
     def finish(self) -> Manifest:
-        self._writer.append("loss_bits", np.packbits(self._spare_bits))
-        images = hashlib.sha256(np.frombuffer(self.watched, RECORD)["digest"].tobytes()).hexdigest()
-        notes = list(self._notes.values())
-        return self._totals | {"images_digest": images, "warnings": notes} | self._writer.finish()
+        self._check_usable()
+        notes = self._notes.values()
+        corrections = [note | {"message": what} for note in notes if (what := correction_in(note["message"]))]
+        return {
+            **self._counts,
+            **self._flags,
+            **{name: list(entries) for name, entries in self._lists.items()},
+            "max_token_id": self._max_token_id,
+            "file_samples": self._file_samples.tolist(),
+            "warnings": [note for note in notes if not correction_in(note["message"])],
+            "corrections": corrections,
+            **self._writer.finish(),
+        }
 
-    def _add_offsets(self, name: str, sizes: NDArray[Any]) -> None:
-        self._writer.append(name, self._ends[name] + np.cumsum(sizes, dtype=np.int64))
-        self._ends[name] += int(sizes.sum(dtype=np.int64))
+    def _add_samples(self, columns: Any, numbers: list[int]) -> None:
+        self._writer.add(columns)
+        samples = columns["sample"]
+        self._file_samples[numbers] += np.bincount(samples["files"], minlength=len(numbers))
+        self._counts["without_loss"] += int((samples["supervised"] == 0).sum())
+        if "token" in columns:
+            self._max_token_id = max(self._max_token_id, int(columns["token"]["tokens"].max()))
 
-    def _add_lines(self, name: str, entries: list[Any]) -> None:
+    def _add_notes(self, notes: dict[str, list[int]], numbers: list[int], samples: Any, keep: NDArray[Any]) -> None:
+        for message, noted in notes.items():
+            if len(left := np.array(noted, np.intp)[keep[noted]]):
+                where = {"file": numbers[samples["files"][left[0]]], "line": int(samples["lines"][left[0]])}
+                self._notes.setdefault(message, {"message": message, "rows": 0, **where})["rows"] += len(left)
+
+    def _add_watched(self, watched: list[tuple[int, int, str]], records: bytes) -> None:
+        """The first release listed an image once for each of its own shards, and fingerprints hold that list."""
+        entries = []
+        for position, (file, line, reference) in enumerate(watched):
+            stretch = file, bisect_right(self._released_cuts.get(self._source.rows.files[file], ()), line)
+            if stretch != self._stretch:
+                self._stretch, self._listed = stretch, set()
+            if reference not in self._listed:
+                self._listed.add(reference)
+                entries.append([file, reference])
+                self.image_records += records[position * RECORD.itemsize : (position + 1) * RECORD.itemsize]
+        self._write_lines(WATCHED, entries)
+
+    @cached_property
+    def _released_cuts(self) -> dict[str, list[int]]:
+        with recorded_warnings():
+            return self._source.rows.first_release_cuts()
+
+    def _write_lines(self, name: str, entries: list[Any]) -> None:
         self._writer.write(name, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
-    def _add_notes(self, file: int, notes: dict[str, list[int]], lines: NDArray[Any], keep: NDArray[np.bool_]) -> None:
-        for message, samples in notes.items():
-            if len(noted := lines[samples][keep[samples]]):
-                first = {"message": message, "rows": 0, "file": file, "line": int(noted[0])}
-                self._notes.setdefault(message, first)["rows"] += len(noted)
+    def _check_usable(self) -> None:
+        name, samples = self._source.name, int(self._file_samples.sum())
+        if samples > MAX_COUNT:
+            raise ValueError(
+                f"The source {name!r} has {samples:,} rows; the limit is {MAX_COUNT:,}. Split it into several."
+            )
+        if not samples and self._first_skipped:
+            file, line, reason = self._first_skipped
+            where = f"{self._source.rows.files[file]}, line {line}"
+            raise ValueError(f"Every row of the source {name!r} was skipped. The first: {where}: {reason}")
+        if not samples:
+            raise ValueError(f"The source {name!r} has no rows.")
 
 
-def _selected(arrays: Arrays, keep: NDArray[np.bool_]) -> Arrays:
-    keep_tokens, keep_images = np.repeat(keep, arrays["lengths"]), np.repeat(keep, arrays["images"])
-    masks = {
-        **dict.fromkeys((*_PER_SAMPLE, "lines"), keep),
-        **dict.fromkeys(("tokens", "loss"), keep_tokens),
-        "image_sizes": keep_images,
-        "image_data": np.repeat(keep_images, arrays["image_sizes"]),
-    }
-    return arrays | {name: arrays[name][mask] for name, mask in masks.items()}
-
-
-def _merge_operators(job: Job, name: str) -> tuple[list[NDArray[np.int64]], Any]:
-    if not job.pipeline:
+def _merge_operators(source: KeyedSource, shards: list[Finished]) -> tuple[Sequence[NDArray[np.int64]], Any]:
+    if not source.pipeline:
         return [], None
     from packing.prepare.ops import ShardSummary
 
-    summaries = (ShardSummary.from_bytes(arrays["ops"].tobytes()) for _, arrays in read_parts(job, "ops"))
-    duplicates, report = job.pipeline.merge(summaries, source=name)
-    numbers = {file: number for number, file in enumerate(job.place.files)}  # The data may move.
-    return duplicates, with_example_files(report, numbers)
-
-
-def _why_unusable(job: Job, name: str, merger: _Merger) -> str:
-    if merger.samples:
-        return f"The source {name!r} has {merger.samples:,} rows; the limit is {MAX_COUNT:,}. Split it into several."
-    if merger.first_skipped:
-        file, line, reason = merger.first_skipped
-        return (
-            f"Every row of the source {name!r} was skipped. The first: {job.place.files[file]}, line {line}: {reason}"
-        )
-    return f"The source {name!r} has no rows."
+    summaries = (ShardSummary.from_bytes(read_result(shard.path, with_columns=False).ops) for shard in shards)
+    duplicates, report = source.pipeline.merge(summaries, source=source.name)
+    numbers = {file: number for number, file in enumerate(source.rows.files)}  # The data may move.
+    return duplicates, with_files_renamed(report, numbers)

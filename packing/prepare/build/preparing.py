@@ -1,79 +1,99 @@
 """Finding a source's token store in the cache, or building it."""
 
 import contextlib
-import errno
+import dataclasses
 import logging
 import os
-import shutil
-import warnings
-import zipfile
-from collections.abc import Iterator
-from itertools import chain
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from packing.core.cache import cache_folder
+from packing.core.cache import cache_folder, note_use, writing_to_cache
 from packing.core.checks import check_whole
 from packing.core.digests import digest_of
-from packing.core.files import PARTIAL_SUFFIX
+from packing.core.files import remove
+from packing.core.locks import locked
 from packing.core.machine import usable_cores
-from packing.core.progress import printable, progress_bar
-from packing.core.stamps import remember
-from packing.prepare.build.keys import KeyedSource, Paths
-from packing.prepare.options import SourceOptions, reading_options
-from packing.prepare.readers import plan_shards, read_shard
-from packing.prepare.rows import Row
-from packing.prepare.store.manifest import Manifest, new_folder, read_manifest, write_manifest
+from packing.core.manifests import MANIFEST, touched_since_saved
+from packing.prepare.build.image_check import ImageCheck
+from packing.prepare.build.keys import KeyedSource
+from packing.prepare.build.review import review
+from packing.prepare.options import SourceOptions
+from packing.prepare.store.manifest import ARRAYS, STORES
 from packing.prepare.store.token_store import TokenStore, open_store
-from packing.prepare.tokenize.pretrained import backend_file
+from packing.prepare.tokenize.engine import EngineMismatch
 
 logger = logging.getLogger("packplan")
 
-_BUILDS_BEFORE_GIVING_UP = 3
+_MOST_BUILDS = 3
+_ALWAYS_CHECKED_BYTES = 16 << 20
 
 
 def prepare_source(
-    paths: Paths,
+    paths: Any,
     options: SourceOptions | None = None,
     *,
     cache_dir: str | os.PathLike[str] | None = None,
     num_workers: int | None = None,
     name: str | None = None,
+    ray: bool | str = False,
+    check: bool = False,
 ) -> TokenStore:
-    """The token store of these files, tokenizing them unless the cache has it.
+    """The token store of these files, URLs or rows, tokenizing what the cache does not have.
 
     Any number of processes and ranks may call this at once on a shared `cache_dir`: they share the work, and
     none depends on another. `num_workers` counts this process, and is by default its share of the cores.
+    `ray` is True or a cluster's address, to tokenize there. `check` reads a cached store through, and builds it
+    again if it is damaged; without it, that is done only for a store that is small or has been written to.
     """
     workers = _share_of_cores() if num_workers is None else max(check_whole("num_workers", num_workers, 0, 4096), 1)
-    source = KeyedSource(paths, options or SourceOptions(), cache_folder(cache_dir))
-    name = name or source.files[0].name
-    identity, builds = digest_of(source.key), 0
-    while builds < _BUILDS_BEFORE_GIVING_UP:
-        folder = source.cache / "stores" / identity[:32]
-        if not _is_sound(folder):
-            with _naming_a_full_disk(source.cache):
-                _build(source, folder, workers, name)
-            builds += 1
-        store = open_store(str(folder), source.serving(), source.options.trust_remote_code)
-        images = source.images_digest(store)
+    cache, options = cache_folder(cache_dir), options or SourceOptions()
+    find = partial(_found_or_built, workers=workers, ray=ray, check=check)
+    with writing_to_cache(cache):
+        source, store = KeyedSource(paths, options, cache, name), None
+        engine_failed = cache / "digests" / f"{source.cache_key}.engine-failed"
+        if not engine_failed.exists():
+            try:
+                store = find(source)
+            except EngineMismatch as error:
+                logger.warning("%s Tokenizing it all again with transformers.", error)
+                engine_failed.parent.mkdir(exist_ok=True)
+                engine_failed.touch()
+        if store is None:
+            store = find(KeyedSource(paths, dataclasses.replace(options, fast_tokenizer=False), cache, name))
+    review(store, source.name)
+    return store
+
+
+def _found_or_built(source: KeyedSource, *, workers: int, ray: bool | str, check: bool) -> TokenStore:
+    key, built = source.cache_key, list[Path]()
+    while len(built) <= _MOST_BUILDS:
+        folder = source.cache / STORES / key[:32]
+        if (store := _sound_store(source, folder, check and folder not in built)) is None:
+            _build(source, folder, workers, ray, check)
+            built.append(folder)
+            continue
+        images = ImageCheck(folder, source.image_paths, source.cache).digest(source.options.check_images)
         if images == store.key["images"]:
-            _review(store, name)
+            note_use(folder)
             return store
         # The same rows with other images. That store may be in use, so this one gets a folder of its own.
-        identity = digest_of([identity, images])
-    raise ValueError(f"The images of the source {name!r} keep changing; start again once they are at rest.")
+        key = digest_of([key, images])
+    raise ValueError(f"The images of the source {source.name!r} keep changing; start again once they are at rest.")
 
 
 def current_key(
-    paths: Paths, options: SourceOptions, *, store: TokenStore, cache_dir: str | os.PathLike[str] | None = None
+    paths: Any, options: SourceOptions, *, store: TokenStore, cache_dir: str | os.PathLike[str] | None = None
 ) -> dict[str, str]:
     """The key that these files and options give now, to compare with `store.key`.
 
     Nothing is tokenized. The images that are looked at are those which the rows of `store` name.
     """
     source = KeyedSource(paths, options, cache_folder(cache_dir))
-    same_files = len(source.files) == len(store.files)
-    return source.key | {"images": source.images_digest(store) if same_files else store.key["images"]}
+    key = store.key | source.identity
+    if len(source.rows.files) == len(store.files):
+        key["images"] = ImageCheck(store.folder, source.image_paths, source.cache).digest()
+    return key
 
 
 def _share_of_cores() -> int:
@@ -81,138 +101,30 @@ def _share_of_cores() -> int:
     return max(usable_cores() // max(int(ranks), 1), 1) if ranks.isdecimal() else usable_cores()
 
 
-def _is_sound(folder: Path) -> bool:
+def _sound_store(source: KeyedSource, folder: Path, check: bool) -> TokenStore | None:
     try:
-        TokenStore(folder)
-    except ValueError:
-        return False
-    return True
+        store = open_store(str(folder), source.serving(), source.options.trust_remote_code)
+        is_touched = any(touched_since_saved(file) for file in folder.iterdir())
+    except (ValueError, FileNotFoundError):
+        return None
+    if (check or is_touched or (folder / ARRAYS).stat().st_size < _ALWAYS_CHECKED_BYTES) and store.check():
+        return None
+    if is_touched:  # By a copy, say. It need not be read through at every start.
+        with contextlib.suppress(OSError):
+            os.utime(folder / MANIFEST)
+    return store
 
 
-def _build(source: KeyedSource, folder: Path, workers: int, name: str) -> None:
-    from filelock import FileLock
+def _build(source: KeyedSource, folder: Path, workers: int, ray: bool | str, check: bool) -> None:
+    from packing.prepare.build.building import build_store
+    from packing.prepare.build.on_ray import run_on_ray
+    from packing.prepare.build.workers import run_here
 
-    from packing.prepare.build.merge import index_megatron
-
-    work = source.cache / "building" / folder.name
-    work.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work.with_suffix(".lock"))
-    with lock:
-        if folder.exists() and not _is_sound(folder):
+    if folder.exists():
+        with locked(folder.with_suffix(".lock")):
+            if _sound_store(source, folder, check):  # Another rank has mended it.
+                return
             logger.warning("The token store %s is damaged, and will be built again.", folder)
-            shutil.rmtree(folder)
-        if folder.exists():
-            return
-        work.mkdir(exist_ok=True)
-        if source.in_place:
-            with new_folder(folder, beside=work) as partial:
-                _write_manifest(source, partial, index_megatron(source.place.files, partial))
-    if not source.in_place:
-        _tokenize(source, folder, work, workers, name, lock)
-    shutil.rmtree(work, ignore_errors=True)
-
-
-def _tokenize(
-    source: KeyedSource,
-    folder: Path,
-    work: Path,
-    workers: int,
-    name: str,
-    lock: contextlib.AbstractContextManager[object],
-) -> None:
-    from packing.prepare.build.merge import merge_parts
-    from packing.prepare.build.shard_pass import Job, recorded_warnings
-    from packing.prepare.build.workers import make_parts
-
-    options, pipeline = source.options, source.pipeline
-    with recorded_warnings() as file_warnings:
-        shards = list(plan_shards(source.files, reading_options(options), shard_bytes=_shard_bytes(source)))
-    if pipeline:
-        rows = (row for row in chain.from_iterable(map(read_shard, shards[:8])) if isinstance(row, Row))
-        with recorded_warnings():  # The shard's own pass gives them again.
-            pipeline = pipeline.tuned(rows, workers=workers)
-    job = Job(
-        options=options,
-        pipeline=pipeline,
-        facts=source.facts,
-        tokenizer_file=backend_file(source.facts, source.cache),
-        place=source.place,
-        stamps=source.stamps,
-        shards=shards,
-        work=work,
-        store=folder,
-    )
-    logger.info("Tokenizing %s into %s", printable(name), folder)
-    with progress_bar(f"Tokenizing {name}", len(shards)) as advance:
-        make_parts(job, workers, advance)
-    with lock:
-        if folder.exists():
-            return
-        for leftover in work.glob(f".*{PARTIAL_SUFFIX}"):  # Of a merge that was killed.
-            shutil.rmtree(leftover, ignore_errors=True)
-        with new_folder(folder, beside=work) as partial:
-            try:
-                manifest, images = merge_parts(job, partial, name)
-            except (zipfile.BadZipFile, EOFError) as error:
-                raise ValueError(
-                    f"A finished shard in {work} is damaged; delete that folder and build again."
-                ) from error
-            manifest["file_warnings"] = list(dict.fromkeys(file_warnings + manifest["file_warnings"]))
-            _write_manifest(source, partial, manifest)
-            if len(images):
-                remember(images, source.images_memo())
-
-
-def _shard_bytes(source: KeyedSource) -> int:
-    """Enough shards to keep many cores busy, and few enough for a shared folder. The worker count has no say."""
-    total = sum(stamp[0] for stamp in source.stamps)
-    return max(64 << 10, min(total // 64, 1 << 20), min(total // 8192, 16 << 20))
-
-
-def _write_manifest(source: KeyedSource, folder: Path, content: Manifest) -> None:
-    key = source.key | {"images": content.pop("images_digest")}
-    about = {"key": key, "in_place": source.in_place, "tokenizer": source.tokenizer_entry()}
-    write_manifest(folder, about | {"serving": source.serving()} | content)
-
-
-@contextlib.contextmanager
-def _naming_a_full_disk(cache: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        advice = (
-            "Free some space and build again, which keeps the finished shards, or set PACKPLAN_CACHE to another disk"
-        )
-        raise OSError(error.errno, f"There is no room for the token store in {cache}. {advice}.") from error
-
-
-def _review(store: TokenStore, name: str) -> None:
-    """Refuses what cannot be served. Warns at every start, so that a cached store hides nothing."""
-    manifest = read_manifest(store.folder)
-    if store.layout == "pack_samples" and store.images.any():
-        if manifest["embeds_images"]:
-            raise ValueError(
-                f"The rows of {name!r} hold their images, but the layout 'pack_samples' needs image files."
-            )
-        if manifest["tokenizer"]["processor"]:
-            raise ValueError("The layout 'pack_samples' needs a fixed number of image_tokens, such as 169.")
-    messages = list(manifest["file_warnings"])
-    if store.skipped:
-        first, listing = next(store.skipped_rows()), store.folder / "skipped.jsonl"
-        messages.append(f"{name}: skipped {_rows(store.skipped)}, listed in {listing}. The first: {first}")
-    if store.without_loss:
-        file, line = store.origin(int(store.supervised.argmin()))
-        messages.append(
-            f"{name}: nothing to learn from in {_rows(store.without_loss)}. The first: {file}, line {line}."
-        )
-    for note in store.warnings:
-        where = f"The first: {note['file']}, line {note['line']}."
-        messages.append(f"{name}: in {_rows(note['rows'])}, {note['message']}. {where}")
-    for message in messages:
-        warnings.warn(printable(message), stacklevel=3)
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
+            remove(folder)
+    execute = partial(run_on_ray, address=ray) if ray else partial(run_here, workers=workers)
+    build_store(source, folder, execute, workers)

@@ -1,110 +1,152 @@
-"""One shard's pass: read, run the operators, tokenize, and keep the outcome as a part of the store."""
+"""One shard's pass: read its rows, run the operators, and tokenize."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.files import atomic_file
-from packing.core.stamps import RECORD, Stamp, digest_or_zeros, settled, stamp_of
+from packing.core.stamps import RECORD, refreshed
+from packing.prepare.build.results import Result, surroundings, watched_records
+from packing.prepare.formats.hashing import row_hashes
+from packing.prepare.formats.records import images_of, unread_columns
 from packing.prepare.options import SourceOptions
-from packing.prepare.readers import AbsolutePath, Shard, read_shard
-from packing.prepare.rows import Row, RowError
+from packing.prepare.readers import AbsolutePath, RowSource, SourceShard
+from packing.prepare.rows import Row, RowError, TokenRun
+from packing.prepare.store.columns import Columns
 from packing.prepare.store.image_paths import ImagePaths
+from packing.prepare.store.images import short_digest
 from packing.prepare.tokenize.encoder import Encoder
 from packing.prepare.tokenize.tokenizer import TokenizerFacts
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline
 
-Arrays = dict[str, NDArray[Any]]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """All that a process needs to make any part of one store."""
+    """All that a process needs for any shard of one source."""
 
+    source: RowSource
     options: SourceOptions
     pipeline: "Pipeline | None"
     facts: TokenizerFacts
     tokenizer_file: Path
-    place: ImagePaths
-    stamps: list[Stamp]  # Of the files, from when the key was made.
-    shards: list[Shard]
-    work: Path
-    store: Path
-
-    def part(self, number: int) -> Path:
-        return self.work / f"{number}.npz"
+    tokenizer_files: list[Path]  # All that the encoder reads, which lie in one folder.
 
 
-class PartMaker:
+def paths_of(source: RowSource, shard: SourceShard) -> ImagePaths:
+    return ImagePaths(list(shard.files), source.image_root)
+
+
+class ShardPass:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._encoder = Encoder(job.options, job.facts, job.tokenizer_file)
-        self._file_numbers = {file: number for number, file in enumerate(job.place.files)}
 
-    def make(self, number: int) -> None:
-        job, shard = self._job, self._job.shards[number]
-        file = self._file_numbers[shard.file]
-        rows: list[Row] = []
-        errors: list[RowError] = []
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._job.options, self._job.facts, self._job.tokenizer_file)
+
+    def run(self, shard: SourceShard, number: int) -> Result:
+        job, paths = self._job, paths_of(self._job.source, shard)
+        files = {file: position for position, file in enumerate(shard.files)}
         with recorded_warnings() as messages:
-            for item in read_shard(shard):
-                (errors if isinstance(item, RowError) else rows).append(item)  # type: ignore[arg-type]
-        summary: dict[str, Any] = {"file": file, "rows_read": len(rows) + len(errors), "file_warnings": messages}
-        summary["watched"], records = self._watch_images(file, rows)
-        arrays: Arrays = {"watched": records}
+            items: list[Any] = list(job.source.read(shard))
+        result = _counted(items, files) if job.source.holds_tokens else self._tokenized(items, number, files, paths)
+        summary = result.summary
+        # Messages hold paths, and operators see them.
+        names_files = bool(messages or summary["skipped"] or job.pipeline)
+        summary |= {"file_warnings": messages, "names_files": names_files}
+        summary["surroundings"] = surroundings(paths if names_files else None, result.image_records)
+        return result
+
+    def _tokenized(self, items: list[Row | RowError], number: int, files: dict[str, int], paths: ImagePaths) -> Result:
+        job, ops = self._job, b""
+        rows = [item for item in items if isinstance(item, Row)]
+        errors = [item for item in items if isinstance(item, RowError)] if len(rows) < len(items) else []
+        summary: dict[str, Any] = {"rows_read": len(items), "unread_columns": unread_columns(rows, job.options)}
+        watched = [
+            [files[row.file], row.line, os.fsdecode(_reference(paths, files[row.file], image))]
+            for row in rows
+            for image in images_of(row.fields)
+            if isinstance(image, str)
+        ]
+        records, hashes = watched_records(watched, paths), row_hashes(rows)
         if job.pipeline:
             rows, outcome = job.pipeline.run(rows, number)
-            arrays["ops"] = np.frombuffer(outcome.to_bytes(), np.uint8)
-        arrays |= self._tokenize(file, rows, errors, summary)
-        if stamp_of(shard.file) != job.stamps[file]:
-            raise ValueError(f"{shard.file} changed while it was being read; start again once it is at rest.")
-        errors.sort(key=lambda error: error.line)
-        if errors and job.options.on_error == "stop":
-            reason = f"{errors[0].reason.rstrip('.')}. To leave such rows out and list them, set on_error: skip."
-            raise RowError(errors[0].file, errors[0].line, reason)
-        summary["skipped"] = [(error.line, error.reason) for error in errors]
-        summary["max_token_id"] = int(arrays["tokens"].max(initial=0))
-        arrays["tokens"] = arrays["tokens"].astype(np.min_scalar_type(summary["max_token_id"]))
-        arrays["summary"] = np.frombuffer(json.dumps(summary).encode(), np.uint8)
-        with atomic_file(job.part(number)) as output:
-            np.savez(output, **arrays)  # type: ignore[arg-type]
-
-    def _reference(self, file: int, image: str | bytes) -> bytes:
-        return self._job.place.reference(file, image, absolute=isinstance(image, AbsolutePath))
-
-    def _watch_images(self, file: int, rows: Sequence[Row]) -> tuple[list[str], NDArray[np.void]]:
-        """Every image file counts for the key, also that of a row which is left out: mended, it might be kept."""
-        images = (image for row in rows for image in row.fields.get("images", ()) if isinstance(image, str))
-        paths = {self._reference(file, image): image for image in images}
-        records = [(settled(stamp_of(path)), digest_or_zeros(path)) for path in paths.values()]
-        return [os.fsdecode(reference) for reference in paths], np.array(records, RECORD)
-
-    def _tokenize(self, file: int, rows: Sequence[Row], errors: list[RowError], summary: dict[str, Any]) -> Arrays:
+            hashes, ops = hashes[outcome.kept(len(job.pipeline))], outcome.to_bytes()
         encoded = self._encoder.encode(rows)
-        errors += encoded.errors
-        kept = [rows[position] for position in encoded.positions.tolist()]
-        references = [self._reference(file, image) for image in encoded.images]
-        summary["notes"] = encoded.notes
-        summary["tokenized_here"] = any("input_ids" not in row.fields for row in kept)
-        summary["embeds_images"] = any(isinstance(image, bytes) for image in encoded.images)
-        return {
-            **encoded.per_token,
-            **encoded.per_sample,
-            "positions": encoded.positions,
-            "lines": np.array([row.line for row in kept], np.int64),
-            "image_sizes": np.array([len(reference) for reference in references], np.int64),
-            "image_data": np.frombuffer(b"".join(references), np.uint8),
+        errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
+        if errors and job.options.on_error == "stop":
+            raise _stopping(errors[0], is_every_row=not len(encoded.positions))
+        if len(encoded.positions) < len(rows):
+            rows, hashes = [rows[position] for position in encoded.positions.tolist()], hashes[encoded.positions]
+        tokens = encoded.per_token["tokens"]
+        origins = {
+            "files": np.array([files[row.file] for row in rows], np.int32),
+            "lines": np.array([row.line for row in rows], np.int64),
         }
+        columns = {
+            "token": encoded.per_token
+            | {"tokens": tokens.astype(np.min_scalar_type(tokens.max(initial=0)), copy=False)},
+            "sequence": encoded.per_sequence,
+            "sample": encoded.per_sample | origins | {"row_hash": hashes, "positions": encoded.positions},
+        }
+        image_files = np.repeat(origins["files"], encoded.per_sample["images"]).tolist()
+        columns |= _image_columns(encoded.images, image_files, paths, watched, records)
+        summary |= {
+            "samples": len(rows),
+            "skipped": [(files[error.file], error.line, error.reason) for error in errors],
+            "notes": encoded.notes,
+            "has_groups": bool((encoded.per_sample["sequences"] > 1).any()),
+            "has_images": bool(encoded.images),
+            "tokenized_here": any("input_ids" not in row.fields.get("sequences", [row.fields])[0] for row in rows),
+            "embeds_images": any(isinstance(image, bytes) for image in encoded.images),
+        }
+        return Result(summary, columns, watched, records, ops)
+
+
+def _stopping(error: RowError, *, is_every_row: bool) -> RowError:
+    advice = "" if is_every_row else " To leave such rows out and list them, set on_error: skip."
+    return RowError(error.file, error.line, f"{error.reason.rstrip('.')}.{advice}")
+
+
+def _reference(paths: ImagePaths, file: int, image: str | bytes) -> bytes:
+    return paths.reference(file, image, absolute=isinstance(image, AbsolutePath))
+
+
+def _image_columns(
+    images: Sequence[str | bytes], files: list[int], paths: ImagePaths, watched: list[Any], records: NDArray[np.void]
+) -> Columns:
+    references = [_reference(paths, file, image) for file, image in zip(files, images, strict=True)]
+    known = dict(zip(((file, os.fsencode(name)) for file, _, name in watched), records["digest"].tolist(), strict=True))
+    digests = [
+        # An operator may have named an image that no row did.
+        0 if isinstance(image, bytes) else short_digest(known.get(key) or refreshed([image])["digest"].tobytes())
+        for image, key in zip(images, zip(files, references, strict=True), strict=True)
+    ]
+    sizes = np.array([len(reference) for reference in references], np.int64)
+    return {
+        "image": {"image_sizes": sizes, "image_digests": np.array(digests, np.uint64)},
+        "image_byte": {"image_data": np.frombuffer(b"".join(references), np.uint8)},
+    }
+
+
+def _counted(runs: list[TokenRun], files: dict[str, int]) -> Result:
+    """Megatron's tokens stay where they are; the store holds only what planning asks of each sample."""
+    lengths = np.concatenate([run.lengths for run in runs], dtype=np.int32)
+    none = np.zeros_like(lengths)
+    sample = {"lengths": lengths, "supervised": np.maximum(lengths - 1, 0), "images": none, "image_tokens": none}
+    sample["files"] = np.concatenate([np.full(len(run.lengths), files[run.file], np.int32) for run in runs])
+    sample["lines"] = np.concatenate([run.line + np.arange(len(run.lengths)) for run in runs])
+    summary = {"rows_read": len(lengths), "samples": len(lengths), "skipped": [], "notes": {}, "unread_columns": []}
+    return Result(summary, {"sample": sample}, [], np.zeros(0, RECORD))
 
 
 @contextmanager
@@ -114,10 +156,3 @@ def recorded_warnings() -> Iterator[list[str]]:
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield messages
     messages += [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
-
-
-def read_parts(job: Job, *names: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """Each part's summary and these of its arrays, in order."""
-    for number in range(len(job.shards)):
-        with np.load(job.part(number)) as part:
-            yield json.loads(part["summary"].tobytes()), {name: part[name] for name in names}

@@ -1,4 +1,4 @@
-"""Sharing out the shards of a build.
+"""Sharing out the shards of a build among processes that see one cache folder.
 
 Every process that wants a store, be it a worker, another rank or another build, does the same: it
 takes the first shard that is neither finished nor locked. The system frees a dead process's lock, so
@@ -16,70 +16,78 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
+from packing.core.files import atomic_file
+from packing.core.locks import locked
 from packing.core.machine import total_memory
-from packing.prepare.build.shard_pass import Job, PartMaker
+from packing.prepare.build.shard_pass import Job, ShardPass
+from packing.prepare.readers import SourceShard
 
 logger = logging.getLogger("packplan")
 
 # A worker takes about half a second to start, so each needs this much work to be worth it.
-_BYTES_A_WORKER = 512 << 10
-_SECONDS_A_WORKER = 1.5
-_MANY_WORKERS = 16  # With work for fewer, two shards are timed first.
+_BYTES_A_WORKER = 4 << 20
+_SECONDS_A_WORKER = 1.0
+# After so many shards. The first one says little, as it pays for imports.
+_WHEN_TO_DECIDE = {0, *(2**power for power in range(1, 20))}
 _WORKER_MEMORY = 1 << 30
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 
 
-def make_parts(job: Job, workers: int, advance: Callable[[int], None]) -> None:
-    """Returns when every part exists, or the store does."""
-    missing = [number for number in range(len(job.shards)) if not job.part(number).exists()]
-    advance(len(job.shards) - len(missing))
-    durations: list[float] = []
-    maker = None
+class Task(NamedTuple):
+    number: int
+    shard: SourceShard
+    result: Path
+
+    def keep(self, content: bytes) -> None:
+        with atomic_file(self.result, durable=False) as file:  # Its checksums tell if a crash spoils it.
+            file.write(content)
+
+
+def run_here(job: Job, tasks: list[Task], advance: Callable[[int], None], *, workers: int) -> None:
+    """Returns when every task has its result."""
+    shard_pass, durations = ShardPass(job), list[float]()
+    most, started = min(workers, len(tasks), total_memory() // _WORKER_MEMORY) - 1, 0
     with contextlib.ExitStack() as stack:
         stack.enter_context(_one_tokenizer_thread())
-        unstarted = min(workers, len(missing), total_memory() // _WORKER_MEMORY) - 1
 
-        def make(number: int) -> None:
-            nonlocal maker, unstarted
-            if unstarted > 0 and (worth := _workers_worth_starting(job, [n for n in missing if n > number], durations)):
-                for _ in range(min(unstarted, worth)):
-                    stack.enter_context(_worker(job))
-                unstarted = 0
-            maker = maker or PartMaker(job)
+        def make(task: Task) -> None:
+            nonlocal started
+            if started < most and len(durations) in _WHEN_TO_DECIDE:
+                remaining = [each for each in tasks if each.number > task.number]
+                while started < min(most, _workers_worth_starting(remaining, durations)):
+                    stack.enter_context(_worker(job, remaining))
+                    started += 1
             began = time.monotonic()
-            maker.make(number)
+            task.keep(shard_pass.run(task.shard, task.number).to_bytes())
             durations.append(time.monotonic() - began)
 
-        _finish(job, missing, make, advance)
+        _finish(tasks, make, advance)
 
 
-def _workers_worth_starting(job: Job, remaining: list[int], durations: list[float]) -> int:
-    by_size = sum(job.shards[number].size for number in remaining) // _BYTES_A_WORKER
-    if by_size >= _MANY_WORKERS:
-        return by_size
-    if len(durations) < 2:  # The first shard says little, as it pays for imports.
-        return 0
+def _workers_worth_starting(remaining: list[Task], durations: list[float]) -> int:
+    if not durations:
+        return sum(task.shard.size for task in remaining) // _BYTES_A_WORKER
     return int(durations[-1] * len(remaining) / _SECONDS_A_WORKER)  # Images make small shards slow.
 
 
-def _finish(job: Job, missing: list[int], make: Callable[[int], None], advance: Callable[[int], None]) -> None:
-    untried: Iterator[int] = iter(missing)
-    elsewhere: list[int] = []
+def _finish(tasks: list[Task], make: Callable[[Task], None], advance: Callable[[int], None]) -> None:
+    untried: Iterator[Task] = iter(tasks)
+    elsewhere: list[Task] = []
     failure: ValueError | None = None
     while True:
         retries, elsewhere = iter(elsewhere), []
-        for number in chain(retries, untried):
+        for task in chain(retries, untried):
             try:
-                outcome = _attempt(job, number, make)
+                outcome = _attempt(task, make)
             except ValueError as error:
                 # Earlier shards are seen through first, so the fault that is named does not depend on timing.
                 failure, untried = error, iter(())
                 break
             if outcome == "locked":
-                elsewhere.append(number)
+                elsewhere.append(task)
                 continue
             advance(1)
             if outcome == "made":  # Look back before going on: a shard may have been given up.
@@ -93,28 +101,18 @@ def _finish(job: Job, missing: list[int], make: Callable[[int], None], advance: 
         raise failure
 
 
-def _attempt(job: Job, number: int, make: Callable[[int], None]) -> str:
-    def is_done() -> bool:
-        return job.part(number).exists() or job.store.exists()  # In this order: parts go once the store is there.
-
-    if is_done():
+def _attempt(task: Task, make: Callable[[Task], None]) -> str:
+    if task.result.exists():
         return "found"
-    lock = FileLock(job.part(number).with_suffix(".lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        return "locked"
-    except OSError:
-        if is_done():
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(task.result.with_suffix(".lock"), wait=False))
+        except BlockingIOError:
+            return "locked"
+        if task.result.exists():
             return "found"
-        raise
-    try:
-        if is_done():
-            return "found"
-        make(number)
-        return "made"
-    finally:
-        lock.release()
+        make(task)
+    return "made"
 
 
 @contextlib.contextmanager
@@ -133,14 +131,19 @@ def _one_tokenizer_thread() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _worker(job: Job) -> Iterator[None]:
+def _worker(job: Job, tasks: list[Task]) -> Iterator[None]:
     """A fresh interpreter: a fork is unsafe once threads have run, and multiprocessing would run the user's script."""
     paths = os.pathsep.join(entry or os.curdir for entry in map(str, sys.path))
     environment = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryFile() as orders, tempfile.TemporaryFile() as output:
-        pickle.dump((job, os.getpid()), orders)
+        try:
+            pickle.dump((job, tasks, os.getpid()), orders)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:  # Such as a lambda for `convert`.
+            logger.warning("One process does all the tokenizing, as the source cannot be sent to others: %s", error)
+            yield
+            return
         orders.seek(0)
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _work; _work()"]
         process = subprocess.Popen(command, stdin=orders, stdout=output, stderr=output, env=environment)
         try:
             yield
@@ -154,14 +157,10 @@ def _worker(job: Job) -> Iterator[None]:
 
 
 def _work() -> None:
-    job, parent = pickle.load(sys.stdin.buffer)
-    maker = PartMaker(job)
+    job, tasks, parent = pickle.load(sys.stdin.buffer)
+    shard_pass = ShardPass(job)
     with contextlib.suppress(ValueError, OSError, KeyboardInterrupt):
-        for number in range(len(job.shards)):
+        for task in tasks:
             if os.getppid() != parent:
                 break
-            _attempt(job, number, maker.make)
-
-
-if __name__ == "__main__":
-    _work()
+            _attempt(task, lambda task: task.keep(shard_pass.run(task.shard, task.number).to_bytes()))

@@ -1,153 +1,114 @@
-"""A store's folder: flat little-endian arrays in one file, and a manifest with their places and the checksums."""
+"""A store's folder: its columns in one file, some side files, and a manifest with their positions and checksums."""
 
-import contextlib
-import errno
-import json
-import mmap
-import os
-import shutil
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from packing.core.cache import cache_folder
 from packing.core.digests import digest_of, file_digest
-from packing.core.files import PARTIAL_SUFFIX
+from packing.core.manifests import MANIFEST, DamagedError, FolderFormat, Manifest
+from packing.core.mapped import CheckedArray, block_count, map_file
+from packing.core.stamps import file_digests
 
-FORMAT = "packplan-token-store"
-VERSION = 1
-MANIFEST = "manifest.json"
-ARRAYS = "arrays.bin"
-_WORTH_MAPPING = 64 << 10
-
-Manifest = dict[str, Any]
-
-
-class StoreWriter:
-    """Appends to the arrays and side files of a new store, so that none has to fit in memory."""
-
-    def __init__(self, folder: Path, types: dict[str, DTypeLike], side_files: Sequence[str]) -> None:
-        self._types = {name: np.dtype(kind).newbyteorder("<") for name, kind in types.items()}
-        self._folder, self._side_files = folder, side_files
-        self._files: dict[str, BinaryIO] = {}
-
-    def __enter__(self) -> "StoreWriter":
-        with contextlib.ExitStack() as stack:
-            for name in (*self._types, *self._side_files):
-                self._files[name] = stack.enter_context((self._folder / name).open("w+b"))
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def append(self, name: str, values: ArrayLike) -> None:
-        self._files[name].write(np.ascontiguousarray(values, self._types[name]).data)
-
-    def write(self, side_file: str, data: bytes) -> None:
-        self._files[side_file].write(data)
-
-    def finish(self) -> Manifest:
-        """Joins the arrays behind the first, which should be the largest: each mapped file holds a descriptor."""
-        first, *others = self._types
-        joined = self._files[first]
-        arrays = {first: {"type": self._types[first].str, "offset": 0, "bytes": joined.tell()}}
-        for name in others:
-            joined.write(bytes(-joined.tell() % 8))
-            arrays[name] = {"type": self._types[name].str, "offset": joined.tell(), "bytes": self._files[name].tell()}
-            self._files[name].seek(0)
-            shutil.copyfileobj(self._files[name], joined)
-            (self._folder / name).unlink()
-        (self._folder / first).rename(self._folder / ARRAYS)
-        files = {}
-        for name, file in [(ARRAYS, joined), *((name, self._files[name]) for name in self._side_files)]:
-            file.flush()
-            os.fsync(file.fileno())
-            files[name] = {"bytes": file.tell(), "sha256": file_digest(self._folder / name).hex()}
-        return {"arrays": arrays, "files": files}
+FORMAT = FolderFormat(
+    name="packplan-token-store",
+    version=2,
+    checksum=digest_of,
+    subject="The token store",
+    remedy="Run `packplan build` again, which replaces it, or delete its folder.",
+)
+ARRAYS, SKIPPED, WATCHED = "arrays.bin", "skipped.jsonl", "watched.jsonl"
+STORES = "stores"  # The folder that holds them, in the cache and beside a plan.
+CHECKSUMS = "checksums"
+BLOCK = 4096  # Entries under one checksum. Few, since samples are read in no order.
+ALIGNMENT = 8
 
 
-@contextlib.contextmanager
-def new_folder(folder: Path, beside: Path) -> Iterator[Path]:
-    """Yields an empty folder inside `beside`, which becomes `folder` if the block ends well."""
-    partial = beside / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        folder.parent.mkdir(parents=True, exist_ok=True)
+class StoreFolder:
+    """Gives no byte that has not been held against a checksum."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, read_manifest(path)
+        for name, entry in self.manifest["files"].items():
+            if Path(name).name != name or not (path / name).is_file():
+                raise FORMAT.damaged(path, f"{name} is missing")
+            if (size := (path / name).stat().st_size) != entry["bytes"]:
+                raise FORMAT.damaged(path, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
+        self._bytes = map_file(path / ARRAYS)
+        self.entries: dict[str, dict[str, Any]] = self.manifest["arrays"]
+        self._checked: dict[str, CheckedArray] = {}
+
+    def size(self, name: str) -> int:
+        return len(self._unchecked(name))
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        return (self._checked.get(name) or self._open(name)).read(start, stop)
+
+    def covering(self, name: str, spans: Iterable[tuple[int, int]]) -> NDArray[Any]:
+        """The whole array, of which the caller may read these spans."""
+        return (self._checked.get(name) or self._open(name)).covering(spans)
+
+    def side_file(self, name: str) -> Path:
+        if problem := self._problem(name):
+            raise FORMAT.damaged(self.path, problem)
+        return self.path / name
+
+    def problems(self) -> list[str]:
+        """Reads everything afresh, and names each file that fails its checksums."""
+        return [problem for name in self.manifest["files"] if (problem := self._problem(name))]
+
+    def _unchecked(self, name: str) -> NDArray[Any]:
+        entry = self.entries[name]
+        return self._bytes[entry["offset"] : entry["offset"] + entry["bytes"]].view(entry["type"])
+
+    def _open(self, name: str) -> CheckedArray:
+        array, checksums = self._unchecked(name), np.zeros(0, np.uint32)
+        if CHECKSUMS in self.entries:
+            first = self.entries[name]["first_checksum"]
+            checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
+        elif not self._matches_as_a_whole:
+            raise FORMAT.damaged(self.path, f"{ARRAYS} does not match its checksum")
+        self._checked[name] = CheckedArray(array, checksums, BLOCK, partial(_altered, self.path, name))
+        return self._checked[name]
+
+    @cached_property
+    def _matches_as_a_whole(self) -> bool:
+        """Version 1 has one sum for the file. The cache remembers it, so that not every process reads it all."""
+        file = str(self.path / ARRAYS)
+        found = file_digests([file], cache_folder() / "digests" / digest_of([file]))
+        return found.tobytes().hex() == self.manifest["files"][ARRAYS]["sha256"]
+
+    def _problem(self, name: str) -> str | None:
+        expected = self.manifest["files"][name].get("sha256")
         try:
-            partial.rename(folder)
+            is_sound = file_digest(self.path / name).hex() == expected if expected else _blocks_match(self.path)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-            for file in partial.iterdir():  # It holds the same store, which stays whole for those who are using it.
-                file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            return f"{self.path / name} cannot be read ({error.strerror})"
+        return None if is_sound else f"{self.path / name} does not match its checksum"
 
 
-def write_manifest(folder: Path, content: Manifest) -> None:
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **content}))
-    manifest["checksum"] = _checksum(manifest)
-    with (folder / MANIFEST).open("w", encoding="utf-8") as file:
-        json.dump(manifest, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def read_manifest(folder: Path) -> Manifest:
+def _blocks_match(path: Path) -> bool:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise ValueError(f"{folder} is not a token store: it has no {MANIFEST}.") from None
-    except (ValueError, RecursionError):
-        raise damaged(folder, f"its {MANIFEST} is not JSON") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{folder} is not a token store: its {MANIFEST} is another program's.")
-    if manifest.get("version") != VERSION:
-        raise ValueError(
-            f"The token store {folder} has format version {manifest.get('version')!r}, and this packplan reads "
-            f"version {VERSION}. Upgrade packplan, or build the store again."
-        )
-    files = manifest.get("files", ())
-    if manifest.get("checksum") != _checksum(manifest) or not files or any(Path(name).name != name for name in files):
-        raise damaged(folder, f"its {MANIFEST} was changed")
-    return manifest
+        folder = StoreFolder(path)
+        for name in folder.entries.keys() - {CHECKSUMS}:
+            folder.read(name)
+    except DamagedError:
+        return False
+    ends = [entry["offset"] + entry["bytes"] for entry in folder.entries.values()]
+    return not any(folder._bytes[end : end + -end % ALIGNMENT].any() for end in ends)
 
 
-def map_arrays(folder: Path, manifest: Manifest) -> dict[str, NDArray[Any]]:
-    for name, entry in manifest["files"].items():
-        if not (folder / name).is_file():
-            raise damaged(folder, f"{name} is missing")
-        if (size := (folder / name).stat().st_size) != entry["bytes"]:
-            raise damaged(folder, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
-    with (folder / ARRAYS).open("rb") as file:
-        is_small = manifest["files"][ARRAYS]["bytes"] < _WORTH_MAPPING
-        # Not np.memmap, whose slices cost several times as much.
-        data = memoryview(file.read() if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return {
-        name: np.frombuffer(data[entry["offset"] : entry["offset"] + entry["bytes"]], entry["type"])
-        for name, entry in manifest["arrays"].items()
-    }
+def _altered(path: Path, name: str, entry: int) -> DamagedError:
+    return FORMAT.damaged(path, f"in {ARRAYS}, the column {name} fails its checksum from entry {entry:,} on")
 
 
-def checksum_problems(folder: Path, manifest: Manifest) -> list[str]:
-    problems = []
-    for name, entry in manifest["files"].items():
-        try:
-            if file_digest(folder / name).hex() != entry["sha256"]:
-                problems.append(f"{folder / name} does not match its checksum")
-        except OSError as error:
-            problems.append(f"{folder / name} cannot be read ({error.strerror})")
-    return problems
-
-
-def damaged(folder: Path, cause: str) -> ValueError:
-    return ValueError(f"The token store {folder} is damaged: {cause}. Delete it and build it again.")
-
-
-def _checksum(manifest: Manifest) -> str:
-    return digest_of({name: value for name, value in manifest.items() if name != "checksum"})
+def read_manifest(path: Path) -> Manifest:
+    if not (path / MANIFEST).is_file():
+        raise ValueError(f"{path} is not a token store: it has no {MANIFEST}.")
+    if not FORMAT.is_named_in(path):
+        raise ValueError(f"{path} is not a token store: its {MANIFEST} is damaged, or another program's.")
+    return FORMAT.read(path)

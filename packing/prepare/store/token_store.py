@@ -1,5 +1,7 @@
 """The token store: one source's samples, memory-mapped."""
 
+import contextlib
+import hashlib
 import json
 import operator
 import os
@@ -14,37 +16,59 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.cache import cache_folder
+from packing.core.checks import check_choice
 from packing.core.digests import digest_of
-from packing.core.stamps import file_digests, stamp_of
+from packing.core.files import atomic_folder
+from packing.core.manifests import DamagedError
+from packing.core.paths import absolute
 from packing.prepare.rows import RowError
-from packing.prepare.store.image_paths import ImagePaths, with_example_files
-from packing.prepare.store.manifest import checksum_problems, map_arrays, new_folder, read_manifest, write_manifest
+from packing.prepare.store.columns import KEPT, running_sum
+from packing.prepare.store.images import StoredImage, StoreImages, short_digest
+from packing.prepare.store.manifest import FORMAT, SKIPPED, StoreFolder, read_manifest
+from packing.prepare.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
 from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
 from packing.samples import NextTokenSample
+
+# Every store gives these, and works out those that it does not hold.
+_ALWAYS = ("lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash")
+_ALWAYS += ("sequences", "sequence_lengths")
 
 
 class TokenStore:
     """An indexable dataset of tokenized samples. It opens without torch or transformers, and pickles as its path.
 
     A sample is a dict of `input_ids` and `loss_mask` (not shifted), with the model's media keys where it has
-    images. `lengths`, `supervised`, `images` and `image_tokens` hold one count for each sample.
+    images, and any kept columns. One of several sequences has a list of those under `sequences`.
+    `image_root` is the folder that the images have moved to.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        trust_remote_code: bool = False,
+        image_root: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.folder = Path(folder).absolute()
         self._trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
-        self._manifest = manifest = read_manifest(self.folder)
-        self._arrays = map_arrays(self.folder, manifest)
-        self._serve(manifest["serving"])
-        self.supervised: NDArray[np.int32] = self._arrays["supervised"]
-        self.images: NDArray[np.int32] = self._arrays["images"]
-        self.image_tokens: NDArray[np.int32] = self._arrays["image_tokens"]
+        self._stored = StoreFolder(self.folder)
+        self._manifest = manifest = self._stored.manifest
+        self._serve(manifest["serving"] | ({"moved_images": absolute(os.fspath(image_root))} if image_root else {}))
+        self._size = self._stored.size("lengths")
+        entries = self._stored.entries
+        self._kept = {name: entry["per"] for name, entry in entries.items() if name.startswith(KEPT)}
+        self._has_images = "image_data" in entries and bool(self._stored.size("image_data"))
+        self._holds_tokens = "tokens" in entries and not manifest.get("in_place")
+        self.has_groups = "sequence_lengths" in entries
+        self.has_row_hashes = "row_hash" in entries
+        self.version: int = manifest["version"]
         self.key: dict[str, str] = manifest["key"]
         self.fingerprint = digest_of(self.key)
+        self.content_digest: str | None = manifest.get("content_digest")
         self.rows_read: int = manifest["rows_read"]
         self.skipped: int = manifest["skipped"]
         self.without_loss: int = manifest["without_loss"]
+        self.unread_columns: list[str] = manifest.get("unread_columns", [])
         self.max_token_id: int = manifest["max_token_id"]
         tokenizer = manifest["tokenizer"]
         known = tokenizer["backend"] != BYTES or manifest["tokenized_here"]
@@ -56,10 +80,12 @@ class TokenStore:
     def _serve(self, serving: dict[str, Any]) -> None:
         """Sets what is no part of the key, and so may differ between the users of one folder."""
         self._serving = serving
-        self._place = ImagePaths(serving["files"], serving["image_root"])
+        self._images = StoreImages(self._stored, serving, self._trust_remote_code)
         self.files: list[str] = serving["files"]
+        self.about: dict[str, Any] = serving.get("about", {})
         self.layout: str = serving["layout"]
         self.tokenizer_name: str = serving["tokenizer"]
+        self.file_warnings: list[str] = [*serving.get("warnings", ()), *self._manifest["file_warnings"]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (str(self.folder), self._serving, self._trust_remote_code, self.fingerprint)
@@ -68,43 +94,91 @@ class TokenStore:
         return f"TokenStore({str(self.folder)!r})"
 
     def __len__(self) -> int:
-        return len(self.supervised)
+        return self._size
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        ids, mask = self.tokens(index)
-        if self.layout == "pack_samples":
-            paths = [(image, 0) for image in self._images(index)]
-            return NextTokenSample(tokens=ids, loss_mask=mask.astype(np.float32), image_paths=paths)
-        if self.images[index]:
-            return {"input_ids": ids, "loss_mask": mask, **self._media(index, ids)}
-        return {"input_ids": ids, "loss_mask": mask}
+        return self.sample(index)
 
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
-        wanted = list(indices)
-        rows = np.array(wanted)
-        is_plain = self.layout == "input_ids" and not self._manifest["in_place"] and rows.dtype == np.int64
-        if not (is_plain and 0 <= min(wanted) <= max(wanted) < len(self) and not self.images[rows].any()):
-            return [self[index] for index in wanted]
-        # Widening and unpacking once for all the samples takes a third of the time.
-        offsets, tokens, bits = self._arrays["token_offsets"], self._arrays["tokens"], self._arrays["loss_bits"].data
-        spans = list(zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True))
-        view = tokens.view(np.uint8).data
-        size = tokens.itemsize
-        ids = np.frombuffer(b"".join([view[a * size : b * size] for a, b in spans]), tokens.dtype).astype(np.int64)
-        mask = np.unpackbits(np.frombuffer(b"".join([bits[a >> 3 : (b + 7) >> 3] for a, b in spans]), np.uint8))
-        samples, token, bit, flags = [], 0, 0, mask.view(bool)
-        for start, end in spans:
-            origin = bit - (start & ~7)
-            following = token + end - start
-            samples.append({"input_ids": ids[token:following], "loss_mask": flags[origin + start : origin + end]})
-            token, bit = following, origin + ((end + 7) & ~7)
-        return samples
+        wanted = indices.tolist() if isinstance(indices, np.ndarray) else list(map(operator.index, indices))
+        is_plain = self.layout == "input_ids" and not (self.has_groups or self._kept)
+        is_plain = is_plain and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
+        if is_plain and not (self._has_images and self.images[wanted].any()):
+            return self._tokens.many(wanted)
+        return [self.sample(index) for index in wanted]
+
+    def sample(self, index: int, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+        """A sample as it is served; of a document, that stretch of its tokens."""
+        index = self._checked(index)
+        images = self._images.of(index, self._file(index)) if self._has_images and self.images[index] else []
+        if self.has_groups and len(spans := self._sequence_spans(index)) > 1:
+            counts = accumulate(self._of_sequences(index, "sequence_images"), initial=0)
+            own = [images[first:last] for first, last in pairwise(counts)]
+            sample = {"sequences": [self._sequence(index, *span, each) for span, each in zip(spans, own, strict=True)]}
+        else:
+            sample = self._sequence(index, start, stop, images)
+        for name, per in self._kept.items():
+            if per == "sample":
+                sample[name.removeprefix(KEPT)] = self._stored.read(name, index, index + 1).item()
+        return sample
+
+    def tokens(self, index: int, start: int = 0, stop: int | None = None) -> Tokens:
+        """A sample's ids and loss mask, without opening its images. Several sequences come joined."""
+        return self._tokens.one(self._checked(index), start, stop)
+
+    def sequence_tokens(self, index: int) -> list[Tokens]:
+        return [self.tokens(index, *span) for span in self._sequence_spans(self._checked(index))]
+
+    @property
+    def column_names(self) -> list[str]:
+        return [*_ALWAYS, *self._kept]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One entry a sample; but one a sequence in `sequence_lengths`, and one a token in a kept list."""
+        if check_choice("the column", name, self.column_names) in self._stored.entries:
+            return self._stored.read(name)
+        return {
+            "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self._manifest["file_samples"]),
+            "is_document": lambda: np.full(self._size, not self._holds_tokens),
+            "row_hash": self.token_hashes,
+            "sequences": lambda: np.ones(self._size, np.int32),
+            "sequence_lengths": lambda: self.column("lengths"),
+        }[name]()
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
         """The positions that each sample takes in a pack."""
-        tokens = self._arrays["lengths"]
-        return np.maximum(tokens - 1, 0) if self.layout == "pack_samples" else tokens
+        return self.aligned_lengths(1)
+
+    @cached_property
+    def supervised(self) -> NDArray[np.int32]:
+        return self.column("supervised")
+
+    @cached_property
+    def images(self) -> NDArray[np.int32]:
+        return self.column("images")
+
+    @cached_property
+    def image_tokens(self) -> NDArray[np.int32]:
+        return self.column("image_tokens")
+
+    def aligned_lengths(self, align: int) -> NDArray[np.int32]:
+        """The positions that each sample takes when each of its sequences is rounded up to `align`."""
+        lengths = self.column("sequence_lengths")
+        if self.layout == "pack_samples":
+            lengths = np.maximum(lengths - 1, 0)
+        if align > 1:
+            lengths = lengths + -lengths % align
+        if self.has_groups:
+            lengths = np.diff(running_sum(lengths)[self._stored.read("first_sequences")]).astype(np.int32)
+        return lengths
+
+    def token_hashes(self) -> NDArray[np.uint64]:
+        """Equal for samples with the same ids, mask and image names, in any store. Reads every token."""
+        hashes = token_hashes(self._tokens, self.column("lengths"))
+        for index in np.flatnonzero(self.images).tolist():
+            hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._images.references(index))).digest()))
+        return hashes
 
     @property
     def warnings(self) -> list[dict[str, Any]]:
@@ -112,125 +186,112 @@ class TokenStore:
         return [note | {"file": self.files[note["file"]]} for note in self._manifest["warnings"]]
 
     @property
+    def corrections(self) -> list[dict[str, Any]]:
+        """Like `warnings`: how rows here come out otherwise than in the first release."""
+        return [note | {"file": self.files[note["file"]]} for note in self._manifest.get("corrections", ())]
+
+    @property
     def ops_report(self) -> dict[str, Any] | None:
         """What the operators did, if the source has any."""
-        report = self._manifest["ops_report"]
-        return report and with_example_files(report, dict(enumerate(self.files)))
-
-    def tokens(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """A sample's ids and loss mask, without opening its images."""
-        index, arrays = self._checked(index), self._arrays
-        if self._manifest["in_place"]:
-            ids = self._megatron[index]["input_ids"]
-            return ids, np.ones(len(ids), bool)
-        start, end = arrays["token_offsets"][index : index + 2].tolist()
-        bits = np.unpackbits(arrays["loss_bits"][start >> 3 : (end + 7) >> 3])
-        return arrays["tokens"][start:end].astype(np.int64), bits[start & 7 : end - (start & ~7)].view(bool)
+        return with_files_renamed(self._manifest["ops_report"], dict(enumerate(self.files)))
 
     def origin(self, index: int) -> tuple[str, int]:
         """The file and line that a sample came from."""
-        return self.files[self._file(index)], int(self._arrays["lines"][index])
+        index = self._checked(index)
+        return self.files[self._file(index)], self._stored.read("lines", index, index + 1).item()
 
     def skipped_rows(self) -> Iterator[RowError]:
-        return (RowError(self.files[file], line, reason) for file, line, reason in self._lines("skipped.jsonl"))
+        return (RowError(self.files[file], line, reason) for file, line, reason in self._lines(SKIPPED))
 
     def decode(self, ids: Sequence[int] | NDArray[Any]) -> str:
         """Text with its special tokens; the numbers themselves where the tokenizer is not known."""
         numbers = np.asarray(ids).tolist()
-        return self._tokenizer.decode(numbers) if self.vocab_digest else "".join(f"{number} " for number in numbers)
+        return self._tokenizer.decode(numbers) if self._tokenizer else "".join(f"{number} " for number in numbers)
 
     def check(self) -> list[str]:
         """Reads the whole store, and names each file that fails its checksum."""
-        return checksum_problems(self.folder, self._manifest)
+        return self._stored.problems()
 
     def copy_to(self, folder: str | os.PathLike[str]) -> "TokenStore":
         """The same store in a new folder, linked where the file system allows, which then opens just like this one."""
         target = Path(folder).absolute()
-        if target.exists() and read_manifest(target)["key"] != self.key:
-            raise ValueError(f"{target} holds another token store; give a new folder.")
-        with new_folder(target, beside=target.parent) as partial:
+        with contextlib.suppress(DamagedError):  # The copy mends it.
+            if target.exists() and read_manifest(target)["key"] != self.key:
+                raise ValueError(f"{target} holds another token store; give a new folder.")
+        with atomic_folder(target) as partial:
             for name in self._manifest["files"]:
                 try:
                     (partial / name).hardlink_to(self.folder / name)
                 except OSError:
                     shutil.copyfile(self.folder / name, partial / name)
-            write_manifest(partial, self._manifest | {"serving": self._serving})
+            FORMAT.write(partial, self._manifest | {"serving": self._serving})
         return TokenStore(target, trust_remote_code=self._trust_remote_code)
 
     def _checked(self, index: int) -> int:
-        index, size = operator.index(index), len(self.supervised)
-        if not -size <= index < size:
-            raise IndexError(f"There is no sample {index:,} in a store of {size:,}.")
-        return index + size if index < 0 else index
+        index = operator.index(index)
+        if not -self._size <= index < self._size:
+            raise IndexError(f"There is no sample {index:,} in a store of {self._size:,}.")
+        return index + self._size if index < 0 else index
 
     def _file(self, index: int) -> int:
-        return bisect_right(self._file_ends, self._checked(index))
+        return bisect_right(self._file_ends, index)
 
     def _lines(self, name: str) -> Iterator[Any]:
         with (self.folder / name).open("rb") as file:
             yield from map(json.loads, file)
 
-    def _images(self, index: int) -> list[str | bytes]:
-        index, arrays = self._checked(index), self._arrays
-        first, last = arrays["first_images"][index : index + 2].tolist()
-        spans = pairwise(arrays["image_offsets"][first : last + 1].tolist())
-        return [self._place.image(self._file(index), arrays["image_data"][a:b].tobytes()) for a, b in spans]
+    def _of_sequences(self, index: int, name: str) -> list[int]:
+        return self._stored.read(name, *self._stored.read("first_sequences", index, index + 2).tolist()).tolist()
 
-    def _media(self, index: int, ids: NDArray[np.int64]) -> dict[str, Any]:
-        from packing.prepare.images import decode_image
-        from packing.prepare.tokenize.vision import fixed_pixels
+    def _sequence_spans(self, index: int) -> Sequence[tuple[int, int | None]]:
+        if not self.has_groups:
+            return [(0, None)]
+        return list(pairwise(accumulate(self._of_sequences(index, "sequence_lengths"), initial=0)))
 
-        processor = self._processor
+    def _sequence(self, index: int, start: int, stop: int | None, images: list[StoredImage]) -> dict[str, Any]:
+        ids, mask = self._tokens.one(index, start, stop)
+        sample: dict[str, Any] = {"input_ids": ids, "loss_mask": mask}
         try:
-            pictures = [decode_image(image) for image in self._images(index)]
-            if processor is None:
-                return {"pixel_values": fixed_pixels(pictures, self._serving["image_size"])}
-            return processor.media(pictures, ids, self.image_token_ids)
+            if self.layout == "pack_samples":
+                paths = self._images.paths(images)
+                sample = NextTokenSample(tokens=ids, loss_mask=mask.astype(np.float32), image_paths=paths)
+            elif images:
+                sample |= self._images.media(images, ids, self.image_token_ids)
         except ValueError as error:
             raise RowError(*self.origin(index), str(error)) from error
+        for name, per in self._kept.items():
+            if per == "token":
+                first = self._stored.read("token_offsets", index, index + 1).item() + start
+                sample[name.removeprefix(KEPT)] = self._stored.read(name, first, first + len(ids)).copy()
+        return sample
 
     @cached_property
     def _file_ends(self) -> list[int]:
         return list(accumulate(self._manifest["file_samples"]))
 
     @cached_property
+    def _tokens(self) -> OwnTokens | MegatronTokens:
+        return OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self._serving, self.key["data"])
+
+    @cached_property
     def _tokenizer(self) -> Any:
         from packing.prepare.tokenize.pretrained import open_tokenizer
 
-        backend = self._manifest["tokenizer"]["backend"]
-        return open_tokenizer(backend, self.folder / TOKENIZER_FILE, self.tokenizer_name, self._trust_remote_code)
-
-    @cached_property
-    def _processor(self) -> Any:
-        planned = self._manifest["tokenizer"]["processor"]
-        if planned is None:
+        backend, how = self._manifest["tokenizer"]["backend"], (self.tokenizer_name, self._trust_remote_code)
+        if self.vocab_digest is None:
             return None
-        from packing.prepare.tokenize.pretrained import load_processor
-        from packing.prepare.tokenize.vision import Processor
-
-        return Processor(load_processor(self.tokenizer_name, self._trust_remote_code, planned["arguments"]))
-
-    @cached_property
-    def _megatron(self) -> Any:
-        from packing.prepare.readers import MegatronDataset
-
-        dataset = MegatronDataset(self.files)
-        untouched = in_place_stamps(self.files) == self._serving["stamps"]
-        if not untouched and in_place_digest(self.files, cache_folder()) != self.key["data"]:
-            raise ValueError(f"{self.files[0]} or a file beside it has changed since {self.folder} was built.")
-        return dataset
+        if backend != "tokenizers":
+            return open_tokenizer(backend, self.folder / TOKENIZER_FILE, *how)
+        if self._manifest["files"][TOKENIZER_FILE]["bytes"]:
+            return open_tokenizer(backend, self._stored.side_file(TOKENIZER_FILE), *how)
+        with contextlib.suppress(ValueError, ModuleNotFoundError):  # Version 1 kept none for Megatron's files.
+            return open_tokenizer("transformers", self.folder / TOKENIZER_FILE, *how)
+        return None
 
 
-def in_place_stamps(indexes: list[str]) -> list[list[int]]:
-    return [list(stamp_of(file)) for file in _with_bins(indexes)]
-
-
-def in_place_digest(indexes: list[str], cache: Path) -> str:
-    return digest_of(file_digests(_with_bins(indexes), cache / "digests" / digest_of(indexes)).tobytes().hex())
-
-
-def _with_bins(indexes: list[str]) -> list[str]:
-    return [str(Path(index).with_suffix(suffix)) for index in indexes for suffix in (".idx", ".bin")]
+def name_of_copy(store: TokenStore) -> str:
+    """Differs wherever two stores' copies would."""
+    return digest_of(store._manifest | {"serving": store._serving | {"name": None}})[:20]
 
 
 def open_store(folder: str, serving: dict[str, Any], trust: bool, fingerprint: str | None = None) -> TokenStore:
@@ -242,6 +303,11 @@ def open_store(folder: str, serving: dict[str, Any], trust: bool, fingerprint: s
     return store
 
 
-def watched_images(store: TokenStore, place: ImagePaths) -> Iterator[str]:
-    """The image files that a store's key covers, for data that lies at `place`."""
-    return (place.path(file, os.fsencode(reference)) for file, reference in store._lines("watched.jsonl"))
+def with_files_renamed(report: Any, renamed: dict[Any, Any]) -> Any:
+    """A copy of the operators' report in which the files of its examples go by other names."""
+    if isinstance(report, list):
+        return [with_files_renamed(each, renamed) for each in report]
+    if not isinstance(report, dict):
+        return report
+    copy = {name: with_files_renamed(value, renamed) for name, value in report.items()}
+    return copy | {"file": renamed.get(copy["file"], copy["file"])} if {"file", "line"} <= copy.keys() else copy

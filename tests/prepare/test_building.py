@@ -8,8 +8,8 @@ import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 from packing.prepare.build import workers
-from packing.prepare.build.shard_pass import PartMaker
-from tests.prepare.support import chat, contents, write_rows
+from packing.prepare.build.shard_pass import ShardPass
+from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
 
 SHARDS = 6
 # Notes each process that runs it, and holds up the first shards until PARTNERS processes have come.
@@ -21,10 +21,10 @@ class Meet(Mapper):
     def process_batched(self, samples):
         return samples
 
-from packing.prepare.build.shard_pass import PartMaker
-make = PartMaker.make
+from packing.prepare.build.shard_pass import ShardPass
+run = ShardPass.run
 
-def meet_then_make(self, number):
+def meet_then_run(self, shard, number):
     folder = pathlib.Path(__file__).parent
     (folder / f"{os.getpid()}.pid").touch()
     deadline = time.monotonic() + 60
@@ -32,11 +32,11 @@ def meet_then_make(self, number):
         time.sleep(0.01)
     if os.environ.get("RANK") == "0" == os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"):
         os.kill(os.getpid(), signal.SIGKILL)
-    make(self, number)
     with (folder / "made").open("a") as log:
         print(number, file=log)
+    return run(self, shard, number)
 
-PartMaker.make = meet_then_make
+ShardPass.run = meet_then_run
 """
 UNGUARDED_SCRIPT = """
 import sys
@@ -52,7 +52,7 @@ print(prepare_source("data", options, cache_dir="cache", num_workers=int(sys.arg
 @pytest.fixture
 def data(tmp_path):
     for shard in range(SHARDS):
-        write_rows(tmp_path / "data" / f"{shard}.jsonl", [chat(f"{shard}?", "x" * n) for n in range(1, 8 + shard)])
+        write_rows(tmp_path / "data" / f"{shard}.jsonl", rows_of_a_shard(shard))
     return tmp_path / "data"
 
 
@@ -109,32 +109,29 @@ def test_a_torchrun_job_that_loses_a_rank_finishes_the_build_when_it_restarts(tm
 
 def test_small_inputs_start_no_worker(tmp_path, data, monkeypatch):
     monkeypatch.setattr(workers, "_SECONDS_A_WORKER", 60)
-    monkeypatch.setattr(workers, "_worker", lambda _: pytest.fail("a worker was started"))
+    monkeypatch.setattr(workers, "_worker", lambda *_: pytest.fail("a worker was started"))
     assert len(prepare_source(data, cache_dir=tmp_path / "cache", num_workers=8)) == 57
 
 
 def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, monkeypatch):
-    make, calls = PartMaker.make, []
+    run, calls = ShardPass.run, []
 
-    def interrupted_once(self, number):
+    def interrupted_once(self, shard, number):
         calls.append(number)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        make(self, number)
+        return run(self, shard, number)
 
     expected = contents(prepare_source(data))
-    monkeypatch.setattr(PartMaker, "make", interrupted_once)
+    monkeypatch.setattr(ShardPass, "run", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)) == expected
     assert calls == [0, 1, 2, 3, 3, 4, 5]
-    assert not list((tmp_path / "cache").rglob("*.npz"))
 
 
-@pytest.mark.parametrize("room", [2_000, 12_000], ids=["in a shard", "in the merge"])
+@pytest.mark.parametrize("room", [20_000, 600_000], ids=["in a shard", "in the merge"])
 def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room):
-    for file in data.iterdir():
-        file.write_text(file.read_text() * 4)
     program = f"""
 import resource
 from packing.prepare import prepare_source
@@ -144,18 +141,19 @@ prepare_source("data", cache_dir="cache", num_workers=1)
     failed = subprocess.run([sys.executable, "-B", "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert "no room for the token store" in failed.stderr
     left = [path.suffix for path in (tmp_path / "cache").rglob("*")]
-    assert (left.count(".npz"), left.count(".partial"), left.count(".json")) == (SHARDS * (room > 2_000), 0, 0)
+    assert (left.count(".partial"), list(tmp_path.glob("cache/stores/*"))) == (0, [])
+    assert len(list(tmp_path.glob("cache/shards/*/[0-9a-f]*"))) == SHARDS * (room > 20_000)
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
 
 
 def test_the_first_broken_row_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
     for shard in (1, 3):
-        write_rows(data / f"{shard}.jsonl", [chat("a", "b"), "{oops"])
+        write_rows(data / f"{shard}.jsonl", [chat("a", "b" * 150_000), "{oops"])
     attempt, tries = workers._attempt, []
 
-    def slow_elsewhere(job, number, make):
-        tries.append(number)
-        return "locked" if number == 1 and 3 not in tries else attempt(job, number, make)
+    def slow_elsewhere(task, make):
+        tries.append(task.number)
+        return "locked" if task.number == 1 and 3 not in tries else attempt(task, make)
 
     monkeypatch.setattr(workers, "_attempt", slow_elsewhere)
     with pytest.raises(ValueError, match=r"1\.jsonl, line 2"):
@@ -164,13 +162,13 @@ def test_the_first_broken_row_is_named_even_if_a_later_one_is_met_first(tmp_path
 
 
 def test_a_file_that_changes_during_the_build_is_refused(tmp_path, data, monkeypatch):
-    make = PartMaker.make
+    run = ShardPass.run
 
-    def meddling(self, number):
+    def meddling(self, shard, number):
         with (data / "5.jsonl").open("a") as file:
             file.write("\n")
-        make(self, number)
+        return run(self, shard, number)
 
-    monkeypatch.setattr(PartMaker, "make", meddling)
+    monkeypatch.setattr(ShardPass, "run", meddling)
     with pytest.raises(ValueError, match=r"5\.jsonl changed while it was being read"):
         prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)

@@ -1,0 +1,86 @@
+"""Whether a store's image files are still those that it was built from, looking at as many as the user asks."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from packing.core.digests import digest_of
+from packing.core.files import atomic_file
+from packing.core.locks import locked
+from packing.core.stamps import file_digests, refreshed, remember
+from packing.prepare.store.image_paths import ImagePaths
+from packing.prepare.store.manifest import WATCHED, read_manifest
+
+SAMPLED = 1000
+_relied_on: set[float] = set()  # The checks that this process has made or taken over, by when they began.
+
+
+class ImageCheck:
+    def __init__(self, store: Path, paths: ImagePaths, cache: Path) -> None:
+        self._listing, self._paths = store / WATCHED, paths
+        listed = read_manifest(store)["files"][WATCHED]
+        self._has_images = bool(listed["bytes"])
+        self._records = cache / "digests" / digest_of([listed["sha256"], paths.files, paths.image_root])
+        self._last = self._records.with_suffix(".last")
+
+    def digest(self, how_many: str = "all") -> str:
+        """Of the image files as they are now; or, under "sample" and "none", as they were at the last full check."""
+        if not self._has_images:
+            return hashlib.sha256().hexdigest()
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # It only saves work, so a read-only cache does without.
+                self._last.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self._last.with_suffix(".checking")))
+            with contextlib.suppress(OSError, ValueError, KeyError, EOFError):
+                last = json.loads(self._last.read_bytes())
+                if how_many == "none" or _is_by_another_rank(last) or (how_many == "sample" and self._sample_agrees()):
+                    _relied_on.add(last["began"])
+                    return last["digest"]
+            began = time.time()
+            return self._note(file_digests(self._images(), self._records), began)
+
+    def remember(self, records: NDArray[np.void]) -> None:
+        """Takes what a build has just found, so that the images are not read again."""
+        if self._has_images:
+            remember(records, self._records)
+            self._note(records["digest"], time.time())
+
+    def _images(self, step: int = 1) -> Iterator[str]:
+        with self._listing.open("rb") as lines:
+            for file, reference in map(json.loads, islice(lines, 0, None, step)):
+                yield self._paths.path(file, os.fsencode(reference))
+
+    def _sample_agrees(self) -> bool:
+        records = np.load(self._records, mmap_mode="r")
+        step = -(-len(records) // SAMPLED)
+        known = np.array(records[::step])
+        return np.array_equal(refreshed(list(self._images(step)), known)["digest"], records["digest"][::step])
+
+    def _note(self, digests: NDArray[np.void], began: float) -> str:
+        digest = hashlib.sha256(digests.tobytes()).hexdigest()
+        _relied_on.add(began)
+        with contextlib.suppress(OSError), atomic_file(self._last, durable=False) as file:
+            file.write(json.dumps({"digest": digest, "began": began}).encode())
+        return digest
+
+
+def _is_by_another_rank(check: dict[str, Any]) -> bool:
+    """Ranks start together, so a check that began after this process did is as good as its own, once."""
+    is_rank = (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or "1") != "1"
+    return is_rank and check["began"] not in _relied_on and check["began"] > _start_of_process()
+
+
+def _start_of_process() -> float:
+    """By way of its age, as the system gives the time of booting in whole seconds only."""
+    since_boot = psutil.Process().create_time() - psutil.boot_time()
+    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)

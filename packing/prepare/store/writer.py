@@ -1,0 +1,113 @@
+"""Writing a store's files a piece at a time, so that none has to fit in memory."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from packing.core.digests import digest_of, file_digest
+from packing.core.manifests import Manifest
+from packing.prepare.store.columns import KEPT, NESTINGS, Columns, running_sum
+from packing.prepare.store.manifest import ALIGNMENT, ARRAYS, BLOCK, CHECKSUMS
+
+Types = dict[str, dict[str, DTypeLike]]  # Laid out like `Columns`.
+
+_HELD_IN_MEMORY = 1 << 20
+_SERVED = ("tokens", "loss_bits", "lengths", "sequence_lengths")
+
+
+class _Array:
+    def __init__(self, file: IO[bytes], kind: DTypeLike, per: str | None = None) -> None:
+        self.file, self.kind, self.per = file, np.dtype(kind).newbyteorder("<"), per
+        self.checksums: list[int] = []
+        self.bytes = 0
+
+    def append(self, values: ArrayLike) -> None:
+        data = np.ascontiguousarray(values, self.kind).view(np.uint8).data
+        self.file.write(data)
+        size = BLOCK * self.kind.itemsize
+        if rest := -self.bytes % size:
+            self.checksums[-1] = zlib.crc32(data[:rest], self.checksums[-1])
+        self.checksums += [zlib.crc32(data[at : at + size]) for at in range(rest, len(data), size)]
+        self.bytes += len(data)
+
+
+class StoreWriter:
+    """Takes samples as columns, of which it stores those in `types`. `loss` is stored as `loss_bits`."""
+
+    def __init__(self, folder: Path, types: Types, stack: contextlib.ExitStack) -> None:
+        self._folder, self._types, self._stack = folder, types, stack
+        self._joined = stack.enter_context((folder / ARRAYS).open("wb"))
+        self._arrays: dict[str, _Array] = {}
+        self._side_files: dict[str, IO[bytes]] = {}
+        self._totals = {per: 0 for per in NESTINGS if per in types}
+        self._spare_bits = np.zeros(0, bool)
+        # The tokens, being most of it, go straight to their place. The other arrays wait in temporary files.
+        for per in sorted(types, key=lambda per: (per != "token", per)):
+            for name in sorted(types[per], key=lambda name: (name != "tokens", name)):
+                self._start(*(("loss_bits", np.uint8, None) if name == "loss" else (name, types[per][name], per)))
+        for per in self._totals:
+            self._start(NESTINGS[per].offsets, np.int64, None).append([0])
+
+    def add(self, columns: Columns) -> None:
+        for per, names in self._types.items():
+            for name in names:
+                (self._add_loss if name == "loss" else self._arrays[name].append)(columns[per][name])
+        for per, total in self._totals.items():
+            within, counts, offsets = NESTINGS[per]
+            ends = total + running_sum(columns[within][counts])
+            self._arrays[offsets].append(ends[1:])
+            self._totals[per] = int(ends[-1])
+
+    def write(self, side_file: str, data: bytes) -> None:
+        if side_file not in self._side_files:
+            self._side_files[side_file] = self._stack.enter_context((self._folder / side_file).open("wb"))
+        self._side_files[side_file].write(data)
+
+    def finish(self) -> Manifest:
+        if "loss_bits" in self._arrays:
+            self._arrays["loss_bits"].append(np.packbits(self._spare_bits))
+        served = {n: each.checksums for n, each in self._arrays.items() if n in _SERVED or n.startswith(KEPT)}
+        checksums = [np.array(array.checksums, np.uint32) for array in self._arrays.values()]
+        self._start(CHECKSUMS, np.uint32, None).append(np.concatenate(checksums))
+        entries, first = {}, 0
+        for name, array in self._arrays.items():
+            offset = 0 if array.file is self._joined else self._join(array.file)
+            entries[name] = {"type": array.kind.str, "per": array.per, "offset": offset, "bytes": array.bytes}
+            entries[name]["first_checksum"] = first
+            first += len(array.checksums)
+        files: dict[str, Any] = {}
+        for name, file in {ARRAYS: self._joined, **self._side_files}.items():
+            file.flush()
+            os.fsync(file.fileno())
+            files[name] = {"bytes": file.tell()}
+        for name in self._side_files:
+            files[name]["sha256"] = file_digest(self._folder / name).hex()
+        return {"arrays": entries, "files": files, "content_digest": digest_of(served) if "tokens" in served else None}
+
+    def _start(self, name: str, kind: DTypeLike, per: str | None) -> _Array:
+        file = self._joined
+        if self._arrays:
+            file = self._stack.enter_context(tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY, dir=self._folder))  # type: ignore[assignment]  # noqa: SIM115
+        self._arrays[name] = _Array(file, kind, per)
+        return self._arrays[name]
+
+    def _add_loss(self, loss: NDArray[np.bool_]) -> None:
+        bits = np.concatenate([self._spare_bits, loss])
+        whole = len(bits) - len(bits) % 8
+        self._arrays["loss_bits"].append(np.packbits(bits[:whole]))
+        self._spare_bits = bits[whole:].copy()
+
+    def _join(self, file: IO[bytes]) -> int:
+        self._joined.write(bytes(-self._joined.tell() % ALIGNMENT))
+        offset = self._joined.tell()
+        file.seek(0)
+        shutil.copyfileobj(file, self._joined)
+        file.close()
+        return offset
