@@ -17,10 +17,12 @@ _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _WEB = re.compile(r"(?i)https?://")
 # A password, a web address's user (which is often a token), or a query that signs the request.
 _CREDENTIALS = re.compile(
-    r"(?i)://[^/@:\s]*:[^@\s]*@|https?://[^/@\s]*@"
+    r"(?i)://[^/@:\s]*:(?!\d+/)[^@\s]*@|https?://[^/@\s]*@"
     r"|[?&][\w.-]*(?:sig|signature|token|key|keyid|secret|password|credential|auth)="
 )
-_PRIVATE_PARTS = re.compile(r"(?<=://)[^/@:\s]*(?::[^@\s]*)?@|\?[\w.-]+=[^\s'\"]*")
+_PRIVATE_PARTS = re.compile(
+    r"(?i)(?<=://)[^/@:\s]*:(?!\d+/)[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]*@|\?[\w.-]+=[^\s'\"]*"
+)
 # Tags that are made from the content mean the same at any address. The others need the address beside them.
 _CONTENT_TAGS = ("md5Hash", "blob_id")
 _CHANGE_TAGS = ("ETag", "etag", "generation", "Last-Modified", "last_modified", "mtime", "created")
@@ -203,10 +205,15 @@ def _fetch(url: str, start: int, stop: int) -> bytes:
     system, inner = filesystem(url)
 
     def attempt() -> bytes:
-        data = system.cat_file(inner, start, stop)
-        if len(data) != stop - start and len(data) != (size := system.info(inner)["size"]) and size >= stop:
+        try:
+            data = system.cat_file(inner, start=start, end=stop)
+            if len(data) == stop - start or len(data) == system.info(inner)["size"]:
+                return data
             raise EOFError(f"{len(data):,} of {stop - start:,} bytes arrived")
-        return data
+        except Exception:
+            if system.info(inner)["size"] < stop:  # No fault of the connection's.
+                return b""
+            raise
 
     data = retried(url, attempt)
     if len(data) <= stop - start:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packing.core.checks import nearest, shown
 from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
 from packing.prepare.formats.images import IMAGE_NAME
-from packing.prepare.formats.recognise import unknown_columns
+from packing.prepare.formats.readings import unknown_columns
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.shard import Table
 from packing.prepare.readers.streams import decoded

@@ -64,18 +64,17 @@ class HubSource(DatasetSource):
             self.image_root = folder
 
     @cached_property
-    def _identity(self) -> str:
-        content: Any = self._commit
-        if content is None:
-            folder = self._hub.name
-            files = sorted(str(file) for file in Path(folder).rglob("*") if file.is_file())
-            files = [file for file in files if "/." not in file.removeprefix(folder)]
-            digests = data_digests(files, stamps_of(files), self._cache / "digests" / f"{digest_of(folder)}.json")
-            content = [digests, [file.removeprefix(folder) for file in files]]
-        return digest_of(["hub", content, self._hub.subset, self._split])
+    def _content(self) -> str:
+        if self._commit:
+            return self._commit
+        folder = self._hub.name
+        files = sorted(str(file) for file in Path(folder).rglob("*") if file.is_file())
+        files = [file for file in files if "/." not in file.removeprefix(folder)]
+        digests = data_digests(files, stamps_of(files), self._cache / "digests" / f"{digest_of(folder)}.json")
+        return digest_of([digests, [file.removeprefix(folder) for file in files]])
 
     def identity(self) -> str:
-        return self._identity
+        return digest_of(["hub", self._content, self._hub.subset, self._split])
 
     def about(self) -> dict[str, Any]:
         hub = self._hub
@@ -86,8 +85,10 @@ class HubSource(DatasetSource):
         datasets, hub = require("datasets", f"Reading {_called(self._hub)}"), self._hub
         if self._commit is None and any(Path(hub.name).glob("**/state.json")):
             raise ValueError(f"{hub.name} was written by save_to_disk; give it as `path`, not as `hub`.")
+        # For a folder with a dataset card, `datasets` would go on using its old copy after the files have changed.
+        copy = None if self._commit else str(Path(datasets.config.HF_DATASETS_CACHE, "packplan", self._content[:32]))
         with _explained(hub):
-            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit)
+            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=copy)
             # Without a network, `datasets` takes whichever version it used last, whatever the revision.
             if self._commit and builder.hash != self._commit:
                 raise ConnectionError(f"the commit {self._commit} has not been downloaded, and the hub is out of reach")

@@ -185,7 +185,7 @@ class PairList:
     def __init__(self, files: Sequence[PathLike], whole_documents: bool) -> None:
         self.pairs = [Pair(paths.absolute(file), whole_documents) for file in files]
         self._starts = [0, *itertools.accumulate(pair.samples for pair in self.pairs)]
-        if not len(self):
+        if not any(pair.sequences for pair in self.pairs):
             raise ValueError(f"{', '.join(map(str, files)) or 'The list of files'} has no sequences.")
 
     def __len__(self) -> int:

@@ -77,18 +77,16 @@ def encoding_of(file: str, head: bytes, given: str | None) -> str:
         return {"utf-8-sig": "utf-8", "utf-32": "utf-32-le"}.get(str(given), str(given))
     if not given and b"\0" not in head:
         return "utf-8"
-    if (by_start := json.detect_encoding(head)) != "utf-8":
-        return by_start
-    # The text does not open with a Latin letter. Under the wrong byte order it has no line ends.
-    sample = head[:65536]
-    ends = {order: sample.decode(order, "replace").count("\n") for order in ("utf-16-le", "utf-16-be")}
-    order = max(ends, key=ends.__getitem__)
+    sample, by_start = head[:65536], json.detect_encoding(head)
+    # Text that does not open with a Latin letter shows its byte order by its line ends.
+    orders = ("utf-16-le", "utf-16-be") if by_start == "utf-8" else (by_start,)
+    ends, order = max(((sample.decode(each, "replace").count("\n"), each) for each in orders), key=lambda each: each[0])
     # Chinese in UTF-16 is far from valid UTF-8, unlike a UTF-8 text with a few bad bytes.
     is_invalid = len(sample.decode(errors="ignore").encode()) < 0.9 * len(sample)
-    if given or (ends[order] and is_invalid):
+    if given or (ends and is_invalid) or (order == by_start and (ends or is_invalid or b"\n" not in sample)):
         return order
-    if 0 < sample.count(b"\n") == ends[order]:
-        raise ValueError(f"{file} has a zero byte at each line end, as in UTF-16; set `encoding` to utf-16 or utf-8.")
+    if order == by_start or 0 < ends == sample.count(b"\n"):
+        raise ValueError(f"{file} has zero bytes where UTF-16 would have them; set `encoding` to utf-16 or utf-8.")
     return "utf-8"
 
 

@@ -2,6 +2,8 @@ import warnings
 
 import pytest
 
+from tests.prepare.readers.servers import s3, s3_server, web  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def no_unexpected_warning():

@@ -1,5 +1,6 @@
 """Damaged pairs. tests/bridge checks sound ones against Megatron's own builder and reader."""
 
+import os
 import pickle
 import struct
 
@@ -7,8 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
-from packing.prepare.readers import MegatronDataset
-from tests.prepare.readers.helpers import write
+from packing.core import stamps
+from packing.prepare.readers import MegatronDataset, open_tokens
+from tests.prepare.readers.helpers import all_rows, megatron_pair, opened, write
 
 
 def pair(folder, tokens=(1, 2, 3, 4, 65535), lengths=(2, 3), pointers=(0, 4), code=8, cut=0):
@@ -52,3 +54,56 @@ def test_many_pairs_do_not_use_up_the_file_descriptors(tmp_path):
     dataset = MegatronDataset([pair(tmp_path)] * 600)
     assert sum(len(sample["input_ids"]) for sample in dataset) == dataset.lengths.sum() == 3000
     assert process.num_fds() - before < 300
+
+
+def test_many_datasets_hold_few_descriptors(tmp_path):
+    file, process = pair(tmp_path), psutil.Process()
+    before = process.num_fds()
+    datasets = [MegatronDataset([file]) for _ in range(300)]
+    assert all(dataset[0]["input_ids"].tolist() == [1, 2] for dataset in datasets)
+    assert process.num_fds() - before <= 64
+
+
+@pytest.mark.parametrize("ending", [".bin", ".idx"])
+def test_a_file_that_is_cut_while_in_use_is_named(tmp_path, ending):
+    dataset = MegatronDataset([megatron_pair(tmp_path / "a", [[7] * 9000] * 3)])
+    assert len(dataset[1]["input_ids"]) == 9000
+    os.truncate(tmp_path / f"a{ending}", 10)
+    with pytest.raises(ValueError, match=f"a{ending} was cut or written to while in use"):
+        dataset[1]
+
+
+def served(source):
+    tokens = open_tokens(source.serving() | {"files": source.files}, source.identity())
+    samples = [tokens.ids(index).tolist() for index in range(len(tokens))]
+    assert [length for run in all_rows(source) for length in run.lengths] == list(map(len, samples))
+    return samples
+
+
+def test_sentences_are_warned_of_and_can_be_read_as_documents(tmp_path):
+    sentences = [[1, 2], [3], [4, 5], [6], [7]]
+    file = megatron_pair(tmp_path / "a", sentences, documents=[0, 2, 2, 3, 5])
+    with pytest.warns(UserWarning, match="5 sequences in 4 document.*whole_documents: true"):
+        assert served(opened(file)) == sentences
+    assert served(opened(file, whole_documents=False)) == sentences
+    assert served(opened(file, whole_documents=True)) == [[1, 2, 3], [], [4, 5], [6, 7]]
+
+
+@pytest.mark.parametrize("documents", [[0], [0, 1], [1, 2], [0, 2, 1, 2]])
+def test_documents_that_would_lose_a_sequence_are_refused(tmp_path, documents):
+    with pytest.raises(ValueError, match="do not cover its sequences"):
+        MegatronDataset([megatron_pair(tmp_path / "a", [[1], [2]], documents)], whole_documents=True)
+
+
+def test_a_pair_with_a_new_stamp_is_hashed_once_and_a_changed_one_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(stamps, "_SETTLING_NS", -(10**9))
+    source = opened(megatron_pair(tmp_path / "a", [[1, 2], [3]]))
+    arguments = source.serving() | {"files": source.files}, source.identity()
+    hashed, real = [], stamps._digest
+    monkeypatch.setattr(stamps, "_digest", lambda file: hashed.append(file) or real(file))
+    os.utime(tmp_path / "a.bin", (1, 1))
+    assert [open_tokens(*arguments).ids(0, 1).tolist() for _ in range(3)] == [[2]] * 3
+    assert hashed == [str(tmp_path / "a.bin")]
+    write(tmp_path / "a.bin", bytes(6))
+    with pytest.raises(ValueError, match="has changed since"):
+        open_tokens(*arguments)

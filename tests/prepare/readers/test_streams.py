@@ -47,6 +47,28 @@ def test_chinese_utf16_without_a_mark_is_recognised(tmp_path):
     assert fields(write(tmp_path / "a.txt", f"{line}\n{line}".encode("utf-16-le"))) == [{"text": line}] * 2
 
 
+@pytest.mark.parametrize("odd", ["\ufffd".encode(), b"\xff"])
+def test_a_stray_zero_byte_does_not_make_utf8_into_utf16(tmp_path, odd):
+    for lead in (b"ab", b"abc"):
+        content = lead + b"\0\n" + b"An ordinary line.\n" * 498 + b"The last " + odd
+        rows = read(write(tmp_path / "a.txt", content))
+        assert (len(rows), rows[1].fields) == (500, {"text": "An ordinary line."})
+
+
+@pytest.mark.parametrize("order", ["utf-16-le", "utf-16-be"])
+def test_utf16_that_is_also_valid_utf8_is_asked_about(tmp_path, order):
+    file = write(tmp_path / "a.txt", "“Hello”\nМир\n".encode(order))
+    with pytest.raises(ValueError, match="set `encoding`"):
+        read(file)
+    assert fields(file, encoding="utf-16") == [{"text": "“Hello”"}, {"text": "Мир"}]
+
+
+def test_zstd_with_a_long_window_is_read(tmp_path):
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    assert fields(write(tmp_path / "a.jsonl.zst", packer.compress(TEXT.encode()) + packer.flush())) == RECORDS
+
+
 @pytest.mark.parametrize(("encoding", "text"), [("cp1252", "café"), ("gb18030", "中文")])
 def test_other_encodings_are_asked_for_not_guessed(tmp_path, encoding, text):
     file = write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding))

@@ -1,0 +1,154 @@
+"""A local folder, and a stand-in for the hub on loopback that the real `datasets` talks to."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from packing.prepare.readers import Hub
+from tests.prepare.readers.helpers import all_rows, jsonl, opened, write
+from tests.prepare.readers.servers import SECRET, serving
+
+CARD = """---
+configs:
+- {config_name: short, data_files: [{split: train, path: a.jsonl}, {split: test, path: b.jsonl}]}
+- {config_name: other, data_files: [{split: train, path: b.jsonl}]}
+---
+"""
+FIRST, SECOND = "1" * 40, "2" * 40
+COMMITS = {
+    commit: {"README.md": CARD, "a.jsonl": jsonl({"text": text} for text in texts), "b.jsonl": jsonl([{"text": "b"}])}
+    for commit, texts in {FIRST: "xy", SECOND: "xyz"}.items()
+}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    for name, content in COMMITS[FIRST].items():
+        write(tmp_path / "set" / name, content)
+    return tmp_path / "set"
+
+
+def texts(hub):
+    return "".join(row.fields["text"] for row in all_rows(opened(hub)))
+
+
+def test_a_local_folder_has_subsets_splits_and_slices(folder):
+    hubs = [Hub(folder, *choice) for choice in (["short"], ["short", "test"], ["other"], ["short", "train[1:]"])]
+    assert list(map(texts, hubs)) == ["xy", "b", "b", "y"]
+    keys = {opened(hub).key() for hub in hubs}
+    write(folder / "a.jsonl", COMMITS[SECOND]["a.jsonl"])
+    assert texts(hubs[0]) == "xyz"
+    assert len(keys | {opened(hubs[0]).key()}) == 5
+
+
+@pytest.mark.parametrize(
+    ("choice", "reason"),
+    [([], "short.*other"), (["short", "dev"], "dev.*train.*test"), (["short", None, "main"], "no revisions")],
+)
+def test_a_wrong_choice_is_told_the_right_ones(folder, choice, reason):
+    with pytest.raises(ValueError, match=f"(?s){reason}"):
+        texts(Hub(folder, *choice))
+
+
+def stand_in(branches):
+    from werkzeug.wrappers import Request, Response
+
+    def as_json(value):
+        return Response(json.dumps(value), content_type="application/json")
+
+    def entry(name, content):
+        return {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content.encode()).hexdigest()}
+
+    @Request.application
+    def app(request):
+        if not branches:
+            return Response(status=503)
+        route = re.fullmatch(r"(?:/api)?/datasets/owner/set(?:/([\w-]+)/(\w+)/?(.*))?", request.path)
+        if not route:
+            return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+        action, revision, name = route.groups()
+        if (commit := branches.get(revision or "main", revision)) not in COMMITS:
+            return Response(status=404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = COMMITS[commit]
+        if action in (None, "revision"):
+            return as_json({"id": "owner/set", "sha": commit, "siblings": [{"rfilename": each} for each in files]})
+        if action == "paths-info" or (action == "tree" and not name):
+            wanted = request.form.getlist("paths") or files
+            return as_json([entry(each, files[each]) for each in wanted if each in files])
+        if name not in files:
+            return Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return Response(files[name], headers={"X-Repo-Commit": commit, "ETag": f'"{entry(name, files[name])["oid"]}"'})
+
+    return app
+
+
+# The hub's client reads its address when imported, so it gets a process of its own, which can reach loopback alone.
+CLIENT = """
+import json, sys
+
+def guard(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1"):
+        raise SystemExit(f"looked for {arguments[0]}")
+
+sys.addaudithook(guard)
+from packing.prepare.readers import Hub
+from tests.prepare.readers.helpers import all_rows, opened
+
+for line in sys.stdin:
+    name, revision, reads = json.loads(line)
+    try:
+        source = opened(Hub(name, "short", revision=revision))
+        texts = "".join(row.fields["text"] for row in all_rows(source)) if reads else None
+        result = source.about() | {"key": source.key(), "texts": texts}
+    except (ValueError, OSError) as error:
+        result = str(error)
+    print(json.dumps(result), flush=True)
+"""
+
+
+def test_a_revision_is_resolved_to_its_commit_and_remembered(tmp_path):
+    branches = {"main": FIRST}
+    with serving(stand_in(branches)) as server:
+        settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": server.endpoint,
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_TOKEN": SECRET,
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "NO_PROXY": "127.0.0.1",
+            "PACKPLAN_CACHE": str(tmp_path / "cache"),
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", CLIENT], env=settings, **pipes) as client:
+
+            def ask(name="owner/set", revision=None, reads=True):
+                print(json.dumps([name, revision, reads]), file=client.stdin, flush=True)
+                line = client.stdout.readline()
+                assert SECRET not in line
+                return json.loads(line)
+
+            first = ask()
+            assert (first["commit"], first["texts"]) == (FIRST, "xy")
+            branches["main"] = SECOND
+            second = ask()
+            assert (second["commit"], second["texts"]) == (SECOND, "xyz")
+            assert ask(revision=FIRST)["texts"] == "xy"
+            assert "has no revision 'v9'" in ask(revision="v9")
+            assert "Check the name" in ask("owner/unknown")
+
+            branches.clear()
+            assert ask(reads=False)["key"] == second["key"] != first["key"]
+            assert "Start once with a network" in ask("owner/unknown")
+            server.requests.clear()
+            assert ask(revision=FIRST, reads=False)["key"] == first["key"]
+            assert not server.requests
