@@ -54,11 +54,12 @@ def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
         dict=lambda *pairs, **items: dict(*pairs, **items),
     )
     try:
-        compiled = sandbox.from_string(source)
+        tree = sandbox.parse(source)
+        read, compiled = jinja2.meta.find_undeclared_variables(tree), sandbox.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
     compiled.globals = {}  # They are among the variables; Jinja would list them again for each rendering.
-    return compiled, jinja2.meta.find_undeclared_variables(sandbox.parse(source))
+    return compiled, read
 
 
 class WatchedMessage(dict[str, Any]):

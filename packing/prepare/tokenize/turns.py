@@ -52,6 +52,7 @@ class TurnFinder:
         self.takes_parts = self._shows([{"type": "text", "text": _TRIAL[0]}])
         self._needs_parts = self.takes_parts and not self._shows(_TRIAL[0])
         self._needs_argument_text, self._shows_arguments, self._by_id = False, True, False
+        self._unprompted_after_result = False
         self._forms = Forms(template, self._needs_parts)
         self._headers: list[str] = []
         self._enders: list[str] = []
@@ -96,7 +97,7 @@ class TurnFinder:
             ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
             floor, is_corrected = self._end(messages, tools, text, own, ceiling)
             corrections: tuple[str, ...] = (_CORRECTED_END,) if is_corrected else ()
-            if self._opening and text.find(self._opening, start, own.start) >= 0:
+            if (self._opening and self._opening in text[start : own.start]) or self._goes_on(messages, own.turn):
                 corrections += (_CORRECTED_START,)
             answers.append(Answer(own.turn, start, floor, own.start, own.turn not in lost, corrections))
         for message in messages:
@@ -126,11 +127,15 @@ class TurnFinder:
             notes.append(f"a tool call does not say which tool it calls; {ID_ADVICE}")
         return notes
 
+    def _goes_on(self, messages: list[Message], turn: int) -> bool:
+        """Whether this answer follows a tool's result unprompted, and so writes its own header."""
+        return self._unprompted_after_result and messages[turn - 1]["role"] == "tool"
+
     def _start(
         self, messages: list[Message], tools: Any, text: str, own: Stretch, floor: int, previous: Stretch | None
     ) -> int:
         search = text.find if previous else text.rfind  # Text that was not placed may hold what looks like a header.
-        for header in self._headers:
+        for header in () if self._goes_on(messages, own.turn) else self._headers:
             if (at := search(header, floor, own.start)) >= 0:
                 return at + len(header)
         if not own.turn:
@@ -138,7 +143,8 @@ class TurnFinder:
         # No known header: the turn starts where the prompt for it would end, as far as the two agree.
         if previous:
             tail = self._tail(messages[: own.turn], tools, prompt=True)
-            return max(floor, previous.end + shared_length(tail, text[previous.end : own.start]))
+            agreed = tail[: shared_length(tail, text[previous.end : own.start])]
+            return max(floor, previous.end + len(agreed.removesuffix("<")))
         prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
         return prompt if floor <= prompt <= own.start else own.start
 
@@ -236,6 +242,12 @@ class TurnFinder:
             closing = [token for token in self._special.findall(final)[-1:] if final.endswith(token)]
             next_role = self._special.match(between[len(final) :].lstrip())
             self._call_enders += closing or ([next_role.group()] if final and next_role else [])
+        with contextlib.suppress(ValueError):
+            prompt = self._after(chat, 2, prompt=True)
+            gap = self._after([*chat, {"role": "assistant", "content": _TRIAL[3]}], 2)
+            self._unprompted_after_result = prompt == self._after(chat, 2) and any(
+                header in gap and header not in prompt for header in self._headers
+            )
 
     def _ender(self, tail: str) -> str:
         specials = self._special.findall(tail)
