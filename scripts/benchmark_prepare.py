@@ -1,31 +1,36 @@
-"""Times the token store against a bare tokenizer, Megatron-Bridge's template and a Hugging Face dataset.
+"""Times the build, from files to packs, beside a bare tokenizer, TRL, Zephon and Megatron-Bridge's template.
 
-python scripts/benchmark_prepare.py [--data FOLDER] [--only tokenize,cores,warm,serve,memory]
+python scripts/benchmark_prepare.py [--data FOLDER] [--megabytes 24] [--only NAME,...]
+
+Tokenizers cache words, so the text never repeats and each timed build has a process of its own. The clock starts after
+the imports. Ours includes loading the tokenizer; the peers' does not.
 """
 
 import argparse
-import contextlib
-import itertools
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from itertools import chain, cycle, islice
 from pathlib import Path
-from subprocess import PIPE, STDOUT
 
 from packing.prepare import SourceOptions, prepare_source
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = SourceOptions(tokenizer=TOKENIZER)
+MAX_LENGTH = 4096
+ROOT = Path(__file__).parents[1]
 Chat = list[dict[str, str]]
 
-# Makes one pass for each line of its input, so that its passes can alternate with ours.
 BRIDGE = """
 import json, sys, time
 from megatron.bridge.models.stepfun.data.flickr8k.template import Step37MultimodalTemplate
@@ -33,61 +38,181 @@ marks = dict.fromkeys(["image_token", "image_start_token", "image_end_token", "p
 template = Step37MultimodalTemplate(
     tokenizer_path=sys.argv[2], image_token_count=169, patch_token_count=81, max_sequence_length=10**6,
     **{name: "<x>" for name in marks})
-chats = [json.loads(line)["messages"] for line in open(sys.argv[1], encoding="utf-8")][::7]
-for _ in sys.stdin:
-    began = time.process_time()
-    tokens = sum(len(template({"conversations": chat})["tokens"]) for chat in chats)
-    print("rate", tokens / (time.process_time() - began), flush=True)
-"""
-WARM_START = """
-import sys, time
-import packing.recipe
-from packing import MixedPackedDataloader
-file, cache, tokenizer = sys.argv[1:]
-recipe = {"tokenizer": tokenizer, "cache_dir": cache, "max_length": 4096, "sources": [{"name": "chat", "path": file}]}
-began = time.perf_counter()
-MixedPackedDataloader.from_recipe(recipe)[0]
-print(time.perf_counter() - began)
-"""
-# Not getrusage for this process: it inherits its parent's peak there.
-PEAK_MEMORY = """
-import resource, sys
-from packing.prepare import prepare_source
-prepare_source(sys.argv[1], cache_dir=sys.argv[2], num_workers=2)
-own = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6)
+chats = [json.loads(line)["messages"] for line in open(sys.argv[1], encoding="utf-8")][::16]
+began = time.process_time()
+tokens = sum(len(template({"conversations": chat})["tokens"]) for chat in chats)
+print(tokens / (time.process_time() - began))
 """
 
 
-def load_chats(data: Path | None) -> list[Chat]:
-    if data and (file := data / "files" / "gsm8k_chat.jsonl").exists():
-        chats = [json.loads(line)["messages"] for line in file.read_text(encoding="utf-8").splitlines()]
-        rows = map(json.loads, file.with_name("gsm8k_test.jsonl").read_text(encoding="utf-8").splitlines())
-        return chats + [_chat(row["question"], row["answer"]) for row in rows]
-    generator = random.Random(0)
-    words = ["".join(generator.choices("etaoinshrdlu", k=generator.randint(1, 7))) for _ in range(5000)]
-    return [
-        _chat(*(" ".join(generator.choices(words, k=generator.randint(20, 90))) for _ in "qa")) for _ in range(2000)
-    ]
+# The texts
 
 
-def _chat(question: str, answer: str) -> Chat:
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+def docstrings() -> Iterator[str]:
+    """Each distinct paragraph of the installed packages' documentation."""
+    seen = set()
+    files = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    random.Random(0).shuffle(files)
+    for file in files:
+        for docstring in file.read_text(errors="replace").split('"""')[1::2]:
+            for paragraph in docstring.split("\n\n"):
+                text = re.sub(r"\n\s+", "\n", paragraph).strip()
+                if len(text) > 60 and "<" not in text and text not in seen:
+                    seen.add(text)
+                    yield text
 
 
-def write_rows(path: Path, rows: list[dict], megabytes: float) -> Path:
+def public_chats(data: Path | None) -> Iterator[Chat]:
+    if data:
+        for line in (data / "files" / "gsm8k_chat.jsonl").read_text(encoding="utf-8").splitlines():
+            yield json.loads(line)["messages"]
+        for row in map(json.loads, (data / "files" / "gsm8k_test.jsonl").read_text(encoding="utf-8").splitlines()):
+            yield chat_of([row["question"], row["answer"]])
+        for row in json.loads((data / "files" / "preferences.json").read_bytes()):
+            yield chat_of([row["conversations"][-1]["value"], row["chosen"]["value"]])
+
+
+def made_chats() -> Iterator[Chat]:
+    """One to three exchanges, of one paragraph and an answer of three."""
+    paragraphs, chance = docstrings(), random.Random(0)
+    while all(texts := ["\n\n".join(islice(paragraphs, n)) for n in (1, 3) * chance.choice([1, 1, 2, 3])]):
+        yield chat_of(texts)
+
+
+def chat_of(texts: list[str]) -> Chat:
+    return [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
+
+
+def write_rows(path: Path, rows: Iterator[dict], megabytes: float) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for line in itertools.cycle([json.dumps(row).encode() + b"\n" for row in rows]):
-            file.write(line)
+        for row in rows:
+            file.write(json.dumps(row).encode() + b"\n")
             if file.tell() >= megabytes * 1e6:
-                return path
-    raise ValueError("there are no rows")
+                break
+    return path
 
 
-def seconds(work: Callable[[], object], clock: Callable[[], float] = time.process_time) -> float:
-    began = clock()
+def read_rows(file: Path) -> list[dict]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def documents_of(chats: Path) -> Iterator[dict]:
+    texts = iter([turn["content"] for row in read_rows(chats) for turn in row["messages"]])
+    while text := "\n\n".join(islice(texts, 10)):
+        yield {"text": text}
+
+
+# What runs in a process of its own. Each gives a few numbers.
+
+
+def build(source: str, cache: str, workers: str, tokenizer: str = TOKENIZER) -> list[float]:
+    """CPU seconds, seconds, tokens, and the peak of megabytes."""
+    import resource
+
+    import packing.prepare.tokenize.encoder  # noqa: F401
+
+    with tempfile.TemporaryDirectory() as fresh:
+        shutil.copytree(Path(cache, "tokenizers"), Path(fresh, "tokenizers"))
+        cpu, wall = time.process_time(), time.perf_counter()
+        store = prepare_source(source, SourceOptions(tokenizer=tokenizer), cache_dir=fresh, num_workers=int(workers))
+        taken = [time.process_time() - cpu, time.perf_counter() - wall]
+    # Not getrusage for this process: it inherits its parent's peak there.
+    own = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return [*taken, int(store.lengths.sum()), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1e3]
+
+
+def bare(file: str) -> list[float]:
+    """Tokens a CPU second, on every eighth row."""
+    from transformers import AutoTokenizer
+
+    tokenizer, rows = AutoTokenizer.from_pretrained(TOKENIZER), read_rows(Path(file))[::8]
+    texts = [row.get("text") or tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
+    began, encode = time.process_time(), tokenizer.backend_tokenizer.encode_batch
+    batches = (encode(texts[first : first + 64], add_special_tokens=False) for first in range(0, len(texts), 64))
+    return [sum(map(len, chain.from_iterable(batches))) / (time.process_time() - began)]
+
+
+def our_packs(file: str, cache: str) -> list[float]:
+    """CPU seconds from the file to all packs read, and their number."""
+    import packing.recipe  # noqa: F401
+    from packing import MixedPackedDataloader
+
+    with tempfile.TemporaryDirectory() as fresh:
+        shutil.copytree(Path(cache, "tokenizers"), Path(fresh, "tokenizers"))
+        began = time.process_time()
+        packs = MixedPackedDataloader.from_recipe(recipe_of(file, fresh))
+        count = sum(1 for n in range(len(packs)) if packs[n])
+        return [time.process_time() - began, count]
+
+
+def first_pack(file: str, cache: str) -> list[float]:
+    import packing.recipe  # noqa: F401
+    from packing import MixedPackedDataloader
+
+    began = time.perf_counter()
+    MixedPackedDataloader.from_recipe(recipe_of(file, cache))[0]
+    return [time.perf_counter() - began]
+
+
+def recipe_of(file: str, cache: str) -> dict:
+    settings = {"tokenizer": TOKENIZER, "cache_dir": cache, "max_length": MAX_LENGTH, "num_workers": 1}
+    return settings | {"sources": [{"name": "chat", "path": file}]}
+
+
+def trl_packs(file: str) -> list[float]:
+    import datasets
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    with tempfile.TemporaryDirectory() as fresh:
+        settings = {"packing": True, "max_length": MAX_LENGTH, "assistant_only_loss": True}
+        config = SFTConfig(fresh, use_cpu=True, bf16=False, report_to="none", **settings)
+        began = time.process_time()
+        rows = datasets.Dataset.from_json(file, cache_dir=fresh)
+        count = sum(1 for _ in SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer).train_dataset)
+        return [time.process_time() - began, count]
+
+
+def zephon_packs(file: str) -> list[float]:
+    from transformers import AutoTokenizer
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import MixtureSpec, StaticMixtureWorkSource
+
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    # Its quickest way needs a template with generation marks, which trl has for this model.
+    marked = Path(find_spec("trl").origin).parent / "chat_templates" / "smollm2_training.jinja"
+    began = time.process_time()
+    dataset = Dataset.from_path("chat", str(Path(file).parent))
+    work = StaticMixtureWorkSource(datasets=[dataset], mixture=MixtureSpec({"chat": 1.0}), seed=0)
+    pipeline = Pipeline(work).tokenize_chat(tokenizer, chat_template=marked.read_text())
+    count = sum(1 for _ in pipeline.pack_flat(MAX_LENGTH, num_bins=16, pad_token_id=0))
+    return [time.process_time() - began, count]
+
+
+def alone(function: Callable[..., list[float]], *arguments: object) -> list[float]:
+    return json.loads(last_line(sys.executable, __file__, "--alone", function.__name__, *arguments))
+
+
+def last_line(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout.splitlines()[-1]
+
+
+# The comparisons
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.process_time()
     work()
-    return clock() - began
+    return time.process_time() - began
 
 
 def medians(*measures: Callable[[], float], rounds: int = 3) -> list[float]:
@@ -96,73 +221,61 @@ def medians(*measures: Callable[[], float], rounds: int = 3) -> list[float]:
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
-def build_afresh(file: Path, cache: Path, workers: int) -> None:
-    shutil.rmtree(cache / "stores", ignore_errors=True)
-    prepare_source(file, OPTIONS, cache_dir=cache, num_workers=workers)
-
-
-def run(program: str, *arguments: object) -> float:
-    done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    return float(done.stdout.split()[-1])
-
-
 def report(what: str, peer: str, ours: str, ratio: float, target: str) -> None:
-    print(f"{what:<44}{peer:>20}{ours:>20}{ratio:>8.2f}  {target}", flush=True)
+    print(f"{what:<48}{peer:>20}{ours:>20}{ratio:>8.2f}  {target}", flush=True)
 
 
-def tokenize(file: Path, cache: Path, bridge_python: Path) -> None:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    chats = [json.loads(line)["messages"] for line in file.read_text().splitlines()]
-    texts = tokenizer.apply_chat_template(chats, tokenize=False)
-    tokens = int(prepare_source(file, OPTIONS, cache_dir=cache).lengths.sum())
-
-    def bare() -> None:
-        for first in range(0, len(texts), 64):
-            tokenizer.backend_tokenizer.encode_batch(texts[first : first + 64], add_special_tokens=False)
-
-    with contextlib.ExitStack() as stack:
-        rates = [lambda: tokens / seconds(lambda: build_afresh(file, cache, 1)), lambda: tokens / seconds(bare)]
-        if bridge_python.exists():
-            rates.append(stack.enter_context(bridge_rate(bridge_python, file)))
-        else:
-            print(f"No Megatron-Bridge at {bridge_python}: run scripts/bridge_cpu/install.sh, or pass --bridge-python.")
-        ours, *peers = medians(*rates)
-    for peer, (name, target) in zip(peers, [("encode_batch", ">= 0.6"), ("Bridge's template", ">= 2")], strict=False):
-        report(f"one core, against {name}", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, target)
+def our_rate(file: Path, cache: Path) -> float:
+    cpu, _, tokens, _ = alone(build, file, cache, 1)
+    return tokens / cpu
 
 
-@contextlib.contextmanager
-def bridge_rate(python: Path, file: Path) -> Iterator[Callable[[], float]]:
-    command = [str(python), "-W", "ignore", "-c", BRIDGE, str(file), TOKENIZER]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as process:
+def against_bare(what: str, file: Path, cache: Path, target: str) -> None:
+    peer, ours = medians(lambda: alone(bare, file)[0], lambda: our_rate(file, cache))
+    report(f"{what}, one core, against encode_batch", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, target)
 
-        def rate() -> float:
-            print(file=process.stdin, flush=True)
-            said = ""
-            for line in process.stdout or ():
-                if line.startswith("rate "):
-                    return float(line.split()[1])
-                said += line
-            raise RuntimeError(said)
 
-        rate()  # Waits for its imports, which would slow the other passes down.
-        yield rate
+def against_bridge(file: Path, cache: Path, python: Path) -> None:
+    if not python.exists():
+        print(f"No Megatron-Bridge at {python}: run scripts/bridge_cpu/install.sh, or pass --bridge-python.")
+        return
+    peer, ours = float(last_line(python, "-c", BRIDGE, file, TOKENIZER)), our_rate(file, cache)
+    report("chats, against Bridge's template", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, ">= 2")
+
+
+def against_packer(name: str, peer: Callable[..., list[float]], file: Path, cache: Path) -> None:
+    if find_spec(name.lower()) is None:
+        print(f"{name} is not installed.")
+        return
+    results = alone(peer, file), alone(our_packs, file, cache)
+    shown = [f"{taken:.1f} s, {packs:,} packs" for taken, packs in results]
+    report(f"file to all packs read, against {name}", *shown, results[0][0] / results[1][0], ">= 5")
 
 
 def cores(file: Path, cache: Path) -> None:
-    def taken(workers: int) -> float:
-        return seconds(lambda: build_afresh(file, cache, workers), time.perf_counter)
+    import pyarrow
+    import pyarrow.parquet
 
-    one, two = medians(lambda: taken(1), lambda: taken(2), rounds=2)
-    report("two cores against one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
+    parquet, zstd = cache.parent / "chats.parquet", cache.parent / "chats.jsonl.zst"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(read_rows(file)), parquet)
+    with pyarrow.output_stream(str(zstd)) as output:
+        output.write(file.read_bytes())
+    for each in (file, zstd, parquet):
+        one, two = (alone(build, each, cache, workers)[1] for workers in (1, 2))
+        report(f"two cores against one, {each.name}", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
+
+
+def tiny_files(file: Path, cache: Path) -> None:
+    folder, rows = cache.parent / "tiny", read_rows(file)[:10_000]
+    for number, row in enumerate(rows):
+        write_rows(folder / f"{number:05}.jsonl", iter([row]), 1)
+    together = write_rows(cache.parent / "together.jsonl", iter(rows), 1e6)
+    one, many = (alone(build, each, cache, 1)[1] for each in (together, folder))
+    report(f"{len(rows):,} files of one row, against one file", f"{one:.1f} s", f"{many:.1f} s", many / one, "")
 
 
 def warm(file: Path, cache: Path) -> None:
-    _, taken = (run(WARM_START, file, cache, TOKENIZER) for _ in range(2))  # The first fills the cache.
+    _, (taken,) = (alone(first_pack, file, cache) for _ in range(2))  # The first fills the cache.
     report("warm start, from recipe to first pack", "1 s", f"{taken:.3f} s", taken, "< 1")
 
 
@@ -173,8 +286,10 @@ def serve(file: Path, cache: Path) -> None:
 
     from packing import MixedPackedDataloader, PackCollator
 
-    store = prepare_source(file, OPTIONS, cache_dir=cache)
-    packs = MixedPackedDataloader([store], [1], 4096, lengths=[store.lengths], strategy="best_fit")
+    store = prepare_source(
+        write_rows(cache.parent / "served.jsonl", iter(read_rows(file)), 8), OPTIONS, cache_dir=cache
+    )
+    packs = MixedPackedDataloader([store], [1], MAX_LENGTH, lengths=[store.lengths], strategy="best_fit")
     groups = [[index for _, index in packs.plan[n]] for n in range(len(packs))]
     samples = [store.tokens(n) for n in range(len(store))]
     columns = {"input_ids": [ids for ids, _ in samples], "labels": [np.where(mask, ids, -100) for ids, mask in samples]}
@@ -194,40 +309,88 @@ def serve(file: Path, cache: Path) -> None:
     report("serving, against datasets + flattening", f"{peer:,.0f} tok/s", f"{own:,.0f} tok/s", own / peer, ">= 5")
 
 
-def memory(chats: list[Chat], folder: Path) -> None:
-    """With documents and the `bytes` tokenizer, as a real tokenizer is far too slow for a gigabyte."""
-    rows = [{"text": "\n".join(turn["content"] for turn in chat)} for chat in chats]
-    peaks = []
-    for megabytes in (100, 1000):
-        file = write_rows(folder / "large.jsonl", rows, megabytes)
-        peaks.append(run(PEAK_MEMORY, file, folder / "large"))
-        shutil.rmtree(folder / "large")
-    report(
-        "peak memory, 1 GB of input against 100 MB", *(f"{peak:.0f} MB" for peak in peaks), peaks[1] / peaks[0], "flat"
+def memory(documents: Path, cache: Path) -> None:
+    """Here the text repeats, for want of a gigabyte of it."""
+    rows, large = read_rows(documents), cache.parent / "large.jsonl"
+    peaks = [alone(build, write_rows(large, cycle(rows), megabytes), cache, 2)[3] for megabytes in (100, 1000)]
+    shown = [f"{peak:.0f} MB" for peak in peaks]
+    report("peak memory, 1 GB of input against 100 MB", *shown, peaks[1] / peaks[0], "flat")
+
+
+def long_row(documents: Path, cache: Path) -> None:
+    text = "\n\n".join(row["text"] for row in read_rows(documents) if row["text"].isascii())
+    file = write_rows(
+        cache.parent / "long.jsonl", iter([{"text": (text * (50_000_000 // len(text) + 1))[:50_000_000]}]), 0
     )
+    for tokenizer in ("bytes", TOKENIZER):
+        peak = alone(build, file, cache, 1, tokenizer)[3]
+        report(f"peak memory, a 50 MB row, {tokenizer.split('/')[-1]}", "400 MB", f"{peak:.0f} MB", peak / 400, "< 1")
+
+
+def images(count: int) -> None:
+    """Planning counts all of it, with the runs of the real processor that confirm it. Every shape is a new one."""
+    from PIL import Image
+
+    sys.path.append(str(ROOT))
+    from packing.prepare.tokenize.processor import Processor
+    from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, make_processor
+
+    chance = random.Random(0)
+    shapes = [(side, round(side * chance.uniform(0.5, 1.5))) for side in chance.choices(range(300, 1025), k=count)]
+    pictures = [Image.frombytes("RGB", shape, chance.randbytes(3 * shape[0] * shape[1])) for shape in shapes[:30]]
+    for family in ("qwen2_5_vl", "llava_next"):
+        if family not in WITHOUT_TORCHVISION and find_spec("torchvision") is None:
+            print(f"{family} needs torchvision.")
+            continue
+        real = make_processor(family, real_size=True)
+        began = time.process_time()
+        for picture in pictures:
+            real(text=[real.image_token], images=[[picture]], return_tensors="np")
+        each = (time.process_time() - began) / len(pictures) * 1e3
+        began = time.process_time()
+        list(map(Processor(real).expansion, shapes))
+        planned = (time.process_time() - began) / count * 1e3
+        what = f"planning one of {count:,} images, {family}"
+        report(what, f"{each:.1f} ms", f"{planned:.2f} ms", each / planned, ">= 20")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, help="a folder with files/gsm8k_chat.jsonl and files/gsm8k_test.jsonl")
-    parser.add_argument("--only", default="tokenize,cores,warm,serve,memory")
-    parser.add_argument("--bridge-python", type=Path, default=Path(__file__).parents[1] / ".venv-bridge/bin/python")
-    arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    chats = load_chats(arguments.data)
-    print(f"{'':<44}{'peer':>20}{'ours':>20}{'ratio':>8}  target")
+    if sys.argv[1:2] == ["--alone"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+        return
+    parts = {
+        "tokenize": lambda: against_bare("chats", chats, cache, ">= 6"),
+        "documents": lambda: against_bare("documents", documents, cache, ">= 12"),
+        "bridge": lambda: against_bridge(chats, cache, arguments.bridge_python),
+        "trl": lambda: against_packer("TRL", trl_packs, chats, cache),
+        "zephon": lambda: against_packer("Zephon", zephon_packs, chats, cache),
+        "cores": lambda: cores(chats, cache),
+        "files": lambda: tiny_files(chats, cache),
+        "warm": lambda: warm(chats, cache),
+        "serve": lambda: serve(chats, cache),
+        "memory": lambda: memory(documents, cache),
+        "row": lambda: long_row(documents, cache),
+        "images": lambda: images(arguments.images),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a folder whose files/ has GSM8K and LLaMA-Factory's preferences")
+    parser.add_argument("--chats", type=Path, help="a JSONL file of chats to use, alone in its folder; made if missing")
+    parser.add_argument("--megabytes", type=float, default=24)
+    parser.add_argument("--images", type=int, default=10_000)
+    parser.add_argument("--only", default=",".join(parts))
+    parser.add_argument("--bridge-python", type=Path, default=ROOT / ".venv-bridge/bin/python")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        rows, cache = [{"messages": chat} for chat in chats], folder / "cache"
-        small, large = write_rows(folder / "small.jsonl", rows, 8), write_rows(folder / "medium.jsonl", rows, 20)
-        prepare_source(write_rows(folder / "first.jsonl", rows, 0), OPTIONS, cache_dir=cache)  # Loads the tokenizer.
-        parts = {
-            "tokenize": lambda: tokenize(small, cache, arguments.bridge_python),
-            "cores": lambda: cores(large, cache),
-            "warm": lambda: warm(large, cache),
-            "serve": lambda: serve(small, cache),
-            "memory": lambda: memory(chats, folder),
-        }
+        folder, cache = Path(temporary), Path(temporary, "cache")
+        chats = arguments.chats or folder / "chats" / "chats.jsonl"
+        if not chats.exists():
+            rows = ({"messages": chat} for chat in chain(public_chats(arguments.data), made_chats()))
+            write_rows(chats, rows, arguments.megabytes)
+        documents = write_rows(folder / "documents.jsonl", documents_of(chats), 1e6)
+        first = write_rows(folder / "first.jsonl", iter([{"text": "Reads the tokenizer."}]), 0)
+        prepare_source(first, OPTIONS, cache_dir=cache)
+        print(f"{f'{chats.stat().st_size / 1e6:.1f} MB of chats':<48}{'peer':>20}{'ours':>20}{'ratio':>8}  target")
         for name in arguments.only.split(","):
             parts[name]()
 

@@ -73,12 +73,11 @@ def reading_options(options: SourceOptions) -> ReadOptions:
 
 
 def load_pipeline(options: SourceOptions) -> "Pipeline | None":
-    convert = getattr(options, "convert", None)
-    if options.ops in (None, (), []) and not convert:
+    if options.ops in (None, (), []) and not options.convert:
         return None
     from packing.prepare.ops import Pipeline
 
-    return Pipeline(options.ops or (), folder=options.ops_folder, convert=convert)
+    return Pipeline(options.ops or (), folder=options.ops_folder, convert=options.convert)
 
 
 def chosen_templates(options: SourceOptions, own: dict[str, str]) -> dict[str, str]:

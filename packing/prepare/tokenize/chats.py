@@ -7,6 +7,7 @@ from typing import Any
 
 from packing.prepare.corrections import corrected
 from packing.prepare.formats.context import Context
+from packing.prepare.formats.images import PlacedImage
 from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.backends import PythonTokenizer
 from packing.prepare.tokenize.drafts import Draft
@@ -41,7 +42,7 @@ class Chats:
     ) -> None:
         self._options, self._facts, self._tokenizer = options, facts, tokenizer
         self._placeholders, self._stops = placeholders, tuple(stop_tokens)
-        self._ignores = Context(getattr(options, "ignore", None) or ()).ignores
+        self._ignores = Context(options.ignore or ()).ignores
         # A processor's `apply_chat_template` adds the start token where its template has none. A tokenizer's does not.
         self._needs_start = "settings" in facts.processor
         # transformers also removes the two private characters with which it marks a token.
@@ -192,10 +193,10 @@ def _without_added_line_feeds(parts: list[Message]) -> list[Message]:
     """An image that its row gave no place comes with a line feed, for templates that know nothing of images."""
     kept = []
     for before, part in zip([{}, *parts], parts, strict=False):
-        if before.get("placed") and "text" in part:
+        if isinstance(before, PlacedImage) and "text" in part:
             part = {**part, "text": part["text"].removeprefix("\n")}
         if part.get("text") != "":
-            kept.append({"type": "image"} if part.get("placed") else part)
+            kept.append({"type": "image"} if isinstance(part, PlacedImage) else part)
     return kept
 
 

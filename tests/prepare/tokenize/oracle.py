@@ -71,7 +71,9 @@ def generated(tokenizer, template, messages, texts, stops, **arguments):
         start = after + len(re.sub(r"<[^<>]*$", "", agreed))  # Not in the middle of a tag.
         # Some prompts close the reasoning at once. An answer with reasoning has no true prompt then, and may open it.
         opening = "" if agreed == prompt[before:] else _OPENING.search(whole[:start]).group()
-        following = (whole.find(text, start) for text, later in zip(texts, messages, strict=True) if later["role"] != "assistant")
+        following = (
+            whole.find(text, start) for text, later in zip(texts, messages, strict=True) if later["role"] != "assistant"
+        )
         ceiling = min((at for at in following if at >= 0), default=len(whole))
         ends = [at + len(stop) for stop in stops if (at := whole.find(stop, start, ceiling)) >= 0]
         answers.append((start, opening, min(ends, default=ceiling), bool(ends)))

@@ -88,7 +88,10 @@ def check(stand_in, name, chat):
     forms = list(forms_of(tokenizer, template, chat, arguments))
     answers = [message for message in chat if message["role"] == "assistant"]
     if encoded.errors:  # Only where transformers refuses too, or loses an answer or a call.
-        assert not any(all(piece in text for each in answers for piece in said_in(each)[:1] + said_in(each)[-1:]) for _, text in forms)
+        assert not any(
+            all(piece in text for each in answers for piece in said_in(each)[:1] + said_in(each)[-1:])
+            for _, text in forms
+        )
         return
     ids, loss = (encoded.per_token[key].tolist() for key in ("tokens", "loss"))
     notes = " ".join(note for note in encoded.notes if not correction_in(note))
