@@ -57,7 +57,7 @@ def docstrings() -> Iterator[str]:
         for docstring in file.read_text(errors="replace").split('"""')[1::2]:
             for paragraph in docstring.split("\n\n"):
                 text = re.sub(r"\n\s+", "\n", paragraph).strip()
-                if len(text) > 60 and "<" not in text and text not in seen:
+                if 60 < len(text) < min(2000, 12 * text.count(" ")) and "<" not in text and text not in seen:
                     seen.add(text)
                     yield text
 

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from packing.prepare.tokenize.processor import Processor as Processor
 from packing.prepare.tokenize.tokenizer import FIXED_IMAGE_TOKENS, TokenizerFacts
 
 DEFAULT_IMAGE_TOKENS = 169

@@ -56,9 +56,10 @@ def with_parts(messages):
 
 
 def generated(tokenizer, template, messages, texts, stops, **arguments):
-    """Each answer's start, what may be learnt before that, its end, and whether it stops. `texts` are the messages' own texts.
+    """Each answer's start, what may be learnt before that, its end, and whether it stops.
 
     An answer starts where its generation prompt and the whole rendering part ways, counted from the message before.
+    `texts` are the messages' own texts.
     """
     whole = rendering(tokenizer, template, messages, **arguments)
     answers = []
@@ -67,7 +68,7 @@ def generated(tokenizer, template, messages, texts, stops, **arguments):
             continue
         prompt = rendering(tokenizer, template, messages[:turn], add_generation_prompt=True, **arguments)
         before, after = prompt.index(texts[turn - 1]), whole.index(texts[turn - 1])
-        agreed = os.path.commonprefix([prompt[before:], whole[after:]])
+        agreed = os.path.commonprefix([prompt[before:], whole[after:]])  # noqa: RUF071
         start = after + len(re.sub(r"<[^<>]*$", "", agreed))  # Not in the middle of a tag.
         # Some prompts close the reasoning at once. An answer with reasoning has no true prompt then, and may open it.
         opening = "" if agreed == prompt[before:] else _OPENING.search(whole[:start]).group()

@@ -1,4 +1,4 @@
-"""Every chat template that trl ships, against an oracle. A chat is right, warned of or refused; never silently wrong."""
+"""Every chat template that trl ships, against an oracle. A chat comes out right, warned of or refused."""
 
 import dataclasses
 import itertools
