@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,15 +33,14 @@ from packing.loader.user_datasets import (
 )
 from packing.plan import (
     SAMPLINGS,
-    Costs,
     PackingResult,
     PackPlan,
-    Settings,
     announced,
     cached_plan,
     check_sampling,
     checked_arguments,
     make_plan,
+    past_of,
     replan,
 )
 from packing.samples import Pack
@@ -96,12 +96,14 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         multiple_of: int = 1,
         names: Sequence[str] | None = None,
         shuffle_by: str = "position",
+        continue_from: tuple[PackPlan | str | os.PathLike[str], int] | None = None,
         distributed: bool = False,
     ) -> None:
         with together(distributed) as ranks:
             # Measuring can take hours, so everything else is checked first.
             sizes = check_datasets(datasets)
-            settings, costs = checked_arguments(sizes, locals())
+            past = past_of(continue_from, sizes, names)
+            settings, costs = checked_arguments(sizes, locals(), past)
             _check_callables(transform=transform, length_fn=length_fn)
             check_whole("num_workers", num_workers, low=0, high=1024)
             given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
@@ -116,18 +118,15 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
             # Ranks share one plan through a folder, even if they keep no lengths there.
             cache = cache or (cache_folder() if ranks.count > 1 else None)
-            plan = self._make_plan(cache, arrays, settings, costs)
+            build = partial(cached_plan, cache) if cache else make_plan
+            plan = build(arrays, settings, costs, None if names is None else list(names), past=past)
             plan = plan.with_source_facts(
-                **({} if names is None else {"name": list(names)}),
                 fingerprint=[declared_fingerprint(dataset) for dataset in datasets],
                 measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
             )
             check_same_plan(ranks, plan)
         self._serve(datasets, announced(plan), transform, length_fn)
         self.ds_epochs, self._measured = epochs, Measured(arrays, costs, cache)
-
-    def _make_plan(self, cache: Path | None, lengths: list[np.ndarray], settings: Settings, costs: Costs) -> PackPlan:
-        return cached_plan(cache, lengths, settings, costs) if cache else make_plan(lengths, settings, costs)
 
     @classmethod
     def from_plan(
@@ -141,7 +140,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     ) -> Self:
         """Serves a plan, or a plan's folder, made earlier for these datasets. Nothing is measured or packed.
 
-        Give the `length_fn` that the plan was made with to have served packs checked against their room.
+        Give the `length_fn` that the plan was made with to have served packs checked against their planned lengths.
         """
         with together(distributed) as ranks:
             plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
@@ -160,13 +159,17 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         path_or_mapping: str | os.PathLike[str] | Mapping[str, Any],
         split: str = "train",
         *,
+        image_root: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
         distributed: bool = False,
     ) -> Self:
-        """Tokenizes what a recipe names, unless that is cached, and serves its packs. Also takes a built plan."""
+        """Tokenizes what a recipe names, unless that is cached, and serves its packs. Also takes a built plan.
+
+        `image_root` says where a built plan's images are now: one folder, or one for each source by name.
+        """
         from packing.recipe import open_split  # Only now, as loader workers do without it.
 
         with together(distributed):
-            stores, plan = open_split(path_or_mapping, split)
+            stores, plan = open_split(path_or_mapping, split, image_root=image_root)
             return cls.from_plan(stores, announced(plan), distributed=distributed)
 
     def _serve(
@@ -252,7 +255,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
 
     @property
     def piece_order(self) -> Pairs:
-        """Every draw as `(source, index)`, dropped ones too."""
+        """Every scheduled sample as `(source, index)`, dropped ones too."""
         return self.plan.piece_order
 
     @property
@@ -273,7 +276,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         return LoopedShuffleSampler(size, base_seed=1234 + idx)
 
     def _schedule_all(self, max_length: int, oversize_policy: str = "drop") -> tuple[Pairs, PackingResult]:
-        """This dataset's draws, packed to another limit. The dataset itself does not change."""
+        """This dataset's scheduled samples, packed to another limit. The dataset itself does not change."""
         plan = replan(self.plan, may_be_empty=True, max_length=max_length, oversize_policy=oversize_policy)
         return plan.piece_order, plan.packing_result
 

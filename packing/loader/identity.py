@@ -98,24 +98,6 @@ def check_resume(plan: PackPlan, saved: Any, consumed: int | None, *, allow_chan
     )
 
 
-def check_resumable(now: Identity, saved: Any, *, allow_changed_data: bool) -> None:
-    """Gives way to `check_resume`."""
-    if not (isinstance(saved, Mapping) and saved.get("version") == VERSION):
-        raise ValueError(
-            f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
-            "resume with the release that wrote it, or a later one."
-        )
-    if not (found := differences(now, dict(saved))):
-        return
-    changed = f"the data or its settings have changed since the checkpoint: {_listed(found)}."
-    if not allow_changed_data:
-        raise ValueError(
-            f"{changed} Resuming would repeat some samples and skip others. "
-            "Restore them, or set allow_changed_data=True to go on from the same position in the new packs."
-        )
-    logging.getLogger("packplan").warning("Resuming as allow_changed_data permits, although %s", changed)
-
-
 def _packs_continued(plan: PackPlan, saved: Identity) -> int:
     """How many packs the plan took over from the checkpoint's, directly or through others."""
     for earlier in reversed(plan.provenance.ancestors):

@@ -22,13 +22,13 @@ class OverflowCheck:
         found = list(map(self._length, sources, samples, planned))
         if found == planned:
             return
-        room = max(self.plan.settings.max_length, self._taken(planned))
-        if self._taken(found) > room:
+        allowed = max(self.plan.settings.max_length, self._taken(planned))
+        if self._taken(found) > allowed:
             worst = max(range(len(found)), key=lambda place: found[place] - planned[place])
             source, index = pieces[worst]
             raise ValueError(
-                f"pack {pack} has outgrown its room: it takes {self._taken(found)} positions of {room}, because sample "
-                f"{index} of datasets[{source}] has length {found[worst]} and was planned at {planned[worst]}. "
+                f"pack {pack} has outgrown its plan: it takes {self._taken(found)} positions of {allowed}, because "
+                f"sample {index} of datasets[{source}] has length {found[worst]} and was planned at {planned[worst]}. "
                 "If the data changed, build the plan again. If a sample's length is not its number of tokens, "
                 "say because a transform shortens it, pass length_fn=."
             )

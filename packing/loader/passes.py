@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packing.core.cache import cache_folder
-from packing.plan import Costs, PackPlan, cached_plan, make_plan
+from packing.plan import Costs, PackPlan, Past, cached_plan, make_plan
 
 
 class Measured(NamedTuple):
@@ -36,11 +36,11 @@ def measured_again(datasets: Sequence[Any], plan: PackPlan) -> Measured:
 
 def with_further_passes(first: PackPlan, measured: Measured, packs: int) -> PackPlan:
     """Each pass is shuffled and packed afresh."""
-    plan, passes = first, 1
+    plan, passes, past = first, 1, Past.kept_by(first)
     names = first.provenance.names if first.provenance.sources[0].name else None
     while len(plan) < packs:
         passes = math.ceil(passes * packs / len(plan) * 1.001)  # Passes differ a little in their number of packs.
         settings = first.settings.changed(epochs=first.settings.epochs * passes)
         inputs = measured.lengths, settings, measured.costs, names
-        plan = cached_plan(measured.cache, *inputs) if measured.cache else make_plan(*inputs)
+        plan = cached_plan(measured.cache, *inputs, past=past) if measured.cache else make_plan(*inputs, past=past)
     return plan.with_metadata(**first.metadata).with_provenance(balanced=None)

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,23 @@ import numpy as np
 import yaml
 
 from packing.core.checks import nearest, shown
+from packing.core.paths import absolute
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 2_000_000
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """A source's rows, given from Python. A recipe carries them along uncopied, and a plan records only `MARK`."""
+
+    MARK = "<in memory>"
+    rows: Any
+
+
 class _Loader(yaml.SafeLoader):
-    """Reads `1e9` as a number and dates as text, and refuses a repeated key, where YAML keeps the last."""
+    """Reads `1e9` and `0512` as decimal numbers, and dates and `1:30` as text. Refuses a repeated key."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -29,8 +40,20 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: Any) -> Any:
+        """YAML 1.1 counts in eights after a leading zero, and in sixties after a colon."""
+        text = self.construct_scalar(node)
+        if ":" in text:
+            return text
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        return int(text.replace("_", "")) if re.fullmatch(r"[-+]?0[\d_]+", text) else self.construct_yaml_int(node)
+
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+(\.\d*)?[eE][-+]?\d+$"), list("0123456789"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^0\d+$"), ["0"])
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
@@ -56,8 +79,11 @@ def read_yaml(path: Path) -> Any:
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep; flatten it.") from None
 
 
-def plain(document: Any) -> Any:
-    """A deep copy made of what JSON can hold, since a plan records its recipe."""
+def plain(document: Any, keep: Callable[[str, Any], Any] = lambda key, value: value) -> Any:
+    """A deep copy made of what JSON can hold, since a plan records its recipe.
+
+    `keep` sees each entry of a mapping first, and may put something plain, or an `InMemory`, in its place.
+    """
     values = 0
 
     def copied(value: Any, depth: int) -> Any:
@@ -69,10 +95,10 @@ def plain(document: Any) -> Any:
             return value.item()
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if value is None or isinstance(value, str | int | float):
+        if value is None or isinstance(value, str | int | float | InMemory):
             return value
         if isinstance(value, Mapping):
-            return {str(key): copied(each, depth + 1) for key, each in value.items()}
+            return {str(key): copied(keep(key, each), depth + 1) for key, each in value.items()}
         if isinstance(value, Sequence) and not isinstance(value, bytes):
             return [copied(each, depth + 1) for each in value]
         raise ValueError(f"holds {shown(value)}; a recipe takes only text, numbers, lists and mappings.")
@@ -84,11 +110,36 @@ def check_keys(entry: Any, known: Iterable[str], elsewhere: Mapping[str, str] | 
     """The mapping without its empty keys. `elsewhere` says where a key that is real but misplaced belongs."""
     if not isinstance(entry, dict):
         raise ValueError(f"expected `key: value` lines and found {shown(entry)}.")
-    known = sorted(known)
+    known = set(known)
     for key in entry:
         if key not in known:
             if elsewhere and key in elsewhere:
                 raise ValueError(f"the key {key!r} belongs {elsewhere[key]}.")
-            hint = nearest(key, known) or f" The keys here are {', '.join(known)}."
+            hint = nearest(key, sorted(known)) or f" The keys here are {', '.join(sorted(known)[:100])}."
             raise ValueError(f"unknown key {key!r}.{hint}")
     return {key: value for key, value in entry.items() if value is not None}
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def check_path(path: Any, root: Path, key: str) -> str:
+    """A URL as it is, and any other path in full."""
+    if not isinstance(path, str) or not path:
+        raise ValueError(f"{key} is {shown(path)}; give a path, in quotes if need be.")
+    return absolute(path, root)
+
+
+def check_paths(value: Any, root: Path, key: str) -> list[str]:
+    return [check_path(each, root, key) for each in (value if isinstance(value, list) and value else [value])]
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {shown(value)}; give true or false.")
+    return value

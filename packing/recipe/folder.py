@@ -20,9 +20,11 @@ from packing.prepare import TokenStore, current_key, prepare_source
 from packing.prepare.corrections import CORRECTED, OLD_FOLDER_RESUMES
 from packing.prepare.store.manifest import STORES
 from packing.prepare.store.token_store import name_of_copy
+from packing.prepare.store.views import Dataset, open_view, store_of, view_part
+from packing.recipe.document import InMemory
 from packing.recipe.planning import plan_split
 from packing.recipe.schema import HELD_OUT, Recipe
-from packing.recipe.splits import Dataset, StoreRows, prepare_split, sources_in, store_of
+from packing.recipe.splits import prepare_split
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
 _LOCK = ".build.lock"
@@ -43,6 +45,8 @@ def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> P
     for source in recipe.sources:
         if any(f"{paths.resolved(target)}/".startswith(f"{paths.resolved(path)}/") for path in source.paths):
             raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
+    if recipe.continue_from and paths.resolved(recipe.continue_from.plan) == paths.resolved(target):
+        raise ValueError(f"{folder} is the plan that the recipe continues, and has to stay; build into a new folder.")
     how = {"cache_plan": False, "insights": True, "ray": ray, "check": True}
     splits = {split: plan_split(recipe, split, **how) for split in recipe.splits}
     if paths.is_url(target):
@@ -78,7 +82,7 @@ def _write(splits: Splits, folder: Path) -> None:
             name = name_of_copy(store_of(dataset))
             if name not in copied:
                 copied.add(store_of(dataset).copy_to(home / name).folder.name)
-            entries.append({"folder": name, "part": getattr(dataset, "part", None)})
+            entries.append({"folder": name, "part": view_part(dataset, home / name)})
         plans[split] = plan.with_source_facts(store=entries)
     train = plans.pop("train")
     for split, plan in plans.items():
@@ -122,7 +126,11 @@ def datasets_of(plan: PackPlan, *, image_root: ImageRoot = None) -> list[Dataset
         store, key = store_of(dataset), facts.key or {}
         same_inputs = store.key | {CORRECTED: None} == key | {CORRECTED: None}
         digests = {facts.content_digest, store.content_digest} - {None}
-        if same_inputs and (store.key != key or len(digests) > 1 or _has_other_rows(store, facts.rows)):
+        if same_inputs and (
+            store.key != key
+            or len(digests) > 1
+            or _has_other_rows(store, None if facts.earlier_rows_of else facts.rows)
+        ):
             raise ValueError(
                 f"source {facts.name!r} has the same files as when the plan was built, but {OLD_FOLDER_RESUMES}"
             )
@@ -141,16 +149,23 @@ def changed_sources(plan: PackPlan) -> list[str]:
     """In words, how the sources differ from what the plan was built on. With stores in its folder, builds nothing."""
     recipe, changes = _recipe_of(plan), []
     stored = _stored_datasets(plan)
-    for number, (source, given) in enumerate(sources_in(recipe, plan.provenance.split or "train")):
+    sources = dict(zip(recipe.names, recipe.sources, strict=True))
+    for number, facts in enumerate(plan.provenance.sources):
+        if facts.earlier_rows_of:
+            continue
+        source = sources[str(facts.name)]
+        given, options = source.data_of(plan.provenance.split or "train")
+        if isinstance(given, InMemory):  # Nothing is left to compare with.
+            continue
         try:
             if stored:
-                now = current_key(given, source.options, store=store_of(stored[number]), cache_dir=recipe.cache_dir)
+                now = current_key(given, options, store=store_of(stored[number]), cache_dir=recipe.cache_dir)
             else:
-                now = prepare_source(given, source.options, cache_dir=recipe.cache_dir).key
+                now = prepare_source(given, options, cache_dir=recipe.cache_dir).key
         except (OSError, ValueError) as error:
             changes.append(f"source {source.name!r} cannot be read: {error}")
             continue
-        key = plan.provenance.sources[number].key or {}
+        key = facts.key or {}
         if parts := [_KEY_PARTS.get(part, part) for part in key if part != CORRECTED and now.get(part) != key[part]]:
             changes.append(f"source {source.name!r} has changed: its {' and '.join(parts)}")
     return changes
@@ -174,10 +189,6 @@ def _stored_datasets(plan: PackPlan, image_root: ImageRoot = None) -> list[Datas
         open_view(TokenStore(home / each["folder"], trust_remote_code=trust, image_root=roots.get(name)), each["part"])
         for name, each in zip(names, recorded, strict=True)
     ]
-
-
-def open_view(store: TokenStore, part: Any) -> Dataset:
-    return StoreRows(store, *part) if part else store
 
 
 def _trusts_remote_code(plan: PackPlan) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,9 +10,11 @@ import numpy as np
 
 from packing.core.checks import check_choice, check_positive
 from packing.recipe.document import check_keys
+from packing.recipe.numbers import with_numbers
 from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
 
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
+Spent = tuple[int, int]  # Samples and tokens.
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,12 @@ class Stage:
 
     epochs: list[float] | None
     shares: dict[str, Any]
+    takes_part: list[bool]  # For each source.
 
     @classmethod
-    def parse(cls, entry: Any, names: Sequence[str], default_unit: str | None = None) -> Self:
+    def parse(cls, entry: Any, names: Sequence[str], default_unit: str | None = None, off: Container[str] = ()) -> Self:
         """`epochs` and `weights` map names to numbers. A source that they do not name sits the stage out."""
-        entry = check_keys(entry, ("epochs", "weights", *SHARE_KEYS))
+        entry = with_numbers(check_keys(entry, ("epochs", "weights", *SHARE_KEYS)))
         shares = {key: value for key, value in entry.items() if key != "epochs"}
         if "epochs" in entry:
             if shares:
@@ -33,7 +36,8 @@ class Stage:
                     f"`epochs` and `{next(iter(shares))}` are both given. Epochs fix the mix by themselves; give "
                     "either epochs, or weights or a temperature with an optional budget."
                 )
-            return cls(_by_source("epochs", entry["epochs"], names), {})
+            epochs = _by_source("epochs", entry["epochs"], names)
+            return cls(epochs, {}, list(map(bool, epochs)))
         if not shares:
             raise ValueError("give `epochs` or `weights`, such as `epochs: {" + names[0] + ": 1}`.")
         for first, second in ("weights", "temperature"), ("total_samples", "total_tokens"):
@@ -44,7 +48,29 @@ class Stage:
         shares["unit"] = check_choice("unit", shares.get("unit", default_unit or "samples"), UNITS)
         if "weights" in shares:
             shares["weights"] = _by_source("weights", shares["weights"], names)
-        return cls(None, shares)
+        return cls(None, shares, list(map(bool, shares.get("weights") or [name not in off for name in names])))
+
+    def epochs_for(
+        self, lengths: Any, supervised: Any, caps: list[float | None], spent: Spent, longest: int
+    ) -> list[float]:
+        """Raises in terms of "dataset N". A source that is switched off has no say in the others' epochs."""
+        shares = dict(self.shares)
+        for key, amount in zip(("total_samples", "total_tokens"), spent, strict=True):
+            if key in shares and amount:
+                if amount >= shares[key]:
+                    raise ValueError(
+                        f"{key} is {shares[key]:,.0f}, and the packs already served hold {amount:,} from rows that the "
+                        "recipe no longer draws; raise it above that."
+                    )
+                shares[key] -= amount
+        present = [i for i, takes_part in enumerate(self.takes_part) if takes_part or "weights" in shares]
+        lengths, supervised, caps = ([values[i] for i in present] for values in (lengths, supervised, caps))
+        epochs = np.zeros(len(self.takes_part))
+        try:
+            epochs[present] = epochs_for(lengths, supervised=supervised, max_length=longest, max_epochs=caps, **shares)
+        except ValueError as error:
+            raise ValueError(re.sub(r"dataset (\d+)", lambda m: f"dataset {present[int(m[1])]}", str(error))) from None
+        return epochs.tolist()
 
 
 def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
@@ -65,10 +91,12 @@ def resolve_epochs(
     lengths: Sequence[np.ndarray],
     supervised: Sequence[np.ndarray],
     kept: Sequence[np.ndarray],
+    spent: Sequence[Spent],
 ) -> tuple[list[list[float]], dict[str, Any] | None]:
     """Epochs by stage and source, and the shares asked for where all stages ask in one unit.
 
-    `kept` marks the samples that will be served. `caps` holds for the whole run.
+    `kept` marks the samples that will be served. `caps` holds for the whole run. `spent` is what a continued
+    run has used of each stage's budget that no source's epochs will count.
     """
     if any(stage.epochs is None for stage in stages):
         # `epochs_for` knows one reason for a drop, so every dropped sample is made to look too long.
@@ -79,9 +107,7 @@ def resolve_epochs(
     for number, stage in enumerate(stages):
         left = [None if cap == math.inf else max(cap - done, 1e-12) for cap, done in zip(caps, used, strict=True)]
         try:
-            epochs = stage.epochs or epochs_for(
-                lengths, supervised=supervised, max_length=longest, max_epochs=left, **stage.shares
-            )
+            epochs = stage.epochs or stage.epochs_for(lengths, supervised, left, spent[number], longest)
         except ValueError as error:
             message = re.sub(r"dataset (\d+)", lambda match: f"source {names[int(match[1])]!r}", str(error))
             raise ValueError(f"stage {number}: {message}" if len(stages) > 1 else message) from None
@@ -102,3 +128,23 @@ def resolve_epochs(
         return result, None
     asked = used * amounts_per_epoch(lengths, supervised, longest)[unit]
     return result, {"unit": unit, "shares": (asked / asked.sum()).tolist()}
+
+
+def check_not_overserved(
+    asked: dict[str, Any] | None,
+    names: Sequence[str],
+    epochs: np.ndarray,
+    kept: Sequence[np.ndarray],
+    drawn: np.ndarray,
+) -> None:
+    """Refuses shares that a continued run has passed already. The planner does the same for epochs."""
+    for name, share, wanted, mask, served in zip(
+        names, (asked or {}).get("shares", ()), epochs, kept, drawn, strict=False
+    ):
+        if wanted and served > math.floor(wanted * len(mask) + 0.5):
+            factor = served / (wanted * len(mask))
+            raise ValueError(
+                f"source {name!r} is to have {share:.1%} of the whole run, and the packs already served give it "
+                f"{share * factor:.1%}. Raise its share to that, make the budget {factor:.3g} times as large, or "
+                "give it a weight of 0 to have no more of it."
+            )

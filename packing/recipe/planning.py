@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.cache import cache_folder
-from packing.core.checks import check_counts
-from packing.plan import Costs, PackPlan, Settings, cached_plan, make_plan
-from packing.recipe.mix import resolve_epochs
+from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
+from packing.prepare.store.views import Dataset, costs_of, lengths_of
+from packing.recipe.facts import with_facts
+from packing.recipe.mix import Spent, check_not_overserved, resolve_epochs
 from packing.recipe.schema import COSTS, Recipe
-from packing.recipe.splits import Dataset, prepare_split, store_of
+from packing.recipe.splits import Splits
 
 
 def plan_split(
@@ -26,48 +27,55 @@ def plan_split(
 ) -> tuple[list[Dataset], PackPlan]:
     """Safe to call on every rank at once: the work is shared through the cache folder.
 
-    `passes` repeats the run, freshly shuffled. `insights` records what each operator and the oversize drop removed.
+    `passes` repeats the run, freshly shuffled. `insights` records what each operator and the oversize drop removed,
+    and how many held-out rows are also trained on. `preparing` goes to `prepare_source`.
     """
-    by_name = prepare_split(recipe, split, **preparing)
+    splits = Splits(recipe, **preparing)
+    by_name = splits.with_earlier_rows(split)
     names, datasets = list(by_name), list(by_name.values())
-    lengths = [check_counts("lengths", dataset.lengths) for dataset in datasets]
-    costs = _costs(datasets, recipe.settings)
+    lengths, costs = lengths_of(datasets, recipe.settings.align), _costs(datasets, recipe.settings)
     kept = [_kept(source, lengths, costs, recipe.settings) for source in range(len(datasets))]
 
-    changes: dict[str, Any] = {"source_sizes": [len(dataset) for dataset in datasets]}
+    changes: dict[str, Any] = {"source_sizes": [len(dataset) for dataset in datasets], "source_names": names}
+    past = asked = None
     if split == "train":
-        caps = [source.max_epochs for source in recipe.sources]
-        stages, asked = resolve_epochs(recipe.stages, names, caps, lengths, costs["supervised_tokens"], kept)
-        changes["dataset_sampling"] = [source.sampling for source in recipe.sources]
+        own, further = slice(len(recipe.sources)), len(datasets) - len(recipe.sources)
+        caps, supervised = [source.max_epochs for source in recipe.sources], costs["supervised_tokens"]
+        stages, asked = resolve_epochs(
+            recipe.stages, names[own], caps, lengths[own], supervised[own], kept[own], _spent(splits)
+        )
+        if (run := splits.earlier_run) and run.packs and (served := splits.renumbered):
+            sources, indices = served.stands_for
+            drawn = np.bincount(sources[sources >= 0], minlength=len(recipe.sources))
+            check_not_overserved(asked, names[own], np.sum(stages, axis=0) * passes, kept[own], drawn)
+            changed = (sources >= 0) & (sources != served.sources)
+            past = Past.of(run.plan, run.packs, served.sources, served.indices, (sources[changed], indices[changed]))
+            changes["continued_at"] = run.packs
+        stages = [[*stage, *[0.0] * further] for stage in stages]
+        asked = asked and asked | {"shares": [*asked["shares"], *[0.0] * further]}
+        changes["dataset_sampling"] = [source.sampling for source in recipe.sources] + ["random"] * further
     else:  # Every held-out row once, shuffled, so that an evaluation of the first packs is a fair sample.
-        stages, asked = [[1.0] * len(datasets)], None
+        stages = [[1.0] * len(datasets)]
         changes |= {"dataset_sampling": "random", "mixing": "exact"}
     settings = recipe.settings.changed(epochs=stages * passes, **changes)
 
     build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache_plan else make_plan
     try:
-        plan = build(lengths, settings, costs, names)
+        plan = build(lengths, settings, costs, names, past=past)
     except ValueError as error:
         if split == "train":
             raise
         raise ValueError(f"in the {split} split, {error}") from None
-    metadata = _describe(datasets) | {"names": names, "split": split, "recipe": recipe.as_mapping()}
     if asked:
-        metadata["asked"] = asked
-    if insights:
-        metadata["ops"] = [_insights(dataset, mask) for dataset, mask in zip(datasets, kept, strict=True)]
-    return datasets, plan.with_metadata(**metadata)
+        plan = plan.with_provenance(asked=asked)
+    return datasets, with_facts(plan, splits, split, kept if insights else None)
 
 
 def _costs(datasets: Sequence[Dataset], settings: Settings) -> Costs:
     """Recorded in the plan, so that reports and balancing need no token store."""
     with_images = any(dataset.images.any() for dataset in datasets)
-    attributes = {name: name for name in COSTS if with_images or name in settings.limits}
-    attributes["supervised_tokens"] = "supervised"
-    return {
-        name: [check_counts(name, getattr(dataset, attribute)) for dataset in datasets]
-        for name, attribute in attributes.items()
-    }
+    names = [*(name for name in COSTS if with_images or name in settings.limits), "supervised_tokens"]
+    return {name: costs_of(datasets, name) for name in names}
 
 
 def _kept(source: int, lengths: Sequence[np.ndarray], costs: Costs, settings: Settings) -> NDArray[np.bool_]:
@@ -76,27 +84,15 @@ def _kept(source: int, lengths: Sequence[np.ndarray], costs: Costs, settings: Se
     return ~settings.problem(lengths[source], {name: arrays[source] for name, arrays in costs.items()}).oversize()
 
 
-def _describe(datasets: Sequence[Dataset]) -> dict[str, Any]:
-    stores = [store_of(dataset) for dataset in datasets]
-    rows = [
-        {
-            "read": store.rows_read,
-            "skipped": store.skipped,
-            "without_loss": int((dataset.supervised == 0).sum()),
-            "warnings": store.warnings,
-        }
-        for store, dataset in zip(stores, datasets, strict=True)
-    ]
-    return {
-        "layout": stores[0].layout,
-        "tokenizer": next((store.tokenizer_name for store in stores if store.vocab_digest), None),
-        "fingerprints": [dataset.fingerprint for dataset in datasets],
-        "keys": [store.key for store in stores],
-        "rows": rows,
-    }
-
-
-def _insights(dataset: Dataset, kept: NDArray[np.bool_]) -> dict[str, Any]:
-    from packing.prepare.ops import with_oversize_step
-
-    return with_oversize_step(store_of(dataset).ops_report, dataset.lengths, ~kept, locate=dataset.origin)
+def _spent(splits: Splits) -> list[Spent]:
+    """For each stage, what a continued run has served in it from rows and sources that it draws no more."""
+    stages, run = splits.recipe.stages, splits.earlier_run
+    if run is None or splits.renumbered is None:
+        return [(0, 0)] * len(stages)
+    still_drawn = np.append(np.any([stage.takes_part for stage in stages], axis=0), False)
+    lost = np.flatnonzero(~still_drawn[splits.renumbered.stands_for[0]])
+    ends = run.plan.offsets[run.plan.totals.stage_offsets[1:]]
+    stage_of = np.minimum(np.searchsorted(ends, lost, "right"), len(stages) - 1)
+    samples = np.bincount(stage_of, minlength=len(stages))
+    tokens = np.bincount(stage_of, run.plan.samples(0, run.packs).lengths[lost], len(stages)).astype(np.int64)
+    return list(zip(samples.tolist(), tokens.tolist(), strict=True))

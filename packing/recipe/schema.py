@@ -1,58 +1,48 @@
 """A recipe's keys, checked before any file is tokenized."""
 
-import copy
-import dataclasses
-import math
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from packing.core.checks import check_choice, check_positive, check_whole, shown
-from packing.plan import SAMPLINGS, Settings
+from packing.core.paths import is_url
+from packing.plan import OPTIONS, Settings
 from packing.prepare import SourceOptions
-from packing.recipe.document import check_keys, plain, read_yaml
+from packing.prepare.readers.names import default_name
+from packing.recipe.document import InMemory, check_keys, check_path, located, plain, read_yaml
 from packing.recipe.mix import SHARE_KEYS, Stage
+from packing.recipe.numbers import with_numbers
+from packing.recipe.sources import HELD_OUT as HELD_OUT
+from packing.recipe.sources import INHERITED, SOURCE_KEYS, parse_exclude, parse_source
 
-HELD_OUT = ("validation", "test")
 COSTS = ("images", "image_tokens")
-PLAN_DEFAULTS: dict[str, Any] = {
-    "oversize_policy": "drop",
-    "seed": 1234,
-    "mixing": "exact",
-    "strategy": "lookahead",
-    "window": 4096,
-    "align": 1,
-    "max_samples": None,
-    "limits": {},
+PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {"oversize_policy": "drop", "mixing": "exact", "strategy": "lookahead"}
+# A version only chooses defaults. Those of a released one never change, as its recipes must keep their plans.
+_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: {"split_by": "position", "ops_on_held_out": True},
+    2: {"split_by": "content", "ops_on_held_out": False, "shuffle_by": "name"},
 }
-_OPTIONS = {field.name for field in dataclasses.fields(SourceOptions)} - {"ops_folder"}
-_SAME_FOR_ALL = {"tokenizer", "trust_remote_code", "layout"}
-_INHERITED = _OPTIONS | {"sampling", "max_epochs", *HELD_OUT}
-_SOURCE_KEYS = _INHERITED - _SAME_FOR_ALL | {"name", "path", "epochs", "weight"}
-_RUN_KEYS = {"version", "sources", "stages", "max_length", "split_seed", "cache_dir", "num_workers", "root"}
-_TOP_KEYS = _INHERITED | _RUN_KEYS | {*PLAN_DEFAULTS, *SHARE_KEYS}
-_PLACES = dict.fromkeys(_TOP_KEYS, "at the top of the recipe") | dict.fromkeys(_SOURCE_KEYS, "to an entry of `sources`")
+_RUN_KEYS = {"version", "sources", "stages", "max_length", "continue_from", "split_by", "split_seed"}
+_TOP_KEYS = INHERITED | _RUN_KEYS | {"cache_dir", "num_workers", "root", *PLAN_DEFAULTS, *SHARE_KEYS}
+_PLACES = dict.fromkeys(_TOP_KEYS, "at the top of the recipe") | dict.fromkeys(SOURCE_KEYS, "to an entry of `sources`")
+_PLACES["max_samples"] += ", where it limits the samples in one pack; to take only so many rows of a source, use `rows`"
 
 
-@dataclass(frozen=True)
-class RecipeSource:
-    name: str
-    paths: list[str]
-    options: SourceOptions
-    sampling: str
-    max_epochs: float
-    held_out: dict[str, float | list[str]]  # For each split, a fraction of the rows or files of its own.
+class ContinueFrom(NamedTuple):
+    plan: str
+    packs: int
+    skip: int
 
 
 class Recipe:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
-        top = check_keys(document, _TOP_KEYS, _PLACES)
-        self.root = _resolved(top.get("root", "."), folder, "root")
-        self._document = top | {"root": str(self.root)}
+        written = with_numbers(check_keys(document, _TOP_KEYS, _PLACES))
+        self.root = _local_path(written.get("root", "."), folder, "root")
+        self._document = written | {"root": str(self.root)}
+        self.version = _check_version(written.get("version", 1))
+        top = PLAN_DEFAULTS | _DEFAULTS[self.version] | written | {"version": self.version}
         for key, example in ("max_length", "2048"), ("sources", "[{path: data.jsonl}]"):
             if key not in top:
                 raise ValueError(f"the key {key!r} is missing; add a line such as `{key}: {example}`.")
@@ -61,126 +51,106 @@ class Recipe:
 
         entries, self.sources = [], []
         for number, entry in enumerate(top["sources"]):
-            with _located(f"sources[{number}]"):
-                entries.append(check_keys({"path": entry} if isinstance(entry, str) else entry, _SOURCE_KEYS, _PLACES))
-                self.sources.append(_parse_source(entries[-1], top, self.root))
+            with located(f"sources[{number}]"):
+                entry = check_keys({"path": entry} if isinstance(entry, str) else entry, SOURCE_KEYS, _PLACES)
+                entries.append(with_numbers(entry))
+                self.sources.append(parse_source(entries[-1], top, self.root))
         self.names = [source.name for source in self.sources]
-        if len(set(self.names)) < len(self.names):
-            twice = next(name for name in self.names if self.names.count(name) > 1)
-            raise ValueError(f"two sources are named {twice!r}; give each a `name` of its own.")
+        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise ValueError(f"two sources are named {twice[0]!r}; give each a `name` of its own.")
 
         self.stages = _parse_stages(top, entries, self.names)
         self.names_tokenizer = "tokenizer" in top
+        self.exclude = parse_exclude(top)
+        self.continue_from = _parse_continue_from(top["continue_from"], self.root) if "continue_from" in top else None
+        self.splits_by_content = check_choice("split_by", top["split_by"], ("content", "position")) == "content"
         self.split_seed = check_whole("split_seed", top.get("split_seed", 1234), low=0, high=2**63 - 1)
-        self.cache_dir = _resolved(top["cache_dir"], self.root, "cache_dir") if "cache_dir" in top else None
+        self.cache_dir = _local_path(top["cache_dir"], self.root, "cache_dir") if "cache_dir" in top else None
         self.num_workers = check_whole("num_workers", top["num_workers"], 0, 1024) if "num_workers" in top else None
-        planning = {key: top.get(key, default) for key, default in PLAN_DEFAULTS.items()}
-        with _located("limits"):
+        planning = {key: top[key] for key in PLAN_DEFAULTS}
+        with located("limits"):
             planning["limits"] = dict(sorted(check_keys(planning["limits"], COSTS).items()))
         # Sizes and epochs are known only after tokenizing; stand-ins let the rest be checked now.
         self.settings = Settings.checked(
-            source_sizes=[1], epochs=[1], dataset_sampling="random", max_length=top["max_length"], **planning
+            source_sizes=[1], epochs=[1], source_names=self.names[:1], max_length=top["max_length"], **planning
         )
         for number, stage in enumerate(self.stages):
-            if self.settings.mixing == "bridge" and 0 in (stage.epochs or stage.shares.get("weights", ())):
-                raise ValueError(f"stages[{number}] leaves a source out, which needs `mixing: exact`.")
+            if self.settings.mixing == "bridge" and not all(stage.takes_part):
+                where = f"stages[{number}]" if "stages" in top else "an `epochs` or `weight` of 0"
+                raise ValueError(f"{where} leaves a source out, which needs `mixing: exact`.")
 
     @classmethod
     def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", **overrides: Any) -> Self:
         """From a YAML file or a mapping. `overrides` replace top-level keys, unless they are None."""
         if isinstance(recipe, Recipe):
-            recipe = recipe.as_mapping()
+            recipe = recipe._document
         if not isinstance(recipe, Mapping | str | os.PathLike):
             raise ValueError(f"the recipe is {shown(recipe)}; give the path of a YAML file, or a mapping.")
         path = None if isinstance(recipe, Mapping) else Path(recipe).expanduser()
-        with _located(str(path or "the recipe")):
-            document = plain(recipe if path is None else read_yaml(path))
+        with located(str(path or "the recipe")):
+            document = plain(recipe, _from_python) if path is None else plain(read_yaml(path))
             if isinstance(document, dict):
-                document |= plain({key: value for key, value in overrides.items() if value is not None})
+                document |= plain({key: value for key, value in overrides.items() if value is not None}, _from_python)
             return cls(document, path.absolute().parent if path else Path.cwd())
 
     @classmethod
     def for_files(cls, paths: Sequence[str | os.PathLike[str]], **keys: Any) -> Self:
         """One epoch of each path, as a source of its own."""
-        names = [_default_name(os.fspath(path)) for path in paths]
+        names = [default_name(os.fspath(path), keys.get("version") or 1) for path in paths]
+        counts = Counter(names)
         sources = [
-            {"name": name if names.count(name) == 1 else os.fspath(path), "path": path}
+            {"name": name if counts[name] == 1 else os.fspath(path), "path": path}
             for name, path in zip(names, paths, strict=True)
         ]
         return cls.load({"tokenizer": "bytes", "sources": sources}, **keys)
 
     def as_mapping(self) -> dict[str, Any]:
-        """The recipe as JSON can hold it. Its `root` makes the paths mean the same from anywhere."""
-        return copy.deepcopy(self._document)
+        """The recipe as JSON can hold it, so without rows from memory. Its `root` makes the paths hold anywhere."""
+        return dict(plain(self._document, lambda _, value: value.MARK if isinstance(value, InMemory) else value))
 
     @property
     def splits(self) -> list[str]:
-        return ["train", *(split for split in HELD_OUT if any(split in source.held_out for source in self.sources))]
+        return [split for split in ("train", *HELD_OUT) if any(each.takes_part_in(split) for each in self.sources)]
 
 
-@contextmanager
-def _located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+def _from_python(key: str, value: Any) -> Any:
+    """The objects that a mapping may hold beside plain data."""
+    if key == "dataset" and hasattr(value, "__iter__") and not isinstance(value, str | os.PathLike):
+        return InMemory(value)
+    if key == "tokenizer" and hasattr(value, "save_pretrained"):
+        return SourceOptions(tokenizer=value).tokenizer
+    return value
 
 
-def _parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> RecipeSource:
-    if "path" not in entry:
-        raise ValueError("the key 'path' is missing; give a file, a folder, a glob or a list of them.")
-    paths = _paths(entry["path"], root, "path")
-    name = entry.get("name", _default_name(paths[0]))
-    if isinstance(name, bool) or not isinstance(name, str | int) or name == "":
-        raise ValueError(f"name is {shown(name)}; give it as text, in quotes if need be.")
-    merged = {key: value for key, value in top.items() if key in _INHERITED} | entry
-    held_out = {
-        split: _parse_held_out(split, merged[split], split in entry, root) for split in HELD_OUT if split in merged
-    }
-    if sum(part for part in held_out.values() if isinstance(part, float)) >= 1:
-        raise ValueError("`validation` and `test` together take every row; lower the fractions.")
-    return RecipeSource(
-        name=str(name),
-        paths=paths,
-        options=_parse_options(merged, top.get("ops"), entry.get("ops"), root),
-        sampling=check_choice("sampling", merged.get("sampling", "random"), SAMPLINGS),
-        max_epochs=check_positive("max_epochs", merged["max_epochs"]) if "max_epochs" in merged else math.inf,
-        held_out={split: part for split, part in held_out.items() if part},
-    )
+def _check_version(version: Any) -> int:
+    if check_whole("version", version) not in _DEFAULTS:
+        raise ValueError(f"version is {version}, and this packplan knows 1 to {max(_DEFAULTS)}; upgrade packplan.")
+    return int(version)
 
 
-def _parse_options(merged: dict[str, Any], shared_ops: Any, own_ops: Any, root: Path) -> SourceOptions:
-    options = {key: value for key, value in merged.items() if key in _OPTIONS}
-    for ops in shared_ops, own_ops:
-        if not isinstance(ops, list | None):
-            raise ValueError(f"ops is {shown(ops)}; give a list, with a dash before each operator.")
-    options["ops"] = [*(shared_ops or ()), *(own_ops or ())]
-    tokenizer, template = options.get("tokenizer"), options.get("chat_template")
-    if isinstance(tokenizer, str) and tokenizer != "bytes":
-        local = _resolved(tokenizer, root, "tokenizer")
-        options["tokenizer"] = str(local) if local.exists() or tokenizer.startswith((".", "~")) else tokenizer
-    if isinstance(template, str) and template.endswith(".jinja"):
-        options["chat_template"] = str(_resolved(template, root, "chat_template"))
-    if "image_root" in options:
-        options["image_root"] = str(_resolved(options["image_root"], root, "image_root"))
-    return SourceOptions(**options, ops_folder=str(root))
+def _local_path(path: Any, root: Path, key: str) -> Path:
+    if is_url(checked := check_path(path, root, key)):
+        raise ValueError(f"{key} is a URL; give a folder on this machine.")
+    return Path(checked)
 
 
-def _parse_held_out(split: str, value: Any, in_source: bool, root: Path) -> float | list[str]:
-    if isinstance(value, str | list) and in_source and not str(value).endswith("%"):
-        return _paths(value, root, split)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+def _parse_continue_from(value: Any, root: Path) -> ContinueFrom:
+    if not (isinstance(value, dict) and value.keys() >= {"plan", "packs"}):
         raise ValueError(
-            f"{split} is {shown(value)}; give a fraction below 1, such as 0.02, or, in an entry of `sources`, files."
+            f"continue_from is {shown(value)}; give the built plan that the run has used, and its optimizer steps "
+            "times the global batch size, as in {plan: first-plan, packs: 6400}."
         )
-    return float(value)
+    with located("continue_from"):
+        keys = with_numbers(check_keys(value, ContinueFrom._fields))
+        packs, skip = check_whole("packs", keys.get("packs"), low=0), check_whole("skip", keys.get("skip", 0), low=0)
+        return ContinueFrom(check_path(keys.get("plan"), root, "plan"), packs, skip)
 
 
 def _parse_stages(top: dict[str, Any], entries: list[dict[str, Any]], names: list[str]) -> list[Stage]:
     shares = {key: top[key] for key in SHARE_KEYS if key in top}
     given = {
         key: {
-            name: check_positive(f"{key} of {name!r}", e[key])
+            name: check_positive(f"{key} of {name!r}", e[key], or_zero=True)
             for name, e in zip(names, entries, strict=True)
             if key in e
         }
@@ -196,29 +166,18 @@ def _parse_stages(top: dict[str, Any], entries: list[dict[str, Any]], names: lis
             raise ValueError(f"`stages` is {shown(top['stages'])}; give a list, with a dash before each stage.")
         stages = []
         for number, entry in enumerate(top["stages"]):
-            with _located(f"stages[{number}]"):
+            with located(f"stages[{number}]"):
                 stages.append(Stage.parse(entry, names, top.get("unit")))
         return stages
-    if given["epochs"] or not (shares or given["weight"]):
-        shares["epochs"] = dict.fromkeys(names, 1.0) | given["epochs"]
-    if given["weight"]:
-        if not given["epochs"] and (missing := [name for name in names if name not in given["weight"]]):
+    # Either 0 switches a source off, however the others are mixed.
+    off = {name: 0.0 for numbers in given.values() for name, number in numbers.items() if not number}
+    if len(off) == len(names):
+        raise ValueError("every source is switched off; give one a positive `epochs` or `weight`.")
+    epochs, weights = ({name: n for name, n in numbers.items() if name not in off} for numbers in given.values())
+    if epochs or not (shares or weights):
+        shares["epochs"] = dict.fromkeys(names, 1.0) | epochs | off
+    if weights:
+        if not epochs and (missing := [name for name in names if name not in weights and name not in off]):
             raise ValueError(f"source {missing[0]!r} has no `weight` while others have; give every source one.")
-        shares["weights"] = given["weight"]
-    return [Stage.parse(shares, names)]
-
-
-def _resolved(path: Any, root: Path, key: str) -> Path:
-    if not isinstance(path, str) or not path:
-        raise ValueError(f"{key} is {shown(path)}; give a path, in quotes if need be.")
-    return root / Path(path).expanduser()
-
-
-def _paths(value: Any, root: Path, key: str) -> list[str]:
-    return [str(_resolved(each, root, key)) for each in (value if isinstance(value, list) and value else [value])]
-
-
-def _default_name(path: str) -> str:
-    """`data/maths.jsonl.gz` is "maths", and `chats/*.json` is "chats"."""
-    plain_parts = [part for part in Path(path).parts if not set(part) & set("*?[")] or [path]
-    return re.sub(r"(?<=.)(\.[A-Za-z]+)?(\.(gz|zst|zstd))?$", "", plain_parts[-1], count=1)
+        shares["weights"] = weights
+    return [Stage.parse(shares, names, off=off)]

@@ -1,170 +1,169 @@
-"""A split's datasets: whole token stores, or a seeded part of their rows."""
+"""A split's datasets: which samples of which token store each source gives it."""
 
-import math
 import warnings
-from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from packing.core.checks import check_choice
-from packing.core.digests import digest
-from packing.prepare import TokenStore, prepare_source
-from packing.prepare.readers import find_files
-from packing.recipe.schema import HELD_OUT, Recipe, RecipeSource
+from packing.core.checks import MAX_COUNT, check_choice
+from packing.core.paths import is_url
+from packing.prepare.store.views import Dataset, ShuffledRange, StoreView, as_view, split_documents
+from packing.recipe.continuing import EarlierRun, Renumbered
+from packing.recipe.document import located
+from packing.recipe.exclude import Exclusions
+from packing.recipe.matching import Hashes, among
+from packing.recipe.schema import Recipe
+from packing.recipe.sides import History, Side, Sides, choose_sides, span_of
+from packing.recipe.sources import HELD_OUT, RecipeSource
+from packing.recipe.stores import Stores
 
-
-class StoreRows:
-    """The rows at places `[start, stop)` of a seeded shuffle of a store, kept in file order.
-
-    The shuffle depends on the seed and the store's size alone, so ranges that do not overlap share no row.
-    """
-
-    def __init__(self, store: TokenStore, seed: int, start: int, stop: int) -> None:
-        from samplers.shuffles import fill_independent
-
-        self.store, self.part = store, [seed, start, stop]
-        shuffled = np.empty(len(store), np.int32)
-        fill_independent(shuffled, len(store), seed, source=-1)
-        chosen = np.zeros(len(store), np.bool_)
-        chosen[shuffled[start:stop]] = True
-        self.rows = np.flatnonzero(chosen).astype(np.int32)
-        self.fingerprint = digest([store.fingerprint, self.part])
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return StoreRows, (self.store, *self.part)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.store[int(self.rows[index])]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return self.store.__getitems__(self.rows[list(indices)].tolist())
-
-    def origin(self, index: int) -> tuple[str, int]:
-        return self.store.origin(int(self.rows[index]))
-
-    def tokens(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.store.tokens(int(self.rows[index]))
-
-    def decode(self, ids: Any) -> str:
-        return self.store.decode(ids)
-
-    @cached_property
-    def lengths(self) -> NDArray[np.int32]:
-        return self.store.lengths[self.rows]
-
-    @cached_property
-    def supervised(self) -> NDArray[np.int32]:
-        return self.store.supervised[self.rows]
-
-    @cached_property
-    def images(self) -> NDArray[np.int32]:
-        return self.store.images[self.rows]
-
-    @cached_property
-    def image_tokens(self) -> NDArray[np.int32]:
-        return self.store.image_tokens[self.rows]
-
-
-Dataset = TokenStore | StoreRows
-
-
-def store_of(dataset: Dataset) -> TokenStore:
-    return dataset.store if isinstance(dataset, StoreRows) else dataset
-
-
-def sources_in(recipe: Recipe, split: str) -> list[tuple[RecipeSource, list[str]]]:
-    """The sources that take part in a split, each with the paths that its rows come from."""
-    if check_choice("split", split, ("train", *HELD_OUT)) not in recipe.splits:
-        raise ValueError(f"the recipe has no {split} split; add `{split}: 0.02`, or `{split}: FILE` to a source.")
-    present = [source for source in recipe.sources if split == "train" or split in source.held_out]
-    return [
-        (source, part if isinstance(part := source.held_out.get(split), list) else source.paths) for source in present
-    ]
+_LEFT_OUT = (Side.beyond_rows, Side.excluded, Side.held_out_elsewhere, Side.withheld)
 
 
 def prepare_split(recipe: Recipe, split: str, **preparing: Any) -> dict[str, Dataset]:
-    """Tokenizes what is not yet cached, and gives each source's dataset by name."""
-    present = sources_in(recipe, split)
-    _check_files_apart(recipe)
-    datasets: dict[str, Dataset] = {}
-    for source, paths in present:
-        store = prepare_source(
-            paths,
-            source.options,
-            cache_dir=recipe.cache_dir,
-            num_workers=recipe.num_workers,
-            name=source.name,
-            **preparing,
+    """Tokenizes what is not yet cached, and gives the datasets of the split's plan by name."""
+    return Splits(recipe, **preparing).with_earlier_rows(split)
+
+
+class Splits:
+    def __init__(self, recipe: Recipe, **preparing: Any) -> None:
+        self.recipe, self.stores = recipe, Stores(recipe, preparing)
+        self.earlier_run = _earlier_run(recipe)
+        self._shared_exclusions = Exclusions(recipe.exclude, recipe.root)
+        self._exclusions = {source.name: Exclusions(source.exclude, recipe.root) for source in recipe.sources}
+        if self._shared_exclusions:
+            stores = (store for source in recipe.sources for store in self.stores.all_of(source))
+            self._shared_exclusions.locate(stores, "any source")
+        for source in recipe.sources:
+            if own := self._exclusions[source.name]:
+                own.locate(self.stores.all_of(source), f"source {source.name!r} (at the top it is for all sources)")
+        self._histories: dict[str, History] = {}
+        self._chosen: dict[str, Sides] = {}
+        self._datasets: dict[str, dict[str, Dataset]] = {}
+        self.left_out: dict[tuple[str, str], dict[str, int]] = {}  # By split and source, the rows for each reason.
+
+    def datasets(self, split: str) -> dict[str, Dataset]:
+        """Of the recipe's sources. One that has no row for a held-out split is absent from it."""
+        if check_choice("split", split, ("train", *HELD_OUT)) not in self.recipe.splits:
+            raise ValueError(f"the recipe has no {split} split; add `{split}: 0.02`, or `{split}: FILE` to a source.")
+        if split not in self._datasets:
+            found = {each.name: self._dataset(each, split) for each in self.recipe.sources if each.takes_part_in(split)}
+            self._datasets[split] = {name: dataset for name, dataset in found.items() if len(dataset)}
+            if empty := [name for name, dataset in found.items() if not len(dataset)]:
+                self._tell_of_empty(split, empty)
+        return self._datasets[split]
+
+    def with_earlier_rows(self, split: str) -> dict[str, Dataset]:
+        earlier = self.renumbered.earlier if split == "train" and self.renumbered else {}
+        return self.datasets(split) | {name: view for name, (_, view) in earlier.items()}
+
+    @cached_property
+    def renumbered(self) -> Renumbered | None:
+        return self.earlier_run and self.earlier_run.renumbered(self.datasets("train"))
+
+    def _dataset(self, source: RecipeSource, split: str) -> Dataset:
+        store, history = self.stores.of(source, split), self._history(source) if split == "train" else None
+        sides = np.full(len(store), Side[split], np.int8) if split in source.held_out else self._sides(source).copy()
+        for exclusions in self._shared_exclusions, self._exclusions[source.name]:
+            rows = exclusions.rows_of(store)
+            sides[rows[sides[rows] == Side[split]]] = Side.excluded
+        if split == "train" and self._may_train_on_held_out(source):
+            copies = among(store.column("row_hash"), self._held_out_hashes)
+            sides[copies & (sides == Side.train)] = Side.held_out_elsewhere
+        counts = np.bincount(sides, minlength=len(Side))
+        reasons = _LEFT_OUT if split == "train" else [Side.excluded]
+        left_out = self.left_out[split, source.name] = {
+            side.name: int(counts[side]) for side in reasons if counts[side]
+        }
+
+        dataset: Dataset
+        if counts[Side[split]] == len(store):
+            dataset = store
+        elif not (left_out or self.recipe.splits_by_content or self.earlier_run or counts[Side.beyond_rows]):
+            dataset = ShuffledRange(store, self.recipe.split_seed, *span_of(source, split, len(store)))
+        else:
+            withheld = np.flatnonzero(sides == Side.withheld) if split == "train" else None
+            dataset = StoreView(store, np.flatnonzero(sides == Side[split]), withheld=withheld)
+        return self._in_pieces(source, dataset, history)
+
+    def _in_pieces(self, source: RecipeSource, dataset: Dataset, history: History | None) -> Dataset:
+        """A document that a continued run has begun keeps its cuts, or some of its tokens would come twice or never."""
+        settings = self.recipe.settings
+        longest = settings.max_length - settings.max_length % settings.align if source.splits_documents else MAX_COUNT
+        if history is not None:
+            cuts = history.cuts[as_view(dataset).rows]
+            return split_documents(dataset, np.where(cuts > 0, cuts, longest))
+        return split_documents(dataset, longest) if source.splits_documents else dataset
+
+    def _history(self, source: RecipeSource) -> History | None:
+        if self.earlier_run and source.name not in self._histories:
+            self._histories[source.name] = self.earlier_run.history(source.name, self.stores.of(source))
+        return self._histories.get(source.name)
+
+    def _sides(self, source: RecipeSource) -> Sides:
+        if source.name not in self._chosen:
+            rule = self.recipe.split_seed, self.recipe.splits_by_content
+            self._chosen[source.name] = choose_sides(source, self.stores.of(source), *rule, self._history(source))
+        return self._chosen[source.name]
+
+    def _may_train_on_held_out(self, source: RecipeSource) -> bool:
+        """Under equal fractions copies fall on one side by themselves."""
+        return self.recipe.splits_by_content and any(
+            source.fractions.get(split, 0) < largest for split, largest in self._largest_fractions.items()
         )
-        span = _span(source, split, len(store))
-        datasets[source.name] = store if span == (0, len(store)) else StoreRows(store, recipe.split_seed, *span)
-        if not recipe.names_tokenizer and store.vocab_digest is not None:
-            warnings.warn(
-                "the recipe names no `tokenizer`, so its text was encoded byte by byte. Name your model's, "
-                "or write `tokenizer: bytes`.",
-                stacklevel=2,
-            )
-    return datasets
 
+    @cached_property
+    def _largest_fractions(self) -> dict[str, float]:
+        return {split: max(source.fractions.get(split, 0) for source in self.recipe.sources) for split in HELD_OUT}
 
-def _fractions(source: RecipeSource) -> dict[str, float]:
-    return {split: part for split, part in source.held_out.items() if isinstance(part, float)}
-
-
-def _span(source: RecipeSource, split: str, rows: int) -> tuple[int, int]:
-    """Validation takes the start of the shuffle and test its end, so changing one fraction leaves the other's rows."""
-    if isinstance(source.held_out.get(split), list):
-        return 0, rows
-    taken = {name: max(1, math.floor(fraction * rows + 0.5)) for name, fraction in _fractions(source).items()}
-    start, stop = taken.get("validation", 0), rows - taken.get("test", 0)
-    if start >= stop:
-        raise ValueError(
-            f"source {source.name!r} has {rows} rows, and {' and '.join(taken)} would leave none for training; "
-            f"set `{next(iter(taken))}: 0` for this source."
+    @cached_property
+    def _held_out_hashes(self) -> Hashes:
+        sources = [source for source in self.recipe.sources if source.fractions]
+        held = [Side[split] for split in HELD_OUT]
+        return np.sort(
+            np.concatenate([self.stores.of(s).column("row_hash")[np.isin(self._sides(s), held)] for s in sources])
         )
-    return {"validation": (0, start), "train": (start, stop), "test": (stop, rows)}[split]
+
+    def _tell_of_empty(self, split: str, empty: list[str]) -> None:
+        if split == "train":
+            reasons = [reason.replace("_", " ") for reason in self.left_out[split, empty[0]]]
+            raise ValueError(
+                f"source {empty[0]!r} has no row left for training: all are {' or '.join(['held out', *reasons])}. "
+                "Remove the source, or leave out less of it."
+            )
+        which = f"source {empty[0]!r}" + f" and {len(empty) - 1:,} more" * (len(empty) > 1)
+        message = f"no row of {which} falls into the {split} split; raise its fraction, or give it a file of its own."
+        if not self._datasets[split]:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
 
-def _check_files_apart(recipe: Recipe) -> None:
-    """Refuses the ways in which one file's rows could be both trained on and held out."""
-    if recipe.splits == ["train"]:
-        return
-    with warnings.catch_warnings(action="ignore"):  # Preparing the files gives the same ones.
-        trained = [(source, [file.resolve() for file in find_files(source.paths)]) for source in recipe.sources]
-        held_out = [
-            (split, file.resolve())
-            for source in recipe.sources
-            for split, part in source.held_out.items()
-            if isinstance(part, list)
-            for file in find_files(part)
-        ]
-    reader_of: dict[Any, tuple[RecipeSource, list[Any]]] = {}
-    for source, files in trained:
-        if _fractions(source) and (twice := [file for file, count in Counter(files).items() if count > 1]):
-            raise ValueError(
-                f"source {source.name!r} reads {twice[0]} twice, through a link, so rows that it holds out would also "
-                "be trained on; narrow its `path`."
-            )
-        for file in files:
-            other, other_files = reader_of.setdefault(file, (source, files))
-            same_rows = files == other_files and source.options == other.options
-            if (_fractions(source) or _fractions(other)) and not (
-                same_rows and _fractions(source) == _fractions(other)
-            ):
-                raise ValueError(
-                    f"sources {other.name!r} and {source.name!r} both read {file}, so rows that one holds out by "
-                    "fraction would be trained on through the other. Put the held-out rows in a file of their own."
-                )
-    for split, file in held_out:
-        if file in reader_of:
-            raise ValueError(
-                f"{file} is {split} data, and source {reader_of[file][0].name!r} also trains on it; "
-                "narrow that source's `path`."
-            )
+def _earlier_run(recipe: Recipe) -> EarlierRun | None:
+    if recipe.continue_from is None:
+        return None
+    from packing.recipe.folder import open_split  # Which plans a recipe in turn, if that is what it is given.
+
+    path, packs, skip = recipe.continue_from
+    with located("continue_from"):
+        if Path(path).is_file():
+            earlier = _recipe_without_loop(path)
+            return EarlierRun({split: open_split(earlier, split) for split in earlier.splits}, packs, skip)
+        if not (is_url(path) or Path(path).is_dir()):
+            raise ValueError(f"there is nothing at {path}; give the folder that `packplan build` wrote for the run.")
+        train = open_split(path)
+        if (held_out := train[1].provenance.splits) is None:
+            raise ValueError(f"{path} is not the top folder that `packplan build` wrote; give that, or its recipe.")
+        return EarlierRun({"train": train} | {split: open_split(path, split) for split in held_out}, packs, skip)
+
+
+def _recipe_without_loop(path: str) -> Recipe:
+    first = recipe = Recipe.load(path)
+    seen = {Path(path).resolve()}
+    while recipe.continue_from and (further := Path(recipe.continue_from.plan)).is_file():
+        if further.resolve() in seen:
+            raise ValueError(f"{further} continues itself; give the folder that `packplan build` wrote for the run.")
+        seen.add(further.resolve())
+        recipe = Recipe.load(further)
+    return first

@@ -3,6 +3,9 @@ import json
 import pytest
 import yaml
 
+from packing import MixedPackedDataloader
+from packing.recipe import Recipe, build_folder
+
 
 @pytest.fixture
 def write_recipe(tmp_path):
@@ -18,3 +21,46 @@ def write_recipe(tmp_path):
         return tmp_path / "mix.yaml"
 
     return write
+
+
+class Project:
+    """A folder of text files, and recipes of version 2 over them."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def write(self, **files):
+        for name, texts in files.items():
+            (self.root / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+    def recipe(self, *sources, **keys):
+        listed = [{"path": f"{each}.jsonl"} if isinstance(each, str) else each for each in sources]
+        fixed = {"version": 2, "root": self.root, "tokenizer": "bytes", "cache_dir": "cache", "num_workers": 0}
+        return fixed | {"max_length": 64, "sources": listed} | keys
+
+    def serve(self, *sources, split="train", **keys):
+        return MixedPackedDataloader.from_recipe(self.recipe(*sources, **keys), split)
+
+    def build(self, folder, *sources, **keys):
+        build_folder(Recipe.load(self.recipe(*sources, **keys)), self.root / folder)
+        return self.open(folder)
+
+    def open(self, folder, split="train"):
+        return MixedPackedDataloader.from_recipe(self.root / folder, split)
+
+    @staticmethod
+    def rows(name, count, start=0):
+        return [f"{name}{i}" + "." * (i * 7 % 23) for i in range(start, start + count)]
+
+    @staticmethod
+    def packs(dataset):
+        """Each pack's texts, without end tokens."""
+        return [[bytes(ids[ids < 256].tolist()).decode() for ids in (s["input_ids"] for s in pack)] for pack in dataset]
+
+    def texts(self, dataset, start=0, stop=None):
+        return [text for pack in self.packs(dataset)[start:stop] for text in pack]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -72,7 +72,19 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"sources": "a.jsonl"}, "give a list"),
         ({"a": {"path": None}}, "'path' is missing"),
         ({"a": {"name": "b"}}, "two sources are named 'b'"),
-        ({"a": {"epochs": 0}}, "epochs of 'a' is 0"),
+        ({"a": {"epochs": -1}}, "epochs of 'a' is -1"),
+        ({"a": {"epochs": "1,500"}}, "epochs of 'a' is '1,500'"),
+        ({"a": {"epochs": 0}, "b": {"weight": 0}}, "every source is switched off"),
+        ({"a": {"epochs": 0}, "mixing": "bridge"}, "needs `mixing: exact`"),
+        ({"a": {"max_samples": 9}}, "use `rows`"),
+        ({"version": 3}, "upgrade packplan"),
+        ({"a": {"hub": "some/name"}}, "`path` and `hub` are both given"),
+        ({"a": {"split": "train"}}, "`split` chooses part of a `hub` dataset"),
+        ({"a": {"path": None, "dataset": "some/name"}}, "as `hub`"),
+        ({"a": {"path": None, "hub": "some/name", "validation": "test"}}, "{split: test}"),
+        ({"a": {"oversize": "drop"}}, "oversize_policy: drop"),
+        ({"a": {"exclude": [17]}}, "data.jsonl:17"),
+        ({"decontaminate": True}, "benchmarks' files"),
         ({"a": {"epochs": 2}, "b": {"weight": 1}}, "`epochs` and `weights` are both given"),
         ({"a": {"epochs": 2}, "total_tokens": 9}, "`epochs` and `total_tokens` are both given"),
         ({"a": {"weight": 2}}, "source 'b' has no `weight`"),
@@ -82,7 +94,7 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"stages": [{}]}, "give `epochs` or `weights`"),
         ({"limits": {"image": 2}}, "limits: unknown key 'image'. Did you mean 'images'"),
         ({"limits": {"images": 2}, "strategy": "best_fit"}, "lookahead"),
-        ({"validation": "5%"}, "give a fraction below 1"),
+        ({"validation": "150%"}, "give a fraction below 1"),
         ({"validation": 0.5, "test": 0.5}, "take every row"),
         ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
     ],
@@ -90,6 +102,33 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
 def test_mistakes_are_found_before_anything_is_tokenized(write_recipe, keys, message):
     with pytest.raises(ValueError, match=message):
         Recipe.load(write_recipe(**keys))
+
+
+def test_numbers_are_read_as_people_mean_them(tmp_path):
+    def load(text):
+        (tmp_path / "mix.yaml").write_text(text)
+        return Recipe.load(tmp_path / "mix.yaml")
+
+    recipe = load(
+        "max_length: 0512\nseed: 089\nwindow: '2048'\nvalidation: 7%\ntotal_tokens: 1.5B\n"
+        "sources:\n- {path: a, weight: 10%, rows: '1,200', test: '0.1'}\n- {path: b, weight: '0.9', rows: 50k}"
+    )
+    assert (recipe.settings.max_length, recipe.settings.seed, recipe.settings.window) == (512, 89, 2048)
+    assert recipe.stages[0].shares == {"total_tokens": 1_500_000_000, "weights": [0.1, 0.9], "unit": "samples"}
+    assert [(source.rows, source.fractions) for source in recipe.sources] == [
+        (1200, {"validation": 0.07, "test": 0.1}),
+        (50_000, {"validation": 0.07}),
+    ]
+    for clock in "1:30", "1:30.5":
+        with pytest.raises(ValueError, match=f"epochs of 'a' is '{clock}'"):
+            load(f"max_length: 8\nsources:\n- path: a\n  epochs: {clock}")
+
+
+@pytest.mark.parametrize("where", ["path", "image_root", "validation", "exclude"])
+def test_a_credential_in_a_url_is_refused_and_not_repeated(where):
+    with pytest.raises(ValueError, match=r"sources\[0\]") as refusal:
+        Recipe.load({"max_length": 8, "sources": [{"path": "a.jsonl", where: "s3://key:secret@bucket/a.jsonl"}]})
+    assert "secret@" not in str(refusal.value)
 
 
 def test_a_source_is_named_after_its_file_or_folder():

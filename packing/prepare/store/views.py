@@ -172,8 +172,11 @@ def entries_of(view: StoreView, indices: np.ndarray) -> StoreView:
     return StoreView(view.store, *(None if a is None else a[indices] for a in (view.rows, view.starts, view.stops)))
 
 
-def split_documents(dataset: Dataset, positions: int) -> Dataset:
-    """Cuts each document that takes more than `positions` into pieces of that many, and a remainder."""
+def split_documents(dataset: Dataset, positions: int | np.ndarray) -> Dataset:
+    """Cuts each document that takes more than `positions` into pieces of that many, and a remainder.
+
+    `positions` is one number for all samples, or one for each.
+    """
     view = as_view(dataset)
     store, lengths = view.store, view.lengths.astype(np.int64)
     too_long = (lengths > positions) & store.column("is_document")[view.rows] & (view.images == 0)
@@ -183,6 +186,7 @@ def split_documents(dataset: Dataset, positions: int) -> Dataset:
     if counts.sum() > MAX_COUNT:
         raise ValueError(f"splitting gives {counts.sum():,} pieces, and the limit is {MAX_COUNT:,}; raise max_length.")
     rows, firsts = np.repeat(view.rows, counts), np.repeat(np.cumsum(counts) - counts, counts)
+    positions = positions if isinstance(positions, int) else np.repeat(positions, counts).astype(np.int64)
     starts, whole = (np.arange(len(rows)) - firsts) * positions, store.column("lengths")[rows]
     # Under `pack_samples` a sample's last token takes no position: it is the target, and the next piece's first input.
     stops = np.minimum(starts + positions + (store.layout == "pack_samples"), whole)

@@ -1,0 +1,171 @@
+"""`continue_from`: what an earlier plan did with the rows of today's sources, and its packs in today's numbering."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.core.checks import MAX_COUNT
+from packing.plan import PackPlan
+from packing.prepare import TokenStore
+from packing.prepare.store.views import Dataset, StoreView, as_view, entries_of, stretches
+from packing.recipe.matching import Hashes, Match, among, match_samples
+from packing.recipe.sides import History, Side
+
+Opened = tuple[list[Dataset], PackPlan]
+
+
+class Renumbered(NamedTuple):
+    """The samples of the packs served. Those that no source has any more make up further sources, `earlier`."""
+
+    sources: NDArray[np.uint16]
+    indices: NDArray[np.int32]
+    stands_for: tuple[NDArray[np.int32], NDArray[np.int32]]  # The source and index of its row today, or -1.
+    earlier: dict[str, tuple[str, StoreView]]  # By name: the source that it was part of, and its samples.
+
+
+@dataclass
+class _OldSource:
+    name: str  # In the recipe. A plan that was itself continued may have several parts of one.
+    view: StoreView
+    places: NDArray[np.intp]  # Where its samples are among those served.
+    served: NDArray[np.int32]  # Their indices in the view.
+    skipped: NDArray[np.int32]
+    held_out: dict[str, StoreView] = field(default_factory=dict)  # Views of the same store.
+    match: Match | None = None
+
+
+class EarlierRun:
+    def __init__(self, splits: Mapping[str, Opened], packs: int, skip: int) -> None:
+        datasets, self.plan = splits["train"]
+        self.packs = packs
+        if packs + skip > len(self.plan):
+            raise ValueError(
+                f"it asks for {packs + skip:,} packs, and that plan has {len(self.plan):,}. "
+                "Give the optimizer steps done times the global batch size."
+            )
+        served, skipped = self.plan.samples(0, packs), self.plan.samples(packs, packs + skip)
+        places, skips = (_by_source(each.sources, len(datasets)) for each in (served, skipped))
+        parts_of = self.plan.metadata.get("earlier_rows_of") or [None] * len(datasets)
+        self._old = [
+            _OldSource(whole or name, as_view(dataset), at, served.indices[at], skipped.indices[out])
+            for name, whole, dataset, at, out in zip(
+                self.plan.metadata["names"], parts_of, datasets, places, skips, strict=True
+            )
+        ]
+        self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
+        for old in self._old:
+            self._by_name[old.name].append(old)
+        self._held_out = []
+        for split in splits.keys() - {"train"}:
+            for name, view in zip(splits[split][1].metadata["names"], map(as_view, splits[split][0]), strict=True):
+                self._held_out.append(view)
+                if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
+                    old.held_out[split] = view
+
+    def history(self, name: str, store: TokenStore) -> History:
+        if store.layout != (layout := self._old[0].view.store.layout):
+            raise ValueError(
+                f"the plan to continue has the layout {layout!r}, and the recipe {store.layout!r}; keep it."
+            )
+        size = len(store) + 1  # The last entry takes what is written for samples that are gone.
+        sides, served, cuts = np.full(size, Side.new, np.int8), np.zeros(size, np.bool_), np.zeros(size, np.int32)
+        for old in reversed(self._by_name.get(name, [])):
+            view, rows = old.view, self._match(old, store).rows
+            sides[rows[view.rows]] = Side.train
+            served[rows[view.rows[old.served]]] = True
+            begun = np.flatnonzero(served[rows[view.rows]])
+            is_piece = view.lengths[begun] < view.store.lengths[view.rows[begun]]
+            np.maximum.at(cuts, rows[view.rows[begun]], np.where(is_piece, view.lengths[begun], MAX_COUNT))
+            for split, held in old.held_out.items():
+                sides[rows[held.rows]] = Side[split]
+            sides[rows[view.withheld]] = Side.withheld
+        for old in self._by_name.get(name, []):
+            sides[self._match(old, store).rows[old.view.rows[old.skipped]]] = Side.withheld
+        barred = sides[:-1] == Side.new
+        if barred.any() and len(self._never_trained):
+            barred &= among(store.column("row_hash"), self._never_trained) | among(
+                store.token_hashes(), self._never_trained
+            )
+        else:
+            barred[:] = False
+        return History(sides[:-1], served[:-1], barred, cuts[:-1])
+
+    def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
+        """`datasets` are today's training sources."""
+        total = sum(len(old.places) for old in self._old)
+        result = Renumbered(
+            np.empty(total, np.uint16),
+            np.empty(total, np.int32),
+            (np.full(total, -1, np.int32), np.full(total, -1, np.int32)),
+            {},
+        )
+        numbers = {name: number for number, name in enumerate(datasets)}
+        self._warn_of_renaming(datasets)
+        for old in self._old:
+            today, same = np.full(len(old.served), -1), np.zeros(len(old.served), np.bool_)
+            if old.name in datasets:
+                today, same = self._entries_today(old, as_view(datasets[old.name]))
+                result.sources[old.places], result.indices[old.places] = numbers[old.name], today
+                result.stands_for[0][old.places[today >= 0]] = numbers[old.name]
+                result.stands_for[1][old.places] = today
+            if not same.all():
+                gone, indices = np.unique(old.served[~same], return_inverse=True)
+                result.sources[old.places[~same]] = len(datasets) + len(result.earlier)
+                result.indices[old.places[~same]] = indices
+                names = (f"{old.name} (earlier{f' {n}' * (n > 1)})" if n else old.name for n in count())
+                name = next(name for name in names if name not in datasets and name not in result.earlier)
+                result.earlier[name] = old.name, entries_of(old.view, gone)
+        return result
+
+    def _warn_of_renaming(self, datasets: Mapping[str, Dataset]) -> None:
+        gone = [old for old in self._old if old.name not in datasets and len(old.served)]
+        added = {name: as_view(dataset) for name, dataset in datasets.items() if name not in self._by_name}
+        if not (gone and added):
+            return
+        hashes = [old.view.store.token_hashes()[old.view.rows[old.served]] for old in gone]
+        served = np.sort(np.concatenate(hashes))
+        for name, view in added.items():
+            own = view.store.token_hashes()[view.rows]
+            if len(again := own[among(own, served)]):
+                was = next(old.name for old, theirs in zip(gone, hashes, strict=True) if again[0] in theirs)
+                warnings.warn(
+                    f"source {name!r} is new, but {len(again):,} of its samples have been served, some as {was!r}, and "
+                    f"will come again. Sources are matched by name; if it is the same one, give it `name: {was}`.",
+                    stacklevel=2,
+                )
+
+    def _entries_today(self, old: _OldSource, view: StoreView) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """For each sample served, its index in `view` or -1, and whether that is the very same sample."""
+        match, rows = self._match(old, view.store), old.view.rows[old.served]
+        (old_starts, old_stops), (starts, stops) = stretches(old.view), stretches(view)
+        keys, wanted = view.rows.astype(np.int64) << 32 | starts, match.rows[rows] << 32 | old_starts[old.served]
+        indices = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        found = keys[indices] == wanted
+        return np.where(found, indices, -1), found & match.unchanged[rows] & (stops[indices] == old_stops[old.served])
+
+    def _match(self, old: _OldSource, store: TokenStore) -> Match:
+        if old.match is None:
+            wanted = np.zeros(len(old.view.store), np.bool_)
+            for rows in old.view.rows[old.served], old.view.withheld, *(held.rows for held in old.held_out.values()):
+                wanted[rows] = True
+            old.match = match_samples(old.view.store, store, wanted)
+        return old.match
+
+    @cached_property
+    def _never_trained(self) -> Hashes:
+        """The hashes, of rows and of tokens, of all that was held out or withheld."""
+        parts = [(view.store, view.rows) for view in self._held_out]
+        parts += [(old.view.store, old.view.withheld) for old in self._old if len(old.view.withheld)]
+        hashes = [each[rows] for store, rows in parts for each in (store.column("row_hash"), store.token_hashes())]
+        return np.sort(np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+
+def _by_source(sources: NDArray[np.uint16], count: int) -> list[NDArray[np.intp]]:
+    return np.split(np.argsort(sources, kind="stable"), np.cumsum(np.bincount(sources, minlength=count))[:-1])

@@ -1,0 +1,96 @@
+"""What a plan records of its recipe and its data, so that reports and checkpoints need no token store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.plan import PackPlan
+from packing.prepare.store.views import Dataset, as_view, store_of
+from packing.recipe.matching import Hashes, among
+from packing.recipe.splits import Splits
+
+
+def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArray[np.bool_]] | None) -> PackPlan:
+    """With `kept`, which marks the samples that fit a pack, also the facts that take longer to find."""
+    recipe, datasets = splits.recipe, splits.with_earlier_rows(split)
+    earlier = splits.renumbered.earlier if split == "train" and splits.renumbered else {}
+    facts = [
+        _of_earlier_rows(dataset, earlier[name][0])
+        if name in earlier
+        else _of_source(dataset, splits.left_out[split, name])
+        for name, dataset in datasets.items()
+    ]
+    if kept is not None:
+        for name, dataset, entry, mask in zip(datasets, datasets.values(), facts, kept, strict=True):
+            entry["ops"] = _insights(dataset, mask, name in earlier)
+            entry["rows"]["documents_dropped"] = _tokens_of_documents(dataset, ~mask)
+        if held_out := recipe.splits[1:] if split == "train" else [split]:
+            trained = _trained_hashes(splits)
+            counts = {each: [_count_among(d, trained) for d in splits.datasets(each).values()] for each in held_out}
+            plan = plan.with_provenance(trained_held_out={each: sum(found) for each, found in counts.items()})
+            if split != "train":
+                plan = plan.with_source_facts(also_trained=counts[split])
+    stores = [store_of(dataset) for dataset in datasets.values()]
+    lists = {key: [entry.get(key) for entry in facts] for key in dict.fromkeys(key for entry in facts for key in entry)}
+    return plan.with_source_facts(name=list(datasets), **lists).with_provenance(
+        layout=stores[0].layout,
+        tokenizer=next((store.tokenizer_name for store in stores if store.vocab_digest), None),
+        split=split,
+        recipe=recipe.as_mapping(),
+    )
+
+
+def _identity(dataset: Dataset) -> dict[str, Any]:
+    store = store_of(dataset)
+    return {"fingerprint": dataset.fingerprint, "key": store.key, "content_digest": store.content_digest}
+
+
+def _of_source(dataset: Dataset, left_out: dict[str, int]) -> dict[str, Any]:
+    store = store_of(dataset)
+    without_loss = int((dataset.supervised == 0).sum())
+    rows = {"read": store.rows_read, "skipped": store.skipped, "without_loss": without_loss, "warnings": store.warnings}
+    notes = {name: getattr(store, name) for name in ("file_warnings", "unread_columns", "corrections")}
+    return _identity(dataset) | notes | {"rows": rows, "left_out": left_out, "origin": store.about or None}
+
+
+def _of_earlier_rows(dataset: Dataset, source: str) -> dict[str, Any]:
+    """What there was to say about reading them, the earlier plan has said."""
+    rows = {"read": len(dataset), "skipped": 0, "without_loss": 0, "warnings": []}
+    return _identity(dataset) | {"rows": rows, "earlier_rows_of": source}
+
+
+def _insights(dataset: Dataset, kept: NDArray[np.bool_], is_earlier: bool) -> dict[str, Any]:
+    from packing.prepare.ops import with_oversize_step
+
+    report = None if is_earlier else store_of(dataset).ops_report
+    return with_oversize_step(report, dataset.lengths, ~kept, locate=dataset.origin)
+
+
+def _tokens_of_documents(dataset: Dataset, dropped: NDArray[np.bool_]) -> int:
+    """Those that `oversize: split` would save."""
+    if not dropped.any():
+        return 0
+    view = as_view(dataset)
+    return int(view.lengths[dropped & view.store.column("is_document")[view.rows]].sum(dtype=np.int64))
+
+
+def _trained_hashes(splits: Splits) -> Hashes:
+    """In order. A source that is switched off trains on nothing."""
+    recipe = splits.recipe
+    drawn = np.any([stage.takes_part for stage in recipe.stages], axis=0)
+    off = {name for name, is_drawn in zip(recipe.names, drawn, strict=True) if not is_drawn}
+    return np.sort(
+        np.concatenate([_row_hashes(d) for name, d in splits.with_earlier_rows("train").items() if name not in off])
+    )
+
+
+def _count_among(dataset: Dataset, hashes: Hashes) -> int:
+    return int(among(_row_hashes(dataset), hashes).sum())
+
+
+def _row_hashes(dataset: Dataset) -> Hashes:
+    """One for each row, however many pieces it has."""
+    view = as_view(dataset)
+    return view.store.column("row_hash")[view.rows if view.starts is None else view.rows[view.starts == 0]]

@@ -1,0 +1,66 @@
+"""Finds the samples of one token store in another, by content."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.prepare import TokenStore
+from samplers.splitmix import splitmix
+
+Hashes = NDArray[np.uint64]
+
+
+class Match(NamedTuple):
+    rows: NDArray[np.intp]  # For each old sample, the new one that was made from the same row, or -1.
+    unchanged: NDArray[np.bool_]  # Whether that has the same tokens too.
+
+
+def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_]) -> Match:
+    """Copies pair off in file order. Where fewer are left than there were, the `wanted` old ones get them."""
+    if (old.fingerprint, old.content_digest) == (new.fingerprint, new.content_digest):
+        return Match(np.arange(len(old)), np.ones(len(old), np.bool_))
+    old_tokens, new_tokens = old.token_hashes(), new.token_hashes()
+    rounds = [(old_tokens, new_tokens)]
+    if by_row := _row_hashes(old, new):
+        rounds = [(old_tokens + by_row[0], new_tokens + by_row[1]), *rounds, by_row]
+    rows, free = np.full(len(old), -1), np.ones(len(new), np.bool_)
+    for old_keys, new_keys in rounds:
+        old_left, new_left = np.flatnonzero(rows < 0), np.flatnonzero(free)
+        ours, theirs = _paired(old_keys[old_left], new_keys[new_left], wanted[old_left])
+        rows[old_left[ours]], free[new_left[theirs]] = new_left[theirs], False
+    return Match(rows, (rows >= 0) & (old_tokens == new_tokens[rows]))
+
+
+def among(hashes: Hashes, in_order: Hashes) -> NDArray[np.bool_]:
+    """`np.isin` that does not sort its second argument again for every source."""
+    return np.searchsorted(in_order, hashes, "left") < np.searchsorted(in_order, hashes, "right")
+
+
+def _row_hashes(old: TokenStore, new: TokenStore) -> tuple[Hashes, Hashes] | None:
+    """What stays the same when a row is tokenized otherwise. The first release's stores know only file and line."""
+    if old.has_row_hashes and new.has_row_hashes:
+        return old.column("row_hash"), new.column("row_hash")
+    if old.key["data"] != new.key["data"]:
+        return None
+    a, b = (
+        store.column("files").astype(np.uint64) << np.uint64(44) | store.column("lines").astype(np.uint64)
+        for store in (old, new)
+    )
+    return splitmix(a), splitmix(b)
+
+
+def _paired(old: Hashes, new: Hashes, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    order = np.argsort(new, kind="stable")
+    first = np.searchsorted(new[order], old)
+    copies = np.searchsorted(new[order], old, "right") - first
+    by_need = np.argsort(~wanted, kind="stable")
+    found = np.sort(by_need[_copies_before(old[by_need]) < copies[by_need]])
+    return found, order[first[found] + _copies_before(old[found])]
+
+
+def _copies_before(keys: Hashes) -> NDArray[np.intp]:
+    order = np.argsort(keys, kind="stable")
+    counts = np.empty(len(keys), np.intp)
+    counts[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return counts

@@ -1,0 +1,94 @@
+"""Which side each sample of a source is on: trained on, held out, or left out."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.core.digests import digest
+from packing.prepare import TokenStore
+from packing.prepare.store.views import shuffled
+from packing.recipe.sources import HELD_OUT, RecipeSource
+from samplers.splitmix import splitmix
+
+Sides = NDArray[np.int8]
+
+
+class Side(IntEnum):
+    train = 0
+    validation = 1
+    test = 2
+    beyond_rows = 3  # Left out by `rows`.
+    excluded = 4
+    held_out_elsewhere = 5  # A copy of a row that another source holds out.
+    withheld = 6  # Held out or skipped earlier in a continued run.
+    new = 7  # Only in a `History`.
+
+
+class History(NamedTuple):
+    """What the plan that is being continued did with each sample of a source's store as it is now."""
+
+    sides: Sides
+    served: NDArray[np.bool_]
+    barred: NDArray[np.bool_]  # New samples that are copies of ones which were held out.
+    cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
+
+
+def choose_sides(
+    source: RecipeSource, store: TokenStore, seed: int, by_content: bool, history: History | None
+) -> Sides:
+    sides = np.full(len(store), Side.train, np.int8)
+    if source.rows is not None and source.rows < len(store):
+        # A continued run keeps the rows that it has, and first of all those that it has used.
+        used_first = (
+            [] if history is None else [history.sides == Side.new, ~history.served & (history.sides == Side.train)]
+        )
+        order = np.lexsort([_tickets(store, seed, "rows"), *reversed(used_first)])
+        sides[order[source.rows :]] = Side.beyond_rows
+    if source.fractions and (by_content or history):
+        _by_content(sides, source, _tickets(store, seed, "split"))
+    elif source.fractions:
+        rows = np.flatnonzero(sides == Side.train)
+        rows = rows[shuffled(len(rows), seed)]
+        for split in source.fractions:
+            sides[rows[slice(*span_of(source, split, len(rows)))]] = Side[split]
+    if history is not None:
+        _as_before(sides, source, history)
+    return sides
+
+
+def span_of(source: RecipeSource, split: str, rows: int) -> tuple[int, int]:
+    """Validation takes the start of the shuffle and test its end, so changing one fraction leaves the other's rows."""
+    taken = {name: max(1, math.floor(fraction * rows + 0.5)) for name, fraction in source.fractions.items()}
+    start, stop = taken.get("validation", 0), rows - taken.get("test", 0)
+    if start >= stop:
+        raise ValueError(
+            f"source {source.name!r} has {rows} rows, and {' and '.join(taken)} would leave none for training; "
+            f"set `{next(iter(taken))}: 0` for this source."
+        )
+    return {"validation": (0, start), "train": (start, stop), "test": (stop, rows)}[split]
+
+
+def _tickets(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64]:
+    """For each sample a number in [0, 1) that depends on the seed and on its row's content alone."""
+    salt = np.uint64(int(digest([purpose, seed])[:16], 16))
+    return (splitmix(store.column("row_hash") ^ salt) >> np.uint64(11)) * 2.0**-53
+
+
+def _by_content(sides: Sides, source: RecipeSource, tickets: NDArray[np.float64]) -> None:
+    free = sides == Side.train
+    sides[free & (tickets < source.fractions.get("validation", 0))] = Side.validation
+    sides[free & (tickets >= 1 - source.fractions.get("test", 0))] = Side.test
+
+
+def _as_before(sides: Sides, source: RecipeSource, history: History) -> None:
+    """Rows keep their side. Only a split that the source did not have may take rows that are still to be trained on."""
+    before = history.sides
+    for split in HELD_OUT:
+        was_held = before == Side[split]
+        settled = history.served | (was_held.any() & (before == Side.train))
+        sides[(sides == Side[split]) & settled] = Side.train
+        sides[was_held] = Side[split] if split in source.fractions else Side.withheld
+    sides[(before == Side.withheld) | (history.barred & (sides == Side.train))] = Side.withheld

@@ -1,0 +1,181 @@
+"""The defaults of version 2, and the keys that choose among a source's rows."""
+
+import pickle
+from collections import Counter
+
+import pytest
+
+from packing import MixedPackedDataloader
+from packing.cli import main
+from packing.recipe import Recipe, plan_split
+
+LONG_ONLY = [{"text_length_filter": {"min_len": 12}}]
+
+
+def test_a_version_only_chooses_defaults(project):
+    project.write(a=project.rows("a", 200), b=project.rows("b", 90))
+    spelled_out = {"strategy": "steady", "shuffle_by": "name", "split_by": "content", "ops_on_held_out": False}
+    plan = project.serve("a", "b", validation=0.1).plan
+    assert plan == project.serve("a", "b", validation=0.1, version=1, **spelled_out).plan
+    assert plan != project.serve("a", "b", validation=0.1, version=None).plan
+    assert plan.fingerprint[:16] == "PIN"
+    assert project.serve("a", "b", validation=0.1, split="validation").plan.fingerprint[:16] == "PIN"
+
+
+def test_held_out_rows_stay_when_rows_are_added_moved_or_filtered(project):
+    rows = project.rows("a", 2000)
+    project.write(a=rows)
+    held = {
+        split: set(project.texts(project.serve("a", split=split, validation=0.05, test=0.1)))
+        for split in ("validation", "test")
+    }
+    assert (70 < len(held["validation"]) < 130, 160 < len(held["test"]) < 240) == (True, True)
+    project.write(a=["one more", *reversed(rows)])
+    for split, before in held.items():
+        now = project.texts(project.serve("a", split=split, validation=0.05, test=0.1, ops=LONG_ONLY))
+        assert sorted(now) == sorted(text for text in before if len(text) >= 12)
+    trained = project.texts(project.serve("a", validation=0.05, test=0.1))
+    assert set(trained) - {"one more"} == set(rows) - held["validation"] - held["test"]
+    other_seed = project.texts(project.serve("a", split="validation", validation=0.05, split_seed=1))
+    assert len(held["validation"] & set(other_seed)) < 20
+
+
+@pytest.mark.parametrize("fraction", [0.2, 0.05, 0])
+def test_copies_in_another_source_are_never_trained_on(project, fraction):
+    project.write(a=project.rows("a", 300), b=project.rows("a", 300, start=100))
+    recipe = project.recipe("a", {"path": "b.jsonl", "validation": fraction}, validation=0.2)
+    train, held = (set(project.texts(MixedPackedDataloader.from_recipe(recipe, s))) for s in ("train", "validation"))
+    assert (train & held, len(train | held)) == (set(), 400)
+    facts = plan_split(Recipe.load(recipe), insights=True)[1].provenance
+    assert (facts.trained_held_out, bool(facts.sources[1].left_out)) == ({"validation": 0}, fraction < 0.2)
+
+
+def test_held_out_rows_that_are_trained_on_are_counted_in_any_version(project):
+    project.write(a=project.rows("a", 300), b=project.rows("a", 300, start=100), dev=project.rows("a", 20, start=395))
+    sources = "a", {"path": "b.jsonl", "test": "dev.jsonl"}
+    trained = set(project.texts(built := project.build("plan", *sources, validation=0.2, version=1)))
+    counts = {
+        split: sum(text in trained for text in project.texts(project.open("plan", split)))
+        for split in ("validation", "test")
+    }
+    assert built.plan.provenance.trained_held_out == counts
+    assert min(counts.values()) > 0
+    assert project.open("plan", "test").plan.provenance.sources[0].also_trained == counts["test"]
+
+
+@pytest.mark.parametrize(("keys", "rows"), [({}, 2), ({"ops_on_held_out": True}, 1), ({"version": 1}, 1)])
+def test_a_held_out_file_is_filtered_only_on_request(project, keys, rows):
+    project.write(a=project.rows("a", 30), dev=["short", "long enough to be kept"])
+    source = {"path": "a.jsonl", "validation": "dev.jsonl"}
+    assert len(project.texts(project.serve(source, split="validation", ops=LONG_ONLY, **keys))) == rows
+
+
+def test_a_source_too_small_for_its_fraction_is_named(project):
+    project.write(a=project.rows("a", 300), tiny=["only"])
+    with pytest.warns(UserWarning, match="no row of source 'tiny' falls into the validation split"):
+        project.build("plan", "tiny", "a", validation=0.02)
+    assert project.open("plan", "validation").source_names == ["a"]
+    assert main(["verify", str(project.root / "plan")]) == 0
+    with pytest.raises(ValueError, match="raise its fraction"):
+        project.serve("tiny", split="validation", validation=0.02)
+
+
+@pytest.mark.parametrize("a", [None, {"path": "a.jsonl", "epochs": 0}, {"path": "a.jsonl", "weight": 0}])
+def test_leaving_a_source_out_changes_no_other(project, a):
+    project.write(a=project.rows("a", 100), b=project.rows("b", 100))
+    b = {"path": "b.jsonl", "epochs": 0.4}
+    with_a = project.texts(project.serve("a", b, strategy="next_fit"))
+    without = project.texts(project.serve(*[a] * bool(a), b, strategy="next_fit"))
+    assert without == [text for text in with_a if text.startswith("b")]
+
+
+@pytest.mark.parametrize("keys", [{"temperature": 3}, {"total_samples": 50}])
+def test_a_source_that_is_off_has_no_part_in_shares(project, keys):
+    project.write(a=project.rows("a", 500), b=project.rows("b", 100), c=project.rows("c", 20))
+    off = {"path": "a.jsonl", "weight": 0}
+    assert project.packs(project.serve(off, "b", "c", **keys)) == project.packs(project.serve("b", "c", **keys))
+
+
+def test_multiple_of_holds_for_every_split(project):
+    rows = project.rows("a", 400)
+    project.write(a=rows)
+    train = project.build("plan", "a", validation=0.1, multiple_of=16)
+    held = project.open("plan", "validation")
+    assert (len(train) % 16, len(held) % 16) == (0, 0)
+    assert sorted(project.texts(train) + project.texts(held)) == sorted(rows)
+    with pytest.raises(ValueError, match=r"in the validation split, .*multiple_of"):
+        project.serve("a", split="validation", validation=0.02, multiple_of=16)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_rows_caps_a_source_at_a_seeded_choice(project, version):
+    project.write(a=project.rows("a", 500))
+
+    def chosen(count, **keys):
+        source, keys = {"path": "a.jsonl", "rows": count}, keys | {"version": version, "validation": 0.2}
+        return Counter(
+            text
+            for split in ("train", "validation")
+            for text in project.texts(project.serve(source, split=split, **keys))
+        )
+
+    assert list(chosen(100).values()) == [1] * 100
+    assert chosen(50) < chosen(100) == chosen("0.1k", seed=5) != chosen(100, split_seed=5)
+    assert len(chosen(9000)) == 500
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_exclude_leaves_out_rows_without_tokenizing_or_moving_the_split(project, version):
+    rows = project.rows("a", 100)
+    project.write(a=rows, b=project.rows("b", 10))
+    (project.root / "bad.txt").write_text(f"# Spam\r\na.jsonl:3  # why\r\n\r\n{project.root}/a.jsonl:4", "utf-16")
+    source = {"path": "a.jsonl", "exclude": ["bad.txt", *(f"a.jsonl:{line}" for line in range(50, 81))]}
+    for split in "train", "validation":
+        before = project.serve("a", split=split, validation=0.2, version=version)
+        after = project.serve(source, split=split, validation=0.2, version=version)
+        assert set(project.texts(after)) == set(project.texts(before)) - {*rows[2:4], *rows[49:80]}
+        assert after.datasets[0].store.folder == before.datasets[0].store.folder
+        assert project.packs(pickle.loads(pickle.dumps(after))) == project.packs(after)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-text"]])
+def test_exclude_takes_what_show_prints(project, capsys, flags):
+    project.write(a=[f"b.jsonl:{i}" for i in range(1, 40)], b=project.rows("b", 40))
+    before = project.build("plan", "a", "b")
+    assert main(["show", str(project.root / "plan"), "--step", "1", "--global-batch-size", "2", *flags]) == 0
+    (project.root / "bad.txt").write_text(capsys.readouterr().out)
+    after = project.serve("a", "b", exclude="bad.txt")
+    assert set(project.texts(after)) == set(project.texts(before)) - set(project.texts(before, 2, 4))
+
+
+def test_an_exclusion_that_misses_says_so(project):
+    project.write(a=project.rows("a", 10), b=project.rows("b", 10))
+    (project.root / "bad.txt").write_text("a.jsonl:1\n17\n")
+    for entry, message in [
+        ("b.jsonl:1", "not among the files of source 'a'"),
+        ("bad.txt", "bad.txt, line 2: expected a row"),
+        ("missing.txt", "neither a file nor a row"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            project.serve({"path": "a.jsonl", "exclude": entry}, "b")
+    with pytest.warns(UserWarning, match=r"no sample starts, first .*a.jsonl:11"):
+        project.serve("a", exclude=["a.jsonl:10", "a.jsonl:11"])
+
+
+def test_a_damaged_view_is_not_served(project):
+    project.write(a=project.rows("a", 50))
+    project.build("plan", "a", exclude="a.jsonl:1")
+    (view,) = project.root.glob("plan/stores/*/view-*.npz")
+    view.write_bytes(view.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="is missing or damaged"):
+        project.open("plan")
+
+
+def test_decontaminate_cleans_training_data_and_not_held_out_files(project):
+    leak = "what is the capital of the moon"
+    project.write(a=[f"so {leak} then", "harmless"], bench=[leak], dev=[leak])
+    keys = {"decontaminate": {"against": ["bench.jsonl"], "ngram": 5}}
+    source = {"path": "a.jsonl", "validation": "dev.jsonl"}
+    assert project.texts(project.serve(source, **keys)) == ["harmless"]
+    assert project.texts(project.serve(source, split="validation", ops_on_held_out=True, **keys)) == [leak]
+    assert len(project.texts(project.serve(source | {"decontaminate": False}, **keys))) == 2
