@@ -5,15 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from packing.cli import cache
 from packing.core.progress import printable
 
-_TARGET = "a recipe (.yaml), a plan's folder, data files, or files of lengths (.npy, one a line, or length,count)"
+_TARGET = "a recipe (.yaml), a built plan, data files, or files of lengths (.npy, one a line, or length,count)"
 
 _USAGE = {
     None: "COMMAND",
     "build": "INPUT... -o PLAN",
     "show": "INPUT... (--step N | --pack N | --sample SOURCE:INDEX)",
     "diff": "A B",
+    "cache": cache.USAGE,
 }
 _EXAMPLES = {
     None: """\
@@ -34,7 +36,8 @@ Set PACKPLAN_TRACEBACK=1 to see where an error comes from.""",
   packplan inspect plan --json --min-fill 98% --max-dropped 1%""",
     "build": """\
   packplan build mix.yaml -o plan
-  packplan build mix.yaml -o plan-8k --max-length 8192""",
+  packplan build mix.yaml -o s3://bucket/plan --ray
+  packplan build mix.yaml -o second --continue-from first --step 100 --global-batch-size 64""",
     "show": """\
   packplan show plan --step 120 --global-batch-size 64 --ranks 8
   packplan show plan --pack 7
@@ -45,6 +48,7 @@ Set PACKPLAN_TRACEBACK=1 to see where an error comes from.""",
     "verify": """\
   packplan verify plan
   packplan verify plan --skip-sources     on a machine without the original files""",
+    "cache": cache.EXAMPLES,
 }
 
 
@@ -92,7 +96,7 @@ def _count_or_share(text: str) -> int | float:
 
 def _destination(text: str) -> str:
     if text in ("", "-"):  # An empty one is most often a shell variable that was not set.
-        raise argparse.ArgumentTypeError(f"{text!r} is not a path; name where to write")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a path; name a place")
     return text
 
 
@@ -123,6 +127,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _show(command("show", "print the samples of a step or a pack, or find one sample"))
     _diff(command("diff", "say how two plans differ, and from which step on"))
     _verify(command("verify", "check a plan's checksums, guarantees and sources"))
+    cache.add_arguments(command("cache", cache.PURPOSE))
     arguments = parser.parse_args(argv)
     if arguments.command is None:
         parser.exit(2, parser.format_help())
@@ -160,8 +165,15 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
 def _build(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a recipe (.yaml), data files, or files of lengths")
     parser.add_argument(
-        "-o", "--output", required=True, type=_destination, metavar="PLAN", help="the folder; a plan in it is replaced"
+        "-o", "--output", required=True, type=_destination, metavar="PLAN", help="a folder or URL; replaces a plan"
     )
+    parser.add_argument("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="tokenize on Ray")
+    add = parser.add_argument_group("changing a run").add_argument
+    add("--continue-from", type=_destination, metavar="PLAN", help="keep the packs that a run has used of this plan")
+    add("--step", type=_whole, metavar="N", help="the steps that it has finished, as in its checkpoint's name")
+    add("--global-batch-size", type=_whole, metavar="N", help="the packs in each of those steps")
+    add("--skip-steps", type=_whole, metavar="N", help="leave out the rows of that plan's next N steps")
+    add("--exclude", nargs="+", metavar="ROWS", help="leave out rows, as FILE:LINE or in a file that lists them")
     _add_planning(parser, splits=False)
 
 

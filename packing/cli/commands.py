@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from packing.cli.cache import cache as cache
 from packing.cli.inputs import LENGTHS, PLAN, Inputs
 from packing.cli.output import can_print, has_colour, tell, terminal_width, warn
 from packing.core.checks import check_whole
 from packing.core.files import atomic_file
+from packing.core.paths import absolute, is_url
 from packing.core.progress import printable
 from packing.plan import PackPlan, StepShape, check_destination
 from packing.report import describe
@@ -51,23 +53,40 @@ def inspect(arguments: Namespace) -> int:
 
 
 def build(arguments: Namespace) -> int:
-    folder, inputs = Path(arguments.output).expanduser(), Inputs(arguments.inputs, arguments)
+    output, inputs = arguments.output, Inputs(arguments.inputs, arguments)
     if inputs.kind == PLAN:
         raise ValueError(f"{inputs.paths[0]} is built already; give its recipe, or copy the folder.")
-    check_destination(folder)
+    check_destination(absolute(output))
+    inputs.change_run(_continuation(arguments), arguments.exclude)
     if inputs.kind == LENGTHS:
+        if arguments.ray or is_url(output):
+            raise ValueError("a plan from files of lengths is built on this machine; give a folder, and no --ray.")
         plan = inputs.plan()
-        plan.save(folder)
+        plan.save(output)
     else:
         from packing.recipe import build_folder
 
-        plan = build_folder(inputs.recipe(), folder)
+        plan = build_folder(inputs.recipe(), output, ray=arguments.ray)
     _print_report(describe(plan), inputs, as_json=False)
     held_out = inputs.held_out(plan)
     for split in held_out:
-        tell(f"{split}: {PackPlan.load(folder / split).summary()}")
-    tell(f"Wrote {folder}" + f" (train, {', '.join(held_out)})" * bool(held_out))
+        tell(f"{split}: {PackPlan.load(Path(plan.folder or output, split)).summary()}")
+    tell(f"Wrote {output}" + f" (train, {', '.join(held_out)})" * bool(held_out))
     return 0
+
+
+def _continuation(arguments: Namespace) -> dict[str, Any] | None:
+    """The recipe's `continue_from`, which counts packs, from the flags, which count steps."""
+    needed = arguments.continue_from, arguments.step, arguments.global_batch_size
+    if all(value is None for value in (*needed, arguments.skip_steps)):
+        return None
+    if None in needed:
+        raise ValueError("to continue a run, give all three of --continue-from, --step and --global-batch-size.")
+    size = check_whole("--global-batch-size", arguments.global_batch_size)
+    steps = {"packs": check_whole("--step", arguments.step, low=0)}
+    if arguments.skip_steps:
+        steps["skip"] = check_whole("--skip-steps", arguments.skip_steps)
+    return {"plan": absolute(arguments.continue_from)} | {key: count * size for key, count in steps.items()}
 
 
 def show(arguments: Namespace) -> int:

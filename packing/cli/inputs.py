@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from packing.cli.arguments import PLANNING
 from packing.cli.length_files import holds_lengths, length_files_in, read_lengths
 from packing.core.checks import check_positive
-from packing.plan import MANIFEST, PackPlan, Settings, is_plan, make_plan, replan
+from packing.core.paths import absolute, is_file, is_url, join
+from packing.core.published import local_folder
+from packing.plan import MANIFEST, PackPlan, Settings, is_plan, make_plan, past_of, replan
 
 if TYPE_CHECKING:
     from packing.recipe import Recipe
@@ -23,7 +25,8 @@ class Inputs:
     """Paths of one `kind`, with the planning options that were given."""
 
     def __init__(self, paths: Sequence[str], arguments: argparse.Namespace) -> None:
-        self.paths = [path for given in paths for path in _expanded(_located(given))]
+        self.paths = [path for given in paths for path in _found(given)]
+        self._changes: dict[str, Any] = {}
         self.options = {name: value for name in PLANNING if (value := getattr(arguments, name)) is not None}
         kinds = [_kind(path) for path in self.paths]
         self.kind = kinds[0]
@@ -47,6 +50,17 @@ class Inputs:
 
         return plan_split(self.recipe(), split, cache_plan=False, insights=insights)[1]
 
+    def change_run(self, continue_from: dict[str, Any] | None, exclude: list[str] | None) -> None:
+        """Rows to `exclude` are added to those that a recipe names."""
+        if self.kind == LENGTHS and (exclude or "skip" in (continue_from or ())):
+            raise ValueError("files of lengths have no rows to leave out; drop --exclude and --skip-steps.")
+        self._changes = {"continue_from": continue_from}
+        if exclude:
+            # A file is looked for from here, not from the recipe's folder.
+            given = [absolute(each) if Path(each).is_file() else each for each in exclude]
+            own = self.recipe().as_mapping().get("exclude", [])
+            self._changes["exclude"] = [*([own] if isinstance(own, str) else own), *given]
+
     def held_out(self, train: PackPlan) -> list[str]:
         """The splits beside the training plan."""
         return self.recipe().splits[1:] if self.kind == RECIPE else list(train.provenance.splits or ())
@@ -56,12 +70,12 @@ class Inputs:
         if self.kind != PLAN:
             return True
         splits = train.provenance.splits
-        return splits is not None and all((self.paths[0] / split).is_dir() for split in splits)
+        return splits is not None and all(Path(self.paths[0], split).is_dir() for split in splits)
 
     def recipe(self) -> "Recipe":
         from packing.recipe import Recipe
 
-        keys = {name: value for name, value in self.options.items() if name != "epochs"}
+        keys = {name: value for name, value in self.options.items() if name != "epochs"} | self._changes
         if "tokenizer" in keys and Path(keys["tokenizer"]).exists():  # From here, not from the recipe's folder.
             keys["tokenizer"] = str(Path(keys["tokenizer"]).absolute())
         if self.kind == RECIPE:
@@ -80,7 +94,7 @@ class Inputs:
         else:
             from packing.recipe.folder import load_split
 
-            plan = load_split(self.paths[0], split)
+            plan = load_split(Path(self.paths[0]), split)
         if all(getattr(plan.settings, name) == value for name, value in self.options.items()):
             return plan
         other = replan(plan, **self.options)
@@ -98,10 +112,14 @@ class Inputs:
             raise ValueError(f"files of lengths have no {split} split; leave --split out.")
         given: dict[str, Any] = PLAN_DEFAULTS | self.options | {"epochs": self._epochs(), "dataset_sampling": "random"}
         settings = Settings.checked(source_sizes=[1] * len(self.paths), **given)  # Before the files are read.
-        lengths = [read_lengths(path) for path in self.paths]
-        stems = [path.name.partition(".")[0] or path.name for path in self.paths]
+        files = list(map(Path, self.paths))
+        lengths = [read_lengths(file) for file in files]
+        stems = [file.name.partition(".")[0] or file.name for file in files]
         names = [stem if stems.count(stem) == 1 else str(path) for stem, path in zip(stems, self.paths, strict=True)]
-        return make_plan(lengths, settings.changed(source_sizes=[len(each) for each in lengths]), {}, names)
+        sizes, earlier = [len(each) for each in lengths], self._changes.get("continue_from")
+        past = past_of(earlier and (earlier["plan"], earlier["packs"]), sizes, names)
+        settings = settings.changed(source_sizes=sizes, continued_at=past.packs if past else 0)
+        return make_plan(lengths, settings, {}, names, past=past)
 
     def _epochs(self) -> list[float]:
         epochs = [check_positive("--epochs", value) for value in self.options.get("epochs", [1])]
@@ -115,26 +133,36 @@ class Inputs:
                 raise ValueError(f"--{name.replace('_', '-')} does not apply here: {reason}.")
 
 
-def _located(given: str) -> Path:
+def _found(given: str) -> list[str]:
+    """A plan at a URL is given as its local copy, and a folder or pattern of files of lengths as those files."""
+    if is_url(given):
+        url = absolute(given)
+        return [str(local_folder(url)) if not glob.has_magic(url) and is_file(join(url, MANIFEST)) else url]
     path = Path(given).expanduser()
     if path.name == MANIFEST and is_plan(path.parent):
-        return path.parent
-    # A quoted pattern and the prefix of a .bin/.idx pair are left to the readers.
-    if given and (path.exists() or glob.has_magic(given) or Path(f"{path}.idx").exists()):
-        return path
-    raise FileNotFoundError(f"there is no file or folder {given!r}; check the path.")
+        return [str(path.parent)]
+    # A quoted pattern, a range in braces and the prefix of a .bin/.idx pair are left to the readers.
+    if not (given and (path.exists() or glob.has_magic(given) or "{" in given or Path(f"{path}.idx").exists())):
+        from packing.prepare.readers.names import looks_like_hub
+
+        hub = f" For a dataset on the hub, write a recipe with the source {{hub: {given}}}." * looks_like_hub(given)
+        raise FileNotFoundError(f"there is no file or folder {given!r}; check the path.{hub}")
+    of_lengths = not path.is_file() and _kind(str(path)) == DATA and length_files_in(path)
+    return list(map(str, of_lengths or [path]))
 
 
-def _expanded(path: Path) -> list[Path]:
-    return (not path.is_file() and _kind(path) == DATA and length_files_in(path)) or [path]
-
-
-def _kind(path: Path) -> str:
+def _kind(given: str) -> str:
+    path = Path(given)
+    is_recipe = path.suffix.lower() in (".yaml", ".yml")
+    if is_url(given):
+        if is_recipe:
+            raise ValueError(f"{given} is a recipe at a URL; copy it to this machine. Its sources may be URLs.")
+        return DATA
     if path.is_dir():
         # Without its manifest it is still a plan, and opening it says what is missing.
         return PLAN if is_plan(path) or any(path.glob("offsets.*.npy")) else DATA
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it to a file first.")
-    if path.suffix.lower() in (".yaml", ".yml"):
+    if is_recipe:
         return RECIPE
     return LENGTHS if path.is_file() and holds_lengths(path) else DATA

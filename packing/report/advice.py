@@ -47,11 +47,14 @@ def _by_source(report: Figures, check: Callable[[Figures, Figures], tuple[float,
 
 def _dropped(source: Figures, report: Figures) -> tuple[float, str] | None:
     drawn = source["samples"] + source["dropped"]
-    if source["dropped"] <= drawn // 100:
-        return None
     tokens = source["dropped_tokens"] / max(source["tokens"] + source["dropped_tokens"], 1)
+    can_split = bool(source["dropped_document_tokens"] and source["dropped"])
+    if source["dropped"] <= drawn // 100 and not can_split:
+        return None
     limits = " or ".join(quoted(name) for name in report["oversize"] if name in report["settings"]["limits"])
-    if length := source["max_length_for_99"]:
+    if can_split:
+        fix = "`oversize: split` on this source serves its long documents in pieces"
+    elif length := source["max_length_for_99"]:
         fix = f"A max_length of {length:,} would keep 99% of them" + (f", but for the limit on {limits}" * bool(limits))
     else:
         fix = f"Raise the limit on {limits or 'max_length'} to keep them"
@@ -163,14 +166,20 @@ def _balancing_helps(plan: PackPlan, steps: Figures) -> bool:
 
 
 def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
-    if not steps["uneven_images"]:
+    if not steps["uneven_image_passes"]:
         return
-    named = ", ".join(map(str, steps["first_uneven_images"][:8])) + ", …" * (steps["uneven_images"] > 8)
     assumed = f" (assuming {steps['global_batch_size']} packs on {steps['data_parallel_size']} ranks)"
-    balance = f"{_balancing(steps)} spreads them where there are enough. " * _balancing_helps(plan, steps)
+    named = ", ".join(map(str, steps["first_uneven_images"][:8])) + ", …" * (steps["uneven_images"] > 8)
+    whole_steps = f" Some ranks see none for {counted(steps['uneven_images'], 'whole step')}: {named}." * bool(named)
+    balanced = plan.provenance.balanced
+    helps = _balancing_helps(plan, steps) or (balanced is not None and not balanced.by_forward_pass)
+    balance = f" {_balancing(steps).removesuffix(')')}, by_forward_pass=True) makes it rarer." * (
+        helps and steps["global_batch_size"] > steps["data_parallel_size"]
+    )
     yield (
-        f"In {counted(steps['uneven_images'], 'step')}{assumed * steps['assumed']} only some ranks see images, which "
-        f"can hang FSDP: {named}. {balance}A larger share of image data, or more packs a rank, makes it rarer."
+        f"In {steps['uneven_image_passes']:,} of {steps['passes']:,} forward passes{assumed * steps['assumed']} only "
+        f"some ranks see images.{whole_steps} That stops FSDP and DDP, unless the batches come from PackTrainer or "
+        f"PackCollator.for_model.{balance}"
     )
 
 

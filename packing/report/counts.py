@@ -25,7 +25,8 @@ class Counts:
         self.oversize: Counter[str] = Counter()
         self.drift: dict[str, dict[str, Any] | None] = {"tokens": None, "samples": None}
 
-        for start, stop in pairwise(plan.totals.stage_offsets):
+        # The mix may change where a plan continues another, as it does between stages.
+        for start, stop in pairwise(sorted({*plan.totals.stage_offsets, plan.settings.continued_at})):
             parts = stretches(start, stop, min(max((stop - start) // FEWEST_PACKS, 1), MOST_STRETCHES))
             counted = np.array([self._count_packs(*part) for part in parts])
             if len(parts) > 1 and self._count > 1:

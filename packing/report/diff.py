@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from rich.console import RenderableType
 from rich.text import Text
 
-from packing.plan import Chunk, PackPlan, StepShape, chunks
+from packing.core.digests import digest_of
+from packing.plan import Chunk, PackPlan, StepShape, chunks, fingerprint_before_balancing
 from packing.report.counts import Counts
 from packing.report.draws import sample_hashes
 from packing.report.figures import SETTINGS, source_figures
@@ -21,7 +22,7 @@ from samplers.splitmix import splitmix
 
 LINES_SHOWN, SOURCES_SHOWN = 30, 20
 _TEXT_UNSEEN = ". Text that changed and kept its length does not show here."
-_PARTS = {"data": "files or reading options", "ops": "operators"}
+_PARTS = {"data": "files or reading options", "ops": "operators", "corrected": "corrected rows"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,11 @@ def _settings(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
     def of_run(plan: PackPlan) -> dict[str, Any]:
         balanced = plan.provenance.balanced
         found = {name: getattr(plan.settings, name) for name in SETTINGS}
-        return found | {"stages": len(plan.settings.epochs), "balanced": balanced.arguments() if balanced else "no"}
+        return found | {
+            "packs served before": plan.settings.continued_at,
+            "stages": len(plan.settings.epochs),
+            "balanced": balanced.arguments() if balanced else "no",
+        }
 
     def of_source(plan: PackPlan, source: int) -> dict[str, Any]:
         epochs = ", ".join(f"{stage[source]:.12g}" for stage in plan.settings.epochs)
@@ -110,12 +115,31 @@ def _data(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
             yield f"{quoted(name)} holds other samples: its fingerprint differs"
 
 
+def _inherited(a: PackPlan, b: PackPlan) -> int:
+    """How many first packs both plans have from one plan, of which one or both are continuations."""
+
+    def lineage(plan: PackPlan) -> dict[str, int]:
+        own = [source.fingerprint for source in plan.provenance.sources]
+        earlier = {
+            digest_of([each.fingerprint, [source["fingerprint"] for source in each.sources]]): each.packs
+            for each in plan.provenance.ancestors
+        }
+        return earlier | {digest_of([fingerprint_before_balancing(plan), own]): len(plan)}
+
+    of_a, of_b = lineage(a), lineage(b)
+    shared = max((min(of_a[key], of_b[key]) for key in of_a.keys() & of_b.keys()), default=0)
+    return min(shared, max(a.settings.continued_at, b.settings.continued_at))
+
+
 def _first_differences(a: PackPlan, b: PackPlan, in_a: np.ndarray, batch: int) -> tuple[int | None, int | None]:
-    shared, start, first_pack = min(len(a), len(b)), 0, None
+    inherited = _inherited(a, b)
+    shared, start, first_pack = min(len(a), len(b)), inherited // batch * batch, None
     costs = sorted(a.samples(0, 0).costs.keys() & b.samples(0, 0).costs.keys())
     while start < shared:
         stop = min(next(chunks(plan, start, shared, batch)).stop for plan in (a, b))
         of_a, of_b = _pack_hashes(Chunk(a, start, stop), None, costs), _pack_hashes(Chunk(b, start, stop), in_a, costs)
+        known = max(inherited - start, 0)
+        of_b[:known] = of_a[:known]  # The same rows, whatever their numbers are now.
         if len(packs := np.flatnonzero(of_a != of_b)):
             first_pack = start + int(packs[0]) if first_pack is None else first_pack
             if len(steps := np.flatnonzero(np.add.reduceat(of_a - of_b, np.arange(0, stop - start, batch)))):
@@ -145,7 +169,8 @@ def as_text(found: Difference, width: int | None, colour: bool) -> str:
         parts += [indented(line, 2) for line in lines[:LINES_SHOWN]]
         parts += [indented(f"and {len(lines) - LINES_SHOWN:,} more", 2)] * (len(lines) > LINES_SHOWN)
     outcome = {
-        "First step": _first_step(found) + _TEXT_UNSEEN * (found.first_step != 0 and found.text_differs),
+        "First step": _first_step(found)
+        + _TEXT_UNSEEN * (found.first_step not in (0, _inherited(a, b) // found.batch) and found.text_differs),
         "Packs": f"{len(a):,} -> {len(b):,}",
         "Fill": f"{percent(a.fill, 2)} -> {percent(b.fill, 2)}",
         "Dropped": f"{len(a.dropped):,} -> {len(b.dropped):,}",

@@ -88,6 +88,7 @@ def source_figures(plan: PackPlan, counts: Counts) -> list[dict[str, Any]]:
         "max_length_for_99": [length if length > longest else None for length in enough.tolist()],
         "without_loss": counted["without_loss"].tolist() if has_loss else unknown,
         "skipped_rows": [each.rows and each.rows["skipped"] for each in known.sources],
+        "dropped_document_tokens": [each.rows and each.rows.get("documents_dropped") for each in known.sources],
         "ops": [[_op(step) for step in each.ops["steps"]] if each.ops else [] for each in known.sources],
         **{name: [getattr(each, name) for each in known.sources] for name in _SOURCE_FACTS},
     }

@@ -9,6 +9,8 @@ from packing.report.words import brief, clipped, counted, decimal, percent, quot
 Figures = dict[str, Any]
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
 _FIRST_VERSION = "version 1. For a new run, `version: 2` keeps the mix even to the end and the held-out rows stable."
+_LEFT_OUT = {"beyond_rows": "beyond `rows`", "held_out_elsewhere": "held out through another source"}
+_LEFT_OUT["withheld"] = "held out or skipped earlier"
 _SOURCES_LISTED = 12
 _SUMMED = "rows", "dropped", "extended", "asked_share"
 SHARES = {  # For each unit, its column's title and its share's field.
@@ -61,7 +63,9 @@ def facts(report: Figures) -> dict[str, str]:
         "Drift": _drift(report),
         "Steps": _steps(report["steps"]),
         "Waiting": _waiting(report["steps"]),
-        "Left out": _of_sources(report, "left_out", lambda rows: [f"{n:,} {why}" for why, n in rows.items() if n]),
+        "Left out": _of_sources(
+            report, "left_out", lambda rows: [f"{n:,} {_LEFT_OUT.get(why, why)}" for why, n in rows.items() if n]
+        ),
         "Unread": _of_sources(report, "unread_columns", lambda columns: list(map(quoted, columns))),
     }
     return {label: line for label, line in lines.items() if line}

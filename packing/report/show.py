@@ -13,6 +13,7 @@ from packing.report.draws import SUPERVISED
 from packing.report.words import counted, quoted
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
+_PAIR = "chosen", "rejected"
 _FEW = 4  # A longer run of image tokens is written once, with its count.
 
 
@@ -57,6 +58,8 @@ class Viewer:
         packs = range(first, min(first + batch, len(self.plan)))
         yield self._bold(f"Step {step:,}: packs {packs[0]:,} to {packs[-1]:,}")
         yield f"Steps count from 0 here; Megatron and Trainer log this one as {step + 1:,}."
+        if packs[0] < (served := self.plan.settings.continued_at):
+            yield f"The packs before {served:,} are those of the plan that this one continues."
         if len(packs) < batch:
             yield f"It has only {len(packs):,} of {batch:,} packs, so loaders that drop the remainder skip it."
         if batch > ranks > 1 and not self.plan.provenance.balanced:
@@ -134,6 +137,8 @@ class Viewer:
 
     def _title(self, source: int, index: int) -> str:
         origin = "" if self.datasets is None else "  {}:{}".format(*self.datasets[source].origin(index))
+        if self.datasets is not None and (piece := _piece(self.datasets[source], index)):
+            origin += f"  (tokens {piece[0]:,} to {piece[1] - 1:,} of a document of {piece[2]:,})"
         return printable(f"{self.names[source]}:{index}{origin}")
 
     def _legend(self) -> Iterator[str]:
@@ -146,8 +151,17 @@ class Viewer:
     def _text(self, source: int, index: int) -> Iterator[str]:
         if (marks := self.marks) is None or self.datasets is None:
             return
+        dataset = self.datasets[source]
+        sequences = dataset.sequence_tokens(index)
+        for number, (ids, mask) in enumerate(sequences):
+            if len(sequences) > 1:
+                name = _PAIR[number] if len(sequences) == len(_PAIR) else f"sequence {number}"
+                yield f"    {name}, {counted(len(ids), 'token')}"
+            yield from self._marked(_runs(dataset, ids, mask), marks)
+
+    def _marked(self, runs: Iterator[tuple[str, bool]], marks: Marks) -> Iterator[str]:
         lines = [""]
-        for piece, supervised in _runs(self.datasets[source], index):
+        for piece, supervised in runs:
             safe = ["\t".join(map(printable, line.split("\t"))) for line in marks.spelled_out(piece).split("\n")]
             if supervised:
                 safe[0] = marks.open + safe[0]
@@ -157,11 +171,16 @@ class Viewer:
         yield from (f"    {marks.margin} {line}" for line in (lines if lines[-1] else lines[:-1]))
 
 
-def _runs(dataset: Any, index: int) -> Iterator[tuple[str, bool]]:
-    """A sample's text in pieces, each wholly under loss or wholly not."""
+def _piece(dataset: Any, index: int) -> tuple[int, int, int] | None:
+    from packing.prepare.store.views import StoreView
+
+    return dataset.piece(index) if isinstance(dataset, StoreView) else None
+
+
+def _runs(dataset: Any, ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[str, bool]]:
+    """A sequence's text in pieces, each wholly under loss or wholly not."""
     from packing.recipe import store_of
 
-    ids, mask = dataset.tokens(index)
     mask = np.concatenate([[False], mask[1:]])  # Nothing predicts a sample's first token.
     image_ids = store_of(dataset).image_token_ids
     start = 0

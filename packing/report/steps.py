@@ -53,13 +53,14 @@ def step_figures(plan: PackPlan, given: StepShape | None) -> dict[str, Any]:
     shape = given or EXAMPLE
     count, remainder = divmod(len(plan), shape.global_batch_size)
     busy = elapsed = 0.0
-    uneven, named = 0, list[int]()
+    uneven, uneven_passes, named = 0, 0, list[int]()
+    one_pass = dataclasses.replace(shape, global_batch_size=shape.data_parallel_size * shape.micro_batch_size)
     for chunk, costs in rank_costs(plan, shape, 0, count if shape.data_parallel_size > 1 else 0):
         busy += costs.sum() / shape.data_parallel_size
         elapsed += costs.max(axis=1).sum()
         if (images := pack_images(plan, chunk.start, chunk.stop)) is not None:
-            sees = shape.by_rank(images) > 0
-            steps = np.flatnonzero(sees.any(axis=1) & ~sees.all(axis=1)) + chunk.start // shape.global_batch_size
+            steps = _on_some_ranks_only(images, shape) + chunk.start // shape.global_batch_size
+            uneven_passes += len(_on_some_ranks_only(images, one_pass))
             uneven += len(steps)
             named += steps[: STEPS_NAMED - len(named)].tolist()
     return dataclasses.asdict(shape) | {
@@ -69,4 +70,12 @@ def step_figures(plan: PackPlan, given: StepShape | None) -> dict[str, Any]:
         "waiting": max(float(1 - busy / elapsed), 0.0) if elapsed else None,
         "uneven_images": uneven,
         "first_uneven_images": named,
+        "passes": count * shape.global_batch_size // one_pass.global_batch_size,
+        "uneven_image_passes": uneven_passes,
     }
+
+
+def _on_some_ranks_only(images: np.ndarray, shape: StepShape) -> NDArray[np.intp]:
+    """The steps of this shape in which some ranks have an image and others none."""
+    sees = shape.by_rank(images) > 0
+    return np.flatnonzero(sees.any(axis=1) & ~sees.all(axis=1))

@@ -32,7 +32,10 @@ def verify(plan: PackPlan, check_sources: bool = True) -> Iterator[Outcome]:
         yield (outcome := _run(claim, check, plan))
         if outcome.problems:
             return
-    yield _run("every scheduled sample is in exactly one pack, or dropped", _schedule, plan)
+    of_schedule = "every scheduled sample is in exactly one pack, or dropped"
+    if served := plan.settings.continued_at:  # Its schedule follows from the served packs, so it is made again whole.
+        of_schedule = f"after the {counted(served, 'pack')} already served, {of_schedule}"
+    yield _run(of_schedule, _schedule_after_the_past if served else _schedule, plan)
     yield _run("no pack breaks a limit, and only oversize samples are dropped or extended", _limits, plan)
     yield _run("the same lengths and settings give the same plan again", _reproduced, plan)
     of_stores, of_sources = "the token stores are sound and every sample is whole", "the sources are unchanged"
@@ -87,9 +90,7 @@ def _schedule(plan: PackPlan) -> Iterator[str]:
     from samplers.schedule import make_schedule
 
     settings, dropped = plan.settings, plan.dropped
-    schedule = make_schedule(
-        settings.source_sizes, settings.epochs, settings.dataset_sampling, settings.mixing, settings.seed
-    )
+    schedule = make_schedule(*settings.mix())
     if len(schedule.sources) != len(plan.piece_order):
         yield f"the settings schedule {len(schedule.sources):,} samples, and the plan has {len(plan.piece_order):,}"
         return
@@ -101,6 +102,14 @@ def _schedule(plan: PackPlan) -> Iterator[str]:
         found += _sum_of_hashes(dropped.sources[lost], dropped.indices[lost])
         if (found - _sum_of_hashes(schedule.sources[drawn], schedule.indices[drawn])) % 2**64:
             yield f"stage {stage} holds other samples than its settings schedule"
+
+
+def _schedule_after_the_past(plan: PackPlan) -> Iterator[str]:
+    def held(each: PackPlan) -> int:
+        return sum(int(sample_hashes(draws.sources, draws.indices).sum()) for draws in all_draws(each)) % 2**64
+
+    if held(plan) != held(replan(plan, may_be_empty=True, strategy="next_fit")):
+        yield "it holds other samples than its settings and served packs leave to do"
 
 
 def _limits(plan: PackPlan) -> Iterator[str]:
@@ -127,6 +136,8 @@ def _limits(plan: PackPlan) -> Iterator[str]:
         yield f"samples are dropped, though oversize_policy is {quoted(settings.oversize_policy)}"
     if (tokens, positions, extended) != (plan.totals.tokens, plan.totals.positions, plan.totals.extended):
         yield "the recorded totals are not those of the packs"
+    if len(plan) % settings.multiple_of:
+        yield f"{counted(len(plan), 'pack')} are no multiple of {settings.multiple_of:,}"
     if plan.lower_bound > len(plan):
         yield f"the lower bound of {plan.lower_bound:,} is above the plan's own {len(plan):,} packs"
 
@@ -157,8 +168,10 @@ def _is_inside(path: Path, plan: PackPlan) -> bool:
 
 
 def _changed_lengths(plan: PackPlan, datasets: Sequence[Any], names: list[str]) -> Iterator[str]:
+    from packing.prepare.store.views import lengths_of
+
     starts = np.cumsum([0, *map(len, datasets)])
-    stored = np.concatenate([dataset.lengths for dataset in datasets])
+    stored = np.concatenate(lengths_of(datasets, plan.settings.align))
     for draws in all_draws(plan):
         lengths = stored[starts[draws.sources] + draws.indices]
         for place in np.flatnonzero(lengths != draws.lengths)[:PROBLEMS_NAMED].tolist():

@@ -38,7 +38,7 @@ def test_a_sampler_resumes(given):
     assert list(sampler) == [[pack] for pack in range(4, 18)]
 
 
-@pytest.mark.parametrize("command", ["verify plan", "inspect plan"])
+@pytest.mark.parametrize("command", ["verify plan", "inspect plan", "show plan --pack 0"])
 def test_the_command_takes_the_built_plan(command):
     assert main(command.split()) == 0
 

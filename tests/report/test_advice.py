@@ -59,9 +59,16 @@ def test_only_the_worst_sources_are_named():
 def test_steps_where_only_some_ranks_see_images_are_named():
     plan = in_order([10] * 8, limits={"images": ([[0, 0, 1, 0, 1, 1, 0, 2]], None)})
     message = advice(plan, global_batch_size=2, data_parallel_size=2)["uneven_images"]
-    assert "In 2 steps only some ranks see images, which can hang FSDP: 1, 3." in message
+    assert "In 2 of 4 forward passes only some ranks see images." in message
+    assert "Some ranks see none for 2 whole steps: 1, 3." in message
     assert "plan.balanced" not in message  # With one pack a rank it would change nothing.
     assert "plan.balanced" in advice(plan, global_batch_size=4, data_parallel_size=2)["uneven_images"]
+
+
+def test_forward_passes_with_uneven_images_are_counted_where_every_step_is_even():
+    plan = in_order([10] * 8, limits={"images": ([[1, 0, 0, 1, 1, 1, 0, 0]], None)})
+    assert describe(plan, global_batch_size=4, data_parallel_size=2)["steps"]["uneven_images"] == 0
+    assert "In 2 of 4 forward passes" in advice(plan, global_batch_size=4, data_parallel_size=2)["uneven_images"]
 
 
 def test_waiting_is_told_with_the_call_that_cures_it():
