@@ -24,7 +24,7 @@ def run_on_ray(job: Job, tasks: list[Task], advance: Callable[[int], None], *, a
     """Results are kept in this machine's cache as they arrive, so a build that is stopped goes on from there."""
     ray = require("ray", "Building on a cluster")
     if not ray.is_initialized():
-        ray.init(address=address if isinstance(address, str) else None, log_to_driver=False)
+        _join(ray, address if isinstance(address, str) else "auto")
     orders = ray.put((job, {file.name: file.read_bytes() for file in job.tokenizer_files}))
     # Ray tries again when a worker or a node is lost. A broken row would only fail again.
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES, retry_exceptions=[ConnectionError])(_run_shards)
@@ -48,6 +48,16 @@ def run_on_ray(job: Job, tasks: list[Task], advance: Callable[[int], None], *, a
             ray.cancel(reference)
     if failures:
         raise min(failures, key=lambda failure: failure[0])[1]
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        ray.init(address=address, log_to_driver=False)
+    except ConnectionError as error:
+        raise ConnectionError(
+            f"No Ray cluster answers at the address {address!r}. Start one with `ray start --head`, give a running "
+            "one's address, or build without Ray, which uses all of this machine's cores."
+        ) from error
 
 
 def _outcomes(ray: Any, call: Any) -> list[bytes | Exception]:
