@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from packing import MixedPackedDataloader, PackCollator, check_isolation, custom_collate_fn
+from packing import MixedPackedDataloader, PackCollator, custom_collate_fn, use_packed_attention
 
 END = 256  # The tokens are bytes, and this one ends a text.
 MAX_LENGTH = 512
@@ -36,7 +36,9 @@ def counting_texts(count):
 def new_model():
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=END + 1, use_cache=False, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=END + 1, use_cache=False, **sizes))
+    use_packed_attention(model)  # Padded batches go on as before.
+    return model
 
 
 def padded_step(model, batch):
@@ -73,12 +75,11 @@ def main():
     parser.add_argument("--samples", type=int, default=512)
     texts = counting_texts(parser.parse_args().samples)
     real_tokens = sum(map(len, texts))
-    check_isolation(new_model())  # It also warms torch up, for both runs alike.
 
     # custom_collate_fn adds the end-of-text target itself; a packed sample brings its own.
     samples = [{"input_ids": [*text, END]} for text in texts]
     dataset = MixedPackedDataloader([samples], [1], MAX_LENGTH, strategy="best_fit")
-    dataset.set_processor(PackCollator())
+    dataset.set_processor(PackCollator.for_model(new_model(), dataset))  # Its check warms torch up for both runs.
     packed = DataLoader(dataset, collate_fn=dataset.collate_fn)
     rows = math.ceil(len(texts) / len(dataset))
     padded = DataLoader(texts, batch_size=rows, collate_fn=partial(custom_collate_fn, pad_token_id=END))

@@ -32,6 +32,7 @@ def unchecked_collator(
         "seq_idx": models.has_recurrent_state(inner) and not _has_single_samples(dataset),
         "rope_index": options.get("rope_index") or models.rope_index(inner),
         "token_types": models.token_types(inner),
+        "one_axis": models.takes(inner, "image_grid_thw") and not (models.rope_owner(inner) or "rope_index" in options),
         "longest_row": models.longest_exact_row(inner),
     }
     if (plan := getattr(dataset, "plan", None)) is not None:

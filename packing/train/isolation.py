@@ -98,7 +98,9 @@ class _Trial:
         with torch.set_grad_enabled(gradients), _captured_output(self.model.get_input_embeddings()) as embedded:
             try:
                 packed = self.model(**batch)
-            except (AssertionError, IndexError, TypeError, ValueError) as error:
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as error:  # It ran on each sample alone, so the pack is the cause.
                 raise self._refusal(what, f"it fails with {type(error).__name__}: {str(error).rstrip('.')}") from error
         difference = comparison.gap(packed.logits, batch, alone)
         if not difference <= self.tolerance:

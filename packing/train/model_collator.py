@@ -9,23 +9,29 @@ import torch
 
 from packing.collate.groups import sequences_of
 from packing.collate.joined import check_batch, is_pack
+from packing.collate.media import MEDIA_KEYS
 from packing.collate.pack_collator import PackCollator
+from packing.collate.positions import lacks_three_axes
 from packing.samples import Pack, is_group
-from packing.train.probes import Sample, has_image, ids_of
+from packing.train.probes import Sample, ids_of
 
 
 @dataclass
 class ModelCollator(PackCollator):
-    """Args:
-    token_types: A key, and the type of each placeholder token. Samples that lack the key get it.
-    stand_in: A sample with an image and no loss, which is added to each batch that has no image.
-    refuse_images: Several ranks train, and no stand-in was found.
-    single_samples: The model was not checked on packs, as the plan has one sample in each.
-    longest_row: The model computes wrongly on several samples in a row longer than this.
+    """Its further options are set by `collator_for`.
+
+    Args:
+        token_types: A key, and the type of each placeholder token. Samples that lack the key get it.
+        one_axis: The model takes grids of patches, and yet plain positions.
+        stand_in: A sample with an image and no loss, which is added to each batch that has no image.
+        refuse_images: Several ranks train, and no stand-in was found.
+        single_samples: The model lets samples see each other, and the plan has one in each pack.
+        longest_row: The model computes wrongly on several samples in a row longer than this.
     """
 
     _: KW_ONLY
     token_types: tuple[str, dict[int, int]] | None = None
+    one_axis: bool = False
     stand_in: Sample | None = field(default=None, repr=False, compare=False)
     refuse_images: bool = False
     single_samples: bool = False
@@ -47,26 +53,34 @@ class ModelCollator(PackCollator):
         return batch
 
     def _collate(self, packs: Sequence[Any]) -> dict[str, Any]:
-        if self.token_types is None:
-            return super().__call__(packs)
-        batch = super().__call__([self._typed_pack(pack) if is_pack(pack) else pack for pack in packs])
-        batch.setdefault(self.token_types[0], torch.zeros_like(batch["input_ids"]))
+        if self.token_types or self.one_axis:
+            packs = [self._completed_pack(pack) if is_pack(pack) else pack for pack in packs]
+        batch = super().__call__(packs)
+        if self.token_types:
+            batch.setdefault(self.token_types[0], torch.zeros_like(batch["input_ids"]))
         return batch
 
-    def _typed_pack(self, pack: Sequence[Any]) -> Sequence[Any]:
-        samples = [self._typed(sample) if isinstance(sample, Mapping) else sample for sample in pack]
+    def _completed_pack(self, pack: Sequence[Any]) -> Sequence[Any]:
+        samples = [self._completed(sample) if isinstance(sample, Mapping) else sample for sample in pack]
         return Pack(samples, pack.sources) if isinstance(pack, Pack) else samples
 
-    def _typed(self, sample: Sample) -> Sample:
-        assert self.token_types is not None
-        key, kinds = self.token_types
+    def _completed(self, sample: Sample) -> Sample:
         if is_group(sample):
-            needs_types = any(has_image(each) and each.get(key) is None for each in sequences_of(sample))
-            return {**sample, "sequences": list(map(self._typed, sample["sequences"]))} if needs_types else sample
-        if sample.get(key) is not None or sample.get("input_ids") is None:
-            return sample
+            pairs = zip(sample["sequences"], sequences_of(sample), strict=True)
+            return {**sample, "sequences": [{**own, **self._missing(whole)} for own, whole in pairs]}
+        return {**sample, **missing} if (missing := self._missing(sample)) else sample
+
+    def _missing(self, sample: Sample) -> dict[str, Any]:
+        missing: dict[str, Any] = {}
+        if sample.get("input_ids") is None or not sample.keys() & MEDIA_KEYS:
+            return missing
         ids = ids_of(sample)
-        return {**sample, key: sum(((ids == token) * kind for token, kind in kinds.items()), np.zeros_like(ids))}
+        if self.token_types and sample.get(self.token_types[0]) is None:
+            key, kinds = self.token_types
+            missing[key] = sum(((ids == token) * kind for token, kind in kinds.items()), np.zeros_like(ids))
+        if self.one_axis and lacks_three_axes(sample):
+            missing["position_ids"] = np.arange(len(ids))
+        return missing
 
     def _check_row(self, batch: Mapping[str, Any]) -> None:
         lengths = batch.get("sequence_lengths", batch["cu_seq_lens_q"].diff())

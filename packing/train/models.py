@@ -43,7 +43,7 @@ def rope_index(model: Any) -> Callable[..., Any] | None:
     """`get_rope_index` of a twin without weights, so that loader workers get no copy of the model."""
     if (owner := rope_owner(model)) is None:
         return None
-    kind = next(kind for kind in type(owner).__mro__ if "get_rope_index" in vars(kind))
+    kind = next(kind for kind in type(owner).__mro__ if not kind.__module__.startswith("torch."))  # Not FSDP's.
     with torch.device("meta"):
         return kind(copy.deepcopy(owner.config)).get_rope_index
 

@@ -11,7 +11,7 @@ from packing.collate.groups import sequences_of
 from packing.collate.joined import is_pack
 from packing.collate.media import MEDIA_KEYS
 from packing.core.checks import shown
-from packing.train.models import two_way_key
+from packing.train.models import text_config, two_way_key
 
 Sample = Mapping[str, Any]
 Probes = dict[str, list[Sample]]  # By a description for messages.
@@ -21,13 +21,11 @@ _TEXT_TOKENS, _TOKENS_AFTER_IMAGE, _PACKS_LOOKED_AT = 48, 8, 16
 
 
 def made_up_text(model: Any, lengths: tuple[int, ...] = _LENGTHS) -> list[Sample]:
-    config = getattr(model, "config", None)
-    settings = config.to_dict() if config is not None else {}
+    settings = model.config.to_dict()
     special = {
         value for key, value in settings.items() if key.endswith(("token_id", "token_index")) and isinstance(value, int)
     }
-    embeddings = model.get_input_embeddings()
-    vocabulary = getattr(embeddings, "num_embeddings", None) or len(embeddings.weight)
+    vocabulary = getattr(text_config(model), "vocab_size", None) or len(model.get_input_embeddings().weight)
     ordinary = torch.tensor([token for token in range(min(vocabulary, 1000)) if token not in special])
     generator = torch.Generator().manual_seed(0)
     return [{"input_ids": ordinary[torch.randint(len(ordinary), (n,), generator=generator)]} for n in lengths]

@@ -32,6 +32,13 @@ class WeightedLossTrainer(Trainer):
         super().create_accelerator_and_postprocess()
         _check_rows_stay_whole(getattr(self.accelerator, "parallelism_config", None))  # The launcher may set one.
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # `evaluate` marks the model as prepared. Training would then go without DDP, and each rank its own way.
+        is_plain = self.model_wrapped is self.model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        if is_plain and self.args.world_size > 1 and vars(self.model).pop("_is_accelerate_prepared", False):
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        return super().train(*args, **kwargs)
+
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Trainer keeps `labels` from the model and hands it to the loss function, so the weights ride along in it.
         for_loss = {key: value for key, value in inputs.items() if key in LOSS_KEYS}

@@ -3,7 +3,8 @@
 import torch
 import transformers
 
-from tests.collate.tiny_models import IMAGE_TOKEN, TEXT, VISION, VOCAB, build, vision_language
+from packing import MixedPackedDataloader
+from tests.collate.tiny_models import IMAGE_TOKEN, TEXT, VISION, VOCAB, build, random_samples, vision_language
 
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 _SETTINGS = {
@@ -42,9 +43,10 @@ def gemma3(**settings):
 
 def llava():
     """An image is four tokens."""
-    return vision_language(
-        transformers.LlavaConfig(text_config=TEXT, vision_config=VISION, image_token_index=IMAGE_TOKEN)
-    )
+    sizes = {"text_config": TEXT, "vision_config": VISION, "vision_feature_layer": -1}
+    model = vision_language(transformers.LlavaConfig(**sizes, image_token_index=IMAGE_TOKEN))
+    model.model.vision_tower.post_layernorm.requires_grad_(False)  # Never used, which DDP would object to.
+    return model
 
 
 def qwen2_vl():
@@ -68,3 +70,10 @@ def image_sample(seed=0, *, grid=False, text=3):
 
 def typed(sample, key):
     return sample | {key: [int(token == IMAGE_TOKEN) for token in sample["input_ids"]]}
+
+
+def text_and_images():
+    """Seven packs of one sample. In their rounds of two, one rank has an image, then none, then the other, then one."""
+    texts, images = random_samples([9, 10, 8, 9]), [image_sample(seed) for seed in range(3)]
+    samples = [images[0], *texts[:3], texts[3], images[1], images[2]]
+    return MixedPackedDataloader([samples], [1], 12, dataset_sampling="sequential")

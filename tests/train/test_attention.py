@@ -13,9 +13,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packing import PackCollator
+from packing import PackCollator, use_packed_attention
 from packing.train import varlen
-from packing.train.attention import use_packed_attention
 from tests.collate.tiny_models import gpt2, gradients, llama, loss_alone, random_samples, run_alone
 from tests.train.architectures import causal, gemma3, image_sample, typed
 

@@ -8,8 +8,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from packing import MixedPackedDataloader, PackCollator, check_isolation
-from packing.train.attention import use_packed_attention
+from packing import MixedPackedDataloader, PackCollator, check_isolation, use_packed_attention
 from tests.collate.tiny_models import TEXT, llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, typed
 

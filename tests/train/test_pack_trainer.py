@@ -7,9 +7,8 @@ from accelerate.state import AcceleratorState
 from torch.testing import assert_close
 from transformers import Trainer
 
-from packing import MixedPackedDataloader, PackCollator, WeightedLossTrainer, trainer_arguments
+from packing import MixedPackedDataloader, PackCollator, PackTrainer, WeightedLossTrainer, trainer_arguments
 from packing.collate.guards import WEIGHING_TRAINERS
-from packing.train.trainer import PackTrainer
 from tests.collate.tiny_models import llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, qwen2_vl, typed
 from tests.train.trainer_runs import STEP, arguments, nine_packs, steps_of, trained_sample_by_sample, two_sources

@@ -1,0 +1,75 @@
+"""Two ranks reach the weights that one process does, sample by sample."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+from torch.testing import assert_close
+
+from tests.collate.tiny_models import llama, loss_alone
+from tests.train.architectures import llava, text_and_images
+from tests.train.trainer_runs import nine_packs, steps_of, trained_sample_by_sample, two_sources
+
+CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.train.two_ranks", str(folder)]
+    subprocess.run(command, cwd=request.config.rootpath, check=True, timeout=900)
+
+    def of(scenario):
+        by_rank = pickle.loads((folder / f"{scenario}.pickle").read_bytes())
+        assert not any(result is None or isinstance(result, str) for result in by_rank), "\n".join(map(str, by_rank))
+        return by_rank
+
+    return of
+
+
+def test_the_weighted_trainer_weighs_a_whole_step_and_reports_the_remainder(results):
+    for weights, told in results("weighted_trainer"):
+        assert any("the last 1 of 9 packs are left out" in warning for warning in told)
+        assert_close(weights, trained_sample_by_sample(steps_of(list(nine_packs())[:8]), per_sample=True))
+
+
+def test_the_pack_trainer_trains_on_every_pack_once_and_resumes(results):
+    for weights, resumed, *_, logged in results("pack_trainer"):
+        assert_close(weights, trained_sample_by_sample(steps_of(nine_packs()), per_sample=True))
+        assert_close(resumed, weights, atol=0, rtol=0)
+        assert logged["loss_dataset 0"] > 0
+
+
+def test_evaluation_counts_each_sample_once_even_with_fewer_packs_than_ranks(results):
+    dataset = two_sources(32)
+    assert len(dataset) % 2
+    short, long = dataset.datasets
+    for _, _, whole, one_pack, _ in results("pack_trainer"):
+        found = [whole["eval_loss"], whole["eval_loss_dataset 0"], whole["eval_loss_dataset 1"], one_pack["eval_loss"]]
+        expected = [loss_alone(llama(), samples).item() for samples in (short + long, short, long, dataset[0])]
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("scenario", ["images_under_trainer", "images_under_trainer_with_fsdp"])
+def test_a_rank_without_an_image_keeps_in_step_under_the_trainer(results, scenario):
+    model, dataset = llava(), text_and_images()
+    expected = trained_sample_by_sample(steps_of(dataset, 2), model=model)
+    for weights, loss in results(scenario):
+        assert_close(weights, expected, **CLOSE)
+        assert loss == pytest.approx(loss_alone(model, dataset.datasets[0]).item(), rel=1e-5)
+
+
+def test_a_rank_without_an_image_keeps_in_step_under_fsdp_in_a_plain_loop(results):
+    expected = trained_sample_by_sample(steps_of(text_and_images(), 2)[:3], model=llava())
+    assert_close(results("images_under_fsdp"), [expected] * 2, **CLOSE)
+
+
+def test_accelerate(results):
+    assert_close(results("with_accelerate"), [trained_sample_by_sample(steps_of(nine_packs())[:2])] * 2)
+
+
+def test_lightning_resumes_exactly(results):
+    for weights, resumed in results("with_lightning"):
+        assert_close(weights, trained_sample_by_sample(steps_of(nine_packs(), 2)[:4]))
+        assert_close(resumed, weights, atol=0, rtol=0)
