@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from packing.core.checks import shown
 from packing.loader.prefixes import describe_prefixes, starts_alike
 from packing.plan import PackPlan, fingerprint_before_balancing, replan
+from packing.prepare.corrections import CORRECTED, OLD_FOLDER_RESUMES
 
 if TYPE_CHECKING:
     from packing.loader.ranks import Ranks
@@ -15,7 +16,6 @@ Identity = dict[str, Any]
 
 VERSION = 1
 _MOST_TOLD = 6
-_CORRECTED = "corrected"  # The part that a store's key has where it reads rows otherwise than the first release did.
 
 
 def identity_of(plan: PackPlan, consumed: int | None = None, **serving: Any) -> Identity:
@@ -86,10 +86,7 @@ def check_resume(plan: PackPlan, saved: Any, consumed: int | None, *, allow_chan
     if shared and in_order:
         remedy = f"This plan has the first {shared:,} packs of the checkpoint's; continue from {consumed:,} instead"
     elif _was_corrected(now, saved):
-        remedy = (
-            "The files are the same, but this packplan corrects how some of their rows are read or masked. The folder "
-            "that `packplan build` wrote for that run still resumes, and `continue_from` leads from it to the new rows"
-        )
+        remedy = f"A source's files are the same, but {OLD_FOLDER_RESUMES} Use that, or `continue_from` it"
     else:
         remedy = "Restore them" + f", or plan the rest with `continue_from` at {consumed or 0:,} packs" * in_order
     raise ValueError(
@@ -142,7 +139,7 @@ def _was_corrected(now: Identity, saved: Identity) -> bool:
         return False
     return all(
         (ours["parts"] and theirs["parts"] and ours["fingerprint"] == theirs["fingerprint"])
-        or _changed_parts(ours, theirs) == [_CORRECTED]
+        or _changed_parts(ours, theirs) == [CORRECTED]
         for ours, theirs in zip(now["sources"], saved["sources"], strict=True)
     )
 
@@ -177,7 +174,7 @@ def _changed_source(label: str, ours: Mapping[str, Any], theirs: Mapping[str, An
     if ours["samples"] != theirs["samples"]:
         found.append(f"{label} has {ours['samples']:,} samples, not {theirs['samples']:,}")
     if any(ours.get(key) and theirs.get(key) and ours[key] != theirs[key] for key in ("fingerprint", "content")):
-        parts = [part for part in _changed_parts(ours, theirs) if part != _CORRECTED]
+        parts = [part for part in _changed_parts(ours, theirs) if part != CORRECTED]
         found.append(f"{label} differs in its {' and '.join(parts) or 'samples'}")
     return found
 

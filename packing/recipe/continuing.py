@@ -40,6 +40,11 @@ class _OldSource:
     held_out: dict[str, StoreView] = field(default_factory=dict)  # Views of the same store.
     match: Match | None = None
 
+    def kept_from_training(self) -> NDArray[np.int32]:
+        """Samples of its store: the withheld, the skipped and the held out."""
+        held_out = (view.rows for view in self.held_out.values())
+        return np.unique(np.concatenate([self.view.withheld, self.view.rows[self.skipped], *held_out]))
+
 
 class EarlierRun:
     def __init__(self, splits: Mapping[str, Opened], packs: int, skip: int) -> None:
@@ -89,12 +94,8 @@ class EarlierRun:
         for old in self._by_name.get(name, []):
             sides[self._match(old, store).rows[old.view.rows[old.skipped]]] = Side.withheld
         barred = sides[:-1] == Side.new
-        if barred.any() and len(self._never_trained):
-            barred &= among(store.column("row_hash"), self._never_trained) | among(
-                store.token_hashes(), self._never_trained
-            )
-        else:
-            barred[:] = False
+        if barred.any():
+            barred &= self._was_held_out(store)
         return History(sides[:-1], served[:-1], barred, cuts[:-1])
 
     def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
@@ -121,7 +122,9 @@ class EarlierRun:
                 result.indices[old.places[~same]] = indices
                 names = (f"{old.name} (earlier{f' {n}' * (n > 1)})" if n else old.name for n in count())
                 name = next(name for name in names if name not in datasets and name not in result.earlier)
-                result.earlier[name] = old.name, entries_of(old.view, gone)
+                # A source that was removed may come back, and must then know what not to train on.
+                withheld = None if old.name in datasets else old.kept_from_training()
+                result.earlier[name] = old.name, entries_of(old.view, gone, withheld)
         return result
 
     def _warn_of_renaming(self, datasets: Mapping[str, Dataset]) -> None:
@@ -153,18 +156,27 @@ class EarlierRun:
     def _match(self, old: _OldSource, store: TokenStore) -> Match:
         if old.match is None:
             wanted = np.zeros(len(old.view.store), np.bool_)
-            for rows in old.view.rows[old.served], old.view.withheld, *(held.rows for held in old.held_out.values()):
-                wanted[rows] = True
+            wanted[old.view.rows[old.served]] = wanted[old.kept_from_training()] = True
             old.match = match_samples(old.view.store, store, wanted)
         return old.match
 
+    def _was_held_out(self, store: TokenStore) -> NDArray[np.bool_]:
+        """For each sample, whether any source held out or withheld a copy of it."""
+        found = np.zeros(len(store), np.bool_)
+        for by_row, hashes in self._never_trained.items():
+            found |= among(store.column("row_hash") if by_row else store.token_hashes(), hashes)
+        return found
+
     @cached_property
-    def _never_trained(self) -> Hashes:
-        """The hashes, of rows and of tokens, of all that was held out or withheld."""
+    def _never_trained(self) -> dict[bool, Hashes]:
+        """Sorted hashes, by whether they are of rows. Stores without those give hashes of tokens."""
         parts = [(view.store, view.rows) for view in self._held_out]
-        parts += [(old.view.store, old.view.withheld) for old in self._old if len(old.view.withheld)]
-        hashes = [each[rows] for store, rows in parts for each in (store.column("row_hash"), store.token_hashes())]
-        return np.sort(np.concatenate([np.empty(0, np.uint64), *hashes]))
+        parts += [(old.view.store, old.kept_from_training()) for old in self._old]
+        hashes = defaultdict(list)
+        for store, rows in parts:
+            if len(rows):
+                hashes[store.has_row_hashes].append(store.column("row_hash")[rows])
+        return {by_row: np.sort(np.concatenate(arrays)) for by_row, arrays in hashes.items()}
 
 
 def _by_source(sources: NDArray[np.uint16], count: int) -> list[NDArray[np.intp]]:

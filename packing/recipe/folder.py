@@ -23,7 +23,8 @@ from packing.prepare.store.token_store import name_of_copy
 from packing.prepare.store.views import Dataset, open_view, store_of, view_part
 from packing.recipe.document import InMemory
 from packing.recipe.planning import plan_split
-from packing.recipe.schema import HELD_OUT, Recipe
+from packing.recipe.schema import Recipe
+from packing.recipe.sources import HELD_OUT
 from packing.recipe.splits import prepare_split
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"

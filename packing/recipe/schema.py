@@ -14,8 +14,7 @@ from packing.prepare.readers.names import default_name
 from packing.recipe.document import InMemory, check_keys, check_path, located, plain, read_yaml
 from packing.recipe.mix import SHARE_KEYS, Stage
 from packing.recipe.numbers import with_numbers
-from packing.recipe.sources import HELD_OUT as HELD_OUT
-from packing.recipe.sources import INHERITED, SOURCE_KEYS, parse_exclude, parse_source
+from packing.recipe.sources import HELD_OUT, INHERITED, SOURCE_KEYS, parse_exclude, parse_source
 
 COSTS = ("images", "image_tokens")
 PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {"oversize_policy": "drop", "mixing": "exact", "strategy": "lookahead"}

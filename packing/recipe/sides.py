@@ -91,4 +91,5 @@ def _as_before(sides: Sides, source: RecipeSource, history: History) -> None:
         settled = history.served | (was_held.any() & (before == Side.train))
         sides[(sides == Side[split]) & settled] = Side.train
         sides[was_held] = Side[split] if split in source.fractions else Side.withheld
-    sides[(before == Side.withheld) | (history.barred & (sides == Side.train))] = Side.withheld
+    is_held = np.isin(sides, [Side[split] for split in HELD_OUT])
+    sides[((before == Side.withheld) & ~is_held) | (history.barred & (sides == Side.train))] = Side.withheld

@@ -65,28 +65,32 @@ class Splits:
 
     def _dataset(self, source: RecipeSource, split: str) -> Dataset:
         store, history = self.stores.of(source, split), self._history(source) if split == "train" else None
-        sides = np.full(len(store), Side[split], np.int8) if split in source.held_out else self._sides(source).copy()
-        for exclusions in self._shared_exclusions, self._exclusions[source.name]:
-            rows = exclusions.rows_of(store)
-            sides[rows[sides[rows] == Side[split]]] = Side.excluded
-        if split == "train" and self._may_train_on_held_out(source):
-            copies = among(store.column("row_hash"), self._held_out_hashes)
-            sides[copies & (sides == Side.train)] = Side.held_out_elsewhere
-        counts = np.bincount(sides, minlength=len(Side))
-        reasons = _LEFT_OUT if split == "train" else [Side.excluded]
-        left_out = self.left_out[split, source.name] = {
-            side.name: int(counts[side]) for side in reasons if counts[side]
-        }
+        exclusions = self._shared_exclusions, self._exclusions[source.name]
+        excluded = np.concatenate([each.rows_of(store) for each in exclusions])
+        copies = split == "train" and self._may_train_on_held_out(source)
+        self.left_out[split, source.name] = {}
+        if not (len(excluded) or copies or self._goes_by_row(source, split)):
+            span = (0, len(store)) if split in source.held_out else span_of(source, split, len(store))
+            dataset = store if span == (0, len(store)) else ShuffledRange(store, self.recipe.split_seed, *span)
+            return self._in_pieces(source, dataset, None)
 
-        dataset: Dataset
-        if counts[Side[split]] == len(store):
-            dataset = store
-        elif not (left_out or self.recipe.splits_by_content or self.earlier_run or counts[Side.beyond_rows]):
-            dataset = ShuffledRange(store, self.recipe.split_seed, *span_of(source, split, len(store)))
-        else:
-            withheld = np.flatnonzero(sides == Side.withheld) if split == "train" else None
-            dataset = StoreView(store, np.flatnonzero(sides == Side[split]), withheld=withheld)
+        sides = np.full(len(store), Side[split], np.int8) if split in source.held_out else self._sides(source).copy()
+        sides[excluded[sides[excluded] == Side[split]]] = Side.excluded
+        if copies:
+            is_copy = among(store.column("row_hash"), self._held_out_hashes)
+            sides[is_copy & (sides == Side.train)] = Side.held_out_elsewhere
+        for reason in _LEFT_OUT if split == "train" else [Side.excluded]:
+            if count := int(np.count_nonzero(sides == reason)):
+                self.left_out[split, source.name][reason.name] = count
+        rows = np.flatnonzero(sides == Side[split])
+        withheld = np.flatnonzero(sides == Side.withheld) if split == "train" else None
+        dataset = store if len(rows) == len(store) else StoreView(store, rows, withheld=withheld)
         return self._in_pieces(source, dataset, history)
+
+    def _goes_by_row(self, source: RecipeSource, split: str) -> bool:
+        """Otherwise the dataset is the whole store or a range of its shuffle, under its released fingerprint."""
+        by_content = source.fractions and self.recipe.splits_by_content
+        return split not in source.held_out and bool(self.earlier_run or source.rows or by_content)
 
     def _in_pieces(self, source: RecipeSource, dataset: Dataset, history: History | None) -> Dataset:
         """A document that a continued run has begun keeps its cuts, or some of its tokens would come twice or never."""

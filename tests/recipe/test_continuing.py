@@ -74,10 +74,10 @@ def test_any_changes_again_and_again(project, seed):
         now_held, rest = set(project.texts(project.open(str(turn), "validation"))), project.texts(plan, packs)
         present = {row for name in names for row in files[name]}
         assert held & present <= now_held
-        assert not (now_held | held) & {*seen, *rest}
+        assert not (now_held | ever_held) & {*seen, *rest}
         assert set(rest) <= present
         for name in names:
-            pool = set(files[name]) - now_held
+            pool = set(files[name]) - now_held - ever_held
             counts = [seen[row] + rest.count(row) for row in pool]
             assert sum(counts) == int(epochs[name] * len(pool) + 0.5)
             assert max(counts) - min(counts) <= 1
@@ -145,6 +145,19 @@ def test_held_out_rows_are_not_trained_on_wherever_they_turn_up(project):
     for old, new in ("first", "second"), ("second", "third"):
         served = project.texts(continued(project, old, 3, "a", "b", folder=new))
         assert sorted(served) == sorted({*project.rows("a", 100), "fresh"} - set(held))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_source_that_comes_back_goes_on_where_it_stopped(project, version):
+    project.write(a=project.rows("a", 100), b=project.rows("b", 100))
+    keys = {"validation": 0.2, "version": version}
+    first = project.build("first", "a", "b", **keys)
+    continued(project, "first", 10, "b", **keys)
+    third = continued(project, "second", 15, "a", "b", folder="third", **keys)
+    held = set(project.texts(project.open("first", "validation")))
+    held_now = set(project.texts(project.open("third", "validation")))
+    assert sorted(project.texts(third)) == sorted(set(project.texts(first)) - held_now)
+    assert held_now == held or version == 1
 
 
 def test_a_new_split_takes_no_row_that_was_served(project):

@@ -102,7 +102,7 @@ def test_a_refusal_says_when_a_correction_is_the_cause(now):
     old = build_plan([[5] * 50], [1], 16).with_source_facts(
         fingerprint=["f"], key=[{"data": "1"}], content_digest=["c"]
     )
-    with pytest.raises(ValueError, match=r"corrects how some of their rows .* still resumes"):
+    with pytest.raises(ValueError, match=r"corrects how some of its rows .* and resumes"):
         check_resume(old.with_source_facts(**now), identity_of(old), 3, allow_changed_data=False)
     with pytest.raises(ValueError, match=r"differs in its data\. .* Restore them"):
         check_resume(

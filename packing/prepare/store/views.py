@@ -168,8 +168,9 @@ def stretches(view: StoreView) -> tuple[Rows, Rows]:
     return view.starts, view.stops
 
 
-def entries_of(view: StoreView, indices: np.ndarray) -> StoreView:
-    return StoreView(view.store, *(None if a is None else a[indices] for a in (view.rows, view.starts, view.stops)))
+def entries_of(view: StoreView, indices: np.ndarray, withheld: Rows | None) -> StoreView:
+    starts, stops = (None if array is None else array[indices] for array in (view.starts, view.stops))
+    return StoreView(view.store, view.rows[indices], starts, stops, withheld)
 
 
 def split_documents(dataset: Dataset, positions: int | np.ndarray) -> Dataset:
