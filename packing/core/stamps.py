@@ -31,7 +31,7 @@ _SETTLING_NS = 2 * 10**9
 _FOREVER_FRESH = 2**63 - 1
 _REQUESTS_AT_ONCE = 16
 _WORTH_A_BAR = 256 << 20
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 20
 _MAX_MEMBER_BYTES = 1 << 30
 
 logger = logging.getLogger("packplan")
@@ -133,8 +133,8 @@ def _with_digests(files: list[str], records: NDArray[np.void], stale: list[int])
     return records
 
 
-def data_digests(files: Sequence[str], stamps: Sequence[Stamp], memo: Path) -> str:
-    """The digests of a source's files in hex, end to end. `memo` holds them by name, so the list may grow.
+def data_digests(stamps: dict[str, Stamp], memo: Path) -> dict[str, str]:
+    """The hex digest of each of a source's files, given with its stamp. `memo` holds them by name, so the list may grow.
 
     A remote file goes by its size and version tag, and is not read.
     """
@@ -144,11 +144,10 @@ def data_digests(files: Sequence[str], stamps: Sequence[Stamp], memo: Path) -> s
             known = dict(json.loads(memo.read_bytes()))
         except (OSError, ValueError, TypeError):
             known = {}
-        for file, stamp in zip(files, stamps, strict=True):
+        for file, stamp in stamps.items():
             if paths.is_url(file) and settled(stamp) != NO_STAMP:
                 known[file] = [*stamp, digest_of(stamp)]
-        pairs = zip(files, stamps, strict=True)
-        return known, {file: stamp for file, stamp in pairs if tuple(known.get(file, ())[:4]) != stamp}
+        return known, {file: stamp for file, stamp in stamps.items() if tuple(known.get(file, ())[:4]) != stamp}
 
     known, stale = recalled()
     with contextlib.ExitStack() as stack:
@@ -161,7 +160,7 @@ def data_digests(files: Sequence[str], stamps: Sequence[Stamp], memo: Path) -> s
                 known[file] = [*stamp, digest.hex()]
             with contextlib.suppress(OSError), atomic_file(memo) as output:
                 output.write(json.dumps(known).encode())
-    return "".join(known[file][4] for file in files)
+    return {file: known[file][4] for file in stamps}
 
 
 def _digests_with_progress(files: dict[str, Stamp]) -> list[bytes]:
@@ -177,7 +176,7 @@ def _digests_with_progress(files: dict[str, Stamp]) -> list[bytes]:
 def _digest(file: str, advance: Callable[[int], None] | None = None) -> bytes:
     result = hashlib.sha256()
     with paths.open_file(file) as stream:
-        while block := stream.read1(_BLOCK_BYTES):  # type: ignore[attr-defined]
+        while block := stream.read(_BLOCK_BYTES):
             result.update(block)
             if advance:
                 advance(len(block) >> 20)

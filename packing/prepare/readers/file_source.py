@@ -1,21 +1,30 @@
 """Rows from files, here or behind URLs."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
+import xxhash
+
 from packing.core import paths
 from packing.core.digests import digest_of
 from packing.core.stamps import data_digests, stamps_of, unchanged
+from packing.prepare.formats.fields import RowFormat
 from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.reading import cut_file, plan_files, records_in, rows_in
-from packing.prepare.readers.shard import Sizes
-from packing.prepare.readers.source import RowSource, SourceShard, gathered, piece_key
+from packing.prepare.readers.reading import Planner, cut_file, records_in, rows_in
+from packing.prepare.readers.shard import Shard, Sizes
+from packing.prepare.readers.small_files import read_together
+from packing.prepare.readers.source import CORRECTIONS, RowSource, SourceShard, gathered, piece_key
 from packing.prepare.readers.webdataset import is_tar
 from packing.prepare.rows import Row, RowError
+
+# Among many files, a small one is not opened for planning. The worker that reads it also finds its format.
+_MANY_FILES, _SMALL_BYTES, _UNOPENED = 32, 32 << 10, "unopened"
+_BYTES_FOR_AN_IMAGE = 4096  # A shard's size stands for its work.
 
 
 class FileSource(RowSource):
@@ -28,13 +37,12 @@ class FileSource(RowSource):
         self._stamps = dict(zip(watched, stamps_of(watched), strict=True))
 
     @cached_property
-    def _identity(self) -> str:
-        digests = data_digests(list(self._stamps), list(self._stamps.values()), self._memo)
-        # A file's ending has a say in how it is read; the rest of its name has none.
-        return digest_of([digests, [ending_in_identity(file) for file in self.files]])
+    def _digests(self) -> dict[str, str]:
+        return data_digests(self._stamps, self._memo)
 
     def identity(self) -> str:
-        return self._identity
+        # A file's ending has a say in how it is read; the rest of its name has none.
+        return digest_of(["".join(self._digests.values()), [ending_in_identity(file) for file in self.files]])
 
     def key(self) -> str:
         endings = [stem_and_ending(file)[1] for file in self.files]
@@ -43,18 +51,42 @@ class FileSource(RowSource):
         return digest_of([super().key(), endings, list(map(paths.name, holders))])
 
     def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
-        pieces = plan_files(self.files, self._beside, self._options, Sizes.growing_from(shard_bytes))
-        keyed = (
-            (piece_key(piece, paths.name(piece.file), self.image_root or paths.parent(piece.file)), piece)
-            for piece in pieces
-        )
         with self._unchanged(list(self._stamps)):
-            yield from gathered(keyed, shard_bytes)
+            yield from gathered(self._keyed_pieces(Sizes.growing_from(shard_bytes)), shard_bytes)
+
+    def _keyed_pieces(self, sizes: Sizes) -> Iterator[tuple[str, Shard]]:
+        planner = Planner(self._options)
+        for file in self.files:
+            name, beside, size = paths.name(file), self._beside.get(file, ()), self._stamps[file][0]
+            if planner.has_rows and len(self.files) > _MANY_FILES and size <= _SMALL_BYTES:
+                reported = tuple(sorted(planner.reported))
+                contents = [self._digests[each] for each in (file, *beside[1:])]
+                key = xxhash.xxh3_128_hexdigest(
+                    ascii((CORRECTIONS, name, [*map(paths.name, beside)], contents, reported)).encode()
+                )
+                work = size + _BYTES_FOR_AN_IMAGE * bool(beside)
+                yield key, Shard(file, _UNOPENED, 0, size, 1, work, row_format=RowFormat(reported=reported))
+                continue
+            for piece in planner.shards_of(file, beside, sizes):
+                yield piece_key(piece, name, self.image_root or paths.parent(file)), piece
+        planner.finish()
 
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
-        with self._unchanged([*shard.files, *(facts for piece in shard.pieces for facts in piece.beside[1:])]):
-            for piece in shard.pieces:
-                yield from rows_in(piece, records_in(piece))
+        files = shard.files
+        with self._unchanged([*files, *(facts for file in files for facts in self._beside.get(file, ())[1:])]):
+            for is_unopened, pieces in itertools.groupby(shard.pieces, lambda piece: piece.container == _UNOPENED):
+                yield from self._read_unopened(list(pieces)) if is_unopened else _rows(pieces)
+
+    def _read_unopened(self, pieces: list[Shard]) -> Iterator[Row | RowError]:
+        planner = Planner(self._options)
+        planner.has_rows = True  # An earlier file had.
+        planner.reported.update(pieces[0].row_format.reported)
+        if not self._beside and (rows := read_together(pieces, self._options, planner)):
+            yield from rows
+            return
+        for file in (piece.file for piece in pieces):
+            yield from _rows(planner.shards_of(file, self._beside.get(file, ()), Sizes(keeps_text=True)))
+        planner.finish()
 
     def first_release_cuts(self) -> dict[str, list[int]]:
         if self._beside or any(paths.is_url(file) or format_of_name(file) == "tar" for file in self.files):
@@ -66,3 +98,7 @@ class FileSource(RowSource):
 
     def _unchanged(self, files: list[str]) -> AbstractContextManager[None]:
         return unchanged({file: self._stamps[file] for file in files})
+
+
+def _rows(pieces: Iterable[Shard]) -> Iterator[Row | RowError]:
+    return itertools.chain.from_iterable(rows_in(piece, records_in(piece)) for piece in pieces)

@@ -70,8 +70,10 @@ class HubSource(DatasetSource):
         folder = self._hub.name
         files = sorted(str(file) for file in Path(folder).rglob("*") if file.is_file())
         files = [file for file in files if "/." not in file.removeprefix(folder)]
-        digests = data_digests(files, stamps_of(files), self._cache / "digests" / f"{digest_of(folder)}.json")
-        return digest_of([digests, [file.removeprefix(folder) for file in files]])
+        digests = data_digests(
+            dict(zip(files, stamps_of(files), strict=True)), self._cache / "digests" / f"{digest_of(folder)}.json"
+        )
+        return digest_of({file.removeprefix(folder): digest for file, digest in digests.items()})
 
     def identity(self) -> str:
         return digest_of(["hub", self._content, self._hub.subset, self._split])

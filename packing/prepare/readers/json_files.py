@@ -4,12 +4,16 @@ Planning finds where rows end by counting brackets, with one regular expression.
 bad syntax breaks only itself so long as its brackets and quotes close.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import orjson
 
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
 from packing.prepare.formats.messages import is_turn
@@ -29,6 +33,11 @@ _WRAPPER = re.compile(
     rb'\s*+\{(?:%b,)*\s*+"(?:data|rows|records|items|examples|instances|train)"\s*+:\s*+(?=\[\s*+\{)' % _PROPERTY
 )
 _WRAPPER_END = re.compile(rb"\s*+(?:,%b)*+\}\s*+\Z" % _PROPERTY)
+_ROWS_AT_ONCE = 64
+_MOST_FOR_ORJSON = 4 << 20  # Its buffers take many times the size of the text.
+_ORJSON_DEPTH = 255
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 
 @functools.cache
@@ -45,10 +54,10 @@ def plan_json(window: Window, *, may_unwrap: bool) -> Iterator[Shard]:
     if not lines:
         return plan_lines(window, "jsonl")
     first, second = lines[0].strip(), b"".join(lines[1:])
-    try:
-        whole = parse_json(first.removesuffix(b",").decode(errors="replace"))
-    except ValueError:
-        whole = None
+    whole = None
+    if first.startswith(b"[") or second[:1] not in (b"{", b""):  # Otherwise it decides nothing.
+        with contextlib.suppress(ValueError):
+            whole = parse_json(first.removesuffix(b",").decode(errors="replace"))
     wrapper = _WRAPPER.match(window.data) if may_unwrap and not second.startswith(b"{") else None
     if wrapper and KNOWN_NAMES.intersection(plain(key.decode()) for key in re.findall(rb'"(\w+)"\s*:', wrapper[0])):
         wrapper = None  # A row that happens to have such a list.
@@ -70,6 +79,14 @@ def one_object(data: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) and not _WRAPPER.match(data) else None
+
+
+def plain_objects(data: bytes) -> list[tuple[int, bytes]]:
+    """The line and text of each row, where a small file looks like one object a line, or like one object."""
+    if not data.startswith(b"{") or _WRAPPER.match(data):
+        return []
+    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    return lines if all(line.startswith(b"{") for _, line in lines) else [(1, data)]
 
 
 def _is_one_row(items: Any, *, alone: bool) -> bool:
@@ -137,25 +154,58 @@ def _parsed(shard: Shard, line: int, data: bytes) -> tuple[int, Any] | RowError:
         return RowError(shard.file, line, str(error))
 
 
-def read_lines(shard: Shard) -> Records:
-    for line, data in numbered_lines(shard):
-        record = _parsed(shard, line, data)
-        if isinstance(record, RowError):
-            # A comma after the object, or two objects that `cat` put on one line.
-            pieces = []
-            for _, piece in _values(data):
-                pieces.append(_parsed(shard, line, piece))
-                if isinstance(pieces[-1], RowError) or not piece.startswith(b"{"):
-                    pieces = []
-                    break
-            yield from pieces or [record]
+def quickly_parsed(pieces: list[bytes]) -> list[Any] | None:
+    """The values by orjson, or None unless they are sure to be those of `parse_json`, which takes twice as long."""
+    if sum(map(len, pieces)) > _MOST_FOR_ORJSON:
+        return None
+    data = b",".join(pieces)
+    # It makes a float of an integer beyond 64 bits. An escaped colon would upset the count below.
+    if b"0" * 19 in data.translate(_DIGITS_AS_ZERO) or _ESCAPED_COLON.search(data):
+        return None
+    try:
+        nested = values = list(map(orjson.loads, pieces))
+        for _ in range(_ORJSON_DEPTH - 1 - MAX_DEPTH):  # So that its limit on writing is ours.
+            nested = [nested]
+        # It keeps the last of two equal keys, and then a colon is gone.
+        return values if orjson.dumps(nested).count(b":") == data.count(b":") else None
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+
+
+def _records(
+    shard: Shard, pieces: Iterator[tuple[int, bytes]], slowly: Callable[[Shard, int, bytes], Records]
+) -> Records:
+    while batch := list(itertools.islice(pieces, _ROWS_AT_ONCE)):
+        if len(batch) > 1 and (values := quickly_parsed([data for _, data in batch])):
+            yield from zip([line for line, _ in batch], values, strict=True)
         else:
-            yield record
+            for line, data in batch:
+                yield from slowly(shard, line, data)
+
+
+def read_lines(shard: Shard) -> Records:
+    return _records(shard, numbered_lines(shard), _in_line)
+
+
+def _in_line(shard: Shard, line: int, data: bytes) -> Records:
+    record = _parsed(shard, line, data)
+    pieces = []
+    # A comma after the object, or two objects that `cat` put on one line.
+    for _, piece in _values(data) if isinstance(record, RowError) else ():
+        pieces.append(_parsed(shard, line, piece))
+        if isinstance(pieces[-1], RowError) or not piece.startswith(b"{"):
+            pieces = []
+            break
+    yield from pieces or [record]
 
 
 def read_values(shard: Shard) -> Records:
+    return _records(shard, _numbered_values(shard), lambda *piece: iter([_parsed(*piece)]))
+
+
+def _numbered_values(shard: Shard) -> Iterator[tuple[int, bytes]]:
     data, line, at = shard_bytes(shard), shard.line, 0
     for index, (start, piece) in enumerate(_values(data)):
         line = line + data.count(b"\n", at, start) if shard.container == "json" else shard.line + index
         at = start
-        yield _parsed(shard, line, piece)
+        yield line, piece

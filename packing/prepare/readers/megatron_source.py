@@ -76,7 +76,8 @@ def open_tokens(serving: Mapping[str, Any], identity: str) -> PairList:
 
 
 def _digest(indexes: list[str], stamps: list[Stamp], cache: Path) -> str:
-    return digest_of(data_digests(_with_bins(indexes), stamps, cache / "digests" / f"{digest_of(indexes[0])}.json"))
+    stamped = dict(zip(_with_bins(indexes), stamps, strict=True))
+    return digest_of("".join(data_digests(stamped, cache / "digests" / f"{digest_of(indexes[0])}.json").values()))
 
 
 def _with_bins(indexes: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from packing.core.digests import digest_of
 from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP
 from packing.prepare.readers.arrow_values import label_names, records_of, serialised
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.reading import Survey, rows_in
+from packing.prepare.readers.reading import Planner, rows_in
 from packing.prepare.readers.shard import Labels, Records, Shard, Sizes
 from packing.prepare.readers.source import RowSource, SourceShard, piece_key
 from packing.prepare.rows import Row, RowError
@@ -51,7 +51,7 @@ class _NumberedRows(RowSource):
         if not self._digests:
             raise ValueError(f"{self.name} has no rows.")
         pieces = self._cut(Sizes.growing_from(shard_bytes))
-        for piece in Survey(self._options, self._records).formatted(pieces, self.image_root):
+        for piece in Planner(self._options, self._records).formatted(pieces, self.image_root):
             yield SourceShard(piece_key(piece, "", self.image_root), (piece,))
 
     def _cut(self, sizes: Sizes) -> Iterator[Shard]:

@@ -3,12 +3,13 @@
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from packing.core import paths as places
 from packing.core.checks import check_whole
+from packing.prepare.formats.fields import RowFormat
 from packing.prepare.formats.recognise import as_record, unused_warning
 from packing.prepare.formats.records import NO_ROWS, rows_of
 from packing.prepare.formats.survey import survey_records
@@ -63,7 +64,10 @@ def plan_shards(
 ) -> Iterator[Shard]:
     """Shards of about `shard_bytes`, in the order of their rows. They depend on the content and the options alone."""
     size = check_whole("shard_bytes", shard_bytes, high=MAX_ROW_BYTES)
-    yield from plan_files([places.absolute(file) for file in files], {}, options or ReadOptions(), Sizes(size, size))
+    planner = Planner(options or ReadOptions())
+    for file in files:
+        yield from planner.shards_of(places.absolute(file), (), Sizes(size, size))
+    planner.finish()
 
 
 def read_shard(shard: Shard) -> Iterator[Row | RowError]:
@@ -76,8 +80,11 @@ def read_rows(paths: PathLike | Sequence[PathLike], options: ReadOptions | None 
     found = FoundFiles(paths)
     for message in found.warnings:
         warnings.warn(message, stacklevel=2)
-    for shard in plan_files(found.files, found.beside, options or ReadOptions(), Sizes()):
-        yield from read_shard(shard)
+    planner = Planner(options or ReadOptions())
+    for file in found.files:
+        for shard in planner.shards_of(file, found.beside.get(file, ()), Sizes(keeps_text=True)):
+            yield from read_shard(shard)
+    planner.finish()
 
 
 def records_in(shard: Shard) -> Records:
@@ -90,39 +97,38 @@ def rows_in(shard: Shard, records: Records) -> Iterator[Row | RowError]:
     return rows_of(shard.file, shard.row_format, records)
 
 
-def plan_files(
-    files: Sequence[str], beside: Mapping[str, tuple[str, ...]], options: ReadOptions, sizes: Sizes
-) -> Iterator[Shard]:
-    empty: list[str] = []
-    survey = Survey(options, records_in)
-    for file in files:
-        shards = survey.formatted(cut_file(file, beside.get(file, ()), options, sizes), places.parent(file))
-        first = next(shards, None)
-        if first is None:
-            empty.append(file)
-            continue
-        if first.row_format.has_images and survey.has_short_rows and sizes.least < sizes.most:
-            smaller = Sizes(sizes.least // _SMALLER_WITH_IMAGES or 1, sizes.most // _SMALLER_WITH_IMAGES or 1)
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
-                again = cut_file(file, beside.get(file, ()), options, smaller)
-                first = replace(next(again), row_format=first.row_format)
-            shards = (replace(shard, row_format=first.row_format) for shard in again)
-        yield first
-        yield from shards
-    if len(empty) == len(files):
-        raise ValueError(f"{', '.join(empty[:3]) or 'The source'} has no rows.")
-    if empty:
-        warnings.warn(f"{len(empty):,} file(s) have no rows: {', '.join(empty[:3])}.", stacklevel=2)
+class Planner:
+    """Cuts a source's files into shards, and gives each file the row format that its first records show."""
 
-
-class Survey:
-    """Gives each of a source's files the row format that its first records show."""
-
-    def __init__(self, options: ReadOptions, read: Callable[[Shard], Records]) -> None:
+    def __init__(self, options: ReadOptions, read: Callable[[Shard], Records] = records_in) -> None:
         self._options, self._read = options, read
         self._root = options.image_root and checked_root(options.image_root)
-        self._reported: set[str] = set()
-        self.has_short_rows = False  # Whether the last file's first shard held all the records that are looked at.
+        self._has_short_rows = False  # Whether the last file's first shard held all the records that are looked at.
+        self._empty: list[str] = []
+        self.reported: set[str] = set()  # The unread columns that have been warned of.
+        self.has_rows = False
+
+    def shards_of(self, file: str, beside: tuple[str, ...], sizes: Sizes) -> Iterator[Shard]:
+        shards = self.formatted(cut_file(file, beside, self._options, sizes), places.parent(file))
+        if (first := next(shards, None)) is None:
+            self._empty.append(file)
+            return
+        self.has_rows, row_format = True, first.row_format
+        if row_format.has_images and self._has_short_rows and sizes.least < sizes.most:
+            smaller = Sizes(sizes.least // _SMALLER_WITH_IMAGES or 1, sizes.most // _SMALLER_WITH_IMAGES or 1)
+            again = cut_file(file, beside, self._options, smaller)
+            shards = (replace(shard, row_format=row_format) for shard in again)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
+                first = next(shards)
+        yield first
+        yield from shards
+
+    def finish(self) -> None:
+        names = ", ".join(self._empty[:3])
+        if not self.has_rows:
+            raise ValueError(f"{names or 'The source'} has no rows.")
+        if self._empty:
+            warnings.warn(f"{len(self._empty):,} file(s) have no rows: {names}.", stacklevel=2)
 
     def formatted(self, shards: Iterator[Shard], folder: str) -> Iterator[Shard]:
         """The shards of one file, or none if it has no rows. Its images are looked for in `folder`."""
@@ -131,16 +137,20 @@ class Survey:
             return
         if not records and len(broken) >= _SURVEYED_ROWS:
             raise broken[0]  # The file's fault, which skipping its rows one by one would hide.
-        file, root = taken[0].file, self._root
-        self.has_short_rows = len(taken) == 1 and len(records) + len(broken) == _SURVEYED_ROWS
+        self._has_short_rows = len(taken) == 1 and len(records) + len(broken) == _SURVEYED_ROWS
+        row_format = self.row_format(taken[0].file, records, folder)
+        for shard in itertools.chain(taken, shards):
+            yield replace(shard, row_format=row_format)
+
+    def row_format(self, file: str, records: list[tuple[int, Any]], folder: str) -> RowFormat:
+        root = self._root
         row_format = survey_records(
             file, records, self._options, lambda names: find_root(file, root or folder, bool(root), names)
         )
-        if not self._reported.issuperset(row_format.reported):
+        if not self.reported.issuperset(row_format.reported):
             warnings.warn(unused_warning(file, row_format.reported), stacklevel=2)
-            self._reported.update(row_format.reported)
-        for shard in itertools.chain(taken, shards):
-            yield replace(shard, row_format=row_format)
+            self.reported.update(row_format.reported)
+        return row_format
 
     def _first_records(self, shards: Iterable[Shard]) -> tuple[list[Shard], list[tuple[int, Any]], list[RowError]]:
         taken: list[Shard] = []

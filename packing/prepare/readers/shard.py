@@ -20,6 +20,7 @@ class Sizes(NamedTuple):
 
     least: int = 256 << 10
     most: int = 2 << 20
+    keeps_text: bool = False  # For shards that are read at once, by the process that cuts them.
 
     @classmethod
     def growing_from(cls, least: int) -> "Sizes":
@@ -54,6 +55,7 @@ class Shard:
     row_format: RowFormat = field(default_factory=RowFormat)
     digest: str = ""  # Of the content.
     seekable: bool = False  # Whether the offsets are also those of the file as it is stored.
+    text: bytes | None = field(default=None, repr=False)  # The content, where it need not be read again.
     labels: Labels = ()  # The columns of numbers that stand for names.
     # For samples made of several files:
     beside: tuple[str, ...] = ()  # The image, and any JSON about it.

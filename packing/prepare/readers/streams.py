@@ -106,6 +106,8 @@ def whole_text(file: str, given: str | None = None) -> Iterator[bytes]:
 
 def stored_bytes(shard: Shard) -> bytes:
     file, encoding = shard.file, shard.encoding
+    if shard.text is not None:
+        return shard.text
     if shard.seekable:
         return paths.read_range(file, shard.start, shard.stop)
     return b"".join(stretch(file, encoding, shard.start, shard.stop, lambda: as_utf8(raw_chunks(file), encoding)))
@@ -115,7 +117,7 @@ def with_newlines(data: bytes) -> bytes:
     """With every kind of line end as a newline, and without the byte-order marks that `cat` leaves inside a file."""
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return data.removeprefix(BOM).replace(b"\n" + BOM, b"\n")
+    return data.removeprefix(BOM).replace(b"\n" + BOM, b"\n") if BOM[0] in data else data
 
 
 def shard_bytes(shard: Shard) -> bytes:

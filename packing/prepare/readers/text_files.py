@@ -1,5 +1,6 @@
 """Plain text, as lines, paragraphs or whole documents."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -51,9 +52,9 @@ def plan_document(window: Window) -> Iterator[Shard]:
 
 def numbered_lines(shard: Shard) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank."""
-    for number, line in enumerate(shard_bytes(shard).split(b"\n"), shard.line):
-        if line and not line.isspace():
-            yield number, line
+    for number, line in enumerate(io.BytesIO(shard_bytes(shard)), shard.line):
+        if not line.isspace():
+            yield number, (line := line.removesuffix(b"\n"))  # Under the same name, so that a long line is held once.
 
 
 def _paragraphs(shard: Shard) -> Iterator[tuple[int, bytes]]:

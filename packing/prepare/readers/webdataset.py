@@ -139,8 +139,7 @@ def plan_pair(file: str, beside: tuple[str, ...], encoding: str | None) -> Shard
     contents = [paths.read_limited(each, MAX_ROW_BYTES) for each in (file, *beside[1:])]
     digest = xxhash.xxh3_128_hexdigest(ascii([contents, [paths.name(each) for each in beside]]).encode())
     size = len(contents[0])
-    # The size stands for the work, which the image decides.
-    return Shard(file, "pair", 0, size, 1, size + 4096, digest=digest, beside=beside, given_encoding=encoding)
+    return Shard(file, "pair", 0, size, 1, size, digest=digest, beside=beside, given_encoding=encoding)
 
 
 def read_pair(shard: Shard) -> Records:

@@ -61,6 +61,9 @@ class Window:
     def cut(self, size: int, container: str, table: Table | None = None) -> Shard:
         with memoryview(self.data) as view:
             digest = xxhash.xxh3_128_hexdigest(view[:size])
+            text = bytes(view[:size]) if self._sizes.keeps_text else None
         place = self._offset, self._offset + size, self.line, size
         self.drop(size)
-        return Shard(self.file, container, *place, self.encoding, table, digest=digest, seekable=self._seekable)
+        return Shard(
+            self.file, container, *place, self.encoding, table, digest=digest, seekable=self._seekable, text=text
+        )

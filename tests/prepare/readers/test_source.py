@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from packing.core import stamps
+from packing.prepare.readers import read_rows
 from packing.prepare.readers.names import default_name
 from tests.prepare.readers.helpers import all_rows, answer, colours, jsonl, opened, outline, write
 
@@ -69,6 +70,32 @@ def test_tiny_files_share_shards_and_a_new_one_changes_few(tmp_path):
     assert [row.fields for row in all_rows(opened(tmp_path), 2000)] == RECORDS[:600]
     write(tmp_path / "0100b.jsonl", jsonl(RECORDS[:1]))
     assert 1 <= len(set(keys(tmp_path)) - set(before)) <= 2
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '{"prompt": "Q", "completion": "A"}\r\n\r\n{"prompt": "R", "completion": "B"}',
+        '{\n "prompt": "Q",\n "completion": "A"\n}',
+        '{"prompt": "Q", "completion": null}',
+        '{"prompt": "Q", "completion": "A", "prompt": "R"}',
+        '{"data": [{"text": "a"}]}',
+        '{"image": "a.png", "caption": "A"}',
+        '\ufeff{"text": "a"}',
+        '[{"text": "a"}]',
+    ],
+)
+def test_small_files_give_the_rows_that_they_would_alone(tmp_path, odd):
+    for number, record in enumerate(RECORDS[:40]):
+        write(tmp_path / f"{number:02}.json", odd if number == 20 else jsonl([record]))
+    assert list(map(repr, all_rows(opened(tmp_path)))) == list(map(repr, read_rows(tmp_path)))
+
+
+def test_an_empty_one_among_many_small_files_is_named(tmp_path):
+    for number in range(40):
+        write(tmp_path / f"{number:02}.txt", "" if number == 20 else "Words")
+    with pytest.warns(UserWarning, match=r"no rows: .*20\.txt"):
+        assert len(all_rows(opened(tmp_path))) == 39
 
 
 def test_rows_that_name_images_get_smaller_shards(tmp_path):

@@ -1,0 +1,37 @@
+"""Many small JSON files as if they were one, since finding a format costs more than reading a row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from packing.core import paths
+from packing.prepare.formats.records import rows_of
+from packing.prepare.readers import json_files
+from packing.prepare.readers.names import format_of_name
+from packing.prepare.readers.options import ReadOptions
+from packing.prepare.readers.reading import Planner
+from packing.prepare.readers.shard import Shard
+from packing.prepare.rows import Row, RowError
+
+
+def read_together(pieces: Sequence[Shard], options: ReadOptions, planner: Planner) -> list[Row] | None:
+    """The rows that the files give one by one, or None where that is not certain or a row is broken."""
+    if options.convert or options.encoding or options.format not in (None, "json", "jsonl"):
+        return None
+    places: list[tuple[str, int]] = []
+    texts: list[bytes] = []
+    for piece in pieces:
+        data = paths.read_range(piece.file, 0, piece.stop) if format_of_name(piece.file) == "json" else b""
+        if not (objects := json_files.plain_objects(data)):
+            return None
+        places += [(piece.file, line) for line, _ in objects]
+        texts += [text for _, text in objects]
+    records: Any = json_files.quickly_parsed(texts)
+    if not records or len(set(map(tuple, records))) > 1:
+        return None
+    row_format = planner.row_format(pieces[0].file, list(enumerate(records)), paths.parent(pieces[0].file))
+    if row_format.has_images:  # Each file's folder is where its images are.
+        return None
+    rows = list(rows_of(pieces[0].file, row_format, enumerate(json_files.quickly_parsed(texts) or ())))
+    if any(isinstance(row, RowError) for row in rows):
+        return None
+    return [Row(*places[row.line], row.fields) for row in rows]  # type: ignore[union-attr]
