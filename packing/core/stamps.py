@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core import paths
+from packing.core import archives, paths
 from packing.core.digests import digest_of
 from packing.core.files import atomic_file
 from packing.core.locks import locked
@@ -31,7 +31,7 @@ _SETTLING_NS = 2 * 10**9
 _FOREVER_FRESH = 2**63 - 1
 _REQUESTS_AT_ONCE = 16
 _WORTH_A_BAR = 256 << 20
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES, _BLOCKS_A_STEP = 1 << 16, 1 << 10
 _MAX_MEMBER_BYTES = 1 << 30
 
 logger = logging.getLogger("packplan")
@@ -44,15 +44,15 @@ def stamp_of(path: str | Path) -> Stamp:
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million images would double the time)
     except (OSError, ValueError):
-        found = paths.member(str(path))
+        found = archives.member(str(path))
         return _of_member(stamp_of(found.archive), found) if found else NO_STAMP
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
 
 
 def _remote_stamp(url: str) -> Stamp:
-    found = paths.member(url)
+    found = archives.member(url)
     try:
-        info = paths.recent_info(found.archive) if found else paths.info(url)
+        info = archives.recent_info(found.archive) if found else paths.info(url)
     except FileNotFoundError:
         info = None
     if info is None:
@@ -62,7 +62,7 @@ def _remote_stamp(url: str) -> Stamp:
     return _of_member(stamp, found) if found else stamp
 
 
-def _of_member(archive: Stamp, member: paths.Member) -> Stamp:
+def _of_member(archive: Stamp, member: archives.Member) -> Stamp:
     return *archive[:3], archive[3] ^ _number(member.place)
 
 
@@ -176,10 +176,10 @@ def _digests_with_progress(files: dict[str, Stamp]) -> list[bytes]:
 def _digest(file: str, advance: Callable[[int], None] | None = None) -> bytes:
     result = hashlib.sha256()
     with paths.open_file(file) as stream:
-        while block := stream.read(_BLOCK_BYTES):
+        for count, block in enumerate(iter(lambda: stream.read(_BLOCK_BYTES), b""), 1):
             result.update(block)
-            if advance:
-                advance(len(block) >> 20)
+            if advance and count % _BLOCKS_A_STEP == 0:
+                advance(_BLOCKS_A_STEP * _BLOCK_BYTES >> 20)
     return result.digest()
 
 
@@ -218,8 +218,8 @@ def _recall(memo: Path) -> NDArray[np.void]:
 
 def digest_or_zeros(path: str) -> bytes:
     try:
-        if paths.member(path):
-            return hashlib.sha256(paths.read_limited(path, _MAX_MEMBER_BYTES)).digest()
+        if archives.member(path):
+            return hashlib.sha256(archives.read(path, _MAX_MEMBER_BYTES)).digest()
         return _digest(path) if paths.is_url(path) or paths.is_file(path) else NO_DIGEST
     except ConnectionError:
         raise

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from packing.core import paths
+from packing.core import archives
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -27,7 +27,7 @@ def read_image(image: str | bytes) -> bytes:
     if isinstance(image, bytes):
         return image
     with _explained(image):
-        return paths.read_limited(image, MAX_IMAGE_BYTES)
+        return archives.read(image, MAX_IMAGE_BYTES)
 
 
 def image_shape(image: str | bytes, data: bytes) -> tuple[int, int]:

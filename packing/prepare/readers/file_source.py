@@ -74,8 +74,9 @@ class FileSource(RowSource):
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
         files = shard.files
         with self._unchanged([*files, *(facts for file in files for facts in self._beside.get(file, ())[1:])]):
-            for is_unopened, pieces in itertools.groupby(shard.pieces, lambda piece: piece.container == _UNOPENED):
-                yield from self._read_unopened(list(pieces)) if is_unopened else _rows(pieces)
+            for is_unopened, run in itertools.groupby(shard.pieces, lambda piece: piece.container == _UNOPENED):
+                pieces = list(run)
+                yield from self._read_unopened(pieces) if is_unopened else _rows(pieces)
 
     def _read_unopened(self, pieces: list[Shard]) -> Iterator[Row | RowError]:
         planner = Planner(self._options)

@@ -154,7 +154,7 @@ def _parsed(shard: Shard, line: int, data: bytes) -> tuple[int, Any] | RowError:
         return RowError(shard.file, line, str(error))
 
 
-def quickly_parsed(pieces: list[bytes]) -> list[Any] | None:
+def _quickly_parsed(pieces: list[bytes]) -> list[Any] | None:
     """The values by orjson, or None unless they are sure to be those of `parse_json`, which takes twice as long."""
     if sum(map(len, pieces)) > _MOST_FOR_ORJSON:
         return None
@@ -172,11 +172,16 @@ def quickly_parsed(pieces: list[bytes]) -> list[Any] | None:
         return None
 
 
+def parsed_together(pieces: list[bytes]) -> list[Any]:
+    """Raises ValueError if any is broken."""
+    return _quickly_parsed(pieces) or [parse_json(piece.decode()) for piece in pieces]
+
+
 def _records(
     shard: Shard, pieces: Iterator[tuple[int, bytes]], slowly: Callable[[Shard, int, bytes], Records]
 ) -> Records:
     while batch := list(itertools.islice(pieces, _ROWS_AT_ONCE)):
-        if len(batch) > 1 and (values := quickly_parsed([data for _, data in batch])):
+        if len(batch) > 1 and (values := _quickly_parsed([data for _, data in batch])):
             yield from zip([line for line, _ in batch], values, strict=True)
         else:
             for line, data in batch:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core import paths
+from packing.core import archives, paths
 from packing.prepare.readers.finding import PathLike
 
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -66,7 +66,7 @@ class _File:
     def read(self, start: int, size: int) -> bytes:
         if self._is_remote:
             # The store is asked again only if an earlier answer disagrees.
-            is_same = self._seen in (paths.recent_info(self.path),) or self._seen == paths.info(self.path)
+            is_same = self._seen in (archives.recent_info(self.path),) or self._seen == paths.info(self.path)
             data = paths.read_range(self.path, start, start + size) if is_same else b""
         else:
             file = _opened(self)

@@ -1,7 +1,6 @@
 """Many small JSON files as if they were one, since finding a format costs more than reading a row."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from packing.core import paths
 from packing.prepare.formats.records import rows_of
@@ -25,13 +24,17 @@ def read_together(pieces: Sequence[Shard], options: ReadOptions, planner: Planne
             return None
         places += [(piece.file, line) for line, _ in objects]
         texts += [text for _, text in objects]
-    records: Any = json_files.quickly_parsed(texts)
-    if not records or len(set(map(tuple, records))) > 1:
+    try:
+        records = json_files.parsed_together(texts)
+    except ValueError:
         return None
+    if len(set(map(tuple, records))) > 1:
+        return None
+    # Only `convert` may change a record, so these serve twice.
     row_format = planner.row_format(pieces[0].file, list(enumerate(records)), paths.parent(pieces[0].file))
     if row_format.has_images:  # Each file's folder is where its images are.
         return None
-    rows = list(rows_of(pieces[0].file, row_format, enumerate(json_files.quickly_parsed(texts) or ())))
+    rows = list(rows_of(pieces[0].file, row_format, enumerate(records)))
     if any(isinstance(row, RowError) for row in rows):
         return None
     return [Row(*places[row.line], row.fields) for row in rows]  # type: ignore[union-attr]

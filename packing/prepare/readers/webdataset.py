@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from packing.core import paths
+from packing.core import archives, paths
 from packing.prepare.formats.columns import NAMES, plain
 from packing.prepare.formats.images import IMAGE_NAME
 from packing.prepare.formats.values import parse_json
@@ -107,7 +107,7 @@ def _tar_records(shard: Shard, tar: tarfile.TarFile, stop: int) -> Records:
         if _is_read(part) or (_is_image(part) and not shard.seekable):
             value: Any = _content(tar, member)
         else:
-            place = paths.tar_member(shard.file, member.name, member.offset_data, member.size)
+            place = archives.tar_member(shard.file, member.name, member.offset_data, member.size)
             value = _from_root(place, shard)
         samples.setdefault(key, []).append((part, value))
     if tar.offset < stop:
@@ -136,7 +136,7 @@ def is_half_of_a_pair(file: str, head: bytes) -> bool:
 
 
 def plan_pair(file: str, beside: tuple[str, ...], encoding: str | None) -> Shard:
-    contents = [paths.read_limited(each, MAX_ROW_BYTES) for each in (file, *beside[1:])]
+    contents = [archives.read(each, MAX_ROW_BYTES) for each in (file, *beside[1:])]
     digest = xxhash.xxh3_128_hexdigest(ascii([contents, [paths.name(each) for each in beside]]).encode())
     size = len(contents[0])
     return Shard(file, "pair", 0, size, 1, size, digest=digest, beside=beside, given_encoding=encoding)
