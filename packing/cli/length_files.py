@@ -1,15 +1,14 @@
 """Files of lengths: a .npy array, a JSON list, one number a line, or a `length,count` histogram."""
 
-import csv
 import glob
 import json
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +16,19 @@ from numpy.typing import NDArray
 from packing.core.checks import MAX_COUNT, check_counts, shown
 from packing.core.machine import total_memory
 from packing.plan import PEAK_BYTES_PER_DRAW
+from packing.prepare.readers import ReadOptions
+from packing.prepare.readers.delimiters import NO_DELIMITER, Line, Sample, find_header, sample_of
 from packing.prepare.readers.names import format_of_name
-from packing.prepare.readers.streams import BOM, whole_text
+from packing.prepare.readers.reading import cut_file
+from packing.prepare.readers.shard import Sizes
+from packing.prepare.readers.streams import CHUNK_BYTES, shard_bytes, whole_text, with_newlines
 from packing.report.words import counted
 
 _NPY = b"\x93NUMPY"
-_HEAD_BYTES, _HEAD_LINES, _LONGEST_LINE = 1 << 16, 60, 1 << 16
-_JSON_LIST = re.compile(r"\s*\[\s*-?\d[\d.]*\s*[,\]]")
-_SEPARATORS = "\t;|, "  # The likelier to be meant, the earlier.
+_HEAD_BYTES, _MAX_TITLE_ROWS, _LONGEST_LINE = 1 << 16, 10, 1 << 16
+_JSON_LIST = re.compile(rb"\s*\[\s*-?\d[\d.]*\s*[,\]]")
+_DELIMITERS = "\t;|, "  # The likelier to be meant, the earlier.
+_SPACES = re.compile("  +")
 _NUMBER = re.compile(r"[-+]?\d[\d.,_'’\s]*(?:[eE][-+]?\d{1,3})?")
 _PLAIN = re.compile(r"\+?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,_'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
@@ -37,12 +41,11 @@ _EMPTY_CELL = '""'  # How pandas writes a missing value in a single column.
 _HOW = "give one whole number a line, or a histogram under the header `length,count`"
 
 
-@dataclass(frozen=True)
-class _Layout:
-    separator: str | None  # None for a single column.
+class _Columns(NamedTuple):
+    delimiter: str
     first_line: int
     header: list[str]
-    columns: list[int]  # The length's, and the count's if there is one.
+    places: list[int]  # The length's, and the count's if there is one.
 
 
 def holds_lengths(path: Path) -> bool:
@@ -50,12 +53,13 @@ def holds_lengths(path: Path) -> bool:
     if _is_npy(path):
         return True
     head = _head(path)
-    lines = [line for _, line in _head_lines(head)]
-    if _JSON_LIST.match(head) or _roles(lines) == ["length"] or any(_names_the_columns(line) for line in lines[:10]):
+    samples = _samples(head)
+    if _JSON_LIST.match(head) or _header(samples[:-1]) or _roles(_single_cells(samples)) == ["length"]:
         return True
-    numeric = [any(_is_numeric(_cells(line, separator)) for separator in (None, *_SEPARATORS)) for line in lines]
-    body = numeric[numeric.index(True) :] if True in numeric[:10] else []
-    return bool(body) and sum(body) > len(body) / 2 and sum(body) >= len(lines) / 4
+    numeric_at = {row.start for sample in samples for row in sample.rows if _is_numeric(row.cells)}
+    numeric = [row.start in numeric_at for row in samples[-1].rows]
+    body = numeric[numeric.index(True) :] if True in numeric[:_MAX_TITLE_ROWS] else []
+    return bool(body) and sum(body) > len(body) / 2 and sum(body) >= len(numeric) / 4
 
 
 def length_files_in(path: Path) -> list[Path]:
@@ -72,7 +76,7 @@ def read_lengths(path: Path) -> NDArray[np.int32]:
     elif _JSON_LIST.match(head := _head(path)):
         lengths = _read_json(path)
     else:
-        lengths = _read_table(path, _layout(path, _head_lines(head)))
+        lengths = _read_table(path, _columns(path, head))
     if not len(lengths):
         raise ValueError(f"{path} holds no samples; {_HOW}.")
     return lengths
@@ -100,53 +104,41 @@ def _read_npy(path: Path) -> NDArray[np.int32]:
 
 def _read_json(path: Path) -> NDArray[np.int32]:
     try:
-        values = json.loads(b"".join(_text_chunks(path)))
+        values = json.loads(b"".join(whole_text(str(path))))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not one JSON list of numbers ({error}); {_HOW}.") from None
     return check_counts(str(path), values)
 
 
-def _text_chunks(path: Path) -> Iterator[bytes]:
-    return whole_text(str(path))
-
-
-def _with_newlines(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-def _head(path: Path) -> str:
-    data = next(_text_chunks(path), b"").replace(BOM, b"")
+def _head(path: Path) -> bytes:
+    """The first lines, tidied for telling their columns. Each keeps its number."""
+    data = with_newlines(next(whole_text(str(path)), b""))
     whole_lines = data if len(data) <= _HEAD_BYTES else data[: data.rfind(b"\n", 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
-    return _with_newlines(whole_lines).decode(errors="replace")
+    lines = whole_lines.decode(errors="replace").split("\n")
+    return "\n".join("nan" if line == _EMPTY_CELL else _tidied(line) for line in lines).encode()
 
 
-def _head_lines(head: str) -> list[tuple[int, str]]:
-    return [(number, line) for number, line in enumerate(head.split("\n"), 1) if not _is_blank(line)][:_HEAD_LINES]
+def _tidied(line: str) -> str:
+    """Nothing is left of a blank line, nor of a comment unless it is the header as `np.savetxt` writes it."""
+    if not line.strip(f'{_DELIMITERS}"\x1a\xa0'):
+        return ""
+    line = _SPACES.sub(" ", line.rstrip(_DELIMITERS).lstrip(" "))
+    if _COMMENT.match(line):
+        return line.lstrip("# ") if _header(_samples(line.lstrip("# ").encode())[:-1]) else ""
+    return line
 
 
-def _is_blank(line: str) -> bool:
-    """Also a comment, unless it is the header as `np.savetxt` writes it."""
-    if line == _EMPTY_CELL:
-        return False
-    return not line.strip(f'{_SEPARATORS}"\x1a\xa0') or bool(_COMMENT.match(line) and not _names_the_columns(line))
+def _samples(head: bytes, start: int = 0) -> list[Sample]:
+    """The last has each line as one cell."""
+    return [sample_of(head, start, delimiter) for delimiter in _DELIMITERS + NO_DELIMITER]
 
 
-def _cells(line: str, separator: str | None) -> list[str]:
-    if separator in (None, " "):
-        cells = line.split() if separator else [line]
-    else:
-        try:
-            cells = next(csv.reader([line], delimiter=str(separator), skipinitialspace=True))
-        except csv.Error:
-            cells = [line]
-    cells = [cell.strip().strip("\"'").strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _single_cells(samples: list[Sample]) -> list[str]:
+    return [row.cells[0] for row in samples[-1].rows]
 
 
 def _is_numeric(cells: list[str]) -> bool:
-    return any(cells) and all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+    return all(_NUMBER.fullmatch(cell.strip("'")) for cell in cells if cell)
 
 
 def _roles(header: list[str]) -> list[str]:
@@ -155,81 +147,85 @@ def _roles(header: list[str]) -> list[str]:
     return [next((role for role, known in patterns.items() if known.fullmatch(name)), "other") for name in names]
 
 
-def _header_in(line: str) -> tuple[str, list[str]] | None:
-    """The separator and the cells, if the line names a column of lengths beside a count or a label."""
-    for separator in _SEPARATORS if len(line) < 500 and line.isascii() and "{" not in line else ():
-        cells = _cells(line.lstrip("# "), separator)
-        roles = _roles(cells)
+def _header(samples: list[Sample]) -> tuple[Sample, int] | None:
+    """A row that names a column of lengths beside a count or a label. Between spaces, any other word makes it prose."""
+
+    def is_header(cells: list[str], may_have_others: bool) -> bool:
+        line = "".join(cells)
+        roles = _roles(cells) if len(line) < 500 and line.isascii() and "{" not in line else []
         beside = roles.count("count") == 1 or set(roles) == {"length", "label"}
-        if roles.count("length") == 1 and beside and not (separator == " " and "other" in roles):
-            return separator, cells
-    return None
+        return roles.count("length") == 1 and beside and (may_have_others or "other" not in roles)
 
-
-def _names_the_columns(line: str) -> bool:
-    return _header_in(line) is not None
+    return find_header(samples[:-1], lambda cells: is_header(cells, True), _MAX_TITLE_ROWS) or find_header(
+        samples[-1:], lambda cells: is_header(cells, False), _MAX_TITLE_ROWS
+    )
 
 
 def _starts_with_a_value(line: str) -> bool:
-    line = line.strip(f"{_SEPARATORS}\"'")
-    return bool(_NUMBER.match(line) or _MISSING.fullmatch(re.split(f"[{_SEPARATORS}]", line)[0]))
+    line = line.strip(f"{_DELIMITERS}\"'")
+    return bool(_NUMBER.match(line) or _MISSING.fullmatch(re.split(f"[{_DELIMITERS}]", line)[0]))
 
 
-def _layout(path: Path, lines: list[tuple[int, str]]) -> _Layout:
-    for number, line in lines[:10]:
-        if found := _header_in(line):
-            roles = _roles(found[1])
-            return _Layout(found[0], number + 1, found[1], [roles.index(r) for r in ("length", "count") if r in roles])
-    for number, line in reversed(lines[:10]):  # The last, since a title above it may read the same.
-        if _roles(cells := _cells(line.rstrip(_SEPARATORS), None)) == ["length"]:
-            return _Layout(None, number + 1, cells, [0])
-    start = next(place for place, (_, line) in enumerate(lines) if _starts_with_a_value(line))
-    above, body = lines[start - 1][1] if start else "", [line for _, line in lines[start:]]
-    counts = {separator: sum(len(_cells(line, separator)) > 1 for line in body) for separator in _SEPARATORS}
-    separator = next((separator for separator in _SEPARATORS if counts[separator] > len(body) / 2), None)
-    header = _cells(above, separator)
-    if separator is None:
+def _columns(path: Path, head: bytes) -> _Columns:
+    def number(row: Line) -> int:
+        return head.count(b"\n", 0, row.start) + 1
+
+    samples = _samples(head)
+    if found := _header(samples[:-1]):
+        row = found[0].rows[found[1]]
+        roles = _roles(row.cells)
+        places = [roles.index(role) for role in ("length", "count") if role in roles]
+        return _Columns(found[0].delimiter, number(row) + 1, row.cells, places)
+    lines = samples[-1].rows
+    for row in reversed(lines[:_MAX_TITLE_ROWS]):  # The last, since a title above it may read the same.
+        if _roles(row.cells) == ["length"]:
+            return _Columns(NO_DELIMITER, number(row) + 1, row.cells, [0])
+    start = next(place for place, row in enumerate(lines) if _starts_with_a_value(row.cells[0]))
+    above, first = lines[start - 1].cells if start else [], lines[start]
+    *split, unsplit = _samples(head, first.start)
+    table = next((sample for sample in split if sample.agreement > 0.5), None)
+    if table is None:
         if start:
-            warnings.warn(f"{path}: {shown(above)} on line {lines[start - 1][0]} is taken for a title.", stacklevel=2)
-        return _Layout(None, lines[start][0], _cells(above, None), [0])
+            title = f"{shown(above[0])} on line {number(lines[start - 1])}"
+            warnings.warn(f"{path}: {title} is taken for a title.", stacklevel=2)
+        return _Columns(NO_DELIMITER, number(first), above, [0])
 
-    rows = [_cells(line, separator) for line in body]
-    firsts = [int(row[0]) for row in rows if row and row[0].isdecimal() and len(row[0]) < 11]
+    firsts = [int(row.cells[0]) for row in table.rows if row.cells[0].isdecimal() and len(row.cells[0]) < 11]
     ascending = len(firsts) > 1 and all(a < b for a, b in pairwise(firsts))
     numbered = ascending and firsts[0] <= 1 and firsts[-1] - firsts[0] == len(firsts) - 1
-    if len(rows[0]) != 2 or not ascending or numbered or len(header) == 2 or all(map(_GROUPED.fullmatch, body)):
+    has_header = bool(above) and len(_cells(above[0], table.delimiter)) == 2
+    is_grouped = all(map(_GROUPED.fullmatch, _single_cells([unsplit])))
+    if len(table.rows[0].cells) != 2 or not ascending or numbered or has_header or is_grouped:
         raise ValueError(
-            f"{path}:{lines[start][0]}: it is not clear what the numbers in {shown(body[0])} mean; "
+            f"{path}:{number(first)}: it is not clear what the numbers in {shown(first.cells[0])} mean; "
             "put a header above them: `length,count` for a histogram, `index,length` for numbered samples, "
             "or `length` for one number a line."
         )
     warnings.warn(f"{path} has no header; its two columns are read as length and count.", stacklevel=2)
-    return _Layout(separator, lines[start][0], [], [0, 1])
+    return _Columns(table.delimiter, number(first), [], [0, 1])
 
 
-def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Whole lines, with the number of the first."""
-    line, rest = 1, b""
-    for chunk in _text_chunks(path):
-        data = rest + chunk
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        block, rest = _with_newlines(data[:end]), data[end:]
-        yield line, block
-        line += block.count(b"\n")
-        if len(rest) > _LONGEST_LINE:
-            raise ValueError(f"{path}:{line}: the line is far too long; {_HOW}.")
-    yield line, _with_newlines(rest)
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = line.split(delimiter)
+    if '"' in line and (rows := sample_of(line.encode(), 0, delimiter).rows):
+        cells = rows[0].cells
+    cells = [cell.strip().strip("\"'").strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
-def _read_table(path: Path, layout: _Layout) -> NDArray[np.int32]:
-    parts, total = [], 0
-    for line, block in _blocks(path):
-        skipped = max(layout.first_line - line, 0)
-        block = b"".join(block.replace(BOM, b"").split(b"\n", skipped)[skipped:])
-        values = _plain_numbers(block) if layout.separator is None else None
+def _read_table(path: Path, columns: _Columns) -> NDArray[np.int32]:
+    parts, total = [np.zeros(0, np.int32)], 0
+    for shard in cut_file(str(path), (), ReadOptions(format="lines"), Sizes(CHUNK_BYTES, CHUNK_BYTES, keeps_text=True)):
+        if shard.container == "oversize" or shard.size > CHUNK_BYTES + _LONGEST_LINE:
+            raise ValueError(f"{path}: a line from line {shard.line} on is far too long; {_HOW}.")
+        skipped = max(columns.first_line - shard.line, 0)
+        block = b"".join(shard_bytes(shard).split(b"\n", skipped)[skipped:])
+        values = _plain_numbers(block) if columns.delimiter == NO_DELIMITER else None
         if values is None:
-            rows = list(_rows(path, layout, block.decode(errors="replace"), line + skipped))
-            values = np.array(rows, np.int32).reshape(-1, len(layout.columns))
+            rows = list(_rows(path, columns, block.decode(errors="replace"), shard.line + skipped))
+            values = np.array(rows, np.int32).reshape(-1, len(columns.places))
         total += len(values) if values.shape[1] == 1 else int(values[:, 1].sum(dtype=np.int64))
         _check_size(path, total)
         parts.append(values[:, 0] if values.shape[1] == 1 else np.repeat(values[:, 0], values[:, 1]))
@@ -244,31 +240,28 @@ def _plain_numbers(block: bytes) -> NDArray[np.int32] | None:
     return values.astype(np.int32).reshape(-1, 1) if values.max() <= MAX_COUNT else None
 
 
-def _rows(path: Path, layout: _Layout, text: str, first_line: int) -> Iterator[list[int]]:
-    width = max(len(layout.header), len(layout.columns)) if layout.separator else 1
+def _rows(path: Path, columns: _Columns, text: str, first_line: int) -> Iterator[list[int]]:
+    delimiter, width = columns.delimiter, max(len(columns.header), len(columns.places))
     for number, line in enumerate(text.split("\n"), first_line):
-        if _is_blank(line):
-            continue
-        cells = _cells(line if layout.separator else line.strip().rstrip(_SEPARATORS), layout.separator)
-        if (cells and cells == layout.header) or (
-            layout.separator and "".join(cells[:1]).lower().rstrip(":") in ("total", "sum")
-        ):
+        cells = _cells(_tidied(line), delimiter)
+        is_total = delimiter != NO_DELIMITER and "".join(cells[:1]).lower().rstrip(":") in ("total", "sum")
+        if (not cells and line != _EMPTY_CELL) or (cells and cells == columns.header) or is_total:
             continue
         try:
-            if line == _EMPTY_CELL:
+            if not cells:
                 raise ValueError("the value is missing")
-            if not max(layout.columns) < len(cells) <= width:
+            if not max(columns.places) < len(cells) <= width:
                 raise ValueError(f"{shown(line)} does not have {counted(width, 'value')}")
-            yield [_whole_number(cells[column], layout.separator) for column in layout.columns]
+            yield [_whole_number(cells[place], delimiter) for place in columns.places]
         except ValueError as error:
             raise ValueError(f"{path}:{number}: {error}; {_HOW}.") from None
 
 
-def _whole_number(cell: str, separator: str | None) -> int:
+def _whole_number(cell: str, delimiter: str) -> int:
     digits = cell
     if not cell.isdecimal():
         if grouped := _GROUPED.fullmatch(cell):
-            if cell.count(".") == 1 and grouped[1] == "." and separator != ";":
+            if cell.count(".") == 1 and grouped[1] == "." and delimiter != ";":
                 raise ValueError(f"{cell} may be thousands or a fraction, so write it without the point")
             digits = cell.replace(grouped[1], "")
         digits = digits.replace(",", ".")

@@ -134,7 +134,7 @@ def _with_digests(files: list[str], records: NDArray[np.void], stale: list[int])
 
 
 def data_digests(stamps: dict[str, Stamp], memo: Path) -> dict[str, str]:
-    """The hex digest of each of a source's files, given with its stamp. `memo` holds them by name, so the list may grow.
+    """The hex digest of each file, given with its stamp. `memo` holds them by name, so that files may be added.
 
     A remote file goes by its size and version tag, and is not read.
     """

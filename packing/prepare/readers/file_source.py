@@ -48,7 +48,11 @@ class FileSource(RowSource):
         endings = [stem_and_ending(file)[1] for file in self.files]
         # A store finds an image by the name of the tar that holds it, or by the name that it has beside its caption.
         holders = [self._beside.get(file, (file,))[0] for file in self.files if file in self._beside or is_tar(file)]
-        return digest_of([super().key(), endings, list(map(paths.name, holders))])
+        return digest_of([super().key(), endings, list(map(self._name_in_keys, holders))])
+
+    def _name_in_keys(self, file: str) -> str:
+        # Under an `image_root`, a store knows the images of a tar or a pair by their whole path.
+        return file if self.image_root and (self._beside or is_tar(file)) else paths.name(file)
 
     def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
         with self._unchanged(list(self._stamps)):
@@ -57,7 +61,7 @@ class FileSource(RowSource):
     def _keyed_pieces(self, sizes: Sizes) -> Iterator[tuple[str, Shard]]:
         planner = Planner(self._options)
         for file in self.files:
-            name, beside, size = paths.name(file), self._beside.get(file, ()), self._stamps[file][0]
+            name, beside, size = self._name_in_keys(file), self._beside.get(file, ()), self._stamps[file][0]
             if planner.has_rows and len(self.files) > _MANY_FILES and size <= _SMALL_BYTES:
                 reported = tuple(sorted(planner.reported))
                 contents = [self._digests[each] for each in (file, *beside[1:])]

@@ -2,57 +2,24 @@
 
 import re
 import warnings
-from collections import Counter
-from typing import NamedTuple
 
 from packing.core.checks import nearest, shown
 from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
 from packing.prepare.formats.images import IMAGE_NAME
 from packing.prepare.formats.readings import unknown_columns
+from packing.prepare.readers.delimiters import NO_DELIMITER, Line, Sample, find_header, sample_of
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.shard import Table
 from packing.prepare.readers.streams import decoded
-from packing.prepare.readers.tables import MAX_COLUMNS, split_rows
+from packing.prepare.readers.tables import MAX_COLUMNS
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import RowError
 
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\x1f"
-_SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 20
 _SEPARATOR_LINE = re.compile(rb'(?i)"?sep=([\t!-~])"?[ \t]*(?:\r\n?|\n)')  # Excel's way to name the delimiter.
 _SENTENCE = re.compile(r"[.?!。？！]$|.{60}|\n")
 _NAME_LIKE = re.compile(r"[^\W\d][\w.#/()-]{0,29}(?: [\w#/()-]{1,20}){0,2}")
-
-
-class _Line(NamedTuple):
-    start: int
-    end: int
-    cells: list[str]
-
-
-class _Sample(NamedTuple):
-    """The first rows that are not blank, under one delimiter."""
-
-    delimiter: str
-    rows: list[_Line]
-    width: int  # The commonest number of cells.
-    agreement: float  # The share of rows that have it, or 0 when it is 1.
-
-
-def _sample(head: bytes, start: int, delimiter: str) -> _Sample:
-    table = Table(delimiter, (), padded=delimiter != " ")
-    rows = []
-    for begin, end, cells in split_rows(head[start:], table):
-        if cells is None:
-            cells = head[start + begin : start + end].split(delimiter.encode())
-        texts = [cell.decode(errors="replace").strip() for cell in cells]
-        if any(texts):
-            rows.append(_Line(start + begin, start + end, texts))
-        if len(rows) == _SAMPLE_ROWS:
-            break
-    width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (1, 0)
-    return _Sample(delimiter, rows, width, count / len(rows) if width > 1 else 0)
 
 
 def _is_header(cells: list[str], options: ReadOptions) -> bool:
@@ -68,7 +35,7 @@ def _is_header(cells: list[str], options: ReadOptions) -> bool:
         return True  # A known name twice, which matching the columns will report.
 
 
-def _is_captions(sample: _Sample) -> bool:
+def _is_captions(sample: Sample) -> bool:
     return sample.width == 2 and sum(bool(IMAGE_NAME.fullmatch(row.cells[0])) for row in sample.rows) > (
         len(sample.rows) * 0.9
     )
@@ -77,7 +44,7 @@ def _is_captions(sample: _Sample) -> bool:
 def looks_like_table(window: Window) -> bool:
     """Whether a .txt file is really a table, as Flickr8k's captions and Excel's "Unicode text" are."""
     head = bytes(window.data[:65536])
-    for sample in (_sample(head, 0, delimiter) for delimiter in _DELIMITERS):
+    for sample in (sample_of(head, 0, delimiter) for delimiter in _DELIMITERS):
         first = sample.rows[0].cells if sample.agreement > 0.5 else []
         names = sum(plain(cell) in KNOWN_NAMES for cell in first)
         if _is_captions(sample) or (names > 1 and _is_header(first, ReadOptions())):
@@ -95,7 +62,7 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
     delimiters = options.delimiter or (declared[1].decode() if declared else usual + _DELIMITERS)
     blank = len(head) - len(head[start:].lstrip())
     start = max(start, head.rfind(b"\n", 0, blank) + 1)
-    samples = [_sample(head, start, delimiter) for delimiter in dict.fromkeys(delimiters)]
+    samples = [sample_of(head, start, delimiter) for delimiter in dict.fromkeys(delimiters)]
     if not all(sample.rows for sample in samples):
         if window.has(len(head) + 1):
             raise ValueError(f"{window.file} has no row or header in its first MiB; remove what comes before them.")
@@ -103,7 +70,8 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
             return None
         raise ValueError(f"{window.file}: header is {options.header}, but the file has fewer lines.")
 
-    found = None if options.header is False else _known_header(samples, options)
+    reach = 1 if type(options.header) is int else _MAX_TITLE_ROWS
+    found = None if options.header is False else find_header(samples, lambda cells: _is_header(cells, options), reach)
     sample, index = found or (_likeliest(window.file, samples), 0)
     if len(sample.rows[index].cells) > MAX_COLUMNS:
         raise ValueError(f"{window.file} has more than {MAX_COLUMNS:,} columns, which is the limit.")
@@ -118,34 +86,12 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
                 "Setting `delimiter` ends this warning.",
                 stacklevel=2,
             )
-            table = table._replace(delimiter=_NO_DELIMITER)
+            table = table._replace(delimiter=NO_DELIMITER)
         return _with_header(window, table, sample.rows[index])
     return _without_header(window.file, table, sample, options)
 
 
-def _known_header(samples: list[_Sample], options: ReadOptions) -> tuple[_Sample, int] | None:
-    reach = 1 if type(options.header) is int else _MAX_TITLE_ROWS
-    found = [
-        (sample, index)
-        for sample in samples
-        for index, row in enumerate(sample.rows[:reach])
-        if _is_header(row.cells, options)
-    ]
-
-    def doubt(candidate: tuple[_Sample, int]) -> tuple[int, int]:
-        # A title may be the word "Text"; the real header names more columns.
-        sample, index = candidate
-        return -sum(map(bool, sample.rows[index].cells)), index
-
-    if not found:
-        return None
-    # Once one is found, a later row that happens to hold a known word is data.
-    first = min(index for _, index in found)
-    narrow = all(sum(map(bool, sample.rows[index].cells)) == 1 for sample, index in found if index == first)
-    return min((each for each in found if each[1] == first or (narrow and each[0].agreement > 0.5)), key=doubt)
-
-
-def _likeliest(file: str, samples: list[_Sample]) -> _Sample:
+def _likeliest(file: str, samples: list[Sample]) -> Sample:
     usual, best = samples[0], max(samples, key=lambda sample: sample.agreement)
     if best is usual or best.agreement < 0.9 or (usual.delimiter == "\t" and usual.agreement > 0.5):
         rivals = [each for each in samples[1:] if each.agreement >= max(usual.agreement, 0.9)]
@@ -162,14 +108,14 @@ def _likeliest(file: str, samples: list[_Sample]) -> _Sample:
     return best
 
 
-def _is_one_bare_column(sample: _Sample, index: int) -> bool:
+def _is_one_bare_column(sample: Sample, index: int) -> bool:
     """Whether commas are just text, as they are when a program that separates by semicolons saves one column."""
     header, *rows = (row.cells for row in sample.rows[index:])
     quoted = any(sample.delimiter in cell for cells in rows for cell in cells)
     return len(header) == 1 and len({len(cells) for cells in rows}) > 1 and not quoted
 
 
-def _check_title(window: Window, sample: _Sample, index: int) -> None:
+def _check_title(window: Window, sample: Sample, index: int) -> None:
     if not index:
         return
     header, above = sample.rows[index], sample.rows[index - 1]
@@ -186,7 +132,7 @@ def _check_title(window: Window, sample: _Sample, index: int) -> None:
     )
 
 
-def _with_header(window: Window, table: Table, header: _Line) -> Table:
+def _with_header(window: Window, table: Table, header: Line) -> Table:
     raw = bytes(window.data[header.start : header.end])
     try:
         text = decoded(raw, window.encoding)
@@ -205,7 +151,7 @@ def _with_header(window: Window, table: Table, header: _Line) -> Table:
     return table._replace(names=tuple(names), padded=padded, has_header=True, start=header.end)
 
 
-def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptions) -> Table:
+def _without_header(file: str, table: Table, sample: Sample, options: ReadOptions) -> Table:
     rows = [row.cells for row in sample.rows]
     width = sample.width
     while width > 1 and not any(any(cells[width - 1 :]) for cells in rows):

@@ -9,9 +9,9 @@ from typing import Any
 from packing.core import paths
 from packing.core.cache import cache_folder
 from packing.core.digests import digest_of
-from packing.core.stamps import Stamp, data_digests, stamps_of, unchanged
+from packing.core.stamps import NO_STAMP, Stamp, data_digests, stamps_of, unchanged
 from packing.prepare.readers.finding import FoundFiles
-from packing.prepare.readers.megatron import ENTRIES_AT_ONCE, PairList, bin_of
+from packing.prepare.readers.megatron import ENTRIES_AT_ONCE, Pair, PairList, bin_of
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.shard import Shard, Sizes
 from packing.prepare.readers.source import RowSource, SourceShard
@@ -25,7 +25,12 @@ class MegatronSource(RowSource):
         self.files, self.warnings, self.name = found.files, found.warnings, paths.name(found.files[0])
         self._whole_documents, self._cache = options.whole_documents, cache
         self._stamps = stamps_of(_with_bins(self.files))
-        self._pairs = {pair.file: pair for pair in PairList(self.files, bool(self._whole_documents)).pairs}
+        if NO_STAMP in self._stamps:
+            PairList(self.files, whole_documents=False)  # Names the file that is missing.
+
+    @cached_property
+    def _pairs(self) -> dict[str, Pair]:
+        return {pair.file: pair for pair in PairList(self.files, bool(self._whole_documents)).pairs}
 
     @cached_property
     def _identity(self) -> str:
