@@ -48,12 +48,17 @@ def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[dict[str, Any]
     text, parts, done = as_string(f"the content beside {name}", content), [], 0
     for entry in as_list(name, ranges):
         given = as_object(f"an entry of {name}", entry)
-        first, last = given.get("begin_offset"), given.get("end_offset")
-        if type(first) is not int or type(last) is not int or not done <= first <= last or "train" not in given:
+        first, last = (_offset(given.get(key)) for key in ("begin_offset", "end_offset"))
+        if not done <= first <= last or "train" not in given:
             raise ValueError(f"{name} has {shown(entry)}; give begin_offset, end_offset and train, in order")
         parts += [{"text": text[done:first], "train": False}, {"text": text[first : last + 1], "train": given["train"]}]
         done = last + 1
     return [part for part in (*parts, {"text": text[done:], "train": False}) if part["text"]]
+
+
+def _offset(value: Any) -> int:
+    number = as_number(value)
+    return -1 if number is None or number % 1 else int(number)
 
 
 def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Context) -> bool:

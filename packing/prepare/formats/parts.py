@@ -154,7 +154,7 @@ def _part(item: Any, context: Context) -> Part:
     elif "cachePoint" in given:
         return {"type": "text", "text": ""}
     else:
-        reader = None if given.keys().isdisjoint(_TEXT_KEYS) else _text
+        reader = None if given and given.keys().isdisjoint(_TEXT_KEYS) else _text
     if reader is None:
         raise ValueError(
             f"a content part has the type {shown(given.get('type', next(iter(given), None)))}; "

@@ -23,7 +23,7 @@ def preference_fields(columns: dict[str, str], values: Record, row_format: RowFo
         chats = _sharing_a_start([turns(columns[side], values[side], context) for side in _SIDES], context)
     elif any(are_turns) or holds_turns("prompt", prompt):
         chats = _chats(columns, values, context)
-    elif has_prompt or values.get("images"):
+    elif has_prompt or prompt is not None or values.get("images"):
         pairs = [({**columns, "completion": columns[side]}, {**values, "completion": values[side]}) for side in _SIDES]
         sequences = [pair_fields(*pair, row_format, context, learns_history=False) for pair in pairs]
         return _group(sequences, context)
