@@ -18,7 +18,7 @@ test-bridge: .venv-bridge/ready
 
 test-oldest-bridge: .venv-bridge/oldest/ready
 	BRIDGE_RELEASE=0.6.0 PYTHONPATH=.venv-bridge/oldest $(BRIDGE_BIN)/python -m pytest -q \
-		$(addprefix tests/bridge/,test_provider.py test_training.py test_images.py)
+		$(addprefix tests/bridge/,test_provider.py test_training.py test_images.py test_use_packplan.py)
 
 test-slow: .venv/ready
 	$(BIN)/python -m pytest -q -n 2 -m slow $(CORE_TESTS)
@@ -55,8 +55,10 @@ lint: .venv/ready
 	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev]'
 	touch $@
 
+# uv finds the test tools that suit these old releases in seconds, where pip searches for many minutes.
 .venv-lower-bounds/ready: setup.cfg scripts/lower_bounds.py
 	$(PYTHON) -m venv .venv-lower-bounds
 	$(PYTHON) scripts/lower_bounds.py >.venv-lower-bounds/constraints.txt
-	.venv-lower-bounds/bin/python -m pip install --quiet --constraint .venv-lower-bounds/constraints.txt --editable '.[dev]'
+	.venv-lower-bounds/bin/python -m pip install --quiet uv
+	.venv-lower-bounds/bin/python -m uv pip install --quiet --constraint .venv-lower-bounds/constraints.txt --editable '.[dev]'
 	touch $@
