@@ -7,20 +7,26 @@ from packing.algorithms.bounds import lower_bound
 from packing.algorithms.pool import OVERSIZE, Budgets, Company, Goal, empty_pool, fill_packs
 from packing.algorithms.problem import Groups, Problem
 from packing.algorithms.repeats import find_repeats, spare_packs
+from packing.algorithms.turns import first_turns
 
 
-def lookahead(problem: Problem, *, thorough: bool = False) -> Groups:
+def steady(problem: Problem) -> Groups:
+    """`lookahead` that keeps every source close to its share."""
+    return lookahead(problem, keep_mix=True)
+
+
+def lookahead(problem: Problem, *, thorough: bool = False, keep_mix: bool = False) -> Groups:
     """`thorough` searches longer for exact fits."""
     bound = lower_bound(problem)
     oversize = problem.oversize()
     if problem.extend or not oversize.any():
-        return _packed(problem, oversize, bound, thorough)
+        return _packed(problem, oversize, bound, thorough, keep_mix)
     kept = np.flatnonzero(~oversize).astype(np.int32)
-    groups = _packed(problem.subset(kept), oversize[kept], bound, thorough)
+    groups = _packed(problem.subset(kept), oversize[kept], bound, thorough, keep_mix)
     return Groups(kept[groups.order], groups.offsets, bound)
 
 
-def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough: bool) -> Groups:
+def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough: bool, keep_mix: bool) -> Groups:
     count = len(problem.sizes)
     rows, limits = [problem.sizes, *problem.costs], [problem.capacity, *problem.budgets.tolist()]
     fitting = count - int(np.count_nonzero(oversize))
@@ -55,7 +61,10 @@ def _packed(problem: Problem, oversize: NDArray[np.bool_], bound: int, thorough:
         pack_of, of_pack = np.full(count, -1, np.int32), np.empty(count, np.int32)
         spare = np.array([spare_packs(bound)], np.int32)
         company = Company(repeats.identity, repeats.previous, pack_of, repeats.fair_share(bound), of_pack, spare)
+    turns = None
+    if keep_mix and problem.sources is not None and count and problem.sources.min() < problem.sources.max():
+        turns = first_turns(problem.sources, sizes, mean, -(-count // max(bound, 1)))
     order, offsets = np.empty(count, np.int32), np.zeros(count + 1, np.int32)
-    packs = fill_packs(sizes, empty_pool(count, reach, top), goal, budgets, company, order, offsets)
+    packs = fill_packs(sizes, empty_pool(count, reach, top), goal, budgets, company, turns, order, offsets)
     offsets.resize(packs + 1, refcheck=False)
     return Groups(order, offsets, bound)

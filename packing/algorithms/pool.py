@@ -1,4 +1,4 @@
-"""The search behind `lookahead`.
+"""The search behind `lookahead` and `steady`.
 
 The pool holds the unpacked samples within `window` places of the oldest one, so none is served more than `window`
 places early or late. A pack starts with the oldest sample and takes the next oldest while it has ample room. It
@@ -15,11 +15,24 @@ from numpy.typing import NDArray
 
 from packing.algorithms.inline import inlined, signed
 from packing.algorithms.problem import Counts
+from packing.algorithms.turns import (
+    INVITED_AHEAD,
+    Turns,
+    elder_of,
+    first_unserved,
+    invite,
+    is_ahead,
+    is_due,
+    leads,
+    take,
+)
 from samplers.jit import compiled
 
 Unsigned = NDArray[np.uint32]
 Slot = np.uint32
 
+# Numba compiles anew only when this file changes, so it holds the CRC-32 of turns.py. A test keeps that current.
+TURNS_CHECKSUM = 3705141545
 OVERSIZE = 2**32 - 1
 _NONE = Slot(2**32 - 1)
 _NEXT, _PREVIOUS = 0, 1
@@ -28,6 +41,7 @@ _REFUSALS = 32
 # Samples that fill gaps well are served early, so the start of a run has too many and its end too few. To keep
 # that within sampling noise, the pool's reach grows and shrinks by one place in this many.
 _RAMP = 32
+_OVERDUE = 16  # Under `steady`, a sample is overdue when it is late by one in so many places of the reach.
 # What a pack refuses. It drops a level when it finds no sample at the present one.
 _OLD_NEIGHBOURS, _REPEATS, _NOTHING = 2, 1, 0
 
@@ -90,38 +104,62 @@ def fill_packs(
     goal: Goal,
     budgets: Budgets | None,
     company: Company | None,
+    turns: Turns | None,
     order: Counts,
     offsets: Counts,
 ) -> int:
     """Returns the number of packs."""
     count, head = len(sizes), Slot(len(pool.sizes))
-    admitted = served = packs = held = room = patience = level = 0
+    first = admitted = invited = served = packs = held = room = patience = level = 0
     passed = head  # The pack has refused the samples up to this one, and would again.
     typical = goal.mean << 8  # A running mean of the oldest samples' sizes, in 256ths.
     while served < count:
-        oldest = pool.by_age[head, _NEXT]
-        first = admitted if oldest == head else signed(pool.samples[oldest])
+        if turns is None:
+            oldest = pool.by_age[head, _NEXT]
+            first = admitted if oldest == head else signed(pool.samples[oldest])
+        if turns is not None and (served & 15 == 0 or admitted - served < 64):  # Now and then is quicker.
+            first = first_unserved(turns, first)
         last = min(count - 1, first + min(goal.reach, goal.first_reach + min(first, count - first) // _RAMP))
         while admitted <= last:
-            _admit(pool, admitted, sizes[np.uint32(admitted)])
+            _admit(pool, turns, admitted, sizes[np.uint32(admitted)])
             admitted += 1
+        if turns is not None:
+            while invited < min(admitted, served + INVITED_AHEAD):
+                sample = invite(turns, invited)
+                if sample >= 0:
+                    _append(pool.by_age, head, Slot(sample & pool.ring_mask))
+                invited += 1
+            passed, patience = head, _REFUSALS  # A source that was ahead may no longer be.
 
         if held == 0:
             pick = pool.by_age[head, _NEXT]
+            if turns is not None:
+                while not is_due(turns, pool.samples[pick]):  # Some source is, and it has an invited sample.
+                    pick = pool.by_age[pick, _NEXT]
             room, passed, patience, level = goal.capacity, head, _REFUSALS, _OLD_NEIGHBOURS
             if pool.sizes[pick] != OVERSIZE:
                 typical += ((signed(pool.sizes[pick]) << 8) - typical) >> 4
         else:
             places = goal.max_samples - held
             pick, passed, patience = _choose(
-                pool, goal, budgets, company, level, room, places, typical >> 8, passed, patience
+                pool, goal, budgets, company, turns, level, room, places, typical >> 8, passed, patience
             )
+            if turns is not None and pick != _NONE and room - pool.sizes[pick] > goal.tolerance:
+                # Samples that never fit best would hold the pool back. Once overdue, one stands in for its like.
+                elder = elder_of(turns, pool.samples[pick])
+                if elder >= 0 and _OVERDUE * (served - elder) > last - first:
+                    oldest = Slot(elder & pool.ring_mask)
+                    alike = pool.sizes[pick] >> 1 <= pool.sizes[oldest] <= min(room, 2 * pool.sizes[pick])
+                    if alike and not _refuses(budgets, company, turns, level, pool.samples[oldest]):
+                        pick = oldest
             if company is not None and pick == _NONE and _relents(pool, company, level, admitted < count):
                 level, passed, patience = level - 1, head, _REFUSALS
                 continue
 
         if pick != _NONE:
             _release(pool, pick)
+            if turns is not None:
+                take(turns, pool.samples[pick], served)
             _charge(budgets, company, pool.samples[pick], 1)
             order[np.uint32(served)] = pool.samples[pick]
             served, held, room, patience = served + 1, held + 1, room - pool.sizes[pick], patience + 8
@@ -138,6 +176,7 @@ def _choose(
     goal: Goal,
     budgets: Budgets | None,
     company: Company | None,
+    turns: Turns | None,
     level: int,
     room: int,
     places: int,
@@ -153,16 +192,18 @@ def _choose(
     limit = max(room - (places - 1) * goal.reserve, low)
     pick, waste = _NONE, room + 1
     if room <= high + goal.tolerance and goal.tolerance < goal.capacity:
-        pick = _largest(pool, budgets, company, level, room, _NONE)
+        pick = _largest(pool, budgets, company, turns, level, room, _NONE)
         if pick != _NONE:
             waste = room - pool.sizes[pick]
             if waste <= goal.tolerance:
                 return pick, passed, patience
+        elif turns is not None:
+            low = room + 1  # What fits is refused, so a search for pairs would be in vain.
 
     slot, head = pool.by_age[passed, _NEXT], len(pool.sizes)
     oldest = _NONE
     while slot != head and patience and (room >= goal.mean or pool.sizes[slot] <= room):
-        if pool.sizes[slot] <= room and not _refuses(budgets, company, level, pool.samples[slot]):
+        if pool.sizes[slot] <= room and not _refuses(budgets, company, turns, level, pool.samples[slot]):
             oldest = slot
             break
         passed, slot, patience = slot, pool.by_age[slot, _NEXT], patience - 1
@@ -170,7 +211,9 @@ def _choose(
     while tries and slot != head:
         tries -= 1
         rest = room - pool.sizes[slot]
-        if pool.sizes[slot] <= limit and not _refuses(budgets, company, level, pool.samples[slot]):
+        # A source in the lead is one whose samples fill gaps. They are not spent on bettering a fair fit.
+        saved = False if turns is None else (waste < goal.mean) & leads(turns, pool.samples[slot])
+        if not saved and pool.sizes[slot] <= limit and not _refuses(budgets, company, turns, level, pool.samples[slot]):
             if rest <= goal.tolerance or (rest >= goal.mean and _fillable(rest, places - 1, typical, low, high)):
                 short = _shortfall(budgets, pool.samples[slot], rest)
                 if short == 0:
@@ -178,7 +221,12 @@ def _choose(
                 if short < waste or pick == _NONE:
                     pick, waste = slot, short
             elif places > 1 and low <= rest:
-                partner = _largest(pool, budgets, company, level, rest, slot)
+                partner = _largest(pool, budgets, company, turns, level, rest, slot)
+                if turns is not None:
+                    if partner == _NONE:
+                        low = rest + 1
+                    elif waste < goal.mean and leads(turns, pool.samples[partner]):
+                        partner = _NONE
                 if partner != _NONE and rest - pool.sizes[partner] < min(waste, low + 1 + goal.tolerance):
                     pick, waste = slot, rest - pool.sizes[partner]
                     if waste <= goal.tolerance:
@@ -187,8 +235,8 @@ def _choose(
 
     if places > 1 and 2 * low <= room <= 2 * high:
         limit = min(limit, room - low)
-    while pick == _NONE:
-        pick = _largest(pool, budgets, company, level, limit, _NONE)
+    while pick == _NONE and low <= room:
+        pick = _largest(pool, budgets, company, turns, level, limit, _NONE)
         if limit == room:
             break
         limit = room
@@ -209,7 +257,9 @@ def _fillable(room: int, places: int, typical: int, low: int, high: int) -> bool
 
 
 @inlined
-def _largest(pool: Pool, budgets: Budgets | None, company: Company | None, level: int, room: int, but: Slot) -> Slot:
+def _largest(
+    pool: Pool, budgets: Budgets | None, company: Company | None, turns: Turns | None, level: int, room: int, but: Slot
+) -> Slot:
     """The oldest of the largest samples that the pack would take."""
     bucket, refusals = min(room >> pool.shift, pool.buckets - 1), 0
     while bucket >= 0 and refusals < _REFUSALS:
@@ -218,7 +268,11 @@ def _largest(pool: Pool, budgets: Budgets | None, company: Company | None, level
             break
         slot = pool.by_size[Slot(len(pool.sizes) + bucket), _NEXT]
         while slot < len(pool.sizes):
-            if pool.sizes[slot] <= room and slot != but and not _refuses(budgets, company, level, pool.samples[slot]):
+            if (
+                pool.sizes[slot] <= room
+                and slot != but
+                and not _refuses(budgets, company, turns, level, pool.samples[slot])
+            ):
                 return slot
             refusals += 1
             if refusals % 8 == 0:
@@ -229,8 +283,12 @@ def _largest(pool: Pool, budgets: Budgets | None, company: Company | None, level
 
 
 @inlined
-def _refuses(budgets: Budgets | None, company: Company | None, level: int, sample: np.uint32) -> bool:
+def _refuses(
+    budgets: Budgets | None, company: Company | None, turns: Turns | None, level: int, sample: np.uint32
+) -> bool:
     refused = False
+    if turns is not None:
+        refused = is_ahead(turns, sample)
     if budgets is not None:
         for limit in range(len(budgets.left)):
             refused |= budgets.costs[limit, sample] > budgets.left[limit]
@@ -292,10 +350,13 @@ def _close(budgets: Budgets | None, company: Company | None, order: Counts, star
 
 
 @inlined
-def _admit(pool: Pool, sample: int, size: np.uint32) -> None:
+def _admit(pool: Pool, turns: Turns | None, sample: int, size: np.uint32) -> None:
     slot, bucket = Slot(sample & pool.ring_mask), min(signed(size) >> pool.shift, pool.buckets)
     pool.sizes[slot], pool.samples[slot] = size, sample
-    _append(pool.by_age, Slot(len(pool.sizes)), slot)
+    if turns is None:
+        _append(pool.by_age, Slot(len(pool.sizes)), slot)
+    else:  # A list of its own until it is invited.
+        pool.by_age[slot, _PREVIOUS] = pool.by_age[slot, _NEXT] = slot
     _append(pool.by_size, Slot(len(pool.sizes) + bucket), slot)
     pool.used[np.uint32(_SUMMARY_WORDS + (bucket >> 6))] |= _bit(bucket)
     pool.used[np.uint32(bucket >> 12)] |= _bit(bucket >> 6)

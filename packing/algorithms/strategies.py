@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from packing.algorithms.best_fit import best_fit
-from packing.algorithms.lookahead import lookahead
+from packing.algorithms.lookahead import lookahead, steady
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.optimal import optimal
 from packing.algorithms.problem import Counts, Groups, Problem, in_units
@@ -19,9 +19,10 @@ _PACKERS: dict[str, Callable[[Problem], Groups]] = {
     "lookahead": lookahead,
     "best_fit": best_fit,
     "optimal": optimal,
+    "steady": steady,
 }
 STRATEGIES = tuple(_PACKERS)
-_TAKE_LIMITS = ("next_fit", "lookahead")
+_TAKE_LIMITS = ("next_fit", "lookahead", "steady")
 
 
 def check_strategy(strategy: object, has_limits: bool) -> str:

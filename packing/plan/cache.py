@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from packing.core.cache import warn_unwritable
+from packing.core.cache import note_use, warn_unwritable
 from packing.core.digests import digest
+from packing.core.locks import locked
 from packing.plan.build import make_plan, warn_of_undrawn_sources
 from packing.plan.past import Past
 from packing.plan.plan import PackPlan
@@ -31,7 +31,7 @@ def cached_plan(
     try:
         if plan is None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
+            with locked(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
                 if (plan := _sound_plan(path)) is None:
                     built = make_plan(lengths, settings, costs, names, past=past)
                     built.save(path)
@@ -39,6 +39,7 @@ def cached_plan(
     except OSError as error:
         warn_unwritable(folder, error)
         return make_plan(lengths, settings, costs, names, past=past) if built is None else built
+    note_use(path)
     warn_of_undrawn_sources(settings, names)
     return plan
 

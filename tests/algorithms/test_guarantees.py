@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packing import MixedPackedDataloader, build_plan
-from packing.algorithms import STRATEGIES, Problem, pack_problem
+from packing.algorithms import STRATEGIES, Problem, pack_problem, spread
 from tests.algorithms import reference
 from tests.algorithms.reference import fits, int32, packs_of
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
-TAKE_LIMITS = ("next_fit", "lookahead")
+TAKE_LIMITS = ("next_fit", "lookahead", "steady")
 HUGE = 2**31 - 1
 
 
@@ -33,6 +33,8 @@ def problems(draw, strategy, most=60, repeats=True):
         indices = int32(draw(st.lists(st.integers(0, count - 1), min_size=count, max_size=count))) // 2
         spacing = draw(st.sampled_from([1, 10**7]))
         identities = {"sources": (indices % 3).astype(np.uint16), "indices": indices // 3 * spacing}
+    elif count:
+        identities = {"sources": np.array(draw(st.lists(st.integers(0, 3), min_size=count, max_size=count)), np.uint16)}
     budgets = draw(st.lists(st.sampled_from([0, 3, 8, HUGE]), max_size=2 * (strategy in TAKE_LIMITS)))
     costs = [draw(st.lists(st.integers(0, min(b + 1, HUGE)), min_size=count, max_size=count)) for b in budgets]
     return Problem(
@@ -105,12 +107,31 @@ def test_next_fit_follows_its_rule(problem):
     assert packs_of(pack_problem(problem, "next_fit")) == reference.next_fit(problem)
 
 
+@pytest.mark.parametrize("strategy", ["lookahead", "steady"])
 @settings(max_examples=200)
-@given(problems("lookahead"))
-def test_lookahead_moves_no_sample_further_than_its_window(problem):
-    order = pack_problem(problem, "lookahead").order
+@given(problem=problems("lookahead"))
+def test_no_sample_moves_further_than_the_window(strategy, problem):
+    order = pack_problem(problem, strategy).order
     scheduled_place = np.searchsorted(np.sort(order), order)
     assert np.abs(scheduled_place - np.arange(len(order))).max(initial=0) <= problem.window
+
+
+@every_strategy
+@settings(max_examples=50)
+@given(data=st.data())
+def test_a_multiple_is_reached_by_the_fewest_cuts_or_refused(strategy, data):
+    tight, multiple = pack_problem(data.draw(problems(strategy)), strategy), data.draw(st.integers(1, 24))
+    wanted = next(count for count in range(0, 100, multiple) if count >= len(tight))
+    if wanted > len(tight.order):
+        with pytest.raises(ValueError, match=f"needs {wanted} packs, but there are only {len(tight.order)} samples"):
+            spread(tight, multiple)
+        return
+    groups = spread(tight, multiple)
+    assert groups.lower_bound <= len(groups) == wanted
+    assert groups.order.tolist() == tight.order.tolist()
+    assert groups.offsets.dtype == np.int32
+    assert set(tight.offsets) <= set(groups.offsets)
+    assert all(packs_of(groups))
 
 
 @given(problems("optimal"))

@@ -10,7 +10,7 @@ from packing import build_plan, pack_lengths
 from packing.algorithms import Problem, pack_problem
 from tests.algorithms.reference import int32, packs_of, passes
 
-reordering = pytest.mark.parametrize("strategy", ["lookahead", "best_fit", "optimal"])
+reordering = pytest.mark.parametrize("strategy", ["lookahead", "steady", "best_fit", "optimal"])
 sorting = pytest.mark.parametrize("strategy", ["best_fit", "optimal"])
 
 
@@ -45,7 +45,7 @@ def test_any_thousand_packs_have_the_mix_and_the_mean_length_of_the_whole(strate
         assert drift(plan, values) < 4
 
 
-@pytest.mark.parametrize("strategy", ["lookahead", "optimal"])
+@pytest.mark.parametrize("strategy", ["lookahead", "steady", "optimal"])
 def test_the_mix_stays_level_where_lengths_differ_a_hundredfold(strategy):
     rng = np.random.default_rng(0)
     lengths = [rng.integers(5, 200, 60_000), rng.integers(2000, 20_000, 30_000)]
@@ -94,7 +94,9 @@ def test_repeats_are_kept_apart_and_meet_other_neighbours_at_no_cost(strategy, s
     assert all(len(set(pack)) == len(pack) for pack in packs)
     meetings = Counter(pair for pack in packs for pair in combinations(sorted(pack), 2))
     assert len(meetings) > 0.9 * meetings.total()
-    assert len(packs) <= len(pack_problem(Problem(problem.sizes, capacity), strategy)) + 2 * (strategy == "lookahead")
+    assert len(packs) <= len(pack_problem(Problem(problem.sizes, capacity), strategy)) + 2 * (
+        strategy in ("lookahead", "steady")
+    )
 
 
 @sorting
