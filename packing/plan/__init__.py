@@ -16,7 +16,6 @@ from packing.plan.past import Past as Past
 from packing.plan.past import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
-from packing.plan.provenance import BALANCED as BALANCED
 from packing.plan.provenance import Provenance as Provenance
 from packing.plan.provenance import SourceFacts as SourceFacts
 from packing.plan.result import PackingResult, pack

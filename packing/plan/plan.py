@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.digests import digest
+from packing.core.published import local_folder
 from packing.plan.arrays import Arrays
 from packing.plan.cost import HIDDEN_SIZE, StepShape
 from packing.plan.provenance import Provenance, source_lists, with_facts
@@ -195,7 +196,7 @@ class PackPlan:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "PackPlan":
         """Maps a stored plan. Its arrays are read, and checked against their checksums, as they are used."""
-        facts, arrays = read_plan(Path(folder).expanduser().resolve())
+        facts, arrays = read_plan(local_folder(folder).resolve())
         plan = cls(arrays, Settings(**facts["settings"]), Totals.from_json(facts["totals"]), facts["metadata"])
         vars(plan)["fingerprint"] = facts["fingerprint"]
         return plan
