@@ -71,7 +71,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
     width, plan, stores = check_whole("seq_length", provider.seq_length), split.plan, stores_in(split)
     padding = padding_for(provider, run, split.name, plan.settings.align, width)
     check_layout(provider.step, plan.provenance.layout)
-    if any(getattr(store, "has_groups", False) for store in stores):
+    if any(store.has_groups for store in stores):
         raise ValueError(NO_GROUPS)
     check_width(split, width, padding.planned)
     if run.vocab_size is not None:
