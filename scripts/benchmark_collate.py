@@ -108,9 +108,9 @@ def main():
     parser.add_argument("--data", type=Path, help="a folder with lengths/squad_384.csv and lengths/openchat_2048.csv")
     sets = length_sets(parser.parse_args().data)
     torch.set_num_threads(1)
-    comparisons = {"PackCollator against DataCollatorWithFlattening (target 5x)": against_transformers}
+    comparisons = {"PackCollator against DataCollatorWithFlattening": against_transformers}
     if importlib.util.find_spec("megatron"):
-        comparisons["pack_samples against Megatron-Bridge's (target 2x)"] = against_bridge
+        comparisons["pack_samples against Megatron-Bridge's"] = against_bridge
     else:
         print("No Megatron-Bridge here: for pack_samples, run `make .venv-bridge/ready` and use its Python.")
     for heading, compare in comparisons.items():

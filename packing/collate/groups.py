@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packing.collate.columns import Namer, Numbers, as_numpy, holds_numbers
-from packing.collate.joined import check_sample
+from packing.collate.joined import WEIGHT_KEYS, check_sample
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS
 from packing.core.checks import check_whole, shown
 from packing.samples import is_group, sample_length
@@ -26,7 +26,7 @@ def sequences_of(sample: Any, owner: str = "the sample") -> list[Any]:
             raise ValueError(f"sequence {place} of {owner} is a group itself; list all the sequences in one group.")
     sequences = [dict(sequence) for sequence in sample["sequences"]]
     for key, value in sample.items():
-        if key != "sequences" and (holds_numbers(value) or (key in MEDIA_KEYS and value is not None)):
+        if key != "sequences" and (holds_numbers(value) or (key in (*MEDIA_KEYS, *WEIGHT_KEYS) and value is not None)):
             for sequence, share in zip(sequences, _shares(key, value, sequences, owner), strict=True):
                 if sequence.get(key) is None:
                     sequence[key] = share
@@ -34,7 +34,7 @@ def sequences_of(sample: Any, owner: str = "the sample") -> list[Any]:
 
 
 def _shares(key: str, value: Any, sequences: list[Any], owner: str) -> Sequence[Any]:
-    if key in MEDIA_KEYS:
+    if key in MEDIA_KEYS or not holds_numbers(value):  # A malformed value is refused with the sequence.
         return [value] * len(sequences)
     lengths = list(map(sample_length, sequences))
     if len(value) == sum(lengths):

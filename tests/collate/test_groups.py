@@ -113,6 +113,7 @@ def test_input_processor_aligns_each_sequence_of_a_group():
         ({}, {"sequences": [CHOSEN, {**LONE, "labels": [7]}]}, "'labels' of sequence 1 of sample 1 of pack 0"),
         ({}, {**PAIR, "advantages": [1.0] * 3}, "has 3 entries, and the group has 2 sequences with 5 tokens"),
         ({}, {"sequences": [{**LONE, "advantages": [1, 2]}, {**LONE, "advantages": 1}]}, "'advantages' of sequence 1"),
+        ({}, {**PAIR, "loss_weights": 0.5}, "'loss_weights' of sequence 0 of sample 1 of pack 0 is 0.5"),
         ({"keep": ["margin"]}, CHOSEN, "'margin' of sample 1 of pack 0 is None"),
         ({"keep": "margin"}, PAIR, "give a list"),
         ({"width": 8, "max_samples": 2}, PAIR, "has 3 sequences, more than max_samples=2"),
