@@ -45,11 +45,11 @@ def byte_spans(texts: Sequence[str], spans: Sequence[Sequence[Span]], sizes: Seq
     return np.array(places, np.int64).reshape(-1, 2)
 
 
-def overlapping(widths: NDArray[Any], spans: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The tokens that overlap each span of bytes, given how many bytes each token spells."""
+def overlapping(widths: NDArray[Any], ids: NDArray[Any], spans: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The tokens that overlap each span of bytes, given how many bytes each id spells."""
     if not len(spans):
         return spans
-    edges = np.concatenate([[0], np.cumsum(widths, dtype=np.int64)])
+    edges = np.concatenate([[0], np.cumsum(widths.take(ids), dtype=np.int64)])
     return np.stack([edges.searchsorted(spans[:, 0], "right") - 1, edges.searchsorted(spans[:, 1])], axis=1)
 
 
@@ -70,7 +70,7 @@ class ByteTokenizer:
         ids = np.frombuffer(data.replace(b"\xff", b""), np.uint8).astype(np.uint16)
         ids[ids >= self._UNUSED] += 256 - self._UNUSED
         places = byte_spans(texts, spans, [len(each) for each in encoded])
-        return Tokens(ids, counts, overlapping(self._widths.take(ids), places) if len(places) else places)
+        return Tokens(ids, counts, overlapping(self._widths, ids, places))
 
     def decode(self, ids: Sequence[int]) -> str:
         pieces = (self._spellings[n] if n < len(self._spellings) else b"<%d>" % n for n in ids)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import random
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -15,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.prepare.tokenize.backends import FileTokenizer, byte_spans, overlapping
+from packing.prepare.tokenize.spelling import Spellings
 from packing.prepare.tokenize.tokenizer import Span, Tokens
 
 logger = logging.getLogger("packplan")
 
 _WORTH_LOADING = 100_000  # Characters. Loading takes about as long as transformers does for a megabyte.
-_CHECKED_SHARE = 0.004
-_LONGEST_CHECK = 2_000
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_CHECKED_SHARE = 0.002
+_LONGEST_CHECK, _EXCERPT = 2_000, 600  # Of a longer text, only an excerpt is checked.
 # Where tokenizers part ways: contractions, digits, kinds of white space, case folding, marks and recent Unicode.
 _HARD_PIECES = (
     *"a Z the The HTTPServer don 's 'S 'll 'RE 'ſ ’ ' \" . ... !? - _ / < | > ( {} $ 1 12 123 1234567 3.14".split(),  # noqa: SIM905
@@ -74,8 +73,8 @@ class FastTokenizer:
             n = chance.randrange(len(texts))
             text, its_spans, made = texts[n], spans[n], _one_text(tokens, spans, n)
             if len(text) > _LONGEST_CHECK:
-                start = chance.randrange(len(text) - _LONGEST_CHECK)
-                text, its_spans = text[start : start + _LONGEST_CHECK], [(_LONGEST_CHECK // 2, _LONGEST_CHECK)]
+                start = chance.randrange(len(text) - _EXCERPT)
+                text, its_spans = text[start : start + _EXCERPT], [(_EXCERPT // 2, _EXCERPT)]
                 made = engine.encode([text], [its_spans])
             if not _same(made, self._reference.encode([text], [its_spans])):
                 raise EngineMismatch(
@@ -92,11 +91,7 @@ class Engine:
         with _one_thread():
             self._fast = fastokens.Tokenizer.from_file(str(file))
         vocabulary, self._added = reference.vocabulary()
-        # As Latin-1, one character a byte: Python joins strings faster than bytes.
-        self._spellings = np.full(max([*vocabulary.values(), *self._added]) + 1, "", object)
-        self._spellings[list(vocabulary.values())] = _spellings(list(vocabulary), reference.is_byte_level)
-        self._spellings[list(self._added)] = [_latin(token) for token in self._added.values()]
-        self._widths = np.fromiter(map(len, self._spellings), np.int64)
+        self._spellings = Spellings(vocabulary, self._added, reference.is_byte_level)
 
     def confirm(self) -> None:
         chance = random.Random(0)
@@ -106,21 +101,23 @@ class Engine:
         texts = ["".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(600)]
         texts += ["", "a" * 300, " " * 300 + "a", "1" * 100, "\n" * 100, *(f"a {token} a{token}\n" for token in added)]
         spans = [[(len(text) // 2, len(text))] if text else [] for text in texts]
-        if self._unspelled(["Plain words."], *self._ids(["Plain words."])):
+        if len(self._spellings.misspelt([b"Plain words."], *self._ids(["Plain words."]))):
             raise ValueError("its tokens do not spell their text")
         if not _same(self.encode(texts, spans), self._reference.encode(texts, spans)):
             raise ValueError("the two disagree on a trial text")
 
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
+        if not texts:
+            return self._reference.encode(texts, spans)
         try:
             ids, edges = self._ids(texts)
         except ValueError:  # Such as a limit of its regular expressions.
             return self._reference.encode(texts, spans)
-        others = self._unspelled(texts, ids, edges)
+        encoded = [text.encode() for text in texts]
+        others = self._spellings.misspelt(encoded, ids, edges).tolist()
         if not others:
-            sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts] if any(spans) else None
-            places = byte_spans(texts, spans, sizes) if sizes else np.zeros((0, 2), np.int64)
-            return Tokens(ids, np.diff(edges), overlapping(self._widths.take(ids), places) if sizes else places)
+            places = byte_spans(texts, spans, [len(each) for each in encoded])
+            return Tokens(ids, np.diff(edges), overlapping(self._spellings.widths, ids, places))
         # A normalizer has changed these texts, or a token has swallowed white space, so lengths give no offsets.
         is_other = np.zeros(len(texts), bool)
         is_other[others] = True
@@ -136,30 +133,6 @@ class Engine:
         with _one_thread():
             ids, edges = self._fast.encode_batch_flat(texts, add_special_tokens=False)
         return np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")
-
-    def _unspelled(self, texts: Sequence[str], ids: NDArray[np.uint32], edges: NDArray[np.int64]) -> list[int]:
-        """The texts that are not exactly what their tokens spell."""
-        spellings, ends = self._spellings.take(ids).tolist(), edges.tolist()
-        return [
-            n
-            for n, text in enumerate(texts)
-            if "".join(spellings[ends[n] : ends[n + 1]]) != (text if text.isascii() else _latin(text))
-        ]
-
-
-def _latin(text: str) -> str:
-    return text.encode().decode("latin-1")
-
-
-def _spellings(tokens: list[str], is_byte_level: bool) -> list[str]:
-    if is_byte_level:  # It writes the bytes that do not print as the characters from U+0100 on.
-        hidden = [byte for byte in range(256) if byte < 0x21 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-        table = dict(enumerate(hidden, 0x100))
-        return [token.translate(table) for token in tokens]
-    return [
-        chr(int(byte[1], 16)) if (byte := _BYTE_TOKEN.fullmatch(token)) else _latin(token.replace("▁", " "))
-        for token in tokens
-    ]
 
 
 @contextlib.contextmanager

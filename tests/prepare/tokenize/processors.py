@@ -3,6 +3,7 @@
 All but those in `WITHOUT_TORCHVISION` hold a video processor, which needs torchvision.
 """
 
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,7 +39,11 @@ def make_processor(family, real_size=False):
 
 def saved_processor(family, folder, real_size=False):
     """A folder to name as a recipe's `tokenizer`."""
-    make_processor(family, real_size).save_pretrained(Path(folder, family))
+    processor = make_processor(family, real_size)
+    processor.save_pretrained(Path(folder, family))
+    if family == "gemma3":  # As in the real model, the end of a turn is not the tokenizer's end token.
+        stop = processor.tokenizer.convert_tokens_to_ids("<end_of_turn>")
+        Path(folder, family, "generation_config.json").write_text(json.dumps({"eos_token_id": [stop]}))
     return Path(folder, family)
 
 

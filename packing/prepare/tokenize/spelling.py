@@ -1,0 +1,64 @@
+"""The bytes that each token of a vocabulary stands for."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_WORD = 8  # Bytes are compared so many at a time.
+_MASKS = np.array([(1 << 8 * count) - 1 for count in range(_WORD + 1)], np.uint64)
+
+
+class Spellings:
+    def __init__(self, vocabulary: dict[str, int], added: dict[int, str], is_byte_level: bool) -> None:
+        if is_byte_level:
+            data, widths = _from_byte_level("".join(vocabulary)), list(map(len, vocabulary))
+        else:
+            pieces = list(map(_from_sentencepiece, vocabulary))
+            data, widths = b"".join(pieces), list(map(len, pieces))
+        more = [token.encode() for token in added.values()]
+        sizes = np.array(widths + list(map(len, more)), np.int64)
+        ids = np.array([*vocabulary.values(), *added])  # An added token comes last, and so overrides the model's.
+        self.widths, self._starts = np.zeros((2, ids.max() + 1), np.int64)
+        for part in (slice(len(widths)), slice(len(widths), None)):
+            self.widths[ids[part]], self._starts[ids[part]] = sizes[part], (np.cumsum(sizes) - sizes)[part]
+        self._words = _words(data + b"".join(more))
+        self._first_words = self._words[self._starts]
+
+    def misspelt(self, texts: list[bytes], ids: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Some of the texts that are not exactly what their tokens spell; none only if there are none."""
+        widths = self.widths.take(ids)
+        places = np.concatenate([[0], np.cumsum(widths)])
+        if len(wrong := np.flatnonzero(np.diff(places[edges]) != [len(text) for text in texts])):
+            return wrong
+        written, tokens = _words(b"".join(texts)), np.flatnonzero(widths > _WORD)
+        differing = [
+            np.flatnonzero((written[places[:-1]] ^ self._first_words.take(ids)) & _MASKS.take(widths, mode="clip"))
+        ]
+        done = _WORD
+        while len(tokens):
+            left = widths[tokens] - done
+            words = written[places[tokens] + done] ^ self._words[self._starts[ids[tokens]] + done]
+            differing.append(tokens[words & _MASKS.take(left, mode="clip") != 0])
+            tokens, done = tokens[left > _WORD], done + _WORD
+        return np.unique(edges.searchsorted(np.concatenate(differing), "right") - 1)
+
+
+def _words(data: bytes) -> NDArray[np.uint64]:
+    """The eight bytes that start at each position."""
+    return np.ndarray(len(data) + 1, "<u8", data + bytes(_WORD), strides=(1,))
+
+
+def _from_byte_level(characters: str) -> bytes:
+    """A byte-level tokenizer writes the bytes that do not print as the characters from U+0100 on."""
+    hidden = [byte for byte in range(256) if byte < 0x21 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    # Any later character, as in a special token, becomes a byte that no text holds.
+    table = np.array([*range(256), *hidden, 0xFF], np.uint8)
+    return table.take(np.frombuffer(characters.encode("utf-32-le"), "<u4"), mode="clip").tobytes()
+
+
+def _from_sentencepiece(token: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
