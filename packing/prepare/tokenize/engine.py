@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from packing.prepare.tokenize.backends import FileTokenizer, byte_spans, overlapping
 from packing.prepare.tokenize.spelling import Spellings
-from packing.prepare.tokenize.tokenizer import Span, Tokens
+from packing.prepare.tokenize.tokenizer import Span, Tokenizer, Tokens
 
 logger = logging.getLogger("packplan")
 
@@ -107,27 +108,18 @@ class Engine:
             raise ValueError("the two disagree on a trial text")
 
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
-        if not texts:
-            return self._reference.encode(texts, spans)
         try:
             ids, edges = self._ids(texts)
-        except ValueError:  # Such as a limit of its regular expressions.
-            return self._reference.encode(texts, spans)
+        except ValueError:  # Such as for a byte that the vocabulary lacks. Halving finds the texts that it is about.
+            if len(texts) < 2:
+                return self._reference.encode(texts, spans)
+            return _divided(texts, spans, np.arange(len(texts) // 2), self, self)
         encoded = [text.encode() for text in texts]
-        others = self._spellings.misspelt(encoded, ids, edges).tolist()
-        if not others:
-            places = byte_spans(texts, spans, [len(each) for each in encoded])
-            return Tokens(ids, np.diff(edges), overlapping(self._spellings.widths, ids, places))
-        # A normalizer has changed these texts, or a token has swallowed white space, so lengths give no offsets.
-        is_other = np.zeros(len(texts), bool)
-        is_other[others] = True
-        rest = np.flatnonzero(~is_other).tolist()
-        return _interleaved(
-            self.encode([texts[n] for n in rest], [spans[n] for n in rest]),
-            self._reference.encode([texts[n] for n in others], [spans[n] for n in others]),
-            is_other,
-            np.array([len(its_spans) for its_spans in spans]),
-        )
+        if len(others := self._spellings.misspelt(encoded, ids, edges)):
+            # A normalizer has changed these texts, or a token has swallowed white space, so widths give no offsets.
+            return _divided(texts, spans, others, self._reference, self)
+        places = byte_spans(texts, spans, [len(each) for each in encoded])
+        return Tokens(ids, np.diff(edges), overlapping(self._spellings.widths, ids, places))
 
     def _ids(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         with _one_thread():
@@ -160,12 +152,20 @@ def _one_text(tokens: Tokens, spans: Sequence[Sequence[Span]], n: int) -> Tokens
     return Tokens(tokens.ids[start : start + tokens.counts[n]], tokens.counts[n : n + 1], own_spans)
 
 
-def _interleaved(first: Tokens, second: Tokens, is_second: NDArray[np.bool_], span_counts: NDArray[Any]) -> Tokens:
-    counts = np.zeros(len(is_second), np.int64)
-    counts[~is_second], counts[is_second] = first.counts, second.counts
-    ids, spans = np.zeros(counts.sum(), np.uint32), np.zeros((span_counts.sum(), 2), np.int64)
-    for tokens, own in ((first, ~is_second), (second, is_second)):
+def _divided(
+    texts: Sequence[str], spans: Sequence[Sequence[Span]], some: NDArray[Any], theirs: Tokenizer, rest: Tokenizer
+) -> Tokens:
+    """Encodes `some` of the texts with one tokenizer and the rest with another."""
+    is_some = np.isin(np.arange(len(texts)), some)
+    counts, span_counts = np.zeros(len(texts), np.int64), np.array([len(each) for each in spans])
+    parts = []
+    for tokenizer, own in ((theirs, is_some), (rest, ~is_some)):
+        if own.any():
+            parts.append((own, tokenizer.encode(list(compress(texts, own)), list(compress(spans, own)))))
+            counts[own] = parts[-1][1].counts
+    ids, places = np.zeros(counts.sum(), np.uint32), np.zeros((span_counts.sum(), 2), np.int64)
+    for own, tokens in parts:
         ids[np.repeat(own, counts)] = tokens.ids
         moved = np.cumsum(counts)[own] - np.cumsum(tokens.counts)
-        spans[np.repeat(own, span_counts)] = tokens.spans + np.repeat(moved, span_counts[own])[:, None]
-    return Tokens(ids, counts, spans)
+        places[np.repeat(own, span_counts)] = tokens.spans + np.repeat(moved, span_counts[own])[:, None]
+    return Tokens(ids, counts, places)

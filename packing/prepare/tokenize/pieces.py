@@ -13,8 +13,8 @@ from packing.prepare.tokenize.tokenizer import Tokenizer
 PIECE = 1 << 18  # Characters.
 _CONTEXT = 512
 _TRIES = 8
-# Before the space between two words, and failing that at the end of any word.
-_WORD_ENDS = re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\w)(?=\W)")
+# Before or after the space between two words, and failing that at the end of any word.
+_WORD_ENDS = re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\w )(?=\w)"), re.compile(r"(?<=\w)(?=\W)")
 
 
 def pieces_of(draft: Draft, tokenizer: Tokenizer) -> Iterator[Draft]:

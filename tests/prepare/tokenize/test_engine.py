@@ -120,6 +120,7 @@ def test_a_token_that_differs_in_any_byte_is_found():
 
 @pytest.fixture
 def rows(tmp_path):
+    """SmolLM2 has no token for the byte 4, and the engine refuses a text with it."""
     chats = [chat(words(30, n), " " + words(40, -n) + "\x04" * (n % 50 == 0)) for n in range(400)]
     return write_rows(tmp_path / "rows.jsonl", [*chats, {"text": words(3000)}, {"text": " "}])
 
@@ -135,17 +136,17 @@ def cache(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:.*nothing to learn")
 def test_the_store_is_the_same_whichever_engine_made_it(rows, cache, monkeypatch):
-    calls, real = [], engine.Engine._ids
-    monkeypatch.setattr(engine.Engine, "_ids", lambda self, texts: calls.append(len(texts)) or real(self, texts))
+    spelt, real = [], engine.overlapping
+    monkeypatch.setattr(engine, "overlapping", lambda *given: spelt.append(len(given[1])) or real(*given))
     slow = built(rows, cache, fast_tokenizer=False)
-    assert not calls
+    assert not spelt
     fast = built(rows, cache)
-    assert max(calls) >= 400
+    assert sum(spelt) > 0.9 * fast.lengths.sum()
     assert fast.folder != slow.folder
     assert (contents(fast), fast.fingerprint) == (contents(slow), slow.fingerprint)
 
-    monkeypatch.setattr(encoder, "PIECE", 600)
-    monkeypatch.setattr(pieces, "PIECE", 600)
+    monkeypatch.setattr(encoder, "PIECE", 3000)
+    monkeypatch.setattr(pieces, "PIECE", 3000)
     assert contents(built(rows, cache, on_error="skip")) == contents(slow)
 
 

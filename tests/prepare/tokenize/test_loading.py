@@ -31,14 +31,14 @@ def test_the_same_object_gives_the_same_options():
 
 @pytest.mark.parametrize("has_tokenizer_json", [False, True])
 def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_path, has_tokenizer_json):
-    pytest.importorskip("mistral_common")
+    from mistral_common.tokens.tokenizers.base import SpecialTokens
     from transformers import AutoTokenizer
 
     folder = tmp_path / "mistral"
     folder.mkdir()
     pieces = [*(bytes([byte]) for byte in range(256)), b"ab"]
-    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
-    sizes = {"num_vocab_tokens": len(pieces), "default_vocab_size": len(pieces) + 20, "default_num_special_tokens": 20}
+    specials = [token.value for token in SpecialTokens]
+    sizes = {"num_vocab_tokens": len(pieces), "default_vocab_size": len(pieces) + 99, "default_num_special_tokens": 99}
     tekken = {
         "config": {"pattern": r"\p{L}+|\p{N}|\s+|[^\s\p{L}\p{N}]+", "version": "v7", **sizes},
         "vocab": [
