@@ -234,7 +234,7 @@ def test_the_packed_loss_equals_the_samples_own(tmp_path):
     assert packed == pytest.approx(alone / store.supervised.sum(), rel=1e-5)
 
     picture(wide, (20, 20))
-    with pytest.raises(ValueError, match="wide.png has changed since the build"):
+    with pytest.raises(ValueError, match=r"wide\.png has changed since the build"):
         store[0]
 
 

@@ -18,6 +18,7 @@ def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, A
         processor = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name), **arguments)
     except Exception as error:  # transformers raises many kinds.
         raise ValueError(f"The processor of {name!r} cannot be loaded: {error}") from error
+    _complete_tekken(getattr(processor, "tokenizer", processor), name)
     images = getattr(processor, "image_processor", None)
     declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
     known = [each for each in (*vars(processor), *dir(images), *declared) if not each.startswith("_")]
@@ -43,13 +44,15 @@ def describe_processor(processor: Any) -> dict[str, Any]:
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     loader = require("transformers", f"The tokenizer {name!r}").AutoTokenizer
     try:
-        return loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name))
+        tokenizer = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name))
     except Exception as error:
         if "trust_remote_code" in str(error):
             advice = "It runs code of its own; if you trust that code, set trust_remote_code: true."
         else:
             advice = f"Give a hub name, a folder that holds a tokenizer, or {BYTES!r}. transformers says: {error}"
         raise ValueError(f"The tokenizer {name!r} cannot be loaded. {advice}") from error
+    _complete_tekken(tokenizer, name)
+    return tokenizer
 
 
 def serialized(tokenizer: Any) -> bytes | None:
@@ -79,3 +82,12 @@ def model_file(name: str, file: str) -> Path | None:
 def _format(name: str) -> dict[str, Any]:
     """With mistral-common installed, transformers would choose a tokenizer that has no template and no offsets."""
     return {"mistral_format": False} if model_file(name, "tekken.json") else {}
+
+
+def _complete_tekken(tokenizer: Any, name: str) -> None:
+    """A tekken.json alone names no start or end token and has no template, which Mistral's own library supplies."""
+    if getattr(tokenizer, "eos_token", "") is None and (file := model_file(name, "tekken.json")):
+        mistral = require("transformers.integrations.mistral", "A tekken.json")
+        converted = mistral.convert_tekken_tokenizer(str(file), tokenizer.chat_template)
+        tokenizer.add_special_tokens(converted.special_tokens_map)
+        tokenizer.chat_template, tokenizer.add_bos_token = converted.chat_template, True

@@ -5,7 +5,6 @@ import pytest
 from tokenizers import normalizers
 
 from packing.prepare import SourceOptions
-from packing.prepare.tokenize.tokenizer import CHATML
 from tests.prepare.support import SMOLLM, chat, contents, prepare, supervised_texts
 from tests.prepare.tokenize.processors import byte_tokenizer
 
@@ -40,7 +39,7 @@ def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_
     specials = [token.value for token in SpecialTokens]
     sizes = {"num_vocab_tokens": len(pieces), "default_vocab_size": len(pieces) + 99, "default_num_special_tokens": 99}
     tekken = {
-        "config": {"pattern": r"\p{L}+|\p{N}|\s+|[^\s\p{L}\p{N}]+", "version": "v7", **sizes},
+        "config": {"pattern": r"\p{L}+|\p{N}|\s+|[^\s\p{L}\p{N}]+", "version": "v13", **sizes},
         "vocab": [
             {"rank": n, "token_bytes": base64.b64encode(b).decode(), "token_str": None} for n, b in enumerate(pieces)
         ],
@@ -52,7 +51,8 @@ def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_
         AutoTokenizer.from_pretrained(folder, mistral_format=False).save_pretrained(folder)
     own = AutoTokenizer.from_pretrained(folder)
     assert type(own).__name__ == "MistralCommonBackend"
-    template = CHATML.replace("<|im_end|>", "</s>")
-    store = prepare(tmp_path, [{"text": "ab c1"}, chat("q", "ab")], tokenizer=folder, chat_template=template)
+    store = prepare(tmp_path, [{"text": "ab c1"}, chat("q", "ab")], tokenizer=folder)
     assert store[0]["input_ids"].tolist() == [*own.encode("ab c1"), own.eos_token_id]
+    prompt = own.apply_chat_template(chat("q")["messages"])["input_ids"]
+    assert store[1]["input_ids"][~store[1]["loss_mask"]].tolist() == prompt
     assert supervised_texts(store, 1) == ["ab</s>"]
