@@ -82,16 +82,20 @@ def resolved(path: str) -> str:
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The URL's fsspec file system, and its path there."""
+    system, inner = _connected(url)
+    system.invalidate_cache()  # A remembered listing would hide a change.
+    return system, inner
+
+
+def _connected(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        system, inner = fsspec.core.url_to_fs(url)
+        return fsspec.core.url_to_fs(url)
     except ImportError as error:
         raise ModuleNotFoundError(f"{redacted(url)} cannot be read: {error}") from None
     except ValueError as error:
         raise ValueError(redacted(f"{url} is not a URL that fsspec knows ({error}).")) from None
-    system.invalidate_cache()  # A remembered listing would hide a change.
-    return system, inner
 
 
 def retried(url: str, call: Callable[[], T]) -> T:
@@ -200,16 +204,19 @@ def shortened(path: str) -> ValueError:
 
 
 def _fetch(url: str, start: int, stop: int) -> bytes:
-    system, inner = filesystem(url)
+    system, inner = _connected(url)
+
+    def size() -> int:
+        return filesystem(url)[0].info(inner)["size"]
 
     def attempt() -> bytes:
         try:
             data = system.cat_file(inner, start=start, end=stop)
-            if len(data) == stop - start or len(data) == system.info(inner)["size"]:
+            if len(data) == stop - start or len(data) == size():
                 return data
             raise EOFError(f"{len(data):,} of {stop - start:,} bytes arrived")
         except Exception:
-            if system.info(inner)["size"] < stop:  # No fault of the connection's.
+            if size() < stop:  # No fault of the connection's.
                 return b""
             raise
 
