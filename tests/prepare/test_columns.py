@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
-from packing.prepare.store import tokens
+from packing.prepare.store import hashes as hashing
 from tests.prepare.support import about, chat, picture, prepare, served, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v2"
@@ -79,12 +79,20 @@ def test_a_kept_column_that_changes_its_kind_between_shards_is_refused(tmp_path)
 
 
 def test_token_hashes_are_equal_just_for_equal_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "_HASHED_AT_ONCE", 16)
+    monkeypatch.setattr(hashing, "_HASHED_AT_ONCE", 16)
     generator = np.random.default_rng(0)
     rows = [{"input_ids": generator.integers(0, 2, size).tolist()} for size in [2, 3, 4, 40] * 50]
     rows = [row | {"loss_mask": [generator.integers(2).item()] + [1] * (len(row["input_ids"]) - 1)} for row in rows]
     hashes = prepare(tmp_path, rows).token_hashes().tolist()
     assert len(set(hashes)) == len(set(map(str, rows))) == len(set(zip(hashes, map(str, rows), strict=True))) < 200
+
+
+def test_a_large_stores_hashes_are_worked_out_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(hashing, "_WORTH_REMEMBERING", 0)
+    store, other = (prepare(tmp_path, [{"text": text}]) for text in ("once", "more"))
+    assert store.token_hashes() != other.token_hashes()
+    monkeypatch.setattr(hashing, "_polynomials", lambda *_: pytest.fail("the tokens were read again"))
+    assert TokenStore(store.folder).token_hashes() == store.token_hashes()
 
 
 def test_a_rows_hash_is_of_its_content_before_the_operators(tmp_path):

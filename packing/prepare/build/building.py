@@ -29,7 +29,7 @@ _ROUNDS = 4  # Another is needed only where an image changed meanwhile, or a fin
 
 
 def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: int) -> None:
-    results = source.cache / SHARDS / source.treatment[:32]
+    results, lock = source.cache / SHARDS / source.treatment[:32], folder.with_suffix(".lock")
     for each in (results, folder.parent):
         each.mkdir(parents=True, exist_ok=True)
     with locked(results / IN_USE, shared=True):
@@ -41,9 +41,12 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
                 logger.info("Tokenizing %d of the %d shards of %s", len(tasks), len(shards), printable(source.name))
                 with progress_bar(f"Tokenizing {source.name}", len(tasks)) as advance:
                     execute(_job(source, shards, workers), tasks, advance)
-            with locked(folder.with_suffix(".lock")):  # One process merges, and the others find the store.
+            was_held = lock.exists()
+            with locked(lock):  # One process merges, and the others find the store.
                 if folder.exists():
                     return
+                if was_held:  # By a merge that was killed.
+                    remove_partials(folder.parent, folder.name)
                 if not _tasks(source, shards, results, done):
                     try:
                         _merge(source, [done[n] for n in range(len(shards))], file_warnings, folder)
@@ -84,7 +87,6 @@ def _job(source: KeyedSource, shards: list[SourceShard], workers: int) -> Job:
 
 
 def _merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> None:
-    remove_partials(folder.parent, folder.name)  # Of a merge that was killed.
     with atomic_folder(folder) as partial:
         records = merge(source, shards, file_warnings, partial)
         ImageCheck(partial, source.image_paths, source.cache).remember(records)

@@ -1,5 +1,6 @@
 """One shard's pass: read its rows, run the operators, and tokenize."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,18 @@ def paths_of(source: RowSource, shard: SourceShard) -> ImagePaths:
     return ImagePaths(list(shard.files), source.image_root)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A shard's rows all live to its end, so looking among them for garbage meanwhile only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ShardPass:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -53,6 +66,7 @@ class ShardPass:
     def _encoder(self) -> Encoder:
         return Encoder(self._job.options, self._job.facts, self._job.tokenizer_file)
 
+    @_without_collecting()
     def run(self, shard: SourceShard, number: int) -> Result:
         job, paths = self._job, paths_of(self._job.source, shard)
         files = {file: position for position, file in enumerate(shard.files)}

@@ -135,7 +135,8 @@ def _worker(job: Job, tasks: list[Task]) -> Iterator[None]:
     """A fresh interpreter: a fork is unsafe once threads have run, and multiprocessing would run the user's script."""
     paths = os.pathsep.join(entry or os.curdir for entry in map(str, sys.path))
     environment = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with tempfile.TemporaryFile() as orders, tempfile.TemporaryFile() as output:
+    folder = tasks[0].result.parent
+    with tempfile.TemporaryFile(dir=folder) as orders, tempfile.TemporaryFile(dir=folder) as output:
         try:
             pickle.dump((job, tasks, os.getpid()), orders)
         except (pickle.PicklingError, AttributeError, TypeError) as error:  # Such as a lambda for `convert`.

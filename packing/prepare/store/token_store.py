@@ -23,9 +23,10 @@ from packing.core.manifests import DamagedError
 from packing.core.paths import absolute
 from packing.prepare.rows import RowError
 from packing.prepare.store.columns import KEPT, running_sum
+from packing.prepare.store.hashes import token_hashes
 from packing.prepare.store.images import StoredImage, StoreImages, short_digest
 from packing.prepare.store.manifest import FORMAT, SKIPPED, StoreFolder, read_manifest
-from packing.prepare.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
+from packing.prepare.store.tokens import MegatronTokens, OwnTokens, Tokens
 from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
 from packing.samples import NextTokenSample
 
@@ -174,10 +175,16 @@ class TokenStore:
         return lengths
 
     def token_hashes(self) -> NDArray[np.uint64]:
-        """Equal for samples with the same ids, mask and image names, in any store. Reads every token."""
-        hashes = token_hashes(self._tokens, self.column("lengths"))
+        """Equal for samples with the same ids, mask and image names, in any store. Reads every token, once."""
+        return self._token_hashes
+
+    @cached_property
+    def _token_hashes(self) -> NDArray[np.uint64]:
+        key = digest_of([self.fingerprint, self.content_digest, self._manifest["files"]])
+        hashes = token_hashes(self._tokens, self.column("lengths"), key)
         for index in np.flatnonzero(self.images).tolist():
             hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._images.references(index))).digest()))
+        hashes.flags.writeable = False
         return hashes
 
     @property

@@ -5,14 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.prepare.store.columns import running_sum
 from packing.prepare.store.manifest import StoreFolder
-from samplers.splitmix import splitmix
 
 Tokens = tuple[NDArray[np.int64], NDArray[np.bool_]]
-
-_HASHED_AT_ONCE = 1 << 18
-_BASE = 0x9E3779B97F4A7C15
 
 
 class OwnTokens:
@@ -71,20 +66,3 @@ class MegatronTokens:
 
     def many(self, indices: list[int]) -> list[dict[str, Any]]:
         return [{"input_ids": ids, "loss_mask": mask} for ids, mask in map(self.one, indices)]
-
-
-def token_hashes(tokens: OwnTokens | MegatronTokens, lengths: NDArray[np.int32]) -> NDArray[np.uint64]:
-    """A polynomial of each sample's ids and mask, worked out for many samples at once. Plans store these bytes."""
-    offsets, hashes = running_sum(lengths), np.zeros(len(lengths), np.uint64)
-    size = min(max(_HASHED_AT_ONCE, int(lengths.max(initial=0))), int(offsets[-1])) + 1
-    powers, inverses = (np.cumprod(np.full(size, base, np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64)))
-    first = 0
-    while first < len(lengths):
-        stop = max(int(offsets.searchsorted(offsets[first] + _HASHED_AT_ONCE, "right")) - 1, first + 1)
-        ids, mask = tokens.joined(first, stop)
-        sums = np.zeros(len(ids) + 1, np.uint64)
-        np.cumsum((2 * ids + mask).view(np.uint64) * powers[: len(ids)], out=sums[1:])
-        cuts = offsets[first : stop + 1] - offsets[first]
-        hashes[first:stop] = np.diff(sums[cuts]) * inverses[cuts[:-1]]
-        first = stop
-    return splitmix(splitmix(hashes) + lengths.astype(np.uint64) + np.uint64(1))

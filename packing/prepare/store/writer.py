@@ -5,13 +5,14 @@ import os
 import shutil
 import tempfile
 import zlib
+from array import array
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from packing.core.digests import digest_of, file_digest
+from packing.core.digests import digest, file_digest
 from packing.core.manifests import Manifest
 from packing.prepare.store.columns import KEPT, NESTINGS, Columns, running_sum
 from packing.prepare.store.manifest import ALIGNMENT, ARRAYS, BLOCK, CHECKSUMS
@@ -25,7 +26,7 @@ _SERVED = ("tokens", "loss_bits", "lengths", "sequence_lengths")
 class _Array:
     def __init__(self, file: IO[bytes], kind: DTypeLike, per: str | None = None) -> None:
         self.file, self.kind, self.per = file, np.dtype(kind).newbyteorder("<"), per
-        self.checksums: list[int] = []
+        self.checksums = array("I")
         self.bytes = 0
 
     def append(self, values: ArrayLike) -> None:
@@ -34,7 +35,7 @@ class _Array:
         size = BLOCK * self.kind.itemsize
         if rest := -self.bytes % size:
             self.checksums[-1] = zlib.crc32(data[:rest], self.checksums[-1])
-        self.checksums += [zlib.crc32(data[at : at + size]) for at in range(rest, len(data), size)]
+        self.checksums.extend([zlib.crc32(data[at : at + size]) for at in range(rest, len(data), size)])
         self.bytes += len(data)
 
 
@@ -73,15 +74,16 @@ class StoreWriter:
     def finish(self) -> Manifest:
         if "loss_bits" in self._arrays:
             self._arrays["loss_bits"].append(np.packbits(self._spare_bits))
-        served = {n: each.checksums for n, each in self._arrays.items() if n in _SERVED or n.startswith(KEPT)}
-        checksums = [np.array(array.checksums, np.uint32) for array in self._arrays.values()]
-        self._start(CHECKSUMS, np.uint32, None).append(np.concatenate(checksums))
+        checksums = {name: np.array(each.checksums, "<u4") for name, each in self._arrays.items()}
+        served = {name: sums for name, sums in checksums.items() if name in _SERVED or name.startswith(KEPT)}
+        content_digest = digest(list(served), *served.values()) if "tokens" in served else None
+        self._start(CHECKSUMS, np.uint32, None).append(np.concatenate(list(checksums.values())))
         entries, first = {}, 0
-        for name, array in self._arrays.items():
-            offset = 0 if array.file is self._joined else self._join(array.file)
-            entries[name] = {"type": array.kind.str, "per": array.per, "offset": offset, "bytes": array.bytes}
+        for name, each in self._arrays.items():
+            offset = 0 if each.file is self._joined else self._join(each.file)
+            entries[name] = {"type": each.kind.str, "per": each.per, "offset": offset, "bytes": each.bytes}
             entries[name]["first_checksum"] = first
-            first += len(array.checksums)
+            first += len(each.checksums)
         files: dict[str, Any] = {}
         for name, file in {ARRAYS: self._joined, **self._side_files}.items():
             file.flush()
@@ -89,7 +91,7 @@ class StoreWriter:
             files[name] = {"bytes": file.tell()}
         for name in self._side_files:
             files[name]["sha256"] = file_digest(self._folder / name).hex()
-        return {"arrays": entries, "files": files, "content_digest": digest_of(served) if "tokens" in served else None}
+        return {"arrays": entries, "files": files, "content_digest": content_digest}
 
     def _start(self, name: str, kind: DTypeLike, per: str | None) -> _Array:
         file = self._joined
