@@ -37,7 +37,7 @@ def use_packed_attention(model: torch.nn.Module) -> bool:
         reason = "it does not call attention through transformers' AttentionInterface"
     else:
         with comparison.evaluating(model):
-            reason = _try_switching(model if hasattr(model, "get_input_embeddings") else inner, inner, own)
+            reason = _try_switching(models.runnable(model), inner, own)
     if reason:
         warnings.warn(f"{type(inner).__name__} keeps its {own} attention: {reason}.", stacklevel=2)
     return not reason
@@ -88,6 +88,7 @@ def _hide_seams(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     """
     types = kwargs.get("token_type_ids", kwargs.get("mm_token_type_ids"))
     is_pack = kwargs.get("cu_seq_lens_q") is not None and kwargs.get("attention_mask") is None
-    if types is None or not is_pack or models.text_config(module)._attn_implementation not in by_sample.PACKED.values():
+    is_ours = models.text_config(module)._attn_implementation in by_sample.PACKED.values()
+    if types is None or len(types) > 1 or not (is_pack and is_ours):
         return None
     return args, kwargs | {"attention_mask": torch.ones_like(types, dtype=torch.bool)}

@@ -97,7 +97,7 @@ def _attend_row(
     length, offsets = query.shape[2], kwargs.get("cu_seq_lens_q")
     seams = rule.seams(offsets) if rule else seams_of(offsets, length)
     is_one_row = len(query) == 1 and seams[-1] == length == key.shape[2]
-    if not is_one_row or (offsets is None and len(seams) == 2) or kwargs.get("output_attentions"):
+    if not is_one_row or (offsets is None and len(seams) == 2):
         return attend(module, query, key, value, rule.whole if rule else mask, **kwargs)
     for calls in _watchers:
         calls.append(kwargs)

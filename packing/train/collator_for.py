@@ -9,7 +9,6 @@ import torch
 from packing.core.checks import shown
 from packing.loader.ranks import rank_and_count
 from packing.train import models
-from packing.train.comparison import Collator
 from packing.train.isolation import NotIsolated, check_model
 from packing.train.model_collator import ModelCollator
 from packing.train.probes import Sample, has_image, image_sample, without_loss
@@ -18,7 +17,13 @@ from packing.train.probes import Sample, has_image, image_sample, without_loss
 def collator_for(model: torch.nn.Module, dataset: Any = None, **options: Any) -> ModelCollator:
     """What `PackCollator.for_model` does. `options` are PackCollator's, and `stand_in`."""
     collator = unchecked_collator(model, dataset, **options)
-    check_collator(model, collator, dataset)
+    try:
+        check_model(model, collator, dataset)
+    except NotIsolated:
+        if not has_single_samples(dataset):
+            raise
+        collator = dataclasses.replace(collator, single_samples=True)
+        check_model(model, collator, dataset)
     return collator
 
 
@@ -29,7 +34,7 @@ def unchecked_collator(
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
     needs = {
-        "seq_idx": models.has_recurrent_state(inner) and not _has_single_samples(dataset),
+        "seq_idx": models.has_recurrent_state(inner),
         "rope_index": options.get("rope_index") or models.rope_index(inner),
         "token_types": models.token_types(inner),
         "one_axis": models.takes(inner, "image_grid_thw") and not (models.rope_owner(inner) or "rope_index" in options),
@@ -40,20 +45,7 @@ def unchecked_collator(
     return ModelCollator(**needs | _stand_in_options(inner, dataset, stand_in) | options)
 
 
-def check_collator(model: torch.nn.Module, collator: Collator, dataset: Any, **how: Any) -> None:
-    """A model that lets samples see each other passes only if the plan has one in each pack."""
-    if not isinstance(collator, ModelCollator):
-        check_model(model, collator, dataset, **how)
-        return
-    try:
-        check_model(model, dataclasses.replace(collator, stand_in=None, refuse_images=False), dataset, **how)
-    except NotIsolated:
-        if not _has_single_samples(dataset):
-            raise
-        collator.single_samples = True
-
-
-def _has_single_samples(dataset: Any) -> bool:
+def has_single_samples(dataset: Any) -> bool:
     return hasattr(dataset, "plan") and dataset.plan.settings.max_samples == 1
 
 

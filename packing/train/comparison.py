@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from packing.samples import Pack
+from packing.train.model_collator import without_boundaries
 from packing.train.probes import Sample, length_of
 
 Collator = Callable[..., Any]
@@ -43,13 +44,8 @@ def packed_batch(model: Any, collator: Collator, samples: Sequence[Sample]) -> d
 
 
 def lone_batch(model: Any, collator: Collator, sample: Sample) -> dict[str, Any]:
-    """One sample with nothing said of boundaries, so that the model goes by its own positions and mask."""
-    boundaries = {"attention_mask", "position_ids", "seq_idx", "labels", "shift_labels"}
-    return {
-        key: value
-        for key, value in packed_batch(model, collator, [sample]).items()
-        if key not in boundaries and not key.startswith(("cu_seq_lens_", "max_length_"))
-    }
+    batch = without_boundaries(packed_batch(model, collator, [sample]))
+    return {key: value for key, value in batch.items() if key not in ("labels", "shift_labels")}
 
 
 @torch.no_grad()

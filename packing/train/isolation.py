@@ -12,6 +12,7 @@ from packing.collate.pack_collator import PackCollator
 from packing.train import comparison, models
 from packing.train.comparison import Collator
 from packing.train.loss import targets_and_weights, weighted_loss
+from packing.train.model_collator import ModelCollator
 from packing.train.probes import Probes, Sample, dataset_probes, has_image, length_of, made_up_probes
 
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
@@ -76,10 +77,18 @@ def check_model(
             f"the samples have images, which {type(inner).__name__} would ignore; "
             "load a vision-language model, with AutoModelForImageTextToText."
         )
-    _check_row_length(inner, dataset)
     if isinstance(collator, PackCollator) and not samples:  # Probes need not fit the plan, nor have the kept keys.
         collator = dataclasses.replace(collator, width=None, max_samples=None, keep=())
-    runner = model if hasattr(model, "get_input_embeddings") else inner
+    if isinstance(collator, ModelCollator):
+        collator = dataclasses.replace(collator, stand_in=None, refuse_images=False, longest_row=None)
+    runner = models.runnable(model)
+    if getattr(collator, "single_samples", False) and not samples:  # Nothing is packed, so only the loss can be wrong.
+        if own_loss:
+            batch = comparison.packed_batch(runner, collator, probes["text"][:1])
+            with comparison.evaluating(model), torch.no_grad():
+                _check_loss(type(inner).__name__, runner(**batch), batch)
+        return 0.0
+    _check_row_length(inner, dataset)
     trial = _Trial(runner, inner, collator, comparison.tolerance_for(runner) if tolerance is None else tolerance)
     with comparison.evaluating(model):
         return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in probes.items())

@@ -25,7 +25,7 @@ class ModelCollator(PackCollator):
         one_axis: The model takes grids of patches, and yet plain positions.
         stand_in: A sample with an image and no loss, which is added to each batch that has no image.
         refuse_images: Several ranks train, and no stand-in was found.
-        single_samples: The model lets samples see each other, and the plan has one in each pack.
+        single_samples: Each batch is one sample, as the model would get it without packing.
         longest_row: The model computes wrongly on several samples in a row longer than this.
     """
 
@@ -41,6 +41,7 @@ class ModelCollator(PackCollator):
         if not any(map(is_pack, check_batch(packs))):
             packs = [[packs] if isinstance(packs, Mapping) else packs]
         batch = self._collate(packs)
+        self._check_row(batch)  # The stand-in comes last, so it changes nothing before it.
         if self.stand_in is not None and "pixel_values" not in batch:
             kept = {key: packs[0][0][key] for key in self.keep}
             batch = self._collate([*packs, Pack([{**self.stand_in, **kept}], [-1])])
@@ -49,8 +50,7 @@ class ModelCollator(PackCollator):
                 "a pack has an image, and for_model saw none, so ranks without one would fall out of step. Give "
                 "for_model the dataset, or stand_in=(a sample with an image), or stand_in=False if every pack has one."
             )
-        self._check_row(batch)
-        return batch
+        return without_boundaries(batch) if self.single_samples else batch
 
     def _collate(self, packs: Sequence[Any]) -> dict[str, Any]:
         if self.token_types or self.one_axis:
@@ -96,3 +96,13 @@ class ModelCollator(PackCollator):
                 f"the batch has {batch['input_ids'].shape[1]:,} tokens, and this model is exact on several samples "
                 f"only in rows of up to {self.longest_row:,}; collate fewer packs at a time, or lower max_length."
             )
+
+
+def without_boundaries(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch of one sample with nothing said of packing, so that the model goes by its own positions and mask."""
+    return {
+        key: value
+        for key, value in batch.items()
+        if key not in ("attention_mask", "position_ids", "seq_idx")
+        and not key.startswith(("cu_seq_lens_", "max_length_"))
+    }

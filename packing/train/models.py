@@ -21,6 +21,11 @@ def unwrapped(model: torch.nn.Module) -> Any:
     return inner
 
 
+def runnable(model: torch.nn.Module) -> Any:
+    """The model with wrappers that stand in for it, such as PEFT's, and without DDP's, which waits for all ranks."""
+    return model if hasattr(model, "get_input_embeddings") else unwrapped(model)
+
+
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 

@@ -16,7 +16,8 @@ from packing.loader.ranks import together
 from packing.plan import StepShape
 from packing.train import models
 from packing.train.attention import use_packed_attention
-from packing.train.collator_for import check_collator, unchecked_collator
+from packing.train.collator_for import has_single_samples, unchecked_collator
+from packing.train.isolation import check_model
 from packing.train.loss import targets_and_weights, token_losses, weighted_mean
 from packing.train.plan_order import passes_in_step
 from packing.train.rounds import Rounds
@@ -79,8 +80,9 @@ class PackTrainer(WeightedLossTrainer):
         self._packed_attention, self._check_isolation = packed_attention, check_isolation
         self._allow_changed_data, self._shift = allow_changed_data, 0
         self._training_losses = self._losses = SourceLosses(getattr(train_dataset, "source_names", []))
-        evaluated = next(iter(eval_dataset.values()), None) if isinstance(eval_dataset, dict) else eval_dataset
-        self._probed = evaluated if train_dataset is None else train_dataset
+        evaluated = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        self._datasets = [dataset for dataset in (train_dataset, *evaluated) if dataset is not None]
+        self._probed = self._datasets[0] if self._datasets else None
         self.data_collator = self._collator(data_collator or getattr(self._probed, "collate_fn", None))
         self._checked_model: Any = None
         # A sharded model can run only once Trainer has wrapped it, so that is checked just before its first batch.
@@ -136,6 +138,12 @@ class PackTrainer(WeightedLossTrainer):
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self._check_model()
+        is_own_loss = type(self).compute_loss is PackTrainer.compute_loss
+        if is_own_loss and "sample_index" in inputs and (inputs["sample_index"].diff() == 0).any():
+            raise ValueError(
+                "a sample has several sequences, as a preference pair does, and PackTrainer would teach the model all "
+                "of them, the rejected too. Subclass it and override compute_loss, with sequence_logprobs."
+            )
         return super()._prepare_inputs(inputs)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +167,9 @@ class PackTrainer(WeightedLossTrainer):
             chosen = {
                 each.name: getattr(given, each.name) for each in fields if getattr(given, each.name) != each.default
             }
-            return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True})
+            one_pack = self.args.per_device_train_batch_size == self.args.per_device_eval_batch_size == 1
+            alone = one_pack and all(map(has_single_samples, self._datasets)) and bool(self._datasets)
+            return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True}, single_samples=alone)
         if isinstance(given, PackCollator):
             given = copy.copy(given)
             given.source_ids = True
@@ -169,10 +179,10 @@ class PackTrainer(WeightedLossTrainer):
         if self._checked_model is self.model:  # With `model_init`, each run has a new one.
             return
         with self.accelerator.autocast():
-            if self._packed_attention:
+            if self._packed_attention and not getattr(self.data_collator, "single_samples", False):
                 use_packed_attention(self.model)
             if self._check_isolation:
-                check_collator(
+                check_model(
                     self.model, self.data_collator, self._probed, gradients=not self._is_sharded, own_loss=False
                 )
         self._checked_model = self.model

@@ -33,7 +33,7 @@ def test_a_hybrid_without_its_kernels_is_refused(model_type):
         PackCollator.for_model(causal(model_type), packs_of(TEXTS))
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "mpt", "recurrent_gemma", "lfm2"])
+@pytest.mark.parametrize("model_type", ["bloom", "mpt", "recurrent_gemma", "qwen3_5_text"])
 def test_a_model_that_leaks_is_refused_and_the_remedy_works(model_type):
     model = causal(model_type)
     with pytest.raises(ValueError, match=r"does not keep packed samples apart.*max_samples=1"):
@@ -69,6 +69,13 @@ def test_samples_get_the_token_types_and_positions_that_the_model_needs(make, ke
     for pack in [TEXTS[0], image, TEXTS[1]], TEXTS[:2], [{"sequences": [image, TEXTS[0]]}]:
         samples = [typed(each, key) for sample in pack for each in sample.get("sequences", [sample])]
         assert_close(wrapped(**pickle.loads(saved)([pack])).loss, loss_alone(make(), samples), **CLOSE)
+
+
+def test_a_loss_that_does_not_shift_is_refused_even_on_single_samples():
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16, "init_std": 0.5}
+    model = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=64, **sizes))
+    with pytest.raises(ValueError, match="shift the labels a second time, or not at all"):
+        PackCollator.for_model(model, packs_of(TEXTS, max_samples=1))
 
 
 def test_images_are_found_by_the_plans_count_however_rare():

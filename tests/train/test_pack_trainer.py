@@ -7,7 +7,14 @@ from accelerate.state import AcceleratorState
 from torch.testing import assert_close
 from transformers import Trainer
 
-from packing import MixedPackedDataloader, PackCollator, PackTrainer, WeightedLossTrainer, trainer_arguments
+from packing import (
+    MixedPackedDataloader,
+    PackCollator,
+    PackTrainer,
+    WeightedLossTrainer,
+    sequence_logprobs,
+    trainer_arguments,
+)
 from packing.collate.guards import WEIGHING_TRAINERS
 from tests.collate.tiny_models import llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, qwen2_vl, typed
@@ -119,6 +126,27 @@ def test_a_model_that_leaks_is_refused_unless_told_otherwise(tmp_path):
         llama(), arguments(tmp_path), leaking, nine_packs(), packed_attention=False, check_isolation=False
     )
     assert trainer.model.config._attn_implementation == "sdpa"
+
+
+def test_a_model_that_leaks_trains_on_a_plan_of_single_samples(tmp_path):
+    dataset = two_sources(max_samples=1)
+    trainer = PackTrainer(causal("bloom"), arguments(tmp_path), train_dataset=dataset, global_batch_size=STEP)
+    trainer.train()
+    assert_close(trainer.model.state_dict(), trained_sample_by_sample(steps_of(dataset), model=causal("bloom")))
+
+
+def test_preference_pairs_need_a_loss_of_ones_own(tmp_path):
+    class Preferring(PackTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            chosen, rejected = sequence_logprobs(model(**inputs).logits, inputs).view(-1, 2).T
+            return -torch.nn.functional.logsigmoid(chosen - rejected).mean()
+
+    dataset = MixedPackedDataloader([[{"sequences": random_samples([5, 7])}]], [8], 24)
+    with pytest.raises(ValueError, match=r"the rejected too.*override compute_loss"):
+        PackTrainer(llama(), arguments(tmp_path), train_dataset=dataset).train()
+    trainer = Preferring(llama(), arguments(tmp_path, logging_steps=1), train_dataset=dataset)
+    trainer.train()
+    assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"]
 
 
 def leaking(packs):
