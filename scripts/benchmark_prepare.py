@@ -1,6 +1,6 @@
 """Times the build, from files to packs, beside a bare tokenizer, TRL, Zephon and Megatron-Bridge's template.
 
-python scripts/benchmark_prepare.py [--data FOLDER] [--megabytes 24] [--only NAME,...]
+python scripts/benchmark_prepare.py [--data FOLDER] [--megabytes 40] [--only NAME,...]
 
 Tokenizers cache words, so the text never repeats and each timed build has a process of its own. The clock starts after
 the imports. Ours includes loading the tokenizer; the peers' does not.
@@ -107,28 +107,43 @@ def documents_of(chats: Path) -> Iterator[dict]:
 
 
 def build(source: str, cache: str, workers: str, tokenizer: str = TOKENIZER) -> list[float]:
-    """CPU seconds, seconds, tokens, and the peak of megabytes."""
+    """CPU seconds, seconds, tokens, the peak of megabytes, and how many of the CPU seconds went on loading."""
     import resource
 
-    import packing.prepare.tokenize.encoder  # noqa: F401
+    from packing.prepare.tokenize import encoder, pretrained
 
     with tempfile.TemporaryDirectory() as fresh:
         shutil.copytree(Path(cache, "tokenizers"), Path(fresh, "tokenizers"))
         cpu, wall = time.process_time(), time.perf_counter()
-        store = prepare_source(source, SourceOptions(tokenizer=tokenizer), cache_dir=fresh, num_workers=int(workers))
+        options = SourceOptions(tokenizer=tokenizer)
+        if workers == "1" and tokenizer != "bytes":  # What the build would do first, done here to time it.
+            file = pretrained.backend_file(pretrained.tokenizer_facts(options, Path(fresh)), Path(fresh))
+            encoder._loaded(file)[1].engine  # noqa: B018
+        loading = time.process_time() - cpu
+        store = prepare_source(source, options, cache_dir=fresh, num_workers=int(workers))
         taken = [time.process_time() - cpu, time.perf_counter() - wall]
     # Not getrusage for this process: it inherits its parent's peak there.
     own = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return [*taken, int(store.lengths.sum()), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1e3]
+    return [
+        *taken,
+        int(store.lengths.sum()),
+        max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1e3,
+        loading,
+    ]
 
 
-def bare(file: str) -> list[float]:
-    """Tokens a CPU second, on every eighth row."""
-    from transformers import AutoTokenizer
+def bare(file: str, cache: str) -> list[float]:
+    """Tokens a CPU second, on every sixteenth row."""
+    from tokenizers import Tokenizer
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(TOKENIZER), read_rows(Path(file))[::8]
-    texts = [row.get("text") or tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
-    began, encode = time.process_time(), tokenizer.backend_tokenizer.encode_batch
+    from packing.prepare.tokenize.pretrained import backend_file, tokenizer_facts
+    from packing.prepare.tokenize.template import Template
+
+    facts, rows = tokenizer_facts(OPTIONS, Path(cache)), read_rows(Path(file))[::16]
+    render = Template(facts.templates["default"], facts.named_tokens).render
+    texts = [row.get("text") or render(row["messages"]) for row in rows]
+    encode = Tokenizer.from_file(str(backend_file(facts, Path(cache)))).encode_batch  # transformers' own backend.
+    began = time.process_time()
     batches = (encode(texts[first : first + 64], add_special_tokens=False) for first in range(0, len(texts), 64))
     return [sum(map(len, chain.from_iterable(batches))) / (time.process_time() - began)]
 
@@ -226,13 +241,20 @@ def report(what: str, peer: str, ours: str, ratio: float, target: str) -> None:
 
 
 def our_rate(file: Path, cache: Path) -> float:
-    cpu, _, tokens, _ = alone(build, file, cache, 1)
+    cpu, _, tokens, _, _ = alone(build, file, cache, 1)
     return tokens / cpu
 
 
 def against_bare(what: str, file: Path, cache: Path, target: str) -> None:
-    peer, ours = medians(lambda: alone(bare, file)[0], lambda: our_rate(file, cache))
-    report(f"{what}, one core, against encode_batch", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, target)
+    """The peer runs before and after, so that a machine whose speed drifts favours neither."""
+    before, (cpu, _, tokens, _, loading), after = (
+        alone(bare, file, cache),
+        alone(build, file, cache, 1),
+        alone(bare, file, cache),
+    )
+    peer = statistics.mean(before + after)
+    for label, ours in ((f"with {loading:.1f} s of loading", tokens / cpu), ("once loaded", tokens / (cpu - loading))):
+        report(f"{what} / encode_batch, {label}", f"{peer:,.0f} tok/s", f"{ours:,.0f} tok/s", ours / peer, target)
 
 
 def against_bridge(file: Path, cache: Path, python: Path) -> None:
@@ -376,7 +398,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder whose files/ has GSM8K and LLaMA-Factory's preferences")
     parser.add_argument("--chats", type=Path, help="a JSONL file of chats to use, alone in its folder; made if missing")
-    parser.add_argument("--megabytes", type=float, default=24)
+    parser.add_argument("--megabytes", type=float, default=40)
     parser.add_argument("--images", type=int, default=10_000)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--bridge-python", type=Path, default=ROOT / ".venv-bridge/bin/python")

@@ -29,13 +29,14 @@ class Spellings:
 
     def misspelt(self, texts: list[bytes], ids: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.int64]:
         """Some of the texts that are not exactly what their tokens spell; none only if there are none."""
+        ids = ids.astype(np.intp)  # Each lookup would convert them again.
         widths = self.widths.take(ids)
         places = np.concatenate([[0], np.cumsum(widths)])
         if len(wrong := np.flatnonzero(np.diff(places[edges]) != [len(text) for text in texts])):
             return wrong
         written, tokens = _words(b"".join(texts)), np.flatnonzero(widths > _WORD)
         differing = [
-            np.flatnonzero((written[places[:-1]] ^ self._first_words.take(ids)) & _MASKS.take(widths, mode="clip"))
+            np.flatnonzero((written.take(places[:-1]) ^ self._first_words.take(ids)) & _MASKS.take(widths, mode="clip"))
         ]
         done = _WORD
         while len(tokens):
