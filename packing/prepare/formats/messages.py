@@ -157,9 +157,10 @@ def _turn(item: Any, context: Context) -> list[Message]:
         as_string("content", content)
     parts = read_parts(content, context)
     results = [turn for part in parts if part["type"] == "result" for turn in _turn(part["turn"], context)]
-    rest = [part for part in parts if part["type"] != "result"]
-    is_said = rest and (any(part.get("text", True) for part in rest) or not (results or context.tools))
-    return [*results, turn_of_parts(message, rest, context)] if is_said or not parts else results
+    rest = [part for part in parts if part["type"] not in ("result", "tools")]
+    if len(rest) < len(parts) and "tool_calls" not in message and not any(part.get("text", True) for part in rest):
+        return results
+    return [*results, turn_of_parts(message, rest, context)]
 
 
 def _with_known_keys(item: Any) -> Message:

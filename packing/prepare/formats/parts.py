@@ -10,8 +10,8 @@ from packing.prepare.formats.loss_flags import take_weight
 from packing.prepare.formats.tools import tool_calls, tool_list, vendor_call
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty
 
-# {"type": "text" or "reasoning", "text"}, {"type": "image", "image"}, {"type": "calls", "calls"} or
-# {"type": "result", "turn"}, each perhaps with a `weight`.
+# {"type": "text" or "reasoning", "text"}, {"type": "image", "image"}, {"type": "calls", "calls"},
+# {"type": "result", "turn"} or {"type": "tools"}, each perhaps with a `weight`.
 Part = dict[str, Any]
 
 _TEXT_KEYS = ("text", "value", "content", "thinking", "refusal")
@@ -91,7 +91,7 @@ def _bedrock_block(block: Part) -> Part:
 
 def _tools(part: Part, context: Context) -> Part:
     context.tools += [tool for tool in tool_list(part.pop("value", None)) if tool not in context.tools]
-    return {"type": "text", "text": ""}
+    return {"type": "tools"}
 
 
 _Reader = Callable[[Part, Context], Part]

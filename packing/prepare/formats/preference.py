@@ -13,7 +13,7 @@ _SIDES = ("chosen", "rejected")
 
 
 def preference_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
-    prompt = values.get("prompt")
+    prompt: Any = values.get("prompt")
     are_turns = [holds_turns(side, values[side]) for side in _SIDES]
     if is_transcript(prompt) and prompt.rstrip().endswith("Assistant:") and not any(are_turns):
         values = values | {side: prompt + as_text(columns[side], values[side]) for side in _SIDES}

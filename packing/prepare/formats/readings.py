@@ -36,7 +36,7 @@ _CONTENT_NAMES = (KNOWN_NAMES - {*_FILE_NAMES, "tokens"}) | {"choices", "options
 _CONTENT_PATTERN = re.compile(
     r"caption\d+|reasoning.*|think(?:ing)?|thoughts?|(?:complex)?cot|rationale|role|explanation|summary|code|answers"
     r"|[a-d]|(?:op|option|choice)[a-d1-4]"  # The answers to choose from.
-    r"|hints?|passages?|documents|contexts"
+    r"|message|hints?|passages?|documents|contexts"
 )
 _MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")

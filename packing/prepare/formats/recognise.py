@@ -26,7 +26,6 @@ from packing.prepare.formats.loss_flags import apply_row_flag
 from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.preference import preference_fields
 from packing.prepare.formats.readings import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
-from packing.prepare.formats.readings import unknown_columns as unknown_columns
 from packing.prepare.formats.tokens import tokenized
 from packing.prepare.formats.unread import check_column, check_document, check_markers, suspicion_of_name
 from packing.prepare.formats.usual import ShortCut, short_cut
@@ -121,6 +120,7 @@ class Recogniser:
     def _fields(self, reading: Reading, record: Record) -> Record:
         (shape, columns), context = reading.match, self._context
         kept = self._format.keep and {name: _kept(name, record) for name in self._format.keep}
+        fields: Record
         if shape is TEXT:
             fields = {"text": (text := as_string(columns["text"], record[columns["text"]]))}
             if "<" in text:

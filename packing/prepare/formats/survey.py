@@ -9,12 +9,13 @@ from typing import Any
 
 from packing.core.checks import nearest, shown
 from packing.prepare.formats import images
-from packing.prepare.formats.columns import PAIR, Match, find_column, plain
+from packing.prepare.formats.columns import PAIR, TEXT, TOKENS, Match, find_column, plain
 from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.options import RowOptions
 from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.formats.records import images_of
+from packing.prepare.formats.usual import short_cut
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
 
@@ -61,8 +62,10 @@ def survey_records(
             stacklevel=2,
         )
     pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
-    row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))
-    paths = _image_paths(Recogniser(file, row_format), records)
+    if pairs or unused:
+        row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))
+    richer = [record for record, match in matched if not _is_plain(record, match)]
+    paths = _image_paths(Recogniser(file, row_format), richer) if richer else []
     has_images = bool(paths) or any(plain(match.columns.get("images", "")).startswith("image") for _, match in matched)
     root = find_root([str(path) for path in paths if isinstance(path, str)])
     return replace(row_format, image_root=root, has_images=has_images)
@@ -89,6 +92,11 @@ def _check_named(file: str, row_format: RowFormat, records: Sequence[Record], *,
             if is_fatal:
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
+
+
+def _is_plain(record: Record, match: Match) -> bool:
+    """Whether it is plain to see that a record has no image."""
+    return match.shape in (TEXT, TOKENS) or bool((shorter := short_cut(match)) and shorter(record))
 
 
 def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str | bytes]:

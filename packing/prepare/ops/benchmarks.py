@@ -16,7 +16,7 @@ from packing.prepare.formats.columns import find_column
 from packing.prepare.formats.user_code import Folder
 from packing.prepare.ops.ngrams import RunIndex, runs_in
 from packing.prepare.readers import Hub, ReadOptions, RowSource, open_source
-from packing.prepare.rows import Row, RowError
+from packing.prepare.rows import Row, RowError, TokenRun
 
 _HUB_KEYS = ("subset", "split", "revision")
 _READING_KEYS = ("format", "encoding", "delimiter", "header")
@@ -73,10 +73,10 @@ class Benchmarks:
 
     @cached_property
     def loaded(self) -> "Loaded":
-        facts, runs, lines = [], [], list[int]()
+        facts, runs, lines = list[dict[str, Any]](), [], list[int]()
         for source in self._sources:
             rows = itertools.chain.from_iterable(map(source.read, source.shards()))
-            for file, items in itertools.groupby(rows, lambda row: row.file):  # type: ignore[union-attr]
+            for file, items in itertools.groupby(rows, lambda row: row.file):
                 if any(each["name"] == self._name_of[file] for each in facts):
                     continue  # Two patterns name it.
                 first, texts, owners = len(lines), list[str](), list[int]()
@@ -101,7 +101,9 @@ class Benchmarks:
             )
         return Loaded(facts, RunIndex(runs), np.array(lines, np.int64))
 
-    def _texts_of(self, row: Row | RowError) -> list[str]:
+    def _texts_of(self, row: Row | RowError | TokenRun) -> list[str]:
+        if isinstance(row, TokenRun):
+            raise ValueError(f"decontaminate compares words, and {row.file} holds tokens; give the benchmark's text.")
         if isinstance(row, RowError):
             raise ValueError(f"decontaminate cannot read the benchmark {row}")
         (record,) = row.fields["meta"]["item"]

@@ -54,7 +54,7 @@ def _sifted(words: Integers, counts: Integers, length: int, sieve: NDArray[np.ui
 
 
 class RunIndex:
-    """The runs of several benchmarks, each with the first item that has it. It takes at most 24 bytes a run."""
+    """The runs of several benchmarks, each with the first item that has it. It takes at most 20 bytes a run."""
 
     def __init__(self, benchmarks: Sequence[tuple[Integers, NDArray[np.int32]]]) -> None:
         """Takes each benchmark's distinct hashes, and for each of them the number of an item."""

@@ -57,9 +57,8 @@ def with_oversize_step(
             comparisons = {"tokens": insight.compare(before, after)} if after else {}
         except ModuleNotFoundError as error:
             warnings.warn(f"Whether max_length skews a source went unchecked. {error}", stacklevel=2)
-    step = step_entry(
-        f"{len(report['steps']) + 1}_oversize", "oversize", len(lengths), len(dropped), examples, comparisons
-    )
+    number = 1 + sum(step["kind"] != "converter" for step in report["steps"])
+    step = step_entry(f"{number}_oversize", "oversize", len(lengths), len(dropped), examples, comparisons)
     return {**report, "rows_out": step["rows_out"], "steps": [*report["steps"], step]}
 
 

@@ -100,8 +100,8 @@ class ShardRun:
         if not any(isinstance(op, Mapper) for op in self.ops) and "input_ids" not in self.batch:
             return [self.rows[row] for row in self.alive.tolist()], self.summary
         fields = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
-        kept = [Row(*self.rows[row][:2], each) for row, each in zip(self.alive.tolist(), fields, strict=True)]
-        return kept, self.summary
+        left = (self.rows[row] for row in self.alive.tolist())
+        return [Row(row.file, row.line, each) for row, each in zip(left, fields, strict=True)], self.summary
 
     def _stages(self) -> Iterator[range]:
         """Neighbouring filters are one stage, and share their intermediates. Any other operator is its own."""

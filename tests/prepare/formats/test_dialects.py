@@ -217,3 +217,8 @@ def test_only_a_mask_that_differs_from_the_first_releases_is_marked(recognise, r
 def test_ignoring_a_flag_lets_fractions_pass_and_still_honours_zero(recognise):
     record = {"messages": [USER, ANSWER | {"weight": 0.5}, USER, ANSWER | {"weight": 0}]}
     assert recognise(record, ignore="weight")["messages"] == [USER, ANSWER, USER, ANSWER | {"weight": 0}]
+
+
+def test_a_turn_that_only_lists_tools_goes_and_an_empty_answer_stays(recognise):
+    turns = [turn("system", valued("tools", [FUNCTION])), USER, turn("assistant", valued("text", ""))]
+    assert recognise({"messages": turns}) == {"messages": [USER, ANSWER | {"content": ""}], "tools": [FUNCTION]}
