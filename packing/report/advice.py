@@ -10,7 +10,13 @@ from packing.report.words import counted, decimal, percent, quoted
 MANY_EPOCHS = 4
 MUCH_DRIFT, ENOUGH_SAMPLES = 0.1, 1000  # A smaller stretch is far off by chance alone.
 MUCH_WAITING = 0.05
-WORTH_SAVING = 0.005
+WORTH_SAVING, WORTH_UNEVEN_MIX = 0.005, 0.02  # Shares of the packs. "steady" spends a few on purpose.
+TIGHTER = {
+    "next_fit": ("lookahead", "best_fit", "optimal"),
+    "lookahead": ("best_fit", "optimal"),
+    "steady": ("best_fit", "optimal"),
+    "best_fit": ("optimal",),
+}
 SOURCES_NAMED = 5
 
 Figures = dict[str, Any]
@@ -193,13 +199,13 @@ def _waiting(plan: PackPlan, steps: Figures) -> Iterator[str]:
 
 def _strategy(plan: PackPlan, report: Figures) -> Iterator[str]:
     packs, steps, own = report["packs"], report["steps"], plan.settings.strategy
-    if own == "optimal" or packs - report["lower_bound"] < packs * WORTH_SAVING:
+    worth = packs * (WORTH_UNEVEN_MIX if own == "steady" else WORTH_SAVING)
+    if packs - report["lower_bound"] < worth:
         return
-    usable = strategies_for(plan)
-    for strategy in usable[usable.index(own) + 1 :]:
+    for strategy in [each for each in strategies_for(plan) if each in TIGHTER.get(own, ())]:
         # The solver can take a minute, so it is only suggested.
         fewer, exact = (report["lower_bound"], False) if strategy == "optimal" else packs_under(plan, strategy)
-        if packs - fewer < max(packs * WORTH_SAVING * (1 + (strategy == "optimal")), 2):
+        if packs - fewer < max(worth * (1 + (strategy == "optimal")), 2):
             continue
         saved = f"{counted(packs - fewer, 'pack')} ({percent(1 - fewer / packs)})"
         if steps_saved := steps["count"] - fewer // steps["global_batch_size"]:

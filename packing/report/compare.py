@@ -14,7 +14,7 @@ _PARTS = 4
 
 
 def strategies_for(plan: PackPlan) -> list[str]:
-    """Those that can pack this plan here, loosest first."""
+    """Those that can pack this plan here."""
     from packing.algorithms import STRATEGIES, check_strategy
 
     usable = []
@@ -30,12 +30,13 @@ def packs_under(plan: PackPlan, strategy: str) -> tuple[int, bool]:
     """The packs that another strategy would need, and whether that number is exact."""
     settings = plan.settings
     if max(len(plan.piece_order), sum(settings.source_sizes)) <= EXACT_UP_TO:
-        return len(replan(plan, strategy=strategy)), True
+        return len(replan(plan, may_be_empty=True, strategy=strategy)), True
     before = after = 0
     for part in range(_PARTS):
         chunk = next(chunks(plan, len(plan) * part // _PARTS))
         lengths = chunk.draws.lengths
-        one_source = {"source_sizes": [len(lengths)], "epochs": [1], "dataset_sampling": "sequential"}
+        one_source: dict[str, Any] = {"source_sizes": [len(lengths)], "epochs": [1], "dataset_sampling": "sequential"}
+        one_source |= {"shuffle_by": "position", "source_names": None, "multiple_of": 1, "continued_at": 0}
         costs = {name: [chunk.draws.costs[name]] for name in settings.limits}
         before += chunk.stop - chunk.start
         after += len(make_plan([lengths], settings.changed(strategy=strategy, **one_source), costs))
@@ -74,6 +75,6 @@ def _rows_at(plan: PackPlan, max_length: int, strategies: list[str]) -> Iterator
         # Nothing beats a packing that is at its bound, so the solver is spared.
         elif not (strategy == "optimal" and other is not None and len(other) == other.lower_bound):
             other = None  # Frees its memory first.
-            other = replan(plan, max_length=max_length, strategy=strategy, oversize_policy=policy)
+            other = replan(plan, may_be_empty=True, max_length=max_length, strategy=strategy, oversize_policy=policy)
         figures = {"packs": len(other), "fill": other.fill, "dropped": dropped, "lower_bound": other.lower_bound}
         yield {"strategy": strategy, **figures}

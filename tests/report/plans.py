@@ -33,7 +33,7 @@ def cases(draw):
     supervised = [[rng.choice([0, length // 2, length]) for length in each] for each in lengths]
     images = [[rng.choice([0, 0, 0, 1, 3]) for _ in each] for each in lengths]
     epochs = [[rng.choice([0.5, 1, 2.3]) for _ in sizes] for _ in range(draw(st.integers(1, 3)))]
-    strategy = draw(st.sampled_from(["next_fit", "lookahead", "best_fit"]))
+    strategy = draw(st.sampled_from(["next_fit", "lookahead", "steady", "best_fit"]))
     budget = None if strategy == "best_fit" else draw(st.sampled_from([None, 2]))
     try:
         with warnings.catch_warnings(action="ignore"):

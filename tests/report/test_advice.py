@@ -90,7 +90,7 @@ def test_a_source_that_runs_out_before_the_end_drifts(size):
     message = advice(build_plan(lengths, [1, 1], 512, mixing="exact", strategy="lookahead"))["drift"]
     assert "'dataset 0' has 0.0% of the samples" in message
     assert 'Strategy "steady"' in message
-    assert "drift" not in advice(build_plan(lengths, [1, 1], 512, mixing="exact"))
+    assert advice(build_plan(lengths, [1, 1], 512, mixing="exact", strategy="steady")).keys() <= {"strategy"}
 
 
 def test_the_steps_that_another_strategy_saves_are_exact_for_a_small_plan():

@@ -196,7 +196,7 @@ def test_the_charts_numbers_equal_a_plain_count(case, shape):
 def test_the_comparison_equals_plans_built_afresh_and_padding_counted_plainly(policy):
     lengths = np.random.default_rng(0).integers(3, 30, (2, 40))
     rows = compare(build_plan(lengths, [1, 1], 24, policy), [2, 40], global_batch_size=4)
-    assert {row["strategy"] for row in rows} == {"padding", "next_fit", "lookahead", "best_fit", "optimal"}
+    assert {row["strategy"] for row in rows} == {"padding", "next_fit", "lookahead", "steady", "best_fit", "optimal"}
     assert sorted({row["max_length"] for row in rows}) == [2, 24, 40]
     for row in rows:
         kept = [n for n in lengths.ravel().tolist() if n <= row["max_length"] or policy == "extend"]
@@ -218,6 +218,14 @@ def large(tmp_path_factory):
     lengths = np.random.default_rng(0).integers(1, 600, (2, 1_500_000), dtype=np.int32)
     build_plan(lengths, [1, 1], 512, "drop").save(folder := tmp_path_factory.mktemp("large"))
     return PackPlan.load(folder), lengths
+
+
+def test_a_saving_is_estimated_for_a_continued_plan_with_named_shuffles(monkeypatch):
+    lengths, options = [[6] * 400 + [4] * 400, [10] * 8], {"names": ["a", "b"], "shuffle_by": "name", "multiple_of": 4}
+    plan = build_plan(lengths, [1, 1], 10, mixing="exact", **options)
+    plan = build_plan(lengths, [1, 1], 10, mixing="exact", continue_from=(plan, 8), **options)
+    monkeypatch.setattr("packing.report.compare.EXACT_UP_TO", 0)
+    assert packs_under(plan, "best_fit") == (approx(410, rel=0.1), False)
 
 
 def test_a_large_plans_saving_is_estimated_within_a_percent(large):
