@@ -67,6 +67,22 @@ def pack_lengths(
         seed: Decides the order of packs under "best_fit" and "optimal".
         multiple_of: Spreads the samples over a few more packs, if need be, so that their number is a multiple of this.
     """
+    multiple_of = check_whole("multiple_of", multiple_of)
+    problem = checked_problem(lengths, max_length, strategy, align, max_samples, limits, window, seed)
+    return spread(pack_problem(problem, strategy), multiple_of)
+
+
+def checked_problem(
+    lengths: Any,
+    max_length: Any,
+    strategy: Any,
+    align: Any,
+    max_samples: Any,
+    limits: Any,
+    window: Any = 4096,
+    seed: Any = 1234,
+) -> Problem:
+    """From the arguments of `pack_lengths`."""
     counts = np.require(check_counts("lengths", lengths), requirements="W")  # Numba compiles anew for read-only ones.
     if len(counts) > MAX_COUNT:
         raise ValueError(f"lengths has {len(counts):,} samples; the limit is {MAX_COUNT:,}. Pack them in parts.")
@@ -74,7 +90,7 @@ def pack_lengths(
     if align > max_length:
         raise ValueError(f"align is {align:,}, above max_length {max_length:,}, so no sample would fit; lower align.")
     costs, budgets = _check_limits(limits, len(counts))
-    strategy = check_strategy(strategy, len(budgets) > 0)
+    check_strategy(strategy, len(budgets) > 0)
     problem = Problem(
         in_units(counts, align),
         max_length // align,
@@ -92,8 +108,7 @@ def pack_lengths(
             f"lengths[{too_long[0]}] is {length:,}{padded}, above max_length {max_length:,}{_others(too_long)}. "
             "Raise max_length or leave such samples out; build_plan can drop them or give each its own pack."
         )
-    multiple_of = check_whole("multiple_of", multiple_of)
-    return spread(pack_problem(problem, strategy), multiple_of)
+    return problem
 
 
 def _check_limits(limits: Any, samples: int) -> tuple[Counts, Counts]:

@@ -19,6 +19,7 @@ from packing.plan.plan import PackPlan
 from packing.plan.provenance import Provenance as Provenance
 from packing.plan.provenance import SourceFacts as SourceFacts
 from packing.plan.result import PackingResult, pack
+from packing.plan.rollouts import RankPacks, pack_for_ranks
 from packing.plan.settings import OPTIONS as OPTIONS
 from packing.plan.settings import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
 from packing.plan.settings import SAMPLINGS as SAMPLINGS
@@ -38,4 +39,4 @@ from packing.plan.walk import all_draws as all_draws
 from packing.plan.walk import chunks as chunks
 from packing.plan.walk import dropped_draws as dropped_draws
 
-__all__ = ["PackPlan", "PackingResult", "build_plan", "pack"]
+__all__ = ["PackPlan", "PackingResult", "RankPacks", "build_plan", "pack", "pack_for_ranks"]

@@ -14,34 +14,41 @@ from packing.plan.walk import chunks
 
 
 def balanced_order(
-    plan: PackPlan, shape: StepShape, start: int, stop: int, hidden_size: int, image_cost: float
+    plan: PackPlan,
+    shape: StepShape,
+    start: int,
+    stop: int,
+    hidden_size: int,
+    image_cost: float,
+    by_forward_pass: bool = False,
 ) -> NDArray[np.int64]:
-    """The packs `[start, stop)` in their new order. `start` is a step's first; a last, partial step stays as it is.
+    """The packs `[start, stop)` in their new order. `start` is a step's first.
 
-    So do the steps of a continued plan that hold a served pack.
+    A last, partial step stays as it is, and so does a step of a continued plan that holds a served pack.
     """
     from packing.plan.assign import assign_steps
+    from packing.plan.passes import assign_passes
 
-    order = np.arange(start, stop)
-    stop -= (stop - start) % shape.global_batch_size
-    begun = -(-plan.settings.continued_at // shape.global_batch_size) * shape.global_batch_size
-    whole, start = order, min(max(start, begun), stop)
-    order = whole[start - whole[0] :] if len(whole) else whole
-    costs = pack_costs(plan, start, stop, hidden_size=hidden_size, image_cost=image_cost)
+    order, size = np.arange(start, stop), shape.global_batch_size
+    last = stop - (stop - start) % size
+    first = min(max(start, -(-plan.settings.continued_at // size) * size), last)
+    costs = pack_costs(plan, first, last, hidden_size=hidden_size, image_cost=image_cost).reshape(-1, size)
     if len(costs):
-        images = pack_images(plan, start, stop)
-        has_image = np.zeros(len(costs), bool) if images is None else images > 0
-        stages = np.searchsorted(plan.totals.stage_offsets, order[: len(costs)], "right")
-        ranks = np.arange(shape.global_batch_size) // shape.micro_batch_size % shape.data_parallel_size
-        steps = order[: len(costs)].reshape(-1, shape.global_batch_size)
-        grid = steps.shape
-        steps[:] = steps[:, :1] + assign_steps(
-            costs.reshape(grid), has_image.reshape(grid), stages.reshape(grid), ranks
-        )
-    return whole
+        images = pack_images(plan, first, last)
+        has_image = np.zeros(costs.shape, bool) if images is None else images.reshape(costs.shape) > 0
+        steps = order[first - start : last - start].reshape(costs.shape)
+        stages = np.searchsorted(plan.totals.stage_offsets, steps, "right")
+        if by_forward_pass:
+            steps[:] = steps[:, :1] + assign_passes(costs, has_image, stages, shape)
+        else:
+            ranks = np.arange(size) // shape.micro_batch_size % shape.data_parallel_size
+            steps[:] = steps[:, :1] + assign_steps(costs, has_image, stages, ranks)
+    return order
 
 
-def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float) -> PackPlan:
+def balance(
+    plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float, by_forward_pass: bool
+) -> PackPlan:
     """`PackPlan.balanced`, given the plan's arrays."""
     if (earlier := plan.provenance.balanced) and earlier.global_batch_size != shape.global_batch_size:
         raise ValueError(
@@ -51,7 +58,10 @@ def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, 
         )
     offsets, samples = np.zeros_like(plan.offsets), []
     for chunk in chunks(plan, multiple=shape.global_batch_size):
-        start, packs = chunk.start, balanced_order(plan, shape, chunk.start, chunk.stop, hidden_size, image_cost)
+        start, packs = (
+            chunk.start,
+            balanced_order(plan, shape, chunk.start, chunk.stop, hidden_size, image_cost, by_forward_pass),
+        )
         firsts, counts = plan.offsets[packs], plan.offsets[packs + 1] - plan.offsets[packs]
         ends = offsets[start + 1 : start + 1 + len(packs)]
         ends[:] = offsets[start] + np.cumsum(counts)
@@ -67,6 +77,7 @@ def balance(plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, 
         **vars(shape),
         hidden_size=int(hidden_size),
         image_cost=float(image_cost),
+        by_forward_pass=bool(by_forward_pass),
         fingerprint_before=fingerprint_before_balancing(plan),
     )
     balanced = PackPlan(Arrays(columns | of_packs), plan.settings, plan.totals, plan.metadata)

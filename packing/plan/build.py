@@ -52,8 +52,8 @@ def build_plan(
         dataset_sampling: "random" or "sequential", for all sources or one for each.
         seed: Decides every shuffle.
         mixing: "bridge" for Megatron-Bridge's schedule, or "exact" for exactly the mix asked for.
-        strategy: "next_fit", "lookahead", "best_fit" or "optimal".
-        window: How many places "lookahead" may move a sample.
+        strategy: "next_fit", "lookahead", "steady", "best_fit" or "optimal".
+        window: How many places "lookahead" and "steady" may move a sample.
         align: Each sample takes its length rounded up to a multiple of this.
         max_samples: The most samples in a pack.
         limits: Further budgets for a pack, as `{"images": (one array of costs a source, 8)}`.

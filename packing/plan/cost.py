@@ -44,20 +44,25 @@ class StepShape:
         return np.einsum("strm->sr", dealt, dtype=np.result_type(dealt, np.int64))
 
 
+def modelled_cost(tokens: np.ndarray, squared_lengths: np.ndarray, hidden_size: int) -> NDArray[np.float64]:
+    """Counted in tokens.
+
+    A layer spends about 12 h^2 multiplications on a token's matrices and 2 h n^2 on causal attention over a sample
+    of n tokens, so attention adds n^2 / (6 h) tokens' worth.
+    """
+    return tokens + squared_lengths / (6 * hidden_size)
+
+
 def pack_costs(
     plan: "PackPlan", start: int = 0, stop: int | None = None, *, hidden_size: int = HIDDEN_SIZE, image_cost: float = 0
 ) -> NDArray[np.float64]:
-    """The modelled cost of each pack in `[start, stop)`, counted in tokens.
-
-    A layer spends about 12 h^2 multiplications on a token's matrices and 2 h n^2 on causal attention over a sample
-    of n tokens, so attention adds n^2 / (6 h) tokens' worth. Each image adds `image_cost`.
-    """
+    """The modelled cost of each pack in `[start, stop)`. Each image adds `image_cost`."""
     hidden_size = check_whole("hidden_size", hidden_size)
     image_cost = check_positive("image_cost", image_cost, or_zero=True)
     stop = len(plan) if stop is None else stop
     lengths = plan.samples(start, stop).lengths.astype(np.int64)
     # Whole numbers are summed, so that no machine rounds them differently.
-    costs = by_pack(plan, start, stop, lengths) + by_pack(plan, start, stop, lengths * lengths) / (6 * hidden_size)
+    costs = modelled_cost(by_pack(plan, start, stop, lengths), by_pack(plan, start, stop, lengths**2), hidden_size)
     if not image_cost:
         return costs
     if (images := pack_images(plan, start, stop)) is None:

@@ -150,16 +150,20 @@ class PackPlan:
         micro_batch_size: int = 1,
         hidden_size: int = HIDDEN_SIZE,
         image_cost: float = 0,
+        by_forward_pass: bool = False,
     ) -> "PackPlan":
         """A new plan in which each global batch has the same packs, ordered so that the ranks have like work.
 
         A pack's cost is its tokens, plus its samples' squared lengths over `6 * hidden_size`, plus `image_cost`
         for each image. Where a global batch has enough packs with images, every rank gets one.
+
+        `by_forward_pass` is for ranks that wait for each other in every forward pass, as under FSDP. It evens out
+        each pass, and leaves at most one in a step with images on some ranks only.
         """
         from packing.plan.balance import balance
 
         shape = StepShape.checked(global_batch_size, data_parallel_size, micro_batch_size)
-        return balance(self, self._arrays, shape, hidden_size, image_cost)
+        return balance(self, self._arrays, shape, hidden_size, image_cost, by_forward_pass)
 
     @cached_property
     def provenance(self) -> Provenance:

@@ -77,6 +77,43 @@ def test_packs_stay_whole_in_their_step_and_stage_and_images_reach_every_rank(sa
     assert ((slowest <= slowest_before + 1e-9) | ((seen > 0).sum(axis=1) > (seen_before > 0).sum(axis=1))).all()
 
 
+@given(
+    samples=st.lists(st.tuples(st.integers(1, 24), st.integers(0, 1)), min_size=8, max_size=80),
+    ranks=st.integers(1, 4),
+    turns=st.integers(1, 3),
+    micro=st.integers(1, 3),
+    stages=st.integers(1, 2),
+)
+def test_by_forward_pass_leaves_no_uneven_pass_that_an_order_could_avoid(samples, ranks, turns, micro, stages):
+    lengths, images = np.array(samples).T
+    plan = build_plan([lengths], [[1]] * stages, 24, max_samples=1, limits={"images": ([images], None)})
+    size = ranks * turns * micro
+    shape = {"global_batch_size": size, "data_parallel_size": ranks, "micro_batch_size": micro}
+    balanced = plan.balanced(**shape, by_forward_pass=True)
+    assert balanced.metadata["balanced"]["by_forward_pass"]
+    assert "by_forward_pass" not in balanced.balanced(**shape).metadata["balanced"]
+    before, after = list(plan), list(balanced)
+    for start, stop in pairwise(sorted({*range(0, len(plan), size), *plan.totals.stage_offsets})):
+        assert sorted(after[start:stop]) == sorted(before[start:stop])
+        if stop - start == size:
+            packs = balanced.costs["images"][start:stop]
+            sees = packs.reshape(turns, ranks, micro).any(axis=2)
+            unavoidable = packs.sum() % ranks > 0 if micro == 1 else 0 < packs.sum() < ranks
+            assert (sees.any(axis=1) & ~sees.all(axis=1)).sum() == unavoidable
+
+
+@pytest.mark.parametrize("micro", [1, 2])
+def test_by_forward_pass_cuts_the_waiting_in_each_pass_and_in_the_step(micro):
+    plan = build_plan(long_tailed(), [1], 131_072)
+    shape = {"global_batch_size": 64, "data_parallel_size": 8, "micro_batch_size": micro}
+    plain, by_step, by_pass = map(
+        pack_costs, (plan, plan.balanced(**shape), plan.balanced(**shape, by_forward_pass=True))
+    )
+    a_pass, a_step = StepShape.checked(8 * micro, 8, micro), StepShape.checked(**shape)
+    assert slowest_over_mean(by_pass, a_pass) < slowest_over_mean(by_step, a_pass)
+    assert slowest_over_mean(by_pass, a_step) < slowest_over_mean(plain, a_step)
+
+
 def test_an_image_for_each_rank_goes_before_an_even_load():
     balanced = one_a_pack([90, 50, 1, 41], [1, 0, 1, 0]).balanced(global_batch_size=4, data_parallel_size=2)
     assert balanced.lengths.tolist() in ([90, 50, 41, 1], [50, 90, 1, 41])
