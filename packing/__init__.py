@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from packing.plan import PackPlan as PackPlan
     from packing.plan import build_plan as build_plan
     from packing.plan import pack as pack
+    from packing.plan import pack_for_ranks as pack_for_ranks
     from packing.samples import NextTokenSample as NextTokenSample
     from packing.train.attention import use_packed_attention as use_packed_attention
     from packing.train.isolation import check_isolation as check_isolation
@@ -46,6 +47,7 @@ _HOMES = {
     "custom_collate_fn": ".collate",
     "epochs_for": "samplers",
     "pack": ".plan",
+    "pack_for_ranks": ".plan",
     "pack_lengths": ".algorithms",
     "pack_samples": ".collate",
     "trainer_arguments": ".train.plan_order",
