@@ -48,7 +48,7 @@ def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> P
             raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
     if recipe.continue_from and paths.resolved(recipe.continue_from.plan) == paths.resolved(target):
         raise ValueError(f"{folder} is the plan that the recipe continues, and has to stay; build into a new folder.")
-    how = {"cache_plan": False, "insights": True, "ray": ray, "check": True}
+    how: dict[str, Any] = {"cache_plan": False, "insights": True, "ray": ray, "check": True}
     splits = {split: plan_split(recipe, split, **how) for split in recipe.splits}
     if paths.is_url(target):
         with _folder_in_the_cache() as staged:

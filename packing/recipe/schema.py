@@ -21,7 +21,7 @@ PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {"oversize_policy": "drop", "mixing": 
 # A version only chooses defaults. Those of a released one never change, as its recipes must keep their plans.
 _DEFAULTS: dict[int, dict[str, Any]] = {
     1: {"split_by": "position", "ops_on_held_out": True},
-    2: {"split_by": "content", "ops_on_held_out": False, "shuffle_by": "name"},
+    2: {"split_by": "content", "ops_on_held_out": False, "shuffle_by": "name", "strategy": "steady"},
 }
 _RUN_KEYS = {"version", "sources", "stages", "max_length", "continue_from", "split_by", "split_seed"}
 _TOP_KEYS = INHERITED | _RUN_KEYS | {"cache_dir", "num_workers", "root", *PLAN_DEFAULTS, *SHARE_KEYS}

@@ -82,7 +82,7 @@ def parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> Reci
 
 
 def parse_exclude(entry: dict[str, Any]) -> list[str]:
-    value = entry.get("exclude", [])
+    value = [] if entry.get("exclude") is None else entry["exclude"]
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) and each for each in entries):
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.core.checks import MAX_COUNT, check_choice
+from packing.core.checks import MAX_COUNT, check_choice, shown
 from packing.core.paths import is_url
 from packing.prepare.store.views import Dataset, ShuffledRange, StoreView, as_view, split_documents
 from packing.recipe.continuing import EarlierRun, Renumbered
@@ -16,7 +16,7 @@ from packing.recipe.exclude import Exclusions
 from packing.recipe.matching import Hashes, among
 from packing.recipe.schema import Recipe
 from packing.recipe.sides import History, Side, Sides, choose_sides, span_of
-from packing.recipe.sources import HELD_OUT, RecipeSource
+from packing.recipe.sources import HELD_OUT, RecipeSource, parse_exclude
 from packing.recipe.stores import Stores
 
 _LEFT_OUT = (Side.beyond_rows, Side.excluded, Side.held_out_elsewhere, Side.withheld)
@@ -31,6 +31,8 @@ class Splits:
     def __init__(self, recipe: Recipe, **preparing: Any) -> None:
         self.recipe, self.stores = recipe, Stores(recipe, preparing)
         self.earlier_run = _earlier_run(recipe)
+        if self.earlier_run:
+            _warn_of_lapsed_exclusions(self.earlier_run.plan.provenance.recipe or {}, recipe)
         self._shared_exclusions = Exclusions(recipe.exclude, recipe.root)
         self._exclusions = {source.name: Exclusions(source.exclude, recipe.root) for source in recipe.sources}
         if self._shared_exclusions:
@@ -61,7 +63,7 @@ class Splits:
 
     @cached_property
     def renumbered(self) -> Renumbered | None:
-        return self.earlier_run and self.earlier_run.renumbered(self.datasets("train"))
+        return self.earlier_run.renumbered(self.datasets("train")) if self.earlier_run else None
 
     def _dataset(self, source: RecipeSource, split: str) -> Dataset:
         store, history = self.stores.of(source, split), self._history(source) if split == "train" else None
@@ -84,8 +86,8 @@ class Splits:
                 self.left_out[split, source.name][reason.name] = count
         rows = np.flatnonzero(sides == Side[split])
         withheld = np.flatnonzero(sides == Side.withheld) if split == "train" else None
-        dataset = store if len(rows) == len(store) else StoreView(store, rows, withheld=withheld)
-        return self._in_pieces(source, dataset, history)
+        chosen = store if len(rows) == len(store) else StoreView(store, rows, withheld=withheld)
+        return self._in_pieces(source, chosen, history)
 
     def _goes_by_row(self, source: RecipeSource, split: str) -> bool:
         """Otherwise the dataset is the whole store or a range of its shuffle, under its released fingerprint."""
@@ -160,6 +162,18 @@ def _earlier_run(recipe: Recipe) -> EarlierRun | None:
         if (held_out := train[1].provenance.splits) is None:
             raise ValueError(f"{path} is not the top folder that `packplan build` wrote; give that, or its recipe.")
         return EarlierRun({"train": train} | {split: open_split(path, split) for split in held_out}, packs, skip)
+
+
+def _warn_of_lapsed_exclusions(earlier: dict[str, Any], recipe: Recipe) -> None:
+    """They are easily lost, as when they were given on the command line."""
+    entries = [earlier, *(entry for entry in earlier.get("sources", ()) if isinstance(entry, dict))]
+    now = {Path(each).name for listed in (recipe.exclude, *(s.exclude for s in recipe.sources)) for each in listed}
+    if lapsed := [each for entry in entries for each in parse_exclude(entry) if Path(each).name not in now]:
+        warnings.warn(
+            f"the plan that is continued excludes {shown(lapsed)}, and this recipe does not, so any of those rows that "
+            "are still in the data come back. List them under `exclude` to keep them out.",
+            stacklevel=2,
+        )
 
 
 def _recipe_without_loop(path: str) -> Recipe:

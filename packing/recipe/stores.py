@@ -43,8 +43,8 @@ class Stores:
                 f"source {source.name!r} holds tokens, in which `decontaminate` finds no words; "
                 "give this source `decontaminate: false`."
             )
-        how = {"cache_dir": recipe.cache_dir, "num_workers": recipe.num_workers, "name": source.name} | self._preparing
-        store = prepare_source(data_at(given, source.name), options, **how)
+        how: dict[str, Any] = {"cache_dir": recipe.cache_dir, "num_workers": recipe.num_workers} | self._preparing
+        store = prepare_source(_data_at(given, source.name), options, name=source.name, **how)
         if not recipe.names_tokenizer and store.vocab_digest is not None:
             warnings.warn(
                 "the recipe names no `tokenizer`, so its text was encoded byte by byte. Name your model's, "
@@ -55,12 +55,12 @@ class Stores:
 
     def _opened(self, source: RecipeSource, split: str) -> RowSource:
         given, options = source.data_of(split)
-        return open_source(data_at(given, source.name), reading_options(options), cache_folder(self.recipe.cache_dir))
+        return open_source(_data_at(given, source.name), reading_options(options), cache_folder(self.recipe.cache_dir))
 
     def _files(self, source: RecipeSource, split: str) -> tuple[str, ...]:
         given = source.data_of(split)[0]
         if not isinstance(given, list):
-            data = data_at(given, source.name)
+            data = _data_at(given, source.name)
             return (f"the dataset at {id(data):#x}" if isinstance(given, InMemory) else str(data),)
         return tuple(map(resolved, self._opened(source, split).files))
 
@@ -97,7 +97,7 @@ class Stores:
                     )
 
 
-def data_at(given: Given, name: str) -> Any:
+def _data_at(given: Given, name: str) -> Any:
     """What `prepare_source` takes."""
     if not isinstance(given, InMemory):
         return given

@@ -137,6 +137,13 @@ def test_skipped_and_excluded_rows_never_come_back(project):
     assert Counter(project.texts(continued(project, "second", 20, twice, folder="third", exclude=exclude))) == expected
 
 
+def test_an_exclusion_that_lapses_is_pointed_out(project):
+    project.write(a=project.rows("a", 50))
+    project.build("first", "a", exclude="a.jsonl:7")
+    with pytest.warns(UserWarning, match=r"excludes \['a.jsonl:7'\], and this recipe does not"):
+        assert len(project.texts(continued(project, "first", 3, "a"))) == 50
+
+
 def test_held_out_rows_are_not_trained_on_wherever_they_turn_up(project):
     project.write(a=project.rows("a", 100), dev=project.rows("dev", 5))
     project.build("first", {"path": "a.jsonl", "validation": 0.2, "test": "dev.jsonl"})

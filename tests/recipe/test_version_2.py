@@ -18,8 +18,8 @@ def test_a_version_only_chooses_defaults(project):
     plan = project.serve("a", "b", validation=0.1).plan
     assert plan == project.serve("a", "b", validation=0.1, version=1, **spelled_out).plan
     assert plan != project.serve("a", "b", validation=0.1, version=None).plan
-    assert plan.fingerprint[:16] == "PIN"
-    assert project.serve("a", "b", validation=0.1, split="validation").plan.fingerprint[:16] == "PIN"
+    assert plan.fingerprint[:16] == "db08a86cda0dd417"
+    assert project.serve("a", "b", validation=0.1, split="validation").plan.fingerprint[:16] == "8debd4a987f2085f"
 
 
 def test_held_out_rows_stay_when_rows_are_added_moved_or_filtered(project):

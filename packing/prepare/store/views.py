@@ -28,10 +28,10 @@ class StoreView:
     def __init__(
         self,
         store: TokenStore,
-        rows: Rows,
-        starts: Rows | None = None,
-        stops: Rows | None = None,
-        withheld: Rows | None = None,
+        rows: np.ndarray,
+        starts: np.ndarray | None = None,
+        stops: np.ndarray | None = None,
+        withheld: np.ndarray | None = None,
     ) -> None:
         given = {"rows": rows, "starts": starts, "stops": stops, "withheld": withheld}
         self.arrays = {name: np.asarray(array, "<i4") for name, array in given.items() if array is not None}
