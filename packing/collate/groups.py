@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -53,9 +53,9 @@ class PackContents:
     """The sequences of some packs, in order. A plain sample is one sequence."""
 
     def __init__(self, packs: Sequence[Sequence[Any]]) -> None:
-        self.samples = [sample for pack in packs for sample in pack]
+        self.samples = list(chain.from_iterable(packs))
         self.samples_in_pack = list(map(len, packs))
-        self.grouped = any(map(is_group, self.samples))
+        self.grouped = any(is_group(s) for s in self.samples if type(s) is not dict or "sequences" in s)
         self.items, self.in_sample, self.in_pack = list(self.samples), [1] * len(self.samples), self.samples_in_pack
         if self.grouped:
             parts = [sequences_of(sample, self.sample_name(index)) for index, sample in enumerate(self.samples)]

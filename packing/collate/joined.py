@@ -101,7 +101,7 @@ def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
     columns = _columns(samples)
     ids = columns.pop("input_ids", None)
     input_ids, lengths = _read_tokens(ids, samples, name)
-    joined = Joined(np.array(lengths), name, input_ids)
+    joined = Joined(np.array(lengths, dtype=np.int64), name, input_ids)
     for key, values in columns.items():
         if key == "labels":
             if ids is not None:  # Without labels, the tokens themselves are the targets.
@@ -135,10 +135,11 @@ def _read_tokens(
     ids: list[Any] | None, samples: Sequence[Mapping[str, Any]], name: Namer
 ) -> tuple[Numbers | None, list[int]]:
     key = "inputs_embeds" if ids is None and samples[0].get("inputs_embeds") is not None else "input_ids"
-    for index, sample in enumerate(samples):
-        if sample.get(key) is None:
-            advice = "samples with 'tokens' are for pack_samples" if "tokens" in sample else "tokenize it first"
-            raise ValueError(f"{name(index)} has no {key!r} (its keys are {shown(list(sample))}); {advice}.")
+    types = list(map(type, ids or [sample.get(key) for sample in samples]))
+    if NoneType in types:
+        index = types.index(NoneType)
+        advice = "samples with 'tokens' are for pack_samples" if "tokens" in samples[index] else "tokenize it first"
+        raise ValueError(f"{name(index)} has no {key!r} (its keys are {shown(list(samples[index]))}); {advice}.")
     if ids is not None:
         flat, lengths = join_numbers(ids, key, name)
     else:

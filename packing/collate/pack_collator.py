@@ -136,11 +136,13 @@ class PackCollator:
         if contents.grouped or self.keep:
             counts = contents.samples_in_pack if megatron else [len(contents.samples)]
             batch["sample_index"] = self._by_pack(counting(counts).repeat(contents.in_sample), contents.in_pack, -1)
-        others = {key: placement.place(values, 0) for key, values in joined.extras.items()}
-        others |= {key: self._by_pack(*contents.numbers(key), 0) for key in self.keep if key not in others}
-        if clashes := batch.keys() & others.keys():
-            raise ValueError(f"the samples have the key {min(clashes)!r}, which the batch needs for itself; rename it.")
-        batch |= others
+        for key in dict.fromkeys([*joined.extras, *self.keep]):
+            if key in batch:
+                raise ValueError(f"the samples have the key {key!r}, which the batch needs for itself; rename it.")
+            per_token = joined.extras.get(key)
+            batch[key] = (
+                self._by_pack(*contents.numbers(key), 0) if per_token is None else placement.place(per_token, 0)
+            )
         if joined.media:
             media = join_media(joined.media, joined.name)
             batch |= media
@@ -270,9 +272,8 @@ class PackCollator:
 def _positions(joined: Joined, placement: Placement) -> torch.Tensor:
     positions = placement.positions()
     # Padding that counted past the samples could leave a learned table, or make dynamic RoPE rescale them.
-    limit = max(_ALWAYS_VALID_POSITIONS, *map(max, placement.row_lengths))
-    if max(placement.segments) > limit:
-        np.minimum(positions, limit - 1, out=positions)
+    if len(positions) > len(joined.ids):
+        np.minimum(positions, max(_ALWAYS_VALID_POSITIONS, *map(max, placement.row_lengths)) - 1, out=positions)
     if joined.position_ids is None or joined.position_ids.ndim == 1:
         return torch.from_numpy(positions.reshape(placement.shape))
     return placement.place_positions(joined.position_ids, positions[:, None])

@@ -55,7 +55,7 @@ class Placement:
         # Plain lists: a row has few segments, and at that size numpy costs more than it saves.
         tokens = lengths.tolist()
         room = tokens if slots is None else slots.tolist()
-        rows = [slice(*span) for span in pairwise([0, *accumulate(counts or [len(tokens)])])]
+        rows = [slice(*span) for span in pairwise([0, *accumulate(counts)])] if counts else [slice(None)]
         self.row_segments: list[list[int]] = [room[row] for row in rows]
         self.row_lengths: list[list[int]] = [tokens[row] for row in rows]
         self.used = list(map(sum, self.row_segments))
