@@ -110,6 +110,29 @@ def packed_layers(config=None):
     return spec
 
 
+_FUSIONS = (
+    "gradient_accumulation_fusion",
+    "apply_rope_fusion",
+    "bias_activation_fusion",
+    "bias_dropout_fusion",
+    "masked_softmax_fusion",
+    "cross_entropy_loss_fusion",
+    "persist_layer_norm",
+)
+TINY_MODEL = dict.fromkeys(_FUSIONS, False) | {
+    "num_layers": 1,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "seq_length": WIDTH,
+    "vocab_size": VOCAB,
+    "transformer_impl": "local",
+    "use_cpu_initialization": True,
+    "transformer_layer_spec": packed_layers,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+}
+
+
 def gpt_model(groups, *, packed=True, kind=GPTModel):
     torch.manual_seed(0)
     spec = packed_layers() if packed else get_gpt_layer_local_spec()

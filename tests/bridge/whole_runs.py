@@ -18,33 +18,11 @@ from packing.bridge import forward_step
 from tests.bridge import harness
 from tests.ranks.launch import on_ranks
 
-_FUSIONS = (
-    "gradient_accumulation_fusion",
-    "apply_rope_fusion",
-    "bias_activation_fusion",
-    "bias_dropout_fusion",
-    "masked_softmax_fusion",
-    "cross_entropy_loss_fusion",
-    "persist_layer_norm",
-)
-TINY_MODEL = dict.fromkeys(_FUSIONS, False) | {
-    "num_layers": 1,
-    "hidden_size": 32,
-    "num_attention_heads": 4,
-    "seq_length": harness.WIDTH,
-    "vocab_size": harness.VOCAB,
-    "transformer_impl": "local",
-    "use_cpu_initialization": True,
-    "transformer_layer_spec": harness.packed_layers,
-    "hidden_dropout": 0.0,
-    "attention_dropout": 0.0,
-}
-
 
 def stock_config(checkpoints, stop_at=None):
     """Bridge's fine-tuning config, with a tiny model and without what needs a GPU. Its dataset is still SQuAD."""
     cfg = _sft_common()
-    cfg.model = harness.GPTModelProvider(position_embedding_type="rope", **TINY_MODEL)
+    cfg.model = harness.GPTModelProvider(position_embedding_type="rope", **harness.TINY_MODEL)
     cfg.tokenizer = harness.config.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=harness.VOCAB)
     cfg.mixed_precision, cfg.dist.distributed_backend, cfg.logger.tensorboard_dir = None, "gloo", None
     cfg.optimizer.lr, cfg.optimizer.bf16, cfg.scheduler.lr_warmup_iters = 1e-2, False, 0
