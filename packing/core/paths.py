@@ -35,11 +35,11 @@ class Info(NamedTuple):
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
-    return isinstance(path, str) and _URL.match(path) is not None
+    return isinstance(path, str) and path[:1] != "/" and _URL.match(path) is not None
 
 
 def is_web(path: str) -> bool:
-    return _WEB.match(path) is not None
+    return path[:1] != "/" and _WEB.match(path) is not None
 
 
 def redacted(text: str) -> str:

@@ -41,6 +41,10 @@ class FileSource(RowSource):
         return data_digests(self._stamps, self._memo)
 
     def identity(self) -> str:
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
         # A file's ending has a say in how it is read; the rest of its name has none.
         return digest_of(["".join(self._digests.values()), [ending_in_identity(file) for file in self.files]])
 

@@ -1,5 +1,6 @@
 """What a file's name says about it."""
 
+import functools
 import re
 from pathlib import PurePosixPath
 
@@ -26,6 +27,7 @@ def split_ending(name: str) -> tuple[str, str]:
     return (stem, dot + ending) if stem and ending and "/" not in ending and stem[-1] != "/" else (name, "")
 
 
+@functools.lru_cache(maxsize=1 << 14)  # Finding, keying and reading each ask.
 def stem_and_ending(file: str) -> tuple[str, str]:
     """Both `a.JSONL` and `a.jsonl.gz` give "a" and ".jsonl"."""
     stem, ending = split_ending(paths.name(file))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from packing.core import paths
-from packing.prepare.formats.records import rows_of
+from packing.prepare.formats.columns import plain
+from packing.prepare.formats.records import images_of, rows_of
 from packing.prepare.readers import json_files
 from packing.prepare.readers.names import format_of_name
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.reading import Planner
 from packing.prepare.readers.shard import Shard
-from packing.prepare.rows import Row, RowError
+from packing.prepare.rows import Row
 
 
 def read_together(pieces: Sequence[Shard], options: ReadOptions, planner: Planner) -> list[Row] | None:
@@ -28,13 +29,13 @@ def read_together(pieces: Sequence[Shard], options: ReadOptions, planner: Planne
         records = json_files.parsed_together(texts)
     except ValueError:
         return None
-    if len(set(map(tuple, records))) > 1:
+    if len(set(map(tuple, records))) > 1 or any(plain(key).startswith("image") for key in records[0]):
         return None
-    # Only `convert` may change a record, so these serve twice.
-    row_format = planner.row_format(pieces[0].file, list(enumerate(records)), paths.parent(pieces[0].file))
-    if row_format.has_images:  # Each file's folder is where its images are.
+    file, numbered = pieces[0].file, list(enumerate(records))  # Only `convert` changes a record, so these serve twice.
+    row_format = planner.row_format(file, numbered[:1], paths.parent(file))
+    rows = [row for row in rows_of(file, row_format, numbered) if isinstance(row, Row) and not images_of(row.fields)]
+    if len(rows) < len(records):  # Images start in each file's own folder.
         return None
-    rows = list(rows_of(pieces[0].file, row_format, enumerate(records)))
-    if any(isinstance(row, RowError) for row in rows):
-        return None
-    return [Row(*places[row.line], row.fields) for row in rows]  # type: ignore[union-attr]
+    if any("meta" in row.fields for row in rows):
+        planner.row_format(file, numbered, paths.parent(file))  # For its warnings about what is not read.
+    return [Row(*places[row.line], row.fields) for row in rows]
