@@ -13,27 +13,40 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from benchmark_prepare import OPTIONS, last_line, made_chats, medians, report, seconds, write_rows
 from loopback_ray import loopback_cluster
 
+from packing.core.cache import cache_folder
+from packing.core.mapped import CheckedArray
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 
 TIMED_BUILD = """
 import json, sys, time
 import packing.prepare.build.building
 from packing.prepare import SourceOptions, prepare_source
-source, tokenizer, cache, workers = sys.argv[1:]
-cpu, wall = time.process_time(), time.perf_counter()
-store = prepare_source(source, SourceOptions(tokenizer=tokenizer), cache_dir=cache, num_workers=int(workers))
-print(json.dumps([time.process_time() - cpu, time.perf_counter() - wall]))
+tokenizer, cache, workers, *sources = sys.argv[1:]
+times = []
+for source in sources:
+    cpu, wall = time.process_time(), time.perf_counter()
+    prepare_source(source, SourceOptions(tokenizer=tokenizer), cache_dir=cache, num_workers=int(workers))
+    times.append([time.process_time() - cpu, time.perf_counter() - wall])
+print(json.dumps(times))
 """
 
 
-def timed_build(source: Path, cache: Path, workers: int = 1) -> list[float]:
-    """CPU seconds of the first process, and seconds."""
-    return json.loads(last_line(sys.executable, "-c", TIMED_BUILD, source, OPTIONS.tokenizer, cache, workers))
+def timed_builds(cache: Path, workers: int, *sources: Path) -> list[list[float]]:
+    """For each source in turn, the CPU seconds of the first process, and the seconds."""
+    return json.loads(last_line(sys.executable, "-c", TIMED_BUILD, OPTIONS.tokenizer, cache, workers, *sources))
+
+
+def start_and_build(source: Path, cache: Path) -> tuple[float, float]:
+    """CPU seconds for a little new text, which loads the tokenizer, and then for the source."""
+    start = write_rows(cache.parent / "start.jsonl", iter([{"text": f"{time.time()} " + "Some words. " * 10_000}]), 0)
+    (loading, _), (building, _) = timed_builds(cache, 1, start, source)
+    return loading, building
 
 
 def emptied(cache: Path) -> Path:
@@ -47,17 +60,19 @@ def text_changes(chats: Path, cache: Path) -> None:
     share = len(lines) // 100
     folder.mkdir()
     (folder / "b.jsonl").write_bytes(b"".join(lines[: -2 * share]))
-    full, _ = timed_build(folder, emptied(cache))
+    loading, full = start_and_build(folder, emptied(cache))
     for what, name, rows in ("rows appended", "b", lines[:-share]), ("a file added", "a", lines[-share:]):
         (folder / f"{name}.jsonl").write_bytes(b"".join(rows))
-        again, _ = timed_build(folder, cache)
-        report(f"1% more, {what}", f"{full:.2f} s", f"{again:.2f} s", again / full, "< 0.1")
+        _, again = start_and_build(folder, cache)
+        for how, more in ("", 0.0), (", with loading", loading):
+            shown = f"{full + more:.2f} s", f"{again + more:.2f} s"
+            report(f"1% more, {what}{how}", *shown, (again + more) / (full + more), "< 0.1")
     store = prepare_source(folder, OPTIONS, cache_dir=cache)
     tokens, size = int(store.lengths.sum()), (store.folder / "arrays.bin").stat().st_size
     print(f"{tokens:,} tokens in {len(store):,} samples: {size / tokens:.2f} bytes a token in the store")
     shutil.rmtree(store.folder)
     (cache / "digests").rename(cache / "old digests")
-    alone, _ = timed_build(folder, cache)
+    ((alone, _),) = timed_builds(cache, 1, folder)
     report("all but the shards: hashing, cutting, merging", f"{full:.2f} s", f"{alone:.2f} s", alone / full, "")
 
 
@@ -82,7 +97,7 @@ def image_change(cache: Path, count: int = 10_000) -> None:
 
 
 def checksums(chats: Path, cache: Path) -> None:
-    """One pass over a store that has just been opened, against one whose blocks are all checked already."""
+    """One pass over a store that has just been opened, with its checks and without."""
     from packing import PackCollator
 
     checked, collate = prepare_source(chats, OPTIONS, cache_dir=cache), PackCollator()
@@ -93,8 +108,12 @@ def checksums(chats: Path, cache: Path) -> None:
     def fetch(store: TokenStore) -> float:
         return seconds(lambda: sum(len(store.__getitems__(pack)) for pack in packs))
 
+    def unchecked() -> float:
+        with mock.patch.object(CheckedArray, "covering", lambda self, _: self._array):
+            return fetch(TokenStore(checked.folder))
+
     fetch(checked)
-    first, later = medians(lambda: fetch(TokenStore(checked.folder)), lambda: fetch(checked), rounds=5)
+    first, later = medians(lambda: fetch(TokenStore(checked.folder)), unchecked, rounds=7)
     served = seconds(lambda: sum(len(collate([checked.__getitems__(pack)])) for pack in packs))
     for what, whole in ("reading", later), ("reading and collating", served):
         report(
@@ -103,10 +122,10 @@ def checksums(chats: Path, cache: Path) -> None:
 
 
 def on_ray(chats: Path, cache: Path) -> None:
-    one, two = (timed_build(chats, emptied(cache), workers)[1] for workers in (1, 2))
+    one, two = (timed_builds(emptied(cache), workers, chats)[0][1] for workers in (1, 2))
     report("two cores against one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
-    start = cache.parent / "start.jsonl"  # Has both workers started.
-    start.write_bytes(b"".join([json.dumps({"text": f"{n} " * 999}).encode() + b"\n" for n in range(1200)]))
+    # It has both workers started.
+    start = write_rows(cache.parent / "start.jsonl", ({"text": f"{n} " * 999} for n in range(1200)), 1e6)
     with loopback_cluster() as address:
         prepare_source(start, OPTIONS, cache_dir=emptied(cache), ray=address)
         began = time.perf_counter()
@@ -130,6 +149,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder, cache = Path(temporary), Path(temporary, "cache")
+        if (cache_folder() / "tokenizers").is_dir():  # Saves importing transformers.
+            shutil.copytree(cache_folder() / "tokenizers", cache / "tokenizers")
         rows = ({"messages": chat} for chat in made_chats())
         chats = arguments.chats or write_rows(folder / "chats.jsonl", rows, arguments.megabytes)
         first = write_rows(folder / "first.jsonl", iter([{"text": "Reads the tokenizer."}]), 0)

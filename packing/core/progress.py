@@ -1,5 +1,6 @@
 """Progress bars on standard error."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,9 @@ from contextlib import contextmanager
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Nothing is drawn unless standard error is a terminal."""
+    if not ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules):
+        yield lambda _: None  # Importing rich would double the time of a small build.
+        return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 

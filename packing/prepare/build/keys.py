@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packing.core.digests import digest_of
+from packing.prepare.build import results
 from packing.prepare.formats.options import FORMATS_VERSION, convert_key
 from packing.prepare.options import SourceOptions, chosen_templates, load_pipeline, reading_options
 from packing.prepare.readers import open_source
@@ -47,7 +48,7 @@ class KeyedSource:
             "options": self._options_digest("samples"),
             "ops": digest_of(ops and ops | {"version": 1}),
         }
-        versions = FORMAT.version, FORMATS_VERSION, encoding_key(options, self.facts)
+        versions = FORMAT.version, results.VERSION, FORMATS_VERSION, encoding_key(options, self.facts)
         # What is done to each row. Sources that agree in it share their shards' results.
         self.treatment = digest_of([versions, self._options_digest("samples", "warnings"), ops])
         self.cache_key = digest_of([self.rows.key(), self.identity, self.treatment])

@@ -41,7 +41,7 @@ def run_on_ray(job: Job, tasks: list[Task], advance: Callable[[int], None], *, a
                     failures.append((task.number, outcome))
                     waiting.clear()  # Those under way are seen through, so that the first fault is the one named.
                 else:
-                    task.keep(outcome)
+                    task.keep([outcome])
                     advance(1)
     finally:
         for reference in running:
@@ -86,7 +86,7 @@ def _run_shards(orders: list[Any], shards: list[tuple[SourceShard, int]]) -> lis
     try:
         shard_pass, _ = _shard_pass(orders[0])
         for shard, number in shards:
-            outcomes.append(shard_pass.run(shard, number).to_bytes())
+            outcomes.append(b"".join(shard_pass.run(shard, number).pieces()))
     except ValueError as error:
         outcomes.append(error)
     return outcomes

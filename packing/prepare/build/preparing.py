@@ -19,7 +19,7 @@ from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.review import review
 from packing.prepare.options import SourceOptions
-from packing.prepare.store.manifest import ARRAYS, STORES
+from packing.prepare.store.manifest import ARRAYS, STORES, blocks_match
 from packing.prepare.store.token_store import TokenStore, open_store
 from packing.prepare.tokenize.engine import EngineMismatch
 
@@ -73,7 +73,8 @@ def _found_or_built(source: KeyedSource, *, workers: int, ray: bool | str, check
             _build(source, folder, workers, ray, check)
             built.append(folder)
             continue
-        images = ImageCheck(folder, source.image_paths, source.cache).digest(source.options.check_images)
+        how_many = "none" if built[-1:] == [folder] else source.options.check_images  # The build has just looked.
+        images = ImageCheck(folder, source.image_paths, source.cache).digest(how_many)
         if images == store.key["images"]:
             note_use(folder)
             return store
@@ -107,7 +108,10 @@ def _sound_store(source: KeyedSource, folder: Path, check: bool) -> TokenStore |
         is_touched = any(touched_since_saved(file) for file in folder.iterdir())
     except (ValueError, FileNotFoundError):
         return None
-    if (check or is_touched or (folder / ARRAYS).stat().st_size < _ALWAYS_CHECKED_BYTES) and store.check():
+    if check or is_touched:
+        if store.check():
+            return None
+    elif (folder / ARRAYS).stat().st_size < _ALWAYS_CHECKED_BYTES and not blocks_match(folder):
         return None
     if is_touched:  # By a copy, say. It need not be read through at every start.
         with contextlib.suppress(OSError):

@@ -21,6 +21,7 @@ from packing.core.stamps import RECORD, refreshed
 from packing.prepare.store.columns import Columns
 from packing.prepare.store.image_paths import ImagePaths
 
+VERSION = 1  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
 _START = struct.Struct("<QI")  # The header's size and CRC-32.
@@ -37,17 +38,28 @@ class Result(NamedTuple):
     image_records: NDArray[np.void]  # One for each of those.
     ops: bytes = b""
 
-    def to_bytes(self) -> bytes:
+    def pieces(self) -> list[Any]:
+        """The bytes of its file. They are not joined, as one long row would then be in memory twice."""
         named = [(per, name, array) for per, arrays in self.columns.items() for name, array in arrays.items()]
         extras = json.dumps(self.watched).encode(), self.image_records.tobytes(), self.ops
-        blobs = [*extras, *(np.ascontiguousarray(array).view(np.uint8).data for _, _, array in named)]
+        blobs = [*extras, *(_packed(array) for _, _, array in named)]
         header = {
             "summary": self.summary,
-            "columns": [(per, name, array.dtype.str) for per, name, array in named],
+            "columns": [(per, name, array.dtype.str, len(array)) for per, name, array in named],
             "blobs": [(len(blob), zlib.crc32(blob)) for blob in blobs],
         }
         text = json.dumps(header).encode()
-        return b"".join([_START.pack(len(text), zlib.crc32(text)), text, *blobs])
+        return [_START.pack(len(text), zlib.crc32(text)), text, *blobs]
+
+
+def _packed(array: NDArray[Any]) -> memoryview:
+    return (np.packbits(array) if array.dtype == bool else np.ascontiguousarray(array).view(np.uint8)).data
+
+
+def _unpacked(data: bytes, kind: str, size: int) -> NDArray[Any]:
+    if np.dtype(kind) == bool:
+        return np.unpackbits(np.frombuffer(data, np.uint8), count=size).view(bool)
+    return np.frombuffer(data, kind)
 
 
 def read_result(path: Path, *, with_columns: bool = True) -> Result:
@@ -58,8 +70,9 @@ def read_result(path: Path, *, with_columns: bool = True) -> Result:
         blobs = iter(header["blobs"])
         watched, records, ops = (_read(file, path, *next(blobs)) for _ in range(3))
         columns: Columns = {}
-        for (per, name, kind), blob in zip(header["columns"], blobs, strict=True):
-            columns.setdefault(per, {})[name] = np.frombuffer(_read(file, path, *blob) if with_columns else b"", kind)
+        for (per, name, kind, size), blob in zip(header["columns"], blobs, strict=True):
+            array = _unpacked(_read(file, path, *blob), kind, size) if with_columns else np.zeros(0, kind)
+            columns.setdefault(per, {})[name] = array
     return Result(header["summary"], columns, json.loads(watched), np.frombuffer(records, RECORD), ops)
 
 

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packing.core.files import atomic_file
 from packing.core.locks import locked
@@ -41,9 +41,9 @@ class Task(NamedTuple):
     shard: SourceShard
     result: Path
 
-    def keep(self, content: bytes) -> None:
+    def keep(self, pieces: list[Any]) -> None:
         with atomic_file(self.result, durable=False) as file:  # Its checksums tell if a crash spoils it.
-            file.write(content)
+            file.writelines(pieces)
 
 
 def run_here(job: Job, tasks: list[Task], advance: Callable[[int], None], *, workers: int) -> None:
@@ -61,7 +61,7 @@ def run_here(job: Job, tasks: list[Task], advance: Callable[[int], None], *, wor
                     stack.enter_context(_worker(job, remaining))
                     started += 1
             began = time.monotonic()
-            task.keep(shard_pass.run(task.shard, task.number).to_bytes())
+            task.keep(shard_pass.run(task.shard, task.number).pieces())
             durations.append(time.monotonic() - began)
 
         _finish(tasks, make, advance)
@@ -164,4 +164,4 @@ def _work() -> None:
         for task in tasks:
             if os.getppid() != parent:
                 break
-            _attempt(task, lambda task: task.keep(shard_pass.run(task.shard, task.number).to_bytes()))
+            _attempt(task, lambda task: task.keep(shard_pass.run(task.shard, task.number).pieces()))

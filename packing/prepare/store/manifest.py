@@ -85,13 +85,13 @@ class StoreFolder:
     def _problem(self, name: str) -> str | None:
         expected = self.manifest["files"][name].get("sha256")
         try:
-            is_sound = file_digest(self.path / name).hex() == expected if expected else _blocks_match(self.path)
+            is_sound = file_digest(self.path / name).hex() == expected if expected else blocks_match(self.path)
         except OSError as error:
             return f"{self.path / name} cannot be read ({error.strerror})"
         return None if is_sound else f"{self.path / name} does not match its checksum"
 
 
-def _blocks_match(path: Path) -> bool:
+def blocks_match(path: Path) -> bool:
     try:
         folder = StoreFolder(path)
         for name in folder.entries.keys() - {CHECKSUMS}:
