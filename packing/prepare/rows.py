@@ -8,9 +8,13 @@ Whatever its file called them, a recognised row's fields take exactly one of the
                             {"type": "text", "text": ...} and {"type": "image"} parts),
                             and where the file has them `tool_calls`, `weight` and others
     input_ids [, loss_mask] already tokenized
+    sequences               a preference pair: two of the shapes above, chosen then rejected
 
-A `messages` row may add `images`, a list of absolute paths or encoded bytes, one for each image
-part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
+A `messages` row may add `images`, a list of absolute paths, URLs or encoded bytes, one for each
+image part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
+
+Any row may add `template_args`, `keep` (names to numbers) and `notes` (warnings that the store
+counts). A turn or a text part with `weight: 0` has no loss.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -202,11 +202,11 @@ def _in_braces(pattern: str) -> list[str]:
     """WebDataset's `shard-{000..127}.tar`."""
     if "{" not in pattern:
         return [pattern]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     try:
         listed = list(itertools.islice(braceexpand(pattern, escape=False), _MAX_IN_BRACES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # The braces do not pair up.
         return [pattern]
     if len(listed) > _MAX_IN_BRACES:
         raise ValueError(f"{pattern} stands for more than {_MAX_IN_BRACES:,} files, which is the limit.")

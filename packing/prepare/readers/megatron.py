@@ -220,7 +220,7 @@ class MegatronDataset:
         for pair in self._list.pairs:
             for path in (pair.file, bin_of(pair.file)):
                 with paths.open_file(path) as stream:
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[arg-type]
+                    digest.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[call-overload]
         return digest.hexdigest()
 
     def __len__(self) -> int:
