@@ -57,11 +57,11 @@ class EarlierRun:
             )
         served, skipped = self.plan.samples(0, packs), self.plan.samples(packs, packs + skip)
         places, skips = (_by_source(each.sources, len(datasets)) for each in (served, skipped))
-        parts_of = self.plan.metadata.get("earlier_rows_of") or [None] * len(datasets)
+        parts_of = [facts.earlier_rows_of for facts in self.plan.provenance.sources]
         self._old = [
             _OldSource(whole or name, as_view(dataset), at, served.indices[at], skipped.indices[out])
             for name, whole, dataset, at, out in zip(
-                self.plan.metadata["names"], parts_of, datasets, places, skips, strict=True
+                self.plan.provenance.names, parts_of, datasets, places, skips, strict=True
             )
         ]
         self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
@@ -69,7 +69,7 @@ class EarlierRun:
             self._by_name[old.name].append(old)
         self._held_out = []
         for split in splits.keys() - {"train"}:
-            for name, view in zip(splits[split][1].metadata["names"], map(as_view, splits[split][0]), strict=True):
+            for name, view in zip(splits[split][1].provenance.names, map(as_view, splits[split][0]), strict=True):
                 self._held_out.append(view)
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
