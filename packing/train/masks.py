@@ -34,7 +34,8 @@ class MaskRule:
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self._build, self._arguments = build, arguments
-        self._positions = torch.arange(arguments["q_length"], device=arguments["device"])
+        device = arguments["device"] if "q_length" in arguments else arguments["cache_position"].device
+        self.positions = torch.arange(arguments["kv_length"], device=device)
         self.window: int | None = arguments.get("local_size")
         # A model that adds a rule of its own gets vmap. We assume nothing about such a rule.
         self._is_standard = not arguments.get("use_vmap")
@@ -50,9 +51,9 @@ class MaskRule:
         """From the offsets or, where a model does not pass them down, from the tokens that see no earlier one."""
         if self._seams is None:
             if offsets is None and self._is_standard:
-                later = self._positions[1:]
+                later = self.positions[1:]
                 offsets = later[~self._sees(later, later - 1)]
-            self._seams = seams_of(offsets, len(self._positions))
+            self._seams = seams_of(offsets, len(self.positions))
         return self._seams
 
     def block(self, start: int, stop: int) -> torch.Tensor:
@@ -62,7 +63,9 @@ class MaskRule:
         return self._blocks[start]
 
     def part(self, start: int, stop: int) -> torch.Tensor:
-        square = {"q_length": stop - start, "kv_length": stop - start, "q_offset": start, "kv_offset": start}
+        square: dict[str, Any] = {"kv_length": stop - start, "kv_offset": start}
+        square |= {"q_length": stop - start, "q_offset": start, "cache_position": self.positions[start:stop]}
+        square = {name: value for name, value in square.items() if name in self._arguments}
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return self._build(**self._arguments | square | no_skips)
 
@@ -75,7 +78,7 @@ class MaskRule:
         assert self._seams is not None
         if not self._is_standard:
             return [False] * (len(self._seams) - 1)
-        tokens = self._positions
+        tokens = self.positions
         seams = torch.tensor(self._seams, device=tokens.device)
         sample = torch.bucketize(tokens, seams, right=True) - 1
         start, last = seams[sample], seams[sample + 1] - 1
@@ -96,8 +99,9 @@ class LazyMask(torch.Tensor):
     rule: MaskRule
 
     @classmethod
-    def of(cls, rule: MaskRule, length: int, dtype: torch.dtype, device: torch.device) -> "LazyMask":
-        nothing = torch.zeros((), dtype=dtype, device=device).expand(1, 1, length, length)
+    def of(cls, rule: MaskRule, dtype: torch.dtype) -> "LazyMask":
+        length = len(rule.positions)
+        nothing = rule.positions.new_zeros((), dtype=dtype).expand(1, 1, length, length)
         mask = cls._make_subclass(cls, nothing)
         mask.rule = rule
         return mask
@@ -116,6 +120,11 @@ class LazyMask(torch.Tensor):
     def _dense(self) -> torch.Tensor:
         whole = self.rule.whole
         return self.rule.part(0, self.shape[-1]) if whole is None else whole
+
+
+def queries_of(arguments: dict[str, Any]) -> int:
+    """Before 5.4, transformers gave a mask function the queries' positions and not their number."""
+    return arguments["q_length"] if "q_length" in arguments else len(arguments["cache_position"])
 
 
 def seams_of(offsets: torch.Tensor | None, length: int) -> Seams:

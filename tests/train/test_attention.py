@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.nn.attention import varlen as torch_varlen
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -203,7 +202,7 @@ def test_torchs_kernel_is_given_windows_and_is_spared_chunks(on_the_cpu, monkeyp
         return torch.cat(outputs)
 
     calls = []
-    monkeypatch.setattr(torch_varlen, "varlen_attn", documented)
+    monkeypatch.setattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn", documented)
     assert_same_training(*switched(causal(model_type)))
     assert calls.count(37) == layers
 

@@ -36,7 +36,7 @@ def test_it_gives_the_weights_of_training_sample_by_sample(tmp_path, weighting, 
 def test_it_trains_a_vision_language_model(tmp_path, make, key):
     images = [image_sample(seed, grid=make is qwen2_vl) for seed in range(3)]
     dataset = MixedPackedDataloader([random_samples([9, 12, 5, 14]), images], [1, 1], 24)
-    trainer = PackTrainer(make(), arguments(tmp_path, activation_checkpointing=True), train_dataset=dataset)
+    trainer = PackTrainer(make(), arguments(tmp_path, gradient_checkpointing=True), train_dataset=dataset)
     trainer.train()
     steps = [[typed(sample, key) for sample in pack] for pack in dataset]
     assert_close(trainer.model.state_dict(), trained_sample_by_sample(steps, model=make()), atol=1e-4, rtol=1e-4)
