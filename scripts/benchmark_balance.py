@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from packing import build_plan
-from packing.plan.cost import StepShape, pack_costs, slowest_over_mean
+from packing.plan.cost import StepShape, pack_costs, pack_images, slowest_over_mean
 
 MAX_LENGTH = 131_072
 SHAPES = (64, 8), (16, 8), (1024, 128)
@@ -33,6 +33,23 @@ def greedy(costs, size, ranks):
         loads[chosen] += packs
         taken[chosen] += 1
     return loads.max(axis=1).sum() / loads.mean(axis=1).sum()
+
+
+def forward_passes(lengths):
+    """Steps of 32 packs on 8 ranks, where one sample in 15 has an image."""
+    images = (np.random.default_rng(0).random(len(lengths)) < 1 / 15).astype(int)
+    options = {"strategy": "lookahead", "mixing": "exact", "limits": {"images": ([images], None)}}
+    plan = build_plan([lengths], [20], MAX_LENGTH, "drop", **options)
+    print("\nmicro batch  order            passes with uneven images  slowest in a pass  slowest in a step")
+    for micro in 1, 2:
+        step, a_pass = StepShape.checked(32, 8, micro), StepShape.checked(8 * micro, 8, micro)
+        orders = {"as planned": plan, "balanced": plan.balanced(**vars(step))}
+        for label, each in (orders | {"by_forward_pass": plan.balanced(**vars(step), by_forward_pass=True)}).items():
+            sees, costs = a_pass.by_rank(pack_images(each, 0, len(each))) > 0, pack_costs(each)
+            print(
+                f"{micro:11}  {label:16} {(sees.any(axis=1) & ~sees.all(axis=1)).mean():25.1%} "
+                f"{slowest_over_mean(costs, a_pass):18.3f} {slowest_over_mean(costs, step):18.3f}"
+            )
 
 
 def main():
@@ -58,6 +75,7 @@ def main():
                 f"{strategy:9} {size:6} {ranks:6} {before:11.3f} {peer:7.3f} {ours:9.4f} {ours / peer:16.3f} "
                 f"{spent / len(plan) * 1e6:10.1f}"
             )
+    forward_passes(lengths)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """Times planning beside Megatron-Bridge's loader, and measures how it scales.
 
-    .venv-bridge/bin/python scripts/benchmark_plan.py [--data FOLDER] [--largest 100000000]
+    .venv-bridge/bin/python scripts/benchmark_plan.py [--data FOLDER] [--largest 100000000] [--only PART ...]
 
 `make test` sets that environment up. In one without Bridge, the comparison is left out.
 """
 
 import argparse
-import contextlib
 import gc
 import importlib.util
-import io
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,28 +56,47 @@ def best_time(work, repeats):
     return min(times)
 
 
-def beside_bridge(data):
-    from packing import MixedPackedDataloader
+def first_call(data, who):
+    """A job plans once, so this runs in a process of its own. Importing the loader is not counted; loading numba is."""
+    if who == "bridge":
+        from megatron.bridge.models.stepfun.data.flickr8k.packed_dataloader import MixedPackedDataloader
+    else:
+        from packing import MixedPackedDataloader
+    lengths = make_lengths(1_000_000, 3, data)
+    datasets = [[Sized(length) for length in array.tolist()] for array in lengths]
+    arguments, options = (datasets, [1, 1, 1], MAX_LENGTH), {"lengths": lengths} if who == "given" else {}
+    gc.freeze()  # Collections should not charge anyone for the objects above.
+    start = time.perf_counter()
+    loader = MixedPackedDataloader(*arguments, **options)
+    figures = {"first": time.perf_counter() - start}
+    figures["packs"] = zlib.crc32(np.array(loader.packing_result.packed_sample_ranges, np.int64).tobytes())
+    if who == "given":
+        again = {"loader": partial(MixedPackedDataloader, *arguments, **options)}
+        again["build_plan"] = partial(build_plan, lengths, *arguments[1:])
+        figures |= {name: best_time(work, 10) for name, work in again.items()}
+        np.empty(30 << 20, np.uint8)  # Once it has freed a large block, glibc keeps freed memory for reuse.
+        figures |= {f"{name}, reusing memory": best_time(work, 10) for name, work in again.items()}
+    print(json.dumps(figures))
 
+
+def beside_bridge(data, _):
+    def measured(who):
+        command = [sys.executable, __file__, "--first-call", who, *(["--data", str(data)] if data else [])]
+        return json.loads(subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()[-1])
+
+    build_plan(make_lengths(100, 3, data), [1, 1, 1], MAX_LENGTH)  # Compiles, as the first call after installing does.
+    ours = {"measuring the samples": measured("measured"), "with lengths=": measured("given")}
+    print("The loader's first call in a fresh process, 1M samples from 3 sources")
+    for label, figures in ours.items():
+        print(f"  packplan, {label}: {figures.pop('first'):.2f} s")
+    packs = {figures.pop("packs") for figures in ours.values()}
+    print("  later calls:", "; ".join(f"{name} {best * 1e3:.0f} ms" for name, best in ours["with lengths="].items()))
     if not importlib.util.find_spec("megatron"):
         print("Bridge is not installed here; run `make test-bridge`, then use .venv-bridge/bin/python.")
         return
-    with contextlib.redirect_stderr(io.StringIO()):
-        from megatron.bridge.models.stepfun.data.flickr8k.packed_dataloader import MixedPackedDataloader as Theirs
-    lengths = make_lengths(1_000_000, 3, data)
-    datasets = [[Sized(length) for length in array.tolist()] for array in lengths]
-    arguments = datasets, [1, 1, 1], MAX_LENGTH
-    gc.freeze()  # Collections should not charge Bridge for the objects above.
-    built = []
-    with contextlib.redirect_stderr(io.StringIO()):
-        theirs = best_time(lambda: built.append(Theirs(*arguments).packing_result.packed_sample_ranges), 2)
-    assert MixedPackedDataloader(*arguments, lengths=lengths).packing_result.packed_sample_ranges == built[0]
-    known = best_time(lambda: MixedPackedDataloader(*arguments, lengths=lengths), 20)
-    measured = best_time(lambda: MixedPackedDataloader(*arguments), 2)
-    gc.unfreeze()
-    print(f"1M samples, 3 sources: Bridge {theirs:.2f} s")
-    print(f"  packplan, lengths known: {known * 1e3:.1f} ms, {theirs / known:.0f} times as fast")
-    print(f"  packplan, measuring too: {measured * 1e3:.0f} ms, {theirs / measured:.0f} times as fast")
+    theirs = measured("bridge")
+    assert packs == {theirs["packs"]}
+    print(f"  Megatron-Bridge, measuring the samples: {theirs['first']:.1f} s, for the same packs")
 
 
 def many_sources(data, samples):
@@ -137,7 +157,7 @@ def worker_memory(data):
     os._exit(0)
 
 
-def first_run():
+def compiling(*_):
     script = (
         "import time; from packing import build_plan; start = time.perf_counter();"
         "build_plan([[1, 2], [3]], [1, 1], 8); print(f'{time.perf_counter() - start:.1f}')"
@@ -148,19 +168,39 @@ def first_run():
     print(f"First call: {cold.strip()} s while compiling, {warm.strip()} s in later processes")
 
 
+def scaling(data, largest):
+    for mixing in "bridge", "exact":
+        for samples in largest // 100, largest // 10, largest:
+            at_scale(data, samples, mixing)
+    for samples in 1_000_000, 10_000_000:
+        many_sources(data, samples)
+    worker_memory(data)
+
+
+def continuing(data, largest):
+    lengths, options = make_lengths(largest // 10, 3, data), {"mixing": "exact", "strategy": "steady"}
+    old = build_plan(lengths, [1, 1, 1], MAX_LENGTH, **options)
+    for label, past in ("a new plan", None), ("continued halfway", (old, len(old) // 2)):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = psutil.Process().memory_info().rss
+        seconds = best_time(partial(build_plan, lengths, [1, 1, 1], MAX_LENGTH, **options, continue_from=past), 2)
+        peak = (peak_memory() - before) / (largest // 10)
+        print(f"{largest // 10:,} samples, {label}: {seconds:.2f} s, {peak:.0f} bytes a sample at the peak")
+
+
 def main():
+    parts = {part.__name__: part for part in (compiling, scaling, continuing, beside_bridge)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder with lengths/openchat_2048.csv; else lengths are generated")
     parser.add_argument("--largest", type=int, default=100_000_000, help="samples in the largest plan")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--first-call", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    first_run()
-    for mixing in "bridge", "exact":
-        for samples in args.largest // 100, args.largest // 10, args.largest:
-            at_scale(args.data, samples, mixing)
-    for samples in 1_000_000, 10_000_000:
-        many_sources(args.data, samples)
-    worker_memory(args.data)
-    beside_bridge(args.data)
+    if args.first_call:
+        first_call(args.data, args.first_call)
+        return
+    for name in args.only:
+        parts[name](args.data, args.largest)
 
 
 if __name__ == "__main__":

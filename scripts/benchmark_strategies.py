@@ -1,6 +1,6 @@
 """Measures the packing strategies beside other packers.
 
-    python scripts/benchmark_strategies.py [--data FOLDER] [--only quality speed memory peers] [--samples N ...]
+    python scripts/benchmark_strategies.py [--data FOLDER] [--only quality speed mixes memory peers] [--samples N ...]
 
 A peer that is missing is left out, with a line that says how to install it. Megatron-Bridge's packer is found in
 the environment that `make test` sets up for it, .venv-bridge.
@@ -19,7 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from packing import pack_lengths
-from packing.algorithms import STRATEGIES
+from packing.algorithms import STRATEGIES, Problem, pack_problem
+from samplers.schedule import look_up, make_schedule
 
 # Stand-ins for the public histograms: samples, longest length, and the mean and deviation of the logarithm.
 GENERATED = {
@@ -39,6 +40,13 @@ QUALITY = [
     ("threes", 2048),
 ]
 SPEED = [("wikipedia_512", 512), ("openchat_2048", 2048), ("openchat_2048", 32_768), ("mooncake_conv", 131_072)]
+MIXES = [  # Histograms, the number of sources that they are cut into, and max_length.
+    (("wikipedia_512", "squad_384"), 2, 512),
+    (("squad_384", "openchat_2048"), 2, 2048),
+    (("wikipedia_512", "squad_384", "openchat_2048"), 3, 8192),
+    (tuple(GENERATED), 4, 131_072),
+    (("wikipedia_512", "openchat_2048"), 1000, 2048),
+]
 PEERS = {
     "lightbinpack": ("lightbinpack", "pip install lightbinpack"),
     "TRL pack_dataset": ("trl.data_utils", "pip install --no-deps trl"),
@@ -136,6 +144,23 @@ def speed(data, sizes):
             print(line + (f", {len(groups) - peer_packs:+} packs" if job else ""), flush=True)
 
 
+def mixes(data, sizes):
+    print("\nsteady beside lookahead and lightbinpack.obfd, on sources of equal size")
+    for names, sources, max_length in MIXES:
+        of_names = [lengths_of(name, data, sizes[0] // len(names)) for name in names]
+        lengths = [part for whole in of_names for part in np.array_split(whole, sources // len(names))]
+        schedule = make_schedule([len(each) for each in lengths], [[1] * sources], ["random"] * sources, "exact", 0)
+        problem = Problem(look_up(schedule, lengths), max_length, sources=schedule.sources)
+        line = f"{' + '.join(name.split('_')[0] for name in names):40} {sources:5} sources {max_length:7,}"
+        for strategy in "lookahead", "steady":
+            seconds, groups = timed(partial(pack_problem, problem, strategy), 3)
+            strays = np.abs(np.cumsum(schedule.sources[groups.order] == 0) - np.cumsum(schedule.sources == 0)).max()
+            line += f" | {strategy} {len(groups):7,} packs, strays {strays:4} samples, {seconds * 1000:4.0f} ms"
+        if job := peer_job("lightbinpack", problem.sizes, max_length):
+            line += f" | {timed(job, 2)[0] / seconds:.1f}x the peer's speed"
+        print(line, flush=True)
+
+
 def peers(data, _):
     print("\nOther packers beside best_fit, on 100,000 samples")
     for name, max_length in SPEED[:2]:
@@ -186,7 +211,7 @@ def print_peak(packer, path, max_length):
 
 
 def main():
-    parts = {part.__name__: part for part in (quality, speed, memory, peers)}
+    parts = {part.__name__: part for part in (quality, speed, mixes, memory, peers)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder whose lengths/ holds the histograms (default: generated)")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

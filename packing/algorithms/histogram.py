@@ -25,12 +25,16 @@ class Histogram:
 
 def fits_table(top: int, samples: int) -> bool:
     """Whether a table with an entry for each size up to `top` is small beside the samples."""
-    return top <= max(_SMALL_TABLE, samples)
+    return top <= max(min(_SMALL_TABLE, 16 * samples + 4096), samples)
 
 
 def histogram(sizes: Counts, capacity: int) -> Histogram:
     """Counts the sizes up to `capacity`, and passes over the rest."""
-    top = capacity if capacity <= _SMALL_TABLE else min(capacity, int(sizes.max(initial=0)))
+    top = (
+        capacity
+        if capacity <= _SMALL_TABLE and fits_table(capacity, len(sizes))
+        else min(capacity, int(sizes.max(initial=0)))
+    )
     if not fits_table(top, len(sizes)):
         distinct, counts = np.unique(sizes[sizes <= capacity], return_counts=True)
         return Histogram(distinct.astype(np.int64), counts.astype(np.int64))

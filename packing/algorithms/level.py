@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 _EVEN_ENOUGH = 1.0  # A token.
-_SAMPLES_TRIED = 400  # For each sample: the search is bounded by work done, so that it is the same on every machine.
+_SAMPLES_TRIED = 50  # For each sample: the search is bounded by work done, so that it is the same on every machine.
 
 
 class Table(NamedTuple):
@@ -48,10 +48,10 @@ def rank_loads(groups: Groups, costs: Floats, ranks: int) -> Floats:
 
 def _packed_by_rank(problem: Problem, groups: Groups, costs: Floats, ranks: int, strategy: str) -> Groups | None:
     """Shares out the samples first, and then packs each rank's. None if one would need more packs."""
-    by_size, each = np.argsort(-problem.sizes, kind="stable"), len(groups) // ranks
+    by_size, each = _sorted(problem.sizes)[::-1], len(groups) // ranks
     turn = np.arange(len(costs)) % (2 * ranks)
     rank_of = np.minimum(turn, 2 * ranks - 1 - turn)  # There and back again.
-    dealt = Groups(by_size[np.argsort(rank_of, kind="stable")], np.append(0, np.cumsum(np.bincount(rank_of))), 0)
+    dealt = Groups(by_size[_sorted(rank_of)], np.append(0, np.cumsum(np.bincount(rank_of))), 0)
     shares = _level(Problem(problem.sizes, 2**62), dealt, costs, ranks)
     order, offsets = [], [np.zeros(1, np.int32)]
     for start, stop in pairwise(shares.offsets):
@@ -66,7 +66,7 @@ def _packed_by_rank(problem: Problem, groups: Groups, costs: Floats, ranks: int,
 def _level(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Groups:
     """Deals the packs and trades between them. Each rank's costliest pack comes first."""
     count, packs = len(costs), len(groups)
-    by_size = np.argsort(problem.sizes, kind="stable")
+    by_size = _sorted(problem.sizes)
     pack_of = np.empty(count, np.int64)
     pack_of[groups.order] = np.repeat(np.arange(packs), np.diff(groups.offsets))
     amounts = np.stack([problem.sizes, np.ones(count, np.int64), *problem.costs], axis=1)
@@ -82,14 +82,19 @@ def _level(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Group
     )
     of_packs = np.bincount(pack_of, costs, packs)
     _deal(table, of_packs, np.argsort(-of_packs, kind="stable"))
-    _trade(table, np.argsort(table.rank_of[table.pack_of], kind="stable"), count, _SAMPLES_TRIED * count + 10**5)
+    _trade(table, _sorted(table.rank_of[table.pack_of]), count, _SAMPLES_TRIED * count + 2 * 10**5)
 
     pack_of[by_size] = table.pack_of[:count]
     place = np.empty(packs, np.int64)
     place[np.lexsort((-np.bincount(pack_of, costs, packs), table.rank_of))] = np.arange(packs)
     offsets = np.append(0, np.cumsum(np.bincount(place[pack_of])))
-    order = np.argsort(place[pack_of], kind="stable")
+    order = _sorted(place[pack_of])
     return Groups(order.astype(np.int32), offsets.astype(np.int32), groups.lower_bound)
+
+
+def _sorted(keys: np.ndarray) -> Ints:
+    """A stable argsort, by way of a plain sort, which is several times as quick. Keys are below 2**31."""
+    return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
 
 
 @compiled

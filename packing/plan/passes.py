@@ -12,7 +12,8 @@ from packing.plan.cost import StepShape
 def assign_passes(costs: Floats, has_image: Flags, stages: Ints, shape: StepShape) -> Ints:
     """The pack for each place, given arrays of `[step, place]`. A pack takes only a place of its own stage."""
     ranks, micro = shape.data_parallel_size, shape.micro_batch_size
-    order = np.lexsort((-costs, ~has_image, stages))
+    # Costs fall among the packs with images and rise among the rest, so the two kinds meet where both are cheap.
+    order = np.lexsort((np.where(has_image, -costs, costs), ~has_image, stages))
     one_stage = stages[:, 0] == stages[:, -1]
     if micro > 1:
         order = np.take_along_axis(order, _with_a_full_last_pass(has_image.sum(axis=1) * one_stage, shape), axis=1)

@@ -5,6 +5,7 @@ To record a new fact, add a field here. A fact that was not recorded is None.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -89,11 +90,18 @@ class Provenance:
 
     @classmethod
     def from_json(cls, metadata: Mapping[str, Any], sources: int) -> Self:
-        lists = [metadata.get(key) or [None] * sources for key in _LISTS.values()]
+        """Users may keep entries of their own there, so one that has a fact's name but not its form is passed over."""
+        lists = [metadata.get(key) for key in _LISTS.values()]
+        lists = [
+            each if isinstance(each, list | tuple) and len(each) == sources else [None] * sources for each in lists
+        ]
         facts = {each.name: metadata[each.name] for each in dataclasses.fields(cls) if each.name in metadata}
-        facts["sources"] = tuple(SourceFacts(*entries) for entries in zip(*lists, strict=False))
-        facts["balanced"] = Balancing(**metadata[BALANCED]) if metadata.get(BALANCED) else None
-        facts["ancestors"] = tuple(Ancestor(**each) for each in metadata.get("ancestors", ()))
+        facts["sources"] = tuple(SourceFacts(*entries) for entries in zip(*lists, strict=True))
+        facts["balanced"], facts["ancestors"] = None, ()
+        with suppress(KeyError, TypeError):
+            facts["balanced"] = Balancing(**metadata[BALANCED])
+        with suppress(KeyError, TypeError):
+            facts["ancestors"] = tuple(Ancestor(**each) for each in metadata["ancestors"])
         return cls(**facts)
 
     @property

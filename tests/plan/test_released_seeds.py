@@ -26,6 +26,8 @@ CASES = {
     "narrow": {"lengths": [spread(6000, 190, 230)], "epochs": [2], "max_length": 2048},
     "long": {"lengths": [spread(3000, 1, 300) ** 2], "epochs": [2], "max_length": 131_072},
     "limits": {"limits": {"images": ([lengths % 3 for lengths in USUAL], 3)}},
+    "multiples": {"epochs": [[0.5, 0, 2], [1, 1.25, 0]], "multiple_of": 64},
+    "names": {"names": ["chat", "maths", "größe"], "shuffle_by": "name", "epochs": [1.5, 0, 2]},
 }
 RELEASED = [
     ("one pass", "next_fit", 4871, "e8a7cac0f0df"),
@@ -54,6 +56,17 @@ RELEASED = [
     ("long", "best_fit", 1379, "a6f57df94af7"),
     ("limits", "next_fit", 5661, "ab242ffe44b1"),
     ("limits", "lookahead", 4002, "6a2ea8116111"),
+    ("one pass", "steady", 3740, "2001ce3ae803"),
+    ("Bridge's mixing", "steady", 3856, "786fa2408e17"),
+    ("several passes", "steady", 8688, "24e5eaff8a61"),
+    ("stages", "steady", 5916, "8fc462a89f8b"),
+    ("weights", "steady", 1965, "f1930b75dbfd"),
+    ("align and max_samples", "steady", 3932, "7ce69a9307b9"),
+    ("limits", "steady", 3982, "0a66d2dd365d"),
+    ("multiples", "next_fit", 7808, "21a481340f4d"),
+    ("multiples", "steady", 6016, "d554f0016c7d"),
+    ("multiples", "best_fit", 6016, "40576a02fc7d"),
+    ("names", "steady", 4035, "c1709280280c"),
 ]
 
 
@@ -66,3 +79,22 @@ def test_a_released_seed_keeps_its_plan(case, strategy, packs, fingerprint):
 def test_a_released_plan_keeps_its_balanced_steps():
     plan = build_plan(**BASE | CASES["long"], strategy="lookahead").balanced(global_batch_size=32, data_parallel_size=4)
     assert plan.fingerprint[:12] == "df040f38a09d"
+
+
+def test_a_released_plan_keeps_its_balanced_passes():
+    plan = build_plan(**BASE | CASES["limits"], strategy="lookahead")
+    shapes = [{"global_batch_size": 32, "data_parallel_size": 4, "micro_batch_size": micro} for micro in (1, 2)]
+    assert [plan.balanced(**shape, by_forward_pass=True).fingerprint[:12] for shape in shapes] == [
+        "ba60c9169924",
+        "b596de1d0d91",
+    ]
+
+
+def continued():
+    old = build_plan(**BASE | CASES["stages"], strategy="steady")
+    changes = {"lengths": [np.append(USUAL[0], USUAL[1]), *USUAL[1:]], "multiple_of": 8, "continue_from": (old, 1001)}
+    return build_plan(**BASE | CASES["stages"] | changes, strategy="steady")
+
+
+def test_a_released_plan_continues_the_same_way():
+    assert continued().fingerprint[:12] == "70739a7a2852"
