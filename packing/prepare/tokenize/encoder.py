@@ -69,7 +69,7 @@ class Encoder:
         tokens, loss, lengths = self._tokenized(drafts)
         per_sequence = self._counted(drafts, tokens, loss, lengths)
         sizes = np.fromiter(map(len, drafted.values()), np.int32, len(drafted))
-        per_sample = {name: _sums(values, sizes) for name, values in per_sequence.items()}
+        per_sample: Columns = {name: _sums(values, sizes) for name, values in per_sequence.items()}
         positions = np.fromiter(drafted, np.int64, len(drafted))
         fields = [rows[position].fields for position in drafted]
 

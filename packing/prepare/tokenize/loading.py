@@ -73,7 +73,7 @@ def serialized(tokenizer: Any) -> bytes | None:
 
 def model_file(name: str, file: str) -> Path | None:
     """One file of a model's folder or hub repository, if it has it."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         if found := require("transformers.utils", f"The tokenizer {name!r}").cached_file(name, file):
             return Path(found)
     return None

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -27,6 +28,8 @@ from packing.prepare.tokenize.tokenizer import (
     bytes_facts,
     vocabulary_digest,
 )
+
+logger = logging.getLogger("packplan")
 
 _PROCESSOR_FILE = "processor.zip"
 _FACTS_VERSION = 2
@@ -141,6 +144,8 @@ def _processor_facts(processor: Any, options: SourceOptions, cache: Path) -> dic
     if content := zipped_processor(processor, options.trust_remote_code, options.processor_args):
         facts["processor_file"] = f"{hashlib.sha256(content).hexdigest()}.zip"
         _write(cache / "tokenizers" / facts["processor_file"], content)
+    else:
+        logger.warning("The processor of %r cannot be saved, so its stores will load it by name.", options.tokenizer)
     # Gemma 3's placeholder stays in the text, where it only announces the image.
     filled = [number for number in described["token_ids"] if number in getattr(processor, "image_token_ids", ())]
     return facts | {"processor": described, "image_ids": filled or described["token_ids"]}

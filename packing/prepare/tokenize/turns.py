@@ -78,10 +78,9 @@ class TurnFinder:
 
     def find(self, messages: list[Message], tools: Any = None) -> Turns:
         text = self.template.render(messages, tools)
-        if stretches := self._forms.stretches(messages, text):
-            notes, lost, is_plain = [], [], True
-        else:
-            (stretches, notes, lost), is_plain = self._placed(messages, tools, text), False
+        filled = self._forms.stretches(messages, text)
+        stretches, notes, lost = Placed(filled, [], []) if filled else self._placed(messages, tools, text)
+        if not filled:
             notes += self._notes_on_calls(messages)
         answers: list[Answer] = []
         floor = 0
@@ -90,7 +89,7 @@ class TurnFinder:
             if message["role"] != "assistant":
                 floor = own.end
                 continue
-            if not (is_plain or message.get("tool_calls") or text_of(message)):
+            if not (filled or message.get("tool_calls") or text_of(message)):
                 notes.append("an assistant turn is empty")
             previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
             start = self._start(messages, tools, text, own, floor, previous)
@@ -103,7 +102,7 @@ class TurnFinder:
         for message in messages:
             if spelled := self._structure.search(str(message["content"])):
                 notes.append(f"{SPELLS_OUT} {spelled.group()}, which the model will take for the template's own")
-        return Turns(text, answers if is_plain else _with_losses(messages, answers), notes)
+        return Turns(text, answers if filled else _with_losses(messages, answers), notes)
 
     def special_ending(self, text: str, answer: Answer) -> str | None:
         """The special token that an answer ends with, if any."""
