@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.prepare.corrections import correction_in
 from packing.prepare.options import SourceOptions
 from packing.prepare.rows import Row, RowError
 from packing.prepare.tokenize.backends import FileTokenizer
@@ -93,14 +92,10 @@ class Encoder:
             own, its_drafts = rows[position].fields, drafted[position]
             if len(its_drafts) > 1 or its_drafts[0].notes or its_drafts[0].images or "notes" in own:
                 images += [image for shape in own.get("sequences", [own]) for image in shape.get("images", ())]
-                for note in dict.fromkeys(chain(self._own_notes(own), *(draft.notes for draft in its_drafts))):
+                for note in dict.fromkeys(chain(self._drafter.own_notes(own), *(draft.notes for draft in its_drafts))):
                     notes.setdefault(note, []).append(sample)
         errors = [RowError(rows[at].file, rows[at].line, reason) for at, reason in sorted(faults.items())]
         return Encoded(positions, per_token, per_sequence, per_sample, images, errors, notes)
-
-    def _own_notes(self, fields: dict[str, Any]) -> list[str]:
-        """A row's corrections are of its loss flags, which `loss: all` overrides."""
-        return [note for note in fields.get("notes", ()) if not (self._options.loss == "all" and correction_in(note))]
 
     def _drafted(self, rows: Sequence[Row], faults: dict[int, str]) -> Iterator[tuple[int, list[Draft]]]:
         drafter = self._drafter

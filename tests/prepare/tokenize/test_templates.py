@@ -76,6 +76,12 @@ def test_an_ordinary_chat_is_not_marked_as_corrected(tmp_path):
     assert not prepare(tmp_path, [chat(*"abcd"), {"messages": [ASK, calling(), RESULT, ANSWER]}]).corrections
 
 
+def test_a_loss_flag_is_no_correction_where_the_loss_option_makes_it_idle(tmp_path):
+    row = {"messages": [ASK, ANSWER | {"loss_scale": 0}, ASK, ANSWER]}
+    marked = [bool(prepare(tmp_path, [row], loss=loss).corrections) for loss in ("assistant", "last_turn", "all")]
+    assert marked == [True, False, False]
+
+
 def test_stop_tokens_come_from_the_generation_config(tmp_path):
     folder = real("inkling", tmp_path, ["<|content_model_end_sampling|>"])
     expected = ["<|content_text|>A<|end_message|><|content_model_end_sampling|>"]
