@@ -39,7 +39,7 @@ def decontamination(texts, tokenizer):
     """A tenth of the texts are the benchmark. The corpus is the words of all of them, drawn anew, and a few copies."""
     draw = random.Random(0)
     items, words = texts[::10], [word for text in texts for word in text.split()]
-    corpus = [" ".join(draw.choices(words, k=200)) for _ in range(16_000)] + items[:100]
+    corpus = [" ".join(draw.choices(words, k=200)) for _ in range(8000)] + items[:100]
     shapes = {
         "chats": lambda text: {"prompt": text[:200], "completion": text[200:]},
         "documents": lambda text: {"text": text},

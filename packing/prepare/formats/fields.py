@@ -87,7 +87,8 @@ def chat_fields(
         messages = _with_system(messages, system_text(columns["system"], values["system"], context))
     fields: Record = {"messages": messages}
     # OpenAI's Responses have lists of items under these names.
-    is_responses = any(name in ("input", "output") and type(values[field]) is list for field, name in columns.items())
+    named = columns.get("completion", columns.get("messages"))
+    is_responses = named in ("input", "output") and type(values.get("completion", values.get("messages"))) is list
     if tools := tool_list(values.get("tools"), is_responses=is_responses) or context.tools:
         fields["tools"] = tools
     if values.get("images") or _wants_images(messages, row_format, context):

@@ -54,7 +54,7 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
 def joined(messages: list[Message], context: Context) -> list[Message]:
     result: list[Message] = []
     for message in messages:
-        if result and _continues(result[-1], message):
+        if result and result[-1]["role"] == message["role"] == "assistant" and _continues(result[-1], message):
             first = result.pop()
             others = {key: value for key, value in (first | message).items() if key not in _JOINED}
             gap = [{"type": "text", "text": "\n\n"}] if first["content"] and message["content"] else []
@@ -67,8 +67,6 @@ def joined(messages: list[Message], context: Context) -> list[Message]:
 
 
 def _continues(first: Message, second: Message) -> bool:
-    if not first["role"] == second["role"] == "assistant":
-        return False
     if any(first[key] != second[key] for key in first.keys() & second.keys() if key not in _JOINED):
         return False  # Two speakers, or two channels.
     if "tool_calls" in first:

@@ -34,6 +34,7 @@ _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output")
 _TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
+_RARE_KEYS = _MEDIA_KEYS.union(FLAGS, RANGES)
 
 
 def is_turn(value: Any) -> bool:
@@ -74,6 +75,9 @@ def turns(name: str, value: Any, context: Context) -> list[Message]:
         return messages
     messages = []
     for index, item in enumerate(_items(name, value)):
+        if plain := plain_turns([item]):
+            messages += plain
+            continue
         try:
             for each in _exchange(item, context) or [item]:
                 messages += _turn(each, context)
@@ -102,6 +106,8 @@ def _items(name: str, value: Any) -> list[Any]:
     if is_transcript(value):
         pieces = _TRANSCRIPT.split(value)
         return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
+    if type(value) is list and value and type(value[0]) is dict:
+        return value
     items = unpacked(name, value)
     if is_turn(items) and all(isinstance(each, list) for each in items.values()):
         # Hugging Face's Sequence feature stores a list of objects as an object of lists.
@@ -193,6 +199,8 @@ def _role(message: Message) -> str:
 def _settle_extras(message: Message, context: Context) -> None:
     if calls := tool_calls(message.pop("tool_calls", None)):
         message["tool_calls"] = calls
+    if _RARE_KEYS.isdisjoint(message):
+        return
     if (weight := take_weight(message, context, of_turn=True)) is not None:
         message["weight"] = weight
         if weight and message["role"] != "assistant":

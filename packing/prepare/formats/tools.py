@@ -70,7 +70,11 @@ def tool_list(value: Any, *, is_responses: bool = False) -> list[dict[str, Any]]
     """A bare `{name, description, parameters}` stays as it is, since its trainers show it to the model so."""
     tools = []
     for tool in _objects("tools", value):
-        inner = None if "name" in tool else next((tool[key] for key in _LISTS_OF_TOOLS if key in tool), None)
+        inner = (
+            None
+            if "name" in tool or "function" in tool
+            else next((tool[key] for key in _LISTS_OF_TOOLS if key in tool), None)
+        )
         if inner is not None:
             tools += [each if "function" in each else _function(each) for each in tool_list(inner)]
         elif "toolSpec" in tool:
