@@ -100,6 +100,10 @@ def _chosen_fields(cfg: Any, given: dict[str, Any]) -> dict[str, Any]:
         "resume_from": _resumed_from(cfg),
         "global_batch_size": cfg.train.global_batch_size if balance else None,
         "hidden_size": model.hidden_size or HIDDEN_SIZE,
+        # These make the ranks wait for each other in every forward pass.
+        "by_forward_pass": cfg.ddp.use_megatron_fsdp
+        or cfg.dist.use_torch_fsdp2
+        or model.expert_model_parallel_size > 1,
         "source_losses": step != "step37",
         "pad_to_max_length": graphs,
         "pad_cu_seqlens": graphs and step == "gpt",

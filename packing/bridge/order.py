@@ -58,7 +58,9 @@ def in_training_order(
     _check_step_size(size, run, stored_size, checkpoint)
     shape = StepShape.checked(size, run.data_parallel)
     costs = stored if stored and not provider.global_batch_size else provider
-    order = balanced_order(served.packs.plan, shape, 0, served.size, costs.hidden_size, costs.image_cost)
+    order = balanced_order(
+        served.packs.plan, shape, 0, served.size, costs.hidden_size, costs.image_cost, costs.by_forward_pass
+    )
     return dataclasses.replace(served, order=order)
 
 

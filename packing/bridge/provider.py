@@ -28,7 +28,14 @@ from packing.recipe.document import plain
 # Bridge rebuilds a checkpoint's config only from packages that were named to it.
 register_allowed_target_prefix("packing.bridge.")
 
-_FLAGS = ("further_passes", "allow_changed_data", "pad_to_max_length", "pad_cu_seqlens", "source_losses")
+_FLAGS = (
+    "further_passes",
+    "allow_changed_data",
+    "pad_to_max_length",
+    "pad_cu_seqlens",
+    "source_losses",
+    "by_forward_pass",
+)
 _SIZES = ("vocab_size", "seq_length", "align", "eval_align", "global_batch_size", "hidden_size", "seqlen_divisible_by")
 
 
@@ -47,7 +54,7 @@ class MixedPackedDataProvider(DatasetProvider):
         eval_align: The same for validation and test, where they have a context-parallel size of their own.
         further_passes: Goes on with freshly shuffled passes if the plan is shorter than the run.
         global_batch_size: The run's. Giving it balances each step, by the cost that `hidden_size` and
-            `image_cost` describe (see `PackPlan.balanced`).
+            `image_cost` describe, and with `by_forward_pass` each pass within it (see `PackPlan.balanced`).
         resume_from: `cfg.checkpoint.load`. Resuming is refused if the data has changed, unless `allow_changed_data`.
         fixed_pack_idx: Serves this one pack for the whole run, to overfit on.
         loss_weighting: "token", or "sample" to let each sample count equally.
@@ -71,6 +78,7 @@ class MixedPackedDataProvider(DatasetProvider):
     global_batch_size: int | None = None
     hidden_size: int = HIDDEN_SIZE
     image_cost: float = 0.0
+    by_forward_pass: bool = False
     resume_from: Any = None
     allow_changed_data: bool = False
     fixed_pack_idx: int | None = None
@@ -129,8 +137,9 @@ class MixedPackedDataProvider(DatasetProvider):
                 serving["packs_shuffled"] = len(splits["train"].plan)
             identity = identity_of(first_pass.plan, **serving)
             check_same_values(ranks, splits=list(splits), global_batch_size=self.global_batch_size, **serving)
+            balancing = {name: getattr(self, name) for name in ("hidden_size", "image_cost", "by_forward_pass")}
             for split in splits.values():
-                check_same_plan(ranks, split.plan, hidden_size=self.hidden_size, image_cost=self.image_cost)
+                check_same_plan(ranks, split.plan, **balancing)
             if checkpoint.plan_identity is not None:
                 in_order = self.dataloader_type == "single" and self.fixed_pack_idx is None
                 consumed = checkpoint.consumed_train_samples if in_order and checkpoint.consumed_train_samples else None

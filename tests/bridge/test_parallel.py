@@ -143,6 +143,15 @@ def test_the_provider_serves_the_balanced_plan_and_ranks_wait_less(tmp_path):
     assert after < before
 
 
+def test_balancing_by_forward_pass_is_chosen_for_fsdp(tmp_path):
+    cfg = harness.training_config(None, global_batch_size=8)
+    cfg.ddp.use_megatron_fsdp = True
+    train = built(use_packplan(cfg, recipe=recipe_in(tmp_path, rows=200)), pg_collection=harness.parallel(dp=2))[0]
+    plan, shape = train.packs.plan, {"global_batch_size": 8, "data_parallel_size": 2, "hidden_size": 32}
+    served = [plan[train.pack_number(i)] for i in range(len(train))]
+    assert served == list(plan.balanced(**shape, by_forward_pass=True)) != list(plan.balanced(**shape))
+
+
 def test_a_global_batch_size_that_is_not_the_runs_is_refused(tmp_path):
     cfg = harness.training_config(provider_of(recipe=recipe_in(tmp_path), global_batch_size=4))
     (failure,) = on_ranks(1, lambda rank: harness.iterators_of(cfg, harness.start_megatron()), failing=True)
