@@ -45,8 +45,8 @@ def in_training_order(
 ) -> ServedPacks:
     """`train` is the split before further passes were added."""
     if provider.fixed_pack_idx is not None:
-        size = max(run.packs_needed["train"] + 1, served.size)  # Bridge's sampler wants one left at a last resume.
-        return dataclasses.replace(served, size=size, order=np.array([provider.fixed_pack_idx % served.size]))
+        total = max(run.packs_needed["train"] + 1, served.size)  # Bridge's sampler wants one left at a last resume.
+        return dataclasses.replace(served, size=total, order=np.array([provider.fixed_pack_idx % served.size]))
     stored = train.plan.provenance.balanced
     stored_size = stored.global_batch_size if stored else None
     size = provider.global_batch_size or stored_size
