@@ -26,7 +26,7 @@ from packing.prepare.tokenize.engine import EngineMismatch
 logger = logging.getLogger("packplan")
 
 _MOST_BUILDS = 3
-_ALWAYS_CHECKED_BYTES = 16 << 20
+_ALWAYS_CHECKED_BYTES = 1 << 20
 
 
 def prepare_source(
