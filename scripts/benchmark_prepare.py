@@ -204,7 +204,7 @@ def zephon_packs(file: str) -> list[float]:
     marked = Path(find_spec("trl").origin).parent / "chat_templates" / "smollm2_training.jinja"
     began = time.process_time()
     dataset = Dataset.from_path("chat", str(Path(file).parent))
-    work = StaticMixtureWorkSource(datasets=[dataset], mixture=MixtureSpec({"chat": 1.0}), seed=0)
+    work = StaticMixtureWorkSource([dataset], MixtureSpec({"chat": 1.0}), exhausted_policy="redistribute")  # One pass.
     pipeline = Pipeline(work).tokenize_chat(tokenizer, chat_template=marked.read_text())
     count = sum(1 for _ in pipeline.pack_flat(MAX_LENGTH, num_bins=16, pad_token_id=0))
     return [time.process_time() - began, count]
