@@ -74,8 +74,6 @@ def first_call(data, who):
         again = {"loader": partial(MixedPackedDataloader, *arguments, **options)}
         again["build_plan"] = partial(build_plan, lengths, *arguments[1:])
         figures |= {name: best_time(work, 10) for name, work in again.items()}
-        np.empty(30 << 20, np.uint8)  # Once it has freed a large block, glibc keeps freed memory for reuse.
-        figures |= {f"{name}, reusing memory": best_time(work, 10) for name, work in again.items()}
     print(json.dumps(figures))
 
 

@@ -66,7 +66,7 @@ def main():
     print(f"Means over the steps, on {RANKS} ranks. Slowest: the slowest rank's cost over the mean rank's.")
     for name, max_length in CASES:
         whole, rng = lengths_of(name, arguments.data).astype(np.int64), np.random.default_rng(0)
-        for rollouts, steps in (256, arguments.steps), (4096, max(arguments.steps // 7, 1)):
+        for rollouts, steps in (256, arguments.steps), (4096, max(arguments.steps // 4, 1)):
             rows, behind = [], []
             for _ in range(steps):
                 lengths = rng.choice(whole, rollouts)

@@ -35,7 +35,8 @@ def shared_out(problem: Problem, groups: Groups, costs: Floats, ranks: int, stra
     """As many packs as `groups`: those of rank 0, then of rank 1, and so on. A sample's cost rises with its size."""
     best = _level(problem, groups, costs, ranks)
     loads = rank_loads(best, costs, ranks)
-    if loads.max() - loads.mean() > _EVEN_ENOUGH:  # Full packs leave few trades, so try without packs.
+    # Full packs leave few trades, so where there is more than a trifle to gain, try without packs.
+    if loads.max() - loads.mean() > max(_EVEN_ENOUGH, loads.mean() / 100_000):
         other = _packed_by_rank(problem, groups, costs, ranks, strategy)
         if other is not None and rank_loads(other, costs, ranks).max() < loads.max():
             return other

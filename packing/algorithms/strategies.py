@@ -58,8 +58,8 @@ def pack_lengths(
 
     Args:
         lengths: One length a sample. A sample that fits no pack is an error.
-        max_length: The room in a pack.
-        strategy: "next_fit", "lookahead", "best_fit" or "optimal".
+        max_length: The positions in a pack.
+        strategy: "next_fit", "lookahead", "best_fit" or "optimal". With no sources to mix, "steady" is "lookahead".
         align: Each sample counts as its length rounded up to a multiple of this.
         max_samples: The most samples in a pack.
         limits: Further budgets of a pack, such as `{"images": (one cost a sample, 8)}`.
