@@ -219,6 +219,7 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
 def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
     add = parser.add_argument_group("planning (these override a recipe)").add_argument
     for name, how in PLANNING.items():
-        add(f"--{name.replace('_', '-')}", **{"metavar": "N" if "type" in how else "NAME"} | how)
+        placeholder: dict[str, Any] = {"metavar": "N" if "type" in how else "NAME"}
+        add(f"--{name.replace('_', '-')}", **placeholder | how)
     if splits:
         add("--split", default="train", metavar="NAME", help="train (default), validation or test")
