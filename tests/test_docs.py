@@ -47,8 +47,9 @@ def test_the_recipes_on_a_page_are_valid(page):
         Recipe.load({"max_length": 8, "sources": ["data.jsonl"]} | document)
 
 
-def test_the_commands_in_the_readme_succeed():
-    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_that_a_newcomer_types_succeed(page):
+    lines = [line for block in blocks(ROOT / page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("packplan ")]
     assert [main(command) for command in commands] == [0] * len(commands) != []
 

@@ -154,7 +154,7 @@ def _remainder(steps: Figures) -> Iterator[str]:
     if steps["remainder"] and not steps["assumed"]:
         size = steps["global_batch_size"]
         yield (
-            f"Training leaves out the {counted(steps['remainder'], 'pack')} after the last whole step of {size:,}. "
+            f"Most trainers leave out the {counted(steps['remainder'], 'pack')} after the last whole step of {size:,}. "
             f"Set multiple_of to {size} to train on every sample."
         )
 

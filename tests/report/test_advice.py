@@ -71,6 +71,11 @@ def test_forward_passes_with_uneven_images_are_counted_where_every_step_is_even(
     assert "In 2 of 4 forward passes" in advice(plan, global_batch_size=4, data_parallel_size=2)["uneven_images"]
 
 
+def test_packs_after_the_last_step_are_told_with_the_option_that_keeps_them():
+    assert "the 3 packs after the last whole step of 8" in advice(in_order([5] * 22), global_batch_size=8)["remainder"]
+    assert "remainder" not in advice(in_order([5] * 22, multiple_of=8), global_batch_size=8)
+
+
 def test_waiting_is_told_with_the_call_that_cures_it():
     plan, shape = in_order([9, 1] * 4, max_samples=1), {"global_batch_size": 4, "data_parallel_size": 2}
     assert "plan.balanced(global_batch_size=4, data_parallel_size=2" in advice(plan, **shape)["waiting"]
