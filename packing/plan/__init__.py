@@ -16,8 +16,6 @@ from packing.plan.past import Past as Past
 from packing.plan.past import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
-from packing.plan.provenance import Provenance as Provenance
-from packing.plan.provenance import SourceFacts as SourceFacts
 from packing.plan.result import PackingResult, pack
 from packing.plan.rollouts import RankPacks, pack_for_ranks
 from packing.plan.settings import OPTIONS as OPTIONS
@@ -27,7 +25,6 @@ from packing.plan.settings import Costs as Costs
 from packing.plan.settings import Settings as Settings
 from packing.plan.settings import check_sampling as check_sampling
 from packing.plan.settings import checked_arguments as checked_arguments
-from packing.plan.settings import split_limits as split_limits
 from packing.plan.storage import MANIFEST as MANIFEST
 from packing.plan.storage import check_destination as check_destination
 from packing.plan.storage import is_plan as is_plan

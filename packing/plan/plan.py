@@ -34,12 +34,8 @@ class Totals:
     lower_bound: int
     stage_offsets: list[int]  # Stage s is the packs [stage_offsets[s], stage_offsets[s + 1]).
 
-    @property
-    def room(self) -> int:
-        """The name of `positions` in a stored plan."""
-        return self.positions
-
     def as_json(self) -> dict[str, Any]:
+        """Stored plans call the positions "room"."""
         return {"room" if name == "positions" else name: value for name, value in vars(self).items()}
 
     @classmethod
