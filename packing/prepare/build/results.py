@@ -42,7 +42,7 @@ class Result(NamedTuple):
         """The bytes of its file. They are not joined, as one long row would then be in memory twice."""
         named = [(per, name, array) for per, arrays in self.columns.items() for name, array in arrays.items()]
         extras = json.dumps(self.watched).encode(), self.image_records.tobytes(), self.ops
-        blobs = [*extras, *(_packed(array) for _, _, array in named)]
+        blobs: list[Any] = [*extras, *(_packed(array) for _, _, array in named)]
         header = {
             "summary": self.summary,
             "columns": [(per, name, array.dtype.str, len(array)) for per, name, array in named],

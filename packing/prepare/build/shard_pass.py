@@ -102,11 +102,11 @@ class ShardPass:
         if len(encoded.positions) < len(rows):
             rows, hashes = [rows[position] for position in encoded.positions.tolist()], hashes[encoded.positions]
         tokens = encoded.per_token["tokens"]
-        origins = {
+        origins: dict[str, NDArray[Any]] = {
             "files": np.array([files[row.file] for row in rows], np.int32),
             "lines": np.array([row.line for row in rows], np.int64),
         }
-        columns = {
+        columns: Columns = {
             "token": encoded.per_token
             | {"tokens": tokens.astype(np.min_scalar_type(tokens.max(initial=0)), copy=False)},
             "sequence": encoded.per_sequence,

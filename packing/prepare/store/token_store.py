@@ -31,8 +31,8 @@ from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
 from packing.samples import NextTokenSample
 
 # Every store gives these, and works out those that it does not hold.
-_ALWAYS = ("lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash")
-_ALWAYS += ("sequences", "sequence_lengths")
+_ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
+_ALWAYS += ["sequences", "sequence_lengths"]
 
 
 class TokenStore:

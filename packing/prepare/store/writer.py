@@ -94,9 +94,10 @@ class StoreWriter:
         return {"arrays": entries, "files": files, "content_digest": content_digest}
 
     def _start(self, name: str, kind: DTypeLike, per: str | None) -> _Array:
-        file = self._joined
+        file: IO[bytes] = self._joined
         if self._arrays:
-            file = self._stack.enter_context(tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY, dir=self._folder))  # type: ignore[assignment]  # noqa: SIM115
+            file = tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY, dir=str(self._folder))  # noqa: SIM115
+            self._stack.callback(file.close)
         self._arrays[name] = _Array(file, kind, per)
         return self._arrays[name]
 
