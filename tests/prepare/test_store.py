@@ -102,6 +102,9 @@ def test_a_readers_warning_is_repeated_at_a_warm_start(tmp_path):
     for _ in range(2):
         with pytest.warns(UserWarning, match="no header"):
             prepare_source(tmp_path / "a.tsv")
+    with pytest.warns(UserWarning, match=r"b\.tsv.*no header"):
+        store = prepare_source((tmp_path / "a.tsv").rename(tmp_path / "b.tsv"))
+    assert store.copy_to(tmp_path / "copy").file_warnings == store.file_warnings
 
 
 def test_moved_data_and_serving_options_tokenize_nothing(tmp_path, forbid_tokenizing):

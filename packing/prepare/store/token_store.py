@@ -5,6 +5,7 @@ import hashlib
 import json
 import operator
 import os
+import re
 import shutil
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,13 +81,15 @@ class TokenStore:
 
     def _serve(self, serving: dict[str, Any]) -> None:
         """Sets what is no part of the key, and so may differ between the users of one folder."""
+        said = _renamed_in(self._manifest["file_warnings"], self._manifest["serving"]["files"], serving["files"])
+        self._manifest = self._manifest | {"serving": serving, "file_warnings": said}
         self._serving = serving
         self._images = StoreImages(self._stored, serving, self._trust_remote_code)
         self.files: list[str] = serving["files"]
         self.about: dict[str, Any] = serving.get("about", {})
         self.layout: str = serving["layout"]
         self.tokenizer_name: str = serving["tokenizer"]
-        self.file_warnings: list[str] = [*serving.get("warnings", ()), *self._manifest["file_warnings"]]
+        self.file_warnings: list[str] = [*serving.get("warnings", ()), *said]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (str(self.folder), self._serving, self._trust_remote_code, self.fingerprint)
@@ -231,7 +234,7 @@ class TokenStore:
                     (partial / name).hardlink_to(self.folder / name)
                 except OSError:
                     shutil.copyfile(self.folder / name, partial / name)
-            FORMAT.write(partial, self._manifest | {"serving": self._serving})
+            FORMAT.write(partial, self._manifest)
         return TokenStore(target, trust_remote_code=self._trust_remote_code)
 
     def _checked(self, index: int) -> int:
@@ -308,6 +311,15 @@ def open_store(folder: str, serving: dict[str, Any], trust: bool, fingerprint: s
         raise ValueError(f"The token store {folder} was replaced by another while it was in use.")
     store._serve(serving)
     return store
+
+
+def _renamed_in(messages: list[str], before: list[str], now: list[str]) -> list[str]:
+    """The messages, naming the files as they are called since the data moved."""
+    if not messages or before == now:
+        return messages
+    names = dict(zip(before, now, strict=True))
+    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+    return [pattern.sub(lambda match: names[match[0]], message) for message in messages]
 
 
 def with_files_renamed(report: Any, renamed: dict[Any, Any]) -> Any:
