@@ -52,7 +52,7 @@ def _packed_by_rank(problem: Problem, groups: Groups, costs: Floats, ranks: int,
     by_size, each = _sorted(problem.sizes)[::-1], len(groups) // ranks
     turn = np.arange(len(costs)) % (2 * ranks)
     rank_of = np.minimum(turn, 2 * ranks - 1 - turn)  # There and back again.
-    dealt = Groups(by_size[_sorted(rank_of)], np.append(0, np.cumsum(np.bincount(rank_of))), 0)
+    dealt = Groups(by_size[_sorted(rank_of)].astype(np.int32), np.append(0, np.cumsum(np.bincount(rank_of))), 0)
     shares = _level(Problem(problem.sizes, 2**62), dealt, costs, ranks)
     order, offsets = [], [np.zeros(1, np.int32)]
     for start, stop in pairwise(shares.offsets):
@@ -81,7 +81,7 @@ def _level(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Group
         np.empty(packs, np.int64),
         np.zeros(ranks),
     )
-    of_packs = np.bincount(pack_of, costs, packs)
+    of_packs = np.bincount(pack_of, costs, packs).astype(np.float64)
     _deal(table, of_packs, np.argsort(-of_packs, kind="stable"))
     _trade(table, _sorted(table.rank_of[table.pack_of]), count, _SAMPLES_TRIED * count + 2 * 10**5)
 

@@ -16,9 +16,10 @@ def assign_passes(costs: Floats, has_image: Flags, stages: Ints, shape: StepShap
     order = np.lexsort((np.where(has_image, -costs, costs), ~has_image, stages))
     one_stage = stages[:, 0] == stages[:, -1]
     if micro > 1:
+        columns: list[np.ndarray] = [costs, has_image, stages]
         order = np.take_along_axis(order, _with_a_full_last_pass(has_image.sum(axis=1) * one_stage, shape), axis=1)
-        of_passes = [
-            np.take_along_axis(each, order, axis=1).reshape(-1, ranks * micro) for each in (costs, has_image, stages)
+        of_passes: list[np.ndarray] = [
+            np.take_along_axis(each, order, axis=1).reshape(-1, ranks * micro) for each in columns
         ]
         inside = assign_steps(of_passes[0], of_passes[1], of_passes[2], np.arange(ranks * micro) // micro)
         order = np.take_along_axis(order.reshape(inside.shape), inside, axis=1).reshape(order.shape)
