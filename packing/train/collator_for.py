@@ -33,7 +33,7 @@ def unchecked_collator(
     """`stand_in` is a sample, True to find one in the dataset, False for none, or None to find one on several ranks."""
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
-    needs = {
+    needs: dict[str, Any] = {
         "seq_idx": models.has_recurrent_state(inner),
         "rope_index": options.get("rope_index") or models.rope_index(inner),
         "token_types": models.token_types(inner),

@@ -50,7 +50,7 @@ def check_isolation(
     """
     if samples is not None and dataset is not None:
         raise ValueError("both dataset and samples are given, and one would be ignored; leave one out.")
-    if samples is not None and len(samples := list(samples)) < 2:
+    if samples is not None and len(samples) < 2:
         raise ValueError(f"samples has {len(samples)} entries; give at least two, or nothing could leak.")
     return check_model(model, collator or PackCollator(), dataset, samples=samples, tolerance=tolerance)
 
@@ -60,7 +60,7 @@ def check_model(
     collator: Collator,
     dataset: Any,
     *,
-    samples: list[Sample] | None = None,
+    samples: Sequence[Sample] | None = None,
     tolerance: float | None = None,
     gradients: bool = True,
     own_loss: bool = True,
@@ -70,7 +70,7 @@ def check_model(
         raise ValueError("check_isolation runs transformers models; give a collator with framework='transformers'.")
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
-    probes: Probes = {"the samples given": samples} if samples else {}
+    probes: Probes = {"the samples given": list(samples)} if samples else {}
     probes = probes or (made_up_probes(inner) if dataset is None else dataset_probes(inner, dataset))
     if not models.takes(inner, "pixel_values") and any(has_image(each) for row in probes.values() for each in row):
         raise ValueError(
@@ -178,7 +178,7 @@ def _leak(samples: list[Sample], batch: Mapping[str, Any], logits: torch.Tensor,
     stop = start + length_of(samples[-1])
     # Text after an image is cut in the middle of where the image's mask would be if it were misplaced.
     types = next((batch[key][0].cpu() for key in batch.keys() & {"token_type_ids", "mm_token_type_ids"}), None)
-    marked = [] if types is None or types[start:stop].any() else np.flatnonzero(types[: length_of(samples[0])])
+    marked: Any = [] if types is None or types[start:stop].any() else np.flatnonzero(types[: length_of(samples[0])])
     cut = min(start + int(np.median(marked)) + 1, stop) if len(marked) else stop
     (gradient,) = torch.autograd.grad(logits[0, start:cut].float().logsumexp(dim=-1).sum(), rows[0])
     flows = gradient[0].flatten(1).abs().amax(dim=1) > _NO_GRADIENT * gradient.abs().max()

@@ -35,7 +35,8 @@ class WeightedLossTrainer(Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # `evaluate` marks the model as prepared. Training would then go without DDP, and each rank its own way.
         is_plain = self.model_wrapped is self.model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        if is_plain and self.args.world_size > 1 and vars(self.model).pop("_is_accelerate_prepared", False):
+        if is_plain and self.args.world_size > 1 and getattr(self.model, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return super().train(*args, **kwargs)
 

@@ -1,11 +1,17 @@
 """A few architectures of each kind, tiny, with windows and chunks shorter than the samples."""
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from packing import MixedPackedDataloader
 from tests.collate.tiny_models import IMAGE_TOKEN, TEXT, VISION, VOCAB, build, random_samples, vision_language
 
+# Older releases count chunks from the row's start, and do not misplace Gemma 3's image mask.
+recent_masks = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="masks differ before 5.27"
+)
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 _SETTINGS = {
     "llama": {"num_key_value_heads": 1},
@@ -25,8 +31,8 @@ _SETTINGS = {
 
 
 def causal(model_type, attention=None, **settings):
-    config = transformers.AutoConfig.for_model(model_type, **TEXT | _SETTINGS.get(model_type, {}) | settings)
-    return build(config, attention)
+    settings = TEXT | _SETTINGS.get(model_type, {}) | settings | {"model_type": model_type}
+    return build(transformers.AutoConfig.for_model(**settings), attention)
 
 
 def gemma3(**settings):
@@ -34,7 +40,7 @@ def gemma3(**settings):
     text = TEXT | {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     tokens = {"image_token_index": IMAGE_TOKEN, "boi_token_index": VOCAB - 3, "eoi_token_index": VOCAB - 2}
     config = transformers.Gemma3Config(
-        text_config=text, vision_config=VISION, mm_tokens_per_image=4, **tokens | settings
+        text_config=text, vision_config=dict(VISION), mm_tokens_per_image=4, **tokens | settings
     )
     model = vision_language(config)
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # It starts at zero.
@@ -43,9 +49,10 @@ def gemma3(**settings):
 
 def llava():
     """An image is four tokens."""
-    sizes = {"text_config": TEXT, "vision_config": VISION, "vision_feature_layer": -1}
+    sizes = {"text_config": dict(TEXT), "vision_config": dict(VISION), "vision_feature_layer": -1}
     model = vision_language(transformers.LlavaConfig(**sizes, image_token_index=IMAGE_TOKEN))
-    model.model.vision_tower.post_layernorm.requires_grad_(False)  # Never used, which DDP would object to.
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("post_layernorm" not in name)  # Never used, which DDP would object to.
     return model
 
 

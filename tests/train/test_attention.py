@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from packing import PackCollator, use_packed_attention
 from packing.train import varlen
 from tests.collate.tiny_models import gpt2, gradients, llama, loss_alone, random_samples, run_alone
-from tests.train.architectures import causal, gemma3, image_sample, typed
+from tests.train.architectures import causal, gemma3, image_sample, recent_masks, typed
 
 SAMPLES = random_samples([7, 13, 2, 4, 11])
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -46,7 +46,7 @@ def assert_same_training(model, own, samples=SAMPLES, **options):
         ("mistral", "sdpa"),
         ("gemma2", "eager"),
         ("gpt_oss", "eager"),
-        ("llama4_text", "sdpa"),
+        pytest.param("llama4_text", "sdpa", marks=recent_masks),
     ],
     ids=["grouped queries", "eager", "window", "soft cap", "sinks", "chunks"],
 )
@@ -148,7 +148,9 @@ def test_a_model_that_computes_with_its_mask_gets_a_real_one():
     assert_same_training(model, own)
 
 
-@pytest.mark.parametrize(("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "causal_conv1d")])
+@pytest.mark.parametrize(
+    ("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "(causal_conv1d|would differ)")]
+)
 def test_a_model_that_cannot_switch_is_left_as_it_was(model_type, told):
     model = causal(model_type).train()
     before = model.config._attn_implementation
@@ -186,7 +188,9 @@ def test_where_torchs_kernel_does_not_run_each_sample_gets_sdpa(on_the_cpu):
     assert varlen._works.cache_info().currsize == 1
 
 
-@pytest.mark.parametrize(("model_type", "layers"), [("llama", 2), ("mistral", 2), ("llama4_text", 1)])
+@pytest.mark.parametrize(
+    ("model_type", "layers"), [("llama", 2), ("mistral", 2), pytest.param("llama4_text", 1, marks=recent_masks)]
+)
 def test_torchs_kernel_is_given_windows_and_is_spared_chunks(on_the_cpu, monkeypatch, model_type, layers):
     """The kernel itself needs a GPU. This follows its documentation."""
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from packing import MixedPackedDataloader, PackCollator, check_isolation, use_packed_attention
 from tests.collate.tiny_models import TEXT, llama, loss_alone, random_samples
-from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, typed
+from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, recent_masks, typed
 
 TEXTS = random_samples([9, 14, 5, 12, 7, 8])
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -45,6 +45,7 @@ def test_a_model_that_leaks_is_refused_and_the_remedy_works(model_type):
         collator([dataset[0], dataset[1]])
 
 
+@recent_masks
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_gemma_3_with_images_is_refused_until_its_attention_is_packed(dtype):
     model, dataset = gemma3().to(dtype), packs_of(TEXTS, [image_sample()])
@@ -107,6 +108,7 @@ def test_on_several_ranks_an_image_without_a_stand_in_is_refused(monkeypatch):
     assert "pixel_values" not in PackCollator.for_model(llava(), stand_in=False)([TEXTS])
 
 
+@recent_masks
 def test_llama_4_is_refused_for_rows_in_which_it_scales_by_place():
     model = causal("llama4_text", floor_scale=41)
     collator = PackCollator.for_model(model, packs_of(TEXTS))

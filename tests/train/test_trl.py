@@ -26,7 +26,9 @@ def test_sft_trainer_with_lora_has_the_pack_trainers_losses(tmp_path, packed_att
     if packed_attention:
         assert use_packed_attention(model)
     order = trainer_arguments(dataset, global_batch_size=STEP)
-    config = SFTConfig(str(tmp_path), max_length=None, bf16=False, logging_steps=1, **DESCENT, **order)
+    config = SFTConfig(
+        str(tmp_path), max_length=None, padding_free=True, bf16=False, logging_steps=1, **DESCENT, **order
+    )
     tokenizer = byte_tokenizer(eos_token="!", pad_token="!")
     theirs = SFTTrainer(model, config, train_dataset=dataset.to_hf(), processing_class=tokenizer)
     expected = losses(ours)

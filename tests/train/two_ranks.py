@@ -87,7 +87,12 @@ def images_under_fsdp(folder):
     use_packed_attention(model)
     collator = PackCollator.for_model(model, dataset)
     mesh, parts = init_device_mesh("cpu", (2,)), model.model
-    for module in *parts.language_model.layers, *parts.vision_tower.encoder.layers, parts.multi_modal_projector, model:
+    for module in (
+        *parts.language_model.layers,
+        *getattr(parts.vision_tower, "vision_model", parts.vision_tower).encoder.layers,
+        parts.multi_modal_projector,
+        model,
+    ):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for batch in DataLoader(dataset, batch_sampler=PackBatchSampler(dataset, global_batch_size=2), collate_fn=collator):
