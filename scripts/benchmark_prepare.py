@@ -274,17 +274,19 @@ def against_packer(name: str, peer: Callable[..., list[float]], file: Path, cach
     report(f"file to all packs read, against {name}", *shown, results[0][0] / results[1][0], ">= 5")
 
 
-def cores(file: Path, cache: Path) -> None:
-    import pyarrow
+def cores(chats: Path, cache: Path, ending: str) -> None:
+    """On the chats four times over, as starting a worker takes a second or two."""
+    import pyarrow.json
     import pyarrow.parquet
 
-    parquet, zstd = cache.parent / "chats.parquet", cache.parent / "chats.jsonl.zst"
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(read_rows(file)), parquet)
-    with pyarrow.output_stream(str(zstd)) as output:
-        output.write(file.read_bytes())
-    for each in (file, zstd, parquet):
-        one, two = (alone(build, each, cache, workers)[1] for workers in (1, 2))
-        report(f"two cores against one, {each.name}", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
+    file = cache.parent / f"large{ending}"
+    if ending == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.concat_tables([pyarrow.json.read_json(chats)] * 4), file)
+    else:
+        with pyarrow.output_stream(str(file)) as output:
+            output.write(chats.read_bytes() * 4)
+    one, two = (alone(build, file, cache, workers)[1] for workers in (1, 2))
+    report(f"two cores against one, {file.name}", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
 
 
 def tiny_files(file: Path, cache: Path) -> None:
@@ -387,7 +389,9 @@ def main() -> None:
         "bridge": lambda: against_bridge(chats, cache, arguments.bridge_python),
         "trl": lambda: against_packer("TRL", trl_packs, chats, cache),
         "zephon": lambda: against_packer("Zephon", zephon_packs, chats, cache),
-        "cores": lambda: cores(chats, cache),
+        "cores": lambda: cores(chats, cache, ".jsonl"),
+        "zstd": lambda: cores(chats, cache, ".jsonl.zst"),
+        "parquet": lambda: cores(chats, cache, ".parquet"),
         "files": lambda: tiny_files(chats, cache),
         "warm": lambda: warm(chats, cache),
         "serve": lambda: serve(chats, cache),
