@@ -334,9 +334,13 @@ def serve(file: Path, cache: Path) -> None:
 
 
 def memory(documents: Path, cache: Path) -> None:
-    """Here the text repeats, for want of a gigabyte of it."""
-    rows, large = read_rows(documents), cache.parent / "large.jsonl"
-    peaks = [alone(build, write_rows(large, cycle(rows), megabytes), cache, 2)[3] for megabytes in (100, 1000)]
+    """Under the `bytes` tokenizer, on repeated text. A real one adds its own size to each process."""
+    text, large, peaks = documents.read_bytes(), cache.parent / "large.jsonl", []
+    for megabytes in (100, 1000):
+        with large.open("wb") as file:
+            while file.tell() < megabytes * 1e6:
+                file.write(text)
+        peaks.append(alone(build, large, cache, 2, "bytes")[3])
     shown = [f"{peak:.0f} MB" for peak in peaks]
     report("peak memory, 1 GB of input against 100 MB", *shown, peaks[1] / peaks[0], "flat")
 
