@@ -1,13 +1,17 @@
 """`convert`: the user's function from one raw record to any number of rows."""
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from packing.core.checks import nearest, shown
-from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
+from packing.prepare.formats.user_code import Folder, import_module, module_and_name, neighbours, source_digest
 from packing.prepare.formats.values import as_plain
+
+_met: dict[tuple[ModuleType, int, str], tuple[str, Any]] = {}
 
 
 class ConvertError(ValueError):
@@ -18,7 +22,7 @@ class Converter(str):
     """The function's name, which also knows where it was found. Another process loads it anew."""
 
     folder: str
-    code: str  # A digest of the file that defines it.
+    code: str  # A digest of the file that defines it, and of those beside the recipe that it imports.
     _function: Callable[[Any], Any]
 
     def __new__(cls, name: str, folder: Folder = None, code: str | None = None) -> "Converter":
@@ -34,8 +38,7 @@ class Converter(str):
                 f"convert: {module_name} has no function {function_name!r}.{nearest(function_name, functions)}"
             )
         self._function = functions[function_name]
-        defined = self._function if getattr(self._function, "__code__", None) else None
-        self.code = "".join(dict.fromkeys(map(source_digest, filter(None, (module, defined)))))
+        self.code = _code_of(module, self._function, self.folder)
         if code not in (None, self.code):
             raise ValueError(f"the file of {name} changed during the build; run the build again.")
         return self
@@ -60,6 +63,17 @@ class Converter(str):
             raise ConvertError(
                 f"{file}, line {line}: convert function {self} failed: {type(error).__name__}: {error}"
             ) from error
+
+
+def _code_of(module: ModuleType, function: Any, folder: str) -> str:
+    """Of the files as they were when the function was first met: editing them does not change what is loaded."""
+    file, key = getattr(module, "__file__", None), (module, id(function), folder)
+    if key not in _met or file is None:
+        defined = [module, function] if hasattr(function, "__code__") else [module]
+        beside = [source for _, source in neighbours(Path(file), Path(folder)).values()] if file else []
+        digests = [*map(source_digest, defined), *(hashlib.sha256(source).hexdigest() for source in beside)]
+        _met[key] = "".join(dict.fromkeys(digests)), function  # Held, so that no other gets its id.
+    return _met[key][0]
 
 
 def check_convert(given: object, folder: Folder) -> Converter:

@@ -89,7 +89,9 @@ def chat_fields(
     # OpenAI's Responses have lists of items under these names.
     named = columns.get("completion", columns.get("messages"))
     is_responses = named in ("input", "output") and type(values.get("completion", values.get("messages"))) is list
-    if tools := tool_list(values.get("tools"), is_responses=is_responses) or context.tools:
+    tools = tool_list(values.get("tools"), is_responses=is_responses)
+    tools += [tool for tool in context.tools if tool not in tools]
+    if tools:
         fields["tools"] = tools
     if values.get("images") or _wants_images(messages, row_format, context):
         # A pair's images belong to its prompt, which follows any history.

@@ -32,7 +32,7 @@ def _spelled(fields: dict[str, Any]) -> str:
     if "text" in fields:
         return "text\0" + fields["text"]
     if "messages" in fields:
-        pieces = []
+        pieces: list[str] = []
         for turn in fields["messages"]:
             content = turn["content"]
             if type(content) is not str:

@@ -6,7 +6,7 @@ A model writes all of these before it stops. As separate turns, each would teach
 from typing import Any
 
 from packing.prepare.formats.context import Context
-from packing.prepare.formats.loss_flags import Message, note_masked_parts
+from packing.prepare.formats.loss_flags import HONOURED, Message
 from packing.prepare.formats.parts import Part
 
 _REASONING = "reasoning_content"
@@ -20,7 +20,8 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
     # A part's own flag stands above its turn's.
     weights = [part.get("weight", turn.get("weight", 1)) if is_learnt else 1 for part in parts]
     content: list[dict[str, Any]] = []
-    whole = []  # The weights of reasoning and calls, which have no loss of their own.
+    # The weights of reasoning and calls, which have no loss of their own.
+    whole = [turn.get("weight", 1) for key in ("tool_calls", _REASONING) if is_learnt and turn.get(key)]
     for part, weight in zip(parts, weights, strict=True):
         if part["type"] == "image":
             content.append({"type": "image", "image": part["image"]})
@@ -34,18 +35,16 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
         elif part["text"]:
             turn[_REASONING] = "\n\n".join(filter(None, (turn.get(_REASONING), part["text"])))
             whole.append(weight)
-    if not all(weights):
-        note_masked_parts(message, context)
-        if not any(weights) or not all(whole):
-            if any(weights) and any(part.get("text") for part in content if "weight" not in part):
+    if is_learnt and parts:
+        if not (any(weights + whole) and all(whole)):
+            if any(part.get("text") for part in content if "weight" not in part):
                 context.notes.append("a call or reasoning without loss leaves the text of its turn without loss too")
             turn["weight"] = 0
             content = [{key: value for key, value in part.items() if key != "weight"} for part in content]
-        else:
+        elif not (all(weights) and turn.get("weight", 1)):
             turn.pop("weight", None)
-    elif parts and is_learnt and turn.get("weight") == 0:
-        note_masked_parts({"role": "assistant"}, context)
-        del turn["weight"]
+        if any(weight != message.get("weight", 1) for weight in weights):
+            context.notes.append(HONOURED)
     is_plain = all(part["type"] == "text" and "weight" not in part for part in content)
     turn["content"] = "".join(part["text"] for part in content) if is_plain else content
     return turn

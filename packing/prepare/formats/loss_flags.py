@@ -15,7 +15,7 @@ FLAGS = (*_FIRST_FLAGS, "loss_weight", "loss_scale", "trainable")
 RANGES = ("train_detail", "training_detail")
 # Plain names of columns.
 ROW_FLAGS = frozenset(map(plain, (*FLAGS, "sample_weight", "mask")))
-_HONOURED = corrected("loss flags on rows, turns and parts are honoured")
+HONOURED = corrected("loss flags on rows, turns and parts are honoured")
 
 
 def take_weight(item: dict[str, Any], context: Context, *, of_turn: bool) -> int | None:
@@ -34,13 +34,8 @@ def take_weight(item: dict[str, Any], context: Context, *, of_turn: bool) -> int
         raise ValueError(f"the turn gives its weight twice, as {' and '.join(map(repr, weights))}; keep one")
     weight = next(iter(weights.values()), None)
     if weight == 0 and of_turn and item["role"] == "assistant" and weights.keys().isdisjoint(_FIRST_FLAGS):
-        context.notes.append(_HONOURED)
+        context.notes.append(HONOURED)
     return weight
-
-
-def note_masked_parts(message: Message, context: Context) -> None:
-    if message["role"] == "assistant" and message.get("weight", 1):
-        context.notes.append(_HONOURED)
 
 
 def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[dict[str, Any]]:
@@ -88,7 +83,7 @@ def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Con
         _mask(fields, len(fields["messages"]), context)
     elif "input_ids" in fields:
         if any(fields.get("loss_mask", [1])):
-            context.notes.append(_HONOURED)
+            context.notes.append(HONOURED)
         fields["loss_mask"] = [0] * len(fields["input_ids"])
     else:
         return False
@@ -99,4 +94,4 @@ def _mask(fields: dict[str, Any], stop: int, context: Context) -> None:
     for turn in fields["messages"][:stop]:
         if turn["role"] == "assistant" and turn.get("weight", 1):
             turn["weight"] = 0
-            context.notes.append(_HONOURED)
+            context.notes.append(HONOURED)

@@ -46,24 +46,31 @@ def _chats(columns: dict[str, str], values: Record, context: Context) -> list[li
     prompt = [] if is_empty(given) else side_turns(columns["prompt"], given, "user", context)
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
+    if is_whole[0] and prompt and _said(prompt[-1]) in map(_said, chosen):  # The prompt is also given by itself.
+        if not all(_said(turn) in map(_said, chosen) for turn in prompt):
+            raise ValueError(
+                f"{columns['chosen']} repeats some turns of {columns['prompt']} and lacks others; to go without "
+                "those, set `columns: {prompt: null}`"
+            )
+        prompt = []
     if is_whole == [True, False] and not prompt:  # ms-swift: the rejected answer takes the place of the last one.
         last_user = max(n for n, turn in enumerate(chosen) if not n or turn["role"] == "user")
         start = len(chosen) - 1 if isinstance(values["rejected"], str) else last_user + 1
         prompt, sides = chosen[:start], [chosen[start:], rejected]
-    elif all(is_whole) and (not prompt or _repeats(chosen, prompt)):
+    elif all(is_whole) and not prompt:
         return _sharing_a_start(sides, context)
+    elif prompt and (role := prompt[-1]["role"]) in (chosen[0]["role"], rejected[0]["role"]):
+        context.notes.append(
+            f"{columns['prompt']} ends with a turn of the {role}, and an answer begins with another; if the answers "
+            "are whole chats, set `columns: {prompt: null}`"
+        )
     if not prompt and not values.get("images"):
         raise ValueError("the answers have no prompt; name its column, as in `columns: {prompt: NAME}`")
     return [_answered(prompt or [{"role": "user", "content": ""}], side) for side in sides]
 
 
-def _repeats(chat: list[Message], prompt: list[Message]) -> bool:
-    """Whether a whole chat holds the prompt that its row also gives by itself."""
-
-    def said(turn: Message) -> Any:
-        return turn["role"], turn["content"].strip() if isinstance(turn["content"], str) else turn["content"]
-
-    return said(prompt[-1]) in map(said, chat)
+def _said(turn: Message) -> tuple[str, Any]:
+    return turn["role"], turn["content"].strip() if isinstance(turn["content"], str) else turn["content"]
 
 
 def _sharing_a_start(chats: list[list[Message]], context: Context) -> list[list[Message]]:

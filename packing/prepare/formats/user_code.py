@@ -1,5 +1,7 @@
 """Users' own modules, as a recipe names them."""
 
+import ast
+import contextlib
 import hashlib
 import importlib
 import os
@@ -10,6 +12,8 @@ from types import ModuleType
 from typing import Any
 
 Folder = str | os.PathLike[str] | None
+
+_imported: dict[str, tuple[Path, bytes]] = {}  # Each neighbour as it was when this process last met it.
 
 
 def module_and_name(path: str) -> tuple[str, str]:
@@ -35,8 +39,14 @@ def _import(name: str, folder: Folder) -> ModuleType:
         return importlib.import_module(name)
     # Named after its content, so that an edited file is run anew and two recipes' files of one name stay apart.
     source = file.read_bytes()
-    unique = f"_packplan_ops_{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]}"
+    beside = neighbours(file, Path(folder or ".").absolute())
+    digest = hashlib.sha256(b"".join([os.fsencode(file), source, *(text for _, text in beside.values())]))
+    unique = f"_packplan_ops_{digest.hexdigest()[:16]}"
     if unique not in sys.modules:
+        if any(_imported.get(each, found) != found for each, found in beside.items()):
+            for each in beside:
+                sys.modules.pop(each, None)
+        _imported.update(beside)
         module = sys.modules[unique] = ModuleType(unique)
         module.__file__ = str(file)
         sys.path.insert(0, str(folder or "."))
@@ -48,6 +58,29 @@ def _import(name: str, folder: Folder) -> ModuleType:
         finally:
             sys.path.remove(str(folder or "."))
     return sys.modules[unique]
+
+
+def neighbours(file: Path, folder: Path) -> dict[str, tuple[Path, bytes]]:
+    """The modules in `folder` that a file imports, directly or through each other, with their files and source."""
+    found: dict[str, tuple[Path, bytes]] = {}
+    waiting = [file]
+    for each in waiting:
+        names = []
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # Importing it says what is wrong.
+            for node in ast.walk(ast.parse(each.read_bytes())):
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    package = each.relative_to(folder).parts[: -node.level] if node.level else ()
+                    module = ".".join(filter(None, [*package, node.module]))
+                    names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+        for name in names:
+            stem = name.replace(".", "/")
+            for path in (folder / f"./{stem}.py", folder / f"./{stem}/__init__.py"):
+                if name not in found and name.partition(".")[0] != "packing" and path.is_file():
+                    found[name] = path, path.read_bytes()
+                    waiting.append(path)
+    return found
 
 
 def source_digest(defined: Any) -> str:

@@ -1,5 +1,6 @@
 """The benchmarks that `decontaminate` checks rows against. Each file is one, and each of its records an item."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,8 @@ def _open(entry: Any, folder: Folder) -> RowSource:
     where: Any
     if "hub" in given:
         where = Hub(given["hub"], **{key: given[key] for key in _HUB_KEYS if key in given})
+        if paths.is_dir(local := paths.absolute(where.name, folder and os.fspath(folder))):
+            where = dataclasses.replace(where, name=local)
     elif isinstance(given.get("path"), str | os.PathLike):
         where = paths.absolute(os.fspath(given["path"]), folder and os.fspath(folder))
     else:
@@ -69,7 +72,8 @@ class Benchmarks:
         self._name_of = dict(zip(files, names, strict=True))
 
     def key(self) -> list[Any]:
-        return [[source.key(), reading] for source, reading in zip(self._sources, self._readings, strict=True)]
+        """It enters fingerprints, so it holds no version of the readers."""
+        return [[source.identity(), reading] for source, reading in zip(self._sources, self._readings, strict=True)]
 
     @cached_property
     def loaded(self) -> "Loaded":

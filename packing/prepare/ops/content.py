@@ -1,6 +1,8 @@
 """A row's text, whatever its shape, and the intermediates that operators share."""
 
 import contextlib
+import itertools
+import os
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -11,6 +13,7 @@ from packing.prepare.images import decode_image, image_shape, read_image
 from packing.prepare.ops.batch import CONTEXT, TEXT_COLUMNS, Batch, column_of, row_count
 
 Roles = tuple[str, ...] | None
+Part = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_OF_COLUMN = {"prompt": "user", "completion": "assistant"}
 # Han characters and kana, which are written without spaces.
@@ -47,8 +50,19 @@ def _chat_text(messages: list[dict[str, Any]], roles: Roles) -> str:
     for message in messages:
         content = message.get("content")
         if content and (roles is None or message["role"] in roles):
-            pieces += [content] if isinstance(content, str) else [p["text"] for p in content if p.get("text")]
+            pieces += [content] if isinstance(content, str) else filter(None, map(_joined, _stretches(content)))
     return "\n".join(pieces)
+
+
+def _stretches(parts: list[Part]) -> list[list[Part]]:
+    """Text that is in several parts because only some of it has loss is still one text."""
+    if not any("weight" in part for part in parts):
+        return [[part] for part in parts]
+    return [list(stretch) for _, stretch in itertools.groupby(parts, lambda part: "text" in part)]
+
+
+def _joined(parts: list[Part]) -> str:
+    return "".join([part.get("text") or "" for part in parts])
 
 
 def _texts(batch: Batch, roles: Roles) -> list[str | None]:
@@ -66,7 +80,13 @@ def _column_texts(name: str, column: list[Any], roles: Roles) -> list[str | None
 
 
 def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> Batch:
-    """A new batch in which each document, turn and text part has been through `change`."""
+    """A new batch in which each document, turn and text between images has been through `change`."""
+
+    def changed_parts(parts: list[Part]) -> list[Part]:
+        if not _joined(parts):
+            return parts
+        texts = _changed_as_one([part["text"] for part in parts], change)
+        return [{**part, "text": text} for part, text in zip(parts, texts, strict=True)]
 
     def changed_turn(turn: dict[str, Any]) -> dict[str, Any]:
         content = turn.get("content")
@@ -74,7 +94,7 @@ def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> B
             return turn
         if isinstance(content, str):
             return {**turn, "content": change(content)}
-        return {**turn, "content": [{**p, "text": change(p["text"])} if p.get("text") else p for p in content]}
+        return {**turn, "content": [part for parts in _stretches(content) for part in changed_parts(parts)]}
 
     result = dict(batch)
     for name in TEXT_COLUMNS:
@@ -82,7 +102,33 @@ def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> B
             result[name] = [turns and [changed_turn(turn) for turn in turns] for turns in batch[name]]
         elif name in batch and _is_chosen(name, roles):
             result[name] = [text if text is None else change(text) for text in batch[name]]
+    for row, is_one_text in enumerate(batch.get("plain", ())):
+        if is_one_text:  # A preference pair's side that was cut where it starts to differ.
+            halves = _changed_as_one([batch[name][row] for name in _ROLE_OF_COLUMN], change)
+            for name, half in zip(_ROLE_OF_COLUMN, halves, strict=True):
+                if _is_chosen(name, roles):
+                    result[name][row] = half
     return result
+
+
+def _changed_as_one(pieces: list[str], change: Callable[[str], str]) -> list[str]:
+    """Pieces that add up to the changed whole. Each ends where the whole parts from the changed text up to there."""
+    whole = "".join(pieces)
+    changed = change(whole)
+    if changed == whole:
+        return pieces
+    cuts = [0]
+    for end in itertools.accumulate(map(len, pieces[:-1])):
+        cut = _alike(change(whole[:end]), changed)
+        spaces = whole[len(whole[:end].rstrip()) : end]  # A mapper may strip these from a text that ends with them.
+        if not changed[:cut][-1:].isspace():
+            cut += _alike(spaces, changed[cut:])
+        cuts.append(max(cut, cuts[-1]))
+    return [changed[start:stop] for start, stop in itertools.pairwise([*cuts, len(changed)])]
+
+
+def _alike(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def _readable(read: Callable[[Any], Any], sources: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The shipped mappers. Each rewrites a document, or each turn and text part of a chat by itself."""
+"""The shipped mappers. Each rewrites a document, or each turn of a chat by itself."""
 
 import re
 import unicodedata

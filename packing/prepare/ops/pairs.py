@@ -18,7 +18,7 @@ def sides_of(batch: Batch) -> tuple[Batch, list[int]]:
     rows, owners = [], []
     for position, row in enumerate(to_rows(batch)):
         sequences = row.pop(SEQUENCES, None)
-        for side, sequence in zip(SIDES, sequences, strict=True) if sequences else [("", {})]:
+        for side, sequence in zip(SIDES, sequences, strict=True) if sequences else [("", dict[str, object]())]:
             own = {name: row[name].setdefault(side, {}) for name in (STATS, CONTEXT) if side and name in row}
             rows.append(row | sequence | own)
             owners.append(position)

@@ -59,7 +59,8 @@ def _footer(file: str, _stamp: Stamp) -> tuple[Any, list[int]]:
 def _arrow_batches(file: str) -> Iterator[Any]:
     arrow = require("pyarrow", f"Reading {file}")
     has_footer = paths.read_range(file, 0, min(paths.info(file).size, 6)) == b"ARROW1"
-    source = paths.open_file(file) if paths.is_url(file) else arrow.memory_map(file)
+    # Not mapped into memory, where a file that is cut meanwhile would end the process.
+    source = paths.open_file(file) if paths.is_url(file) else arrow.OSFile(file)
     if not has_footer:
         return iter(arrow.ipc.open_stream(source))
     reader = arrow.ipc.open_file(source, options=arrow.ipc.IpcReadOptions(use_threads=False))

@@ -1,8 +1,9 @@
 """Rows from files, here or behind URLs."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import xxhash
 
 from packing.core import paths
 from packing.core.digests import digest_of
+from packing.core.files import atomic_file
 from packing.core.stamps import data_digests, stamps_of, unchanged
 from packing.prepare.formats.fields import RowFormat
+from packing.prepare.image_places import find_root
 from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
 from packing.prepare.readers.options import ReadOptions
@@ -49,10 +52,41 @@ class FileSource(RowSource):
         return digest_of(["".join(self._digests.values()), [ending_in_identity(file) for file in self.files]])
 
     def key(self) -> str:
+        return digest_of([self._key_of_files, self._moved_roots()])
+
+    @cached_property
+    def _key_of_files(self) -> str:
         endings = [stem_and_ending(file)[1] for file in self.files]
         # A store finds an image by the name of the tar that holds it, or by the name that it has beside its caption.
-        holders = [self._beside.get(file, (file,))[0] for file in self.files if file in self._beside or is_tar(file)]
-        return digest_of([super().key(), endings, list(map(self._name_in_keys, holders))])
+        named = [each for file in self.files for each in self._beside.get(file, (file,) if is_tar(file) else ())]
+        return digest_of([super().key(), endings, list(map(self._name_in_keys, named))])
+
+    @cached_property
+    def _roots_memo(self) -> Path:
+        """Where the first build found images. A warm start reads no rows, so it needs their names to look again."""
+        return self._memo.with_name(f"{digest_of([self._key_of_files, ascii(self._options.columns)])}.roots")
+
+    def _moved_roots(self) -> list[tuple[int, str]]:
+        """The files whose images would now be found in another folder, say one that has been unpacked since."""
+        try:
+            searches = json.loads(self._roots_memo.read_bytes())
+        except (OSError, ValueError):
+            return []
+        moved = []
+        for number, names, before in searches:
+            file = self.files[number]
+            folder = self.image_root or paths.parent(file)
+            if (root := find_root(file, folder, bool(self.image_root), names).removeprefix(folder)) != before:
+                moved.append((number, root))
+        return moved
+
+    def _remember_roots(self, planner: Planner) -> None:
+        if planner.roots and not self._roots_memo.exists():
+            numbers = {file: number for number, file in enumerate(self.files)}
+            with contextlib.suppress(OSError):
+                self._roots_memo.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_file(self._roots_memo) as memo:
+                    memo.write(json.dumps([(numbers[file], *rest) for file, *rest in planner.roots.values()]).encode())
 
     def _name_in_keys(self, file: str) -> str:
         # Under an `image_root`, a store knows the images of a tar or a pair by their whole path.
@@ -69,8 +103,9 @@ class FileSource(RowSource):
             if planner.has_rows and len(self.files) > _MANY_FILES and size <= _SMALL_BYTES:
                 reported = tuple(sorted(planner.reported))
                 contents = [self._digests[each] for each in (file, *beside[1:])]
+                root = planner.roots.get(paths.parent(file), ())[2:]
                 key = xxhash.xxh3_128_hexdigest(
-                    ascii((CORRECTIONS, name, [*map(paths.name, beside)], contents, reported)).encode()
+                    ascii((CORRECTIONS, name, [*map(paths.name, beside)], contents, reported, root)).encode()
                 )
                 work = size + _BYTES_FOR_AN_IMAGE * bool(beside)
                 yield key, Shard(file, _UNOPENED, 0, size, 1, work, row_format=RowFormat(reported=reported))
@@ -78,6 +113,7 @@ class FileSource(RowSource):
             for piece in planner.shards_of(file, beside, sizes):
                 yield piece_key(piece, name, self.image_root or paths.parent(file)), piece
         planner.finish()
+        self._remember_roots(planner)
 
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
         files = shard.files
@@ -105,7 +141,7 @@ class FileSource(RowSource):
         cuts = {file: cut_file(file, (), self._options, Sizes(size, size)) for file in self.files}
         return {file: [piece.line for piece in pieces] for file, pieces in cuts.items()}
 
-    def _unchanged(self, files: list[str]) -> AbstractContextManager[None]:
+    def _unchanged(self, files: list[str]) -> contextlib.AbstractContextManager[None]:
         return unchanged({file: self._stamps[file] for file in files})
 
 

@@ -107,6 +107,7 @@ class Planner:
         self._empty: list[str] = []
         self.reported: set[str] = set()  # The unread columns that have been warned of.
         self.has_rows = False
+        self.roots: dict[str, tuple[str, list[str], str]] = {}  # By folder: its first file, images, and their root.
 
     def shards_of(self, file: str, beside: tuple[str, ...], sizes: Sizes) -> Iterator[Shard]:
         shards = self.formatted(cut_file(file, beside, self._options, sizes), places.parent(file))
@@ -143,10 +144,13 @@ class Planner:
             yield replace(shard, row_format=row_format)
 
     def row_format(self, file: str, records: list[tuple[int, Any]], folder: str) -> RowFormat:
-        root = self._root
-        row_format = survey_records(
-            file, records, self._options, lambda names: find_root(file, root or folder, bool(root), names)
-        )
+        def root_of(names: list[str]) -> str:
+            root = find_root(file, self._root or folder, bool(self._root), names)
+            if names:
+                self.roots.setdefault(folder, (file, names, root.removeprefix(self._root or folder)))
+            return root
+
+        row_format = survey_records(file, records, self._options, root_of)
         if not self.reported.issuperset(row_format.reported):
             warnings.warn(unused_warning(file, row_format.reported), stacklevel=2)
             self.reported.update(row_format.reported)

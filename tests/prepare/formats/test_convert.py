@@ -1,3 +1,4 @@
+import importlib
 import json
 import pickle
 
@@ -117,3 +118,26 @@ def test_a_rows_hash_is_of_its_content_wherever_and_however_it_is_stored(tmp_pat
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     assert hashes(tmp_path / "a.parquet") == found
     assert hashes(write(tmp_path / "b.json", json.dumps([chat("Q", "7")]))) == found[:1]
+
+
+def test_editing_a_module_that_the_function_imports_builds_the_store_anew(tmp_path):
+    code = "from wording.marks import MARK\n\ndef words(row):\n    return MARK + row['line']\n"
+    write(tmp_path / "wording" / "marks.py", "from .inner import MARK\n")
+    for mark in ("!", "??"):
+        write(tmp_path / "wording" / "inner.py", f"MARK = {mark!r}\n")
+        assert texts(built(tmp_path, code, ["a"])) == [f"{mark}a"]
+
+
+def test_code_that_was_edited_but_not_reloaded_is_not_cached_as_the_new(tmp_path, monkeypatch):
+    def made():
+        return texts(prepare_source(rows, SourceOptions(convert=module.words), num_workers=1))
+
+    rows = write_rows(tmp_path / "rows.jsonl", [{"line": "a b"}])
+    write(tmp_path / "site" / "installed_rows.py", WORDS)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    module = importlib.import_module("installed_rows")
+    assert made() == ["a", "b"]
+    write(tmp_path / "site" / "installed_rows.py", WORDS.replace(": word", ": word.upper()"))
+    assert made() == ["a", "b"]
+    importlib.reload(module)
+    assert made() == ["A", "B"]

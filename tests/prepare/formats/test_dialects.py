@@ -222,3 +222,16 @@ def test_ignoring_a_flag_lets_fractions_pass_and_still_honours_zero(recognise):
 def test_a_turn_that_only_lists_tools_goes_and_an_empty_answer_stays(recognise):
     turns = [turn("system", valued("tools", [FUNCTION])), USER, turn("assistant", valued("text", ""))]
     assert recognise({"messages": turns}) == {"messages": [USER, ANSWER | {"content": ""}], "tools": [FUNCTION]}
+
+
+@pytest.mark.parametrize(("of_turn", "of_part"), [(1, 0), (0, 1)])
+def test_a_turns_own_calls_go_by_its_flag_and_not_by_its_texts(recognise, of_turn, of_part):
+    text = {"type": "text", "text": "A", "weight": of_part}
+    answer = turn("assistant", text) | {"tool_calls": [CALL], "weight": of_turn}
+    assert recognise({"messages": [USER, answer]})["messages"][1].get("weight", 1) == of_turn
+
+
+def test_tools_in_a_part_join_those_of_the_column(recognise):
+    listed = turn("system", valued("tools", json.dumps([{"name": "moon"}, FUNCTION])))
+    row = {"messages": [listed, USER, ANSWER], "tools": [FUNCTION]}
+    assert recognise(row)["tools"] == [FUNCTION, {"name": "moon"}]

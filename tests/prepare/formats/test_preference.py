@@ -154,3 +154,15 @@ def test_a_kept_number_stays_with_its_token(tmp_path, more, expected):
 def test_what_cannot_be_kept_breaks_its_row(recognise, value, reason):
     with pytest.raises(ValueError, match=reason):
         recognise({"input_ids": [5, 6], "a": value}, keep=["a"])
+
+
+def test_a_prompt_beside_whole_chats_is_neither_lost_nor_doubled(recognise):
+    swift = {"messages": [*PROMPT, GOOD], "rejected_response": "7"}
+    assert recognise(swift | {"question": "3+3?"}, task="preference") == recognise(swift, task="preference")
+    whole = PAIRS["trl, shared prompt"]
+    with pytest.raises(ValueError, match="repeats some turns of prompt and lacks others"):
+        recognise(whole | {"prompt": [said("system", "Be brief."), *PROMPT]}, task="preference")
+    other = whole | {"prompt": "Sums"}
+    assert "ends with a turn of the user" in recognise(other, task="preference")["notes"][0]
+    followed = recognise(other, task="preference", columns={"prompt": None})
+    assert followed["sequences"] == recognise(whole, task="preference")["sequences"]

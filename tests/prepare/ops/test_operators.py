@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packing.prepare.ops import Filter, FusedFilter, content
+from packing.prepare.ops import Filter, FusedFilter, content, load_ops
 from packing.prepare.ops.batch import STATS
 from tests.prepare.ops.helpers import Returning, chat, op, picture, through
 
@@ -160,3 +160,23 @@ def test_run_returns_the_form_that_it_was_given(form):
         dataset = each.run(dataset)
     assert type(dataset) is type(given_dataset)
     assert list(dataset["text"]) == ["abc"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "before", "after"),
+    [
+        ("whitespace_normalization_mapper", ["One ", "two", " three"], ["One ", "two", " three"]),
+        ("whitespace_normalization_mapper", [" A  b  ", " c\n", "  d "], ["A b ", "c\n", "  d"]),
+        ("whitespace_normalization_mapper", ["a  b", " ", "c"], ["a b", " ", "c"]),
+        ({"replace_content_mapper": {"pattern": "^So,? "}}, ["So, one. ", "So two"], ["one. ", "So two"]),
+        ({"replace_content_mapper": {"pattern": "a@b", "repl": "X"}}, ["To a@", "b now"], ["To ", "X now"]),
+    ],
+)
+def test_a_partly_masked_turn_is_one_text(entry, before, after):
+    def turn(texts):
+        parts = [{"type": "text", "text": text} | ({} if n % 2 else {"weight": 0}) for n, text in enumerate(texts)]
+        return {"messages": [{"role": "assistant", "content": parts}]}
+
+    size = len("".join(after))
+    ops = [*load_ops([entry]), op("text_length_filter", min_len=size, max_len=size)]
+    assert through(ops, [turn(before)]) == [turn(after)]

@@ -58,3 +58,11 @@ def test_deduplicating_holds_under_24_bytes_a_row():
     assert [len(each) for each in duplicates] == [0] * 50 + [size] * 50
     assert report["steps"][0]["examples"][0]["reason"] == "the same as line 1"
     assert peak < 24 * shards * size
+
+
+def test_a_mapper_takes_a_text_that_was_cut_in_two_as_one():
+    def cut(prompt):
+        return {"sequences": [{"prompt": prompt, "completion": end, "plain": True} for end in (" blue.", " green.")]}
+
+    (row,), _ = build(["whitespace_normalization_mapper"], [cut(" The  sky is")])
+    assert row.fields == cut("The sky is")

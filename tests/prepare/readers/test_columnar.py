@@ -1,11 +1,12 @@
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from packing.prepare.readers import plan_shards
+from packing.prepare.readers import plan_shards, read_shard
 from tests.prepare.readers.helpers import fields, outline, read, write
 
 RECORDS = [{"text": f"row {number}"} for number in range(1000)]
@@ -70,3 +71,15 @@ def test_a_cut_file_is_named(tmp_path):
     file = parquet(tmp_path, RECORDS)
     with pytest.raises(ValueError, match=r"a\.parquet is cut short"):
         read(write(file, file.read_bytes()[:-20]))
+
+
+def test_an_arrow_file_that_is_cut_while_it_is_read_gives_an_error(tmp_path):
+    file = tmp_path / "rows.arrow"
+    table = pa.Table.from_pylist([{"text": f"{number:0>100}"} for number in range(4000)])
+    pyarrow.feather.write_feather(table, file, compression="uncompressed", chunksize=1000)
+    first, *_, last = plan_shards([file], shard_bytes=100_000)
+    rows = read_shard(first)
+    os.truncate(file, 100)
+    assert [row.line for row in rows] == list(range(1, first.stop + 1))
+    with pytest.raises(ValueError, match=r"rows\.arrow is cut short"):
+        list(read_shard(last))

@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
 
+import fsspec
 import pytest
 
+from packing.prepare.ops import Pipeline
 from packing.prepare.readers import Hub
+from tests.prepare.ops.helpers import build
 from tests.prepare.readers.helpers import all_rows, jsonl, opened, write
 from tests.prepare.readers.servers import SECRET, serving
 
@@ -100,7 +104,9 @@ def guard(event, arguments):
         raise SystemExit(f"looked for {arguments[0]}")
 
 sys.addaudithook(guard)
+from packing.prepare.ops import Pipeline
 from packing.prepare.readers import Hub
+from tests.prepare.ops.helpers import build
 from tests.prepare.readers.helpers import all_rows, opened
 
 for line in sys.stdin:
@@ -152,3 +158,22 @@ def test_a_revision_is_resolved_to_its_commit_and_remembered(tmp_path):
             server.requests.clear()
             assert ask(revision=FIRST, reads=False)["key"] == first["key"]
             assert not server.requests
+
+
+def test_benchmarks_may_be_on_the_hub_or_at_a_url(folder):
+    def key_and_rows_left():
+        against = [{"hub": "set", "subset": "short", "split": "test"}, url]
+        pipeline = Pipeline([{"decontaminate": {"against": against, "ngram": 1}}], folder=folder.parent)
+        sent = pickle.loads(pickle.dumps(pipeline.tuned([])))
+        return pipeline.key, [row.fields["text"] for row in build(sent, ["a", "b", "c", "x"])[0]]
+
+    url, memory = f"memory://{folder.parent.name}/bench.jsonl", fsspec.filesystem("memory")
+    memory.pipe(url, b'{"question": "c"}\n')
+    first = key_and_rows_left()
+    write(folder / "b.jsonl", jsonl([{"text": "a"}]))
+    second = key_and_rows_left()
+    memory.pipe(url, b'{"question": "x"}\n')
+    third = key_and_rows_left()
+    memory.rm(url)
+    assert [first[1], second[1], third[1]] == [["a", "x"], ["b", "x"], ["b", "c"]]
+    assert first[0] != second[0] != third[0]
