@@ -186,6 +186,7 @@ class PackPlan:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the plan into a folder, in place of any plan there. Other files in it are left alone."""
         facts = {
+            "version": self.settings.format_version,
             "fingerprint": self.fingerprint,
             "settings": self.settings.as_json(),
             "totals": self.totals.as_json(),

@@ -20,7 +20,7 @@ from packing.core.manifests import MANIFEST, FolderFormat, touched_since_saved
 from packing.core.mapped import CheckedArray, block_checksums, block_count, map_file
 from packing.plan.arrays import BLOCK, Arrays, MappedArrays
 
-VERSION = 1
+VERSION = 2
 _FORMAT = FolderFormat(
     name="packplan-plan",
     version=VERSION,

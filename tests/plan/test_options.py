@@ -1,6 +1,7 @@
 """Multiples, shuffles by name, sources that are switched off, and what a plan records of its data."""
 
 import inspect
+import json
 import pickle
 from pathlib import Path
 
@@ -105,8 +106,14 @@ def test_a_users_own_metadata_is_not_taken_for_facts(entries):
     assert bare.with_metadata(**entries).provenance == bare.provenance
 
 
+@pytest.mark.parametrize(("options", "version"), [({}, 1), ({"multiple_of": 2}, 2)])
+def test_a_plan_is_stored_in_the_oldest_format_that_holds_its_options(options, version, tmp_path):
+    build_plan([A, B], [1, 1], 512, **options).save(tmp_path)
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
+
+
 def test_the_first_stored_continued_plan_opens_whole():
-    plan = PackPlan.load(Path(__file__).parents[1] / "fixtures" / "continued_plan")
+    plan = PackPlan.load(Path(__file__).parents[1] / "fixtures" / "plan_v2")
     assert (plan.settings.continued_at, plan.settings.multiple_of, plan.settings.source_names) == (2, 2, ["new", "old"])
     assert [(each.packs, each.sources[0]["name"]) for each in plan.provenance.ancestors] == [(2, "old")]
     assert [array.tolist() for array in plan.also_seen] == [[0] * 4, plan.samples(0, 2).indices.tolist()]
