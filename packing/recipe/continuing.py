@@ -2,9 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -15,10 +14,12 @@ from packing.core.checks import MAX_COUNT
 from packing.plan import PackPlan
 from packing.prepare import TokenStore
 from packing.prepare.store.views import Dataset, StoreView, as_view, entries_of, stretches
-from packing.recipe.matching import Hashes, Match, among, match_samples
+from packing.recipe.matching import Copies, Match, among, match_samples
 from packing.recipe.sides import History, Side
+from packing.recipe.sources import HELD_OUT
 
 Opened = tuple[list[Dataset], PackPlan]
+_MANY_UNMATCHED = 0.05
 
 
 class Renumbered(NamedTuple):
@@ -45,6 +46,10 @@ class _OldSource:
         held_out = (view.rows for view in self.held_out.values())
         return np.unique(np.concatenate([self.view.withheld, self.view.rows[self.skipped], *held_out]))
 
+    def closed_to(self, split: str) -> NDArray[np.int32]:
+        """Samples of its store that the split may not take. Only a new split takes any that are to be trained on."""
+        return self.view.rows if split in self.held_out else self.view.rows[self.served]
+
 
 class EarlierRun:
     def __init__(self, splits: Mapping[str, Opened], packs: int, skip: int) -> None:
@@ -67,14 +72,17 @@ class EarlierRun:
         self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
         for old in self._old:
             self._by_name[old.name].append(old)
-        self._held_out = []
+        barred = []
         for split in splits.keys() - {"train"}:
             for name, view in zip(splits[split][1].provenance.names, map(as_view, splits[split][0]), strict=True):
-                self._held_out.append(view)
+                barred.append((view.store, view.rows))
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
+        self._barred = Copies([*barred, *((old.view.store, old.kept_from_training()) for old in self._old)])
+        self._closed = {split: Copies((o.view.store, o.closed_to(split)) for o in self._old) for split in HELD_OUT}
 
-    def history(self, name: str, store: TokenStore) -> History:
+    def history(self, name: str, store: TokenStore, splits: Iterable[str]) -> History:
+        """`splits` are those that take a fraction of the source now."""
         if store.layout != (layout := self._old[0].view.store.layout):
             raise ValueError(
                 f"the plan to continue has the layout {layout!r}, and the recipe {store.layout!r}; keep it."
@@ -95,8 +103,9 @@ class EarlierRun:
             sides[self._match(old, store).rows[old.view.rows[old.skipped]]] = Side.withheld
         barred = sides[:-1] == Side.new
         if barred.any():
-            barred &= self._was_held_out(store)
-        return History(sides[:-1], served[:-1], barred, cuts[:-1])
+            barred &= self._barred.in_store(store)
+        closed = {split: served[:-1] | self._closed[split].in_store(store) for split in splits}
+        return History(sides[:-1], served[:-1], barred, closed, cuts[:-1])
 
     def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
         """`datasets` are today's training sources."""
@@ -158,25 +167,34 @@ class EarlierRun:
             wanted = np.zeros(len(old.view.store), np.bool_)
             wanted[old.view.rows[old.served]] = wanted[old.kept_from_training()] = True
             old.match = match_samples(old.view.store, store, wanted)
+            if old is (main := self._by_name[old.name][0]):
+                _warn_of_unmatched(old, store, old.match.rows, wanted)
+            else:  # A served copy that was removed does not stand for the copy that stayed, or that would count twice.
+                stayed = main.view.store.token_hashes()[main.view.rows]
+                is_taken = np.isin(old.match.rows, self._match(main, store).rows[main.view.rows])
+                old.match.rows[is_taken & np.isin(old.view.store.token_hashes(), stayed)] = -1
         return old.match
 
-    def _was_held_out(self, store: TokenStore) -> NDArray[np.bool_]:
-        """For each sample, whether any source held out or withheld a copy of it."""
-        found = np.zeros(len(store), np.bool_)
-        for by_row, hashes in self._never_trained.items():
-            found |= among(store.column("row_hash") if by_row else store.token_hashes(), hashes)
-        return found
 
-    @cached_property
-    def _never_trained(self) -> dict[bool, Hashes]:
-        """Sorted hashes, by whether they are of rows. Stores without those give hashes of tokens."""
-        parts = [(view.store, view.rows) for view in self._held_out]
-        parts += [(old.view.store, old.kept_from_training()) for old in self._old]
-        hashes = defaultdict(list)
-        for store, rows in parts:
-            if len(rows):
-                hashes[store.has_row_hashes].append(store.column("row_hash")[rows])
-        return {by_row: np.sort(np.concatenate(arrays)) for by_row, arrays in hashes.items()}
+def _warn_of_unmatched(old: _OldSource, store: TokenStore, rows: NDArray[np.intp], used: NDArray[np.bool_]) -> None:
+    """Rows that go while others come may be the same ones in another form."""
+    lost, fresh = np.count_nonzero(used & (rows < 0)), len(store) - np.count_nonzero(rows >= 0)
+    before = old.view.store
+    other_tokenizing = any(store.key.get(part) != value for part, value in before.key.items() if part != "data")
+    is_blind = before.version == 1 and before.key["data"] != store.key["data"] and other_tokenizing
+    if min(lost, fresh) > (0 if is_blind else _MANY_UNMATCHED * used.sum()):
+        advice = (
+            "A folder of the first release cannot follow rows through a change of both the files and the tokenizing; "
+            "change one, and the other in a second continuation at the same step."
+            if is_blind
+            else "To change rows and keep their place in the run, leave the files as they were and use `ops`."
+        )
+        warnings.warn(
+            f"source {old.name!r}: {lost:,} of the {used.sum():,} samples that were served or held out are no longer "
+            f"found, and {fresh:,} are new. If those are the same rows in another form, served ones will come again "
+            f"and held-out ones may be trained on. {advice}",
+            stacklevel=2,
+        )
 
 
 def _by_source(sources: NDArray[np.uint16], count: int) -> list[NDArray[np.intp]]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan import PackPlan
-from packing.prepare.store.views import Dataset, as_view, store_of
+from packing.prepare.store.views import Dataset, as_view, entries_of, store_of
 from packing.recipe.matching import Hashes, among
 from packing.recipe.splits import Splits
 
@@ -77,20 +77,16 @@ def _tokens_of_documents(dataset: Dataset, dropped: NDArray[np.bool_]) -> int:
 
 
 def _trained_hashes(splits: Splits) -> Hashes:
-    """In order. A source that is switched off trains on nothing."""
-    recipe = splits.recipe
-    drawn = np.any([stage.takes_part for stage in recipe.stages], axis=0)
-    off = {name for name, is_drawn in zip(recipe.names, drawn, strict=True) if not is_drawn}
-    return np.sort(
-        np.concatenate([_row_hashes(d) for name, d in splits.with_earlier_rows("train").items() if name not in off])
-    )
+    """In order. A source that is switched off trains on nothing but what a continued run has served of it."""
+    datasets, served = list(splits.with_earlier_rows("train").values()), splits.renumbered
+    for source in np.flatnonzero(~np.any([stage.takes_part for stage in splits.recipe.stages], axis=0)):
+        indices = served.indices[served.sources == source] if served else np.empty(0, np.intp)
+        datasets[source] = entries_of(as_view(datasets[source]), indices, None)
+    return np.sort(np.concatenate([store_of(each).column("row_hash")[as_view(each).rows] for each in datasets]))
 
 
 def _count_among(dataset: Dataset, hashes: Hashes) -> int:
-    return int(among(_row_hashes(dataset), hashes).sum())
-
-
-def _row_hashes(dataset: Dataset) -> Hashes:
-    """One for each row, however many pieces it has."""
+    """Counts a row once, however many pieces it has."""
     view = as_view(dataset)
-    return view.store.column("row_hash")[view.rows if view.starts is None else view.rows[view.starts == 0]]
+    rows = view.rows if view.starts is None else view.rows[view.starts == 0]
+    return int(among(view.store.column("row_hash")[rows], hashes).sum())

@@ -1,5 +1,8 @@
 """Finds the samples of one token store in another, by content."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +19,39 @@ class Match(NamedTuple):
     unchanged: NDArray[np.bool_]  # Whether that has the same tokens too.
 
 
+class Copies:
+    """Some samples of several stores, to be recognized in any other."""
+
+    def __init__(self, parts: Iterable[tuple[TokenStore, NDArray[np.int32]]]) -> None:
+        self._parts = list(parts)
+
+    def in_store(self, store: TokenStore) -> NDArray[np.bool_]:
+        found = np.zeros(len(store), np.bool_)
+        for by_row, hashes in self._hashes.items():
+            found |= among(store.column("row_hash") if by_row else store.token_hashes(), hashes)
+        return found
+
+    @cached_property
+    def _hashes(self) -> dict[bool, Hashes]:
+        """In order, by whether they are of rows. Stores without those give hashes of tokens."""
+        hashes = defaultdict(list)
+        for store, rows in self._parts:
+            if len(rows):
+                hashes[store.has_row_hashes].append(store.column("row_hash")[rows])
+        return {by_row: np.sort(np.concatenate(arrays)) for by_row, arrays in hashes.items()}
+
+
 def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_]) -> Match:
     """Copies pair off in file order. Where fewer are left than there were, the `wanted` old ones get them."""
     if (old.fingerprint, old.content_digest) == (new.fingerprint, new.content_digest):
         return Match(np.arange(len(old)), np.ones(len(old), np.bool_))
     old_tokens, new_tokens = old.token_hashes(), new.token_hashes()
-    rounds = [(old_tokens, new_tokens)]
-    if by_row := _row_hashes(old, new):
-        rounds = [(old_tokens + by_row[0], new_tokens + by_row[1]), *rounds, by_row]
+    origins = []  # What stays the same when a row is read or tokenized otherwise.
+    if old.has_row_hashes and new.has_row_hashes:
+        origins.append((old.column("row_hash"), new.column("row_hash")))
+    if old.key["data"] == new.key["data"]:
+        origins.append((_lines(old), _lines(new)))
+    rounds = [*((old_tokens + a, new_tokens + b) for a, b in origins[:1]), (old_tokens, new_tokens), *origins]
     rows, free = np.full(len(old), -1), np.ones(len(new), np.bool_)
     for old_keys, new_keys in rounds:
         old_left, new_left = np.flatnonzero(rows < 0), np.flatnonzero(free)
@@ -37,17 +65,8 @@ def among(hashes: Hashes, in_order: Hashes) -> NDArray[np.bool_]:
     return np.searchsorted(in_order, hashes, "left") < np.searchsorted(in_order, hashes, "right")
 
 
-def _row_hashes(old: TokenStore, new: TokenStore) -> tuple[Hashes, Hashes] | None:
-    """What stays the same when a row is tokenized otherwise. The first release's stores know only file and line."""
-    if old.has_row_hashes and new.has_row_hashes:
-        return old.column("row_hash"), new.column("row_hash")
-    if old.key["data"] != new.key["data"]:
-        return None
-    a, b = (
-        store.column("files").astype(np.uint64) << np.uint64(44) | store.column("lines").astype(np.uint64)
-        for store in (old, new)
-    )
-    return splitmix(a), splitmix(b)
+def _lines(store: TokenStore) -> Hashes:
+    return splitmix(store.column("files").astype(np.uint64) << np.uint64(44) | store.column("lines").astype(np.uint64))
 
 
 def _paired(old: Hashes, new: Hashes, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -14,7 +14,9 @@ from packing.recipe.numbers import with_numbers
 from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
 
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
-Spent = tuple[int, int]  # Samples and tokens.
+# By unit, what a continued run has served in a stage from rows that it draws no more: of each source, then of others.
+Spent = dict[str, np.ndarray]
+_SLACK = 1.02  # Shares become epochs by way of mean lengths, which move a little whenever a source's rows change.
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,18 @@ class Stage:
         self, lengths: Any, supervised: Any, caps: list[float | None], spent: Spent, longest: int
     ) -> list[float]:
         """Raises in terms of "dataset N". A source that is switched off has no say in the others' epochs."""
-        shares = dict(self.shares)
-        for key, amount in zip(("total_samples", "total_tokens"), spent, strict=True):
-            if key in shares and amount:
-                if amount >= shares[key]:
+        shares, had = dict(self.shares), np.zeros(len(self.takes_part))
+        for unit, amounts in spent.items():
+            if (key := f"total_{unit}") in shares and amounts.any():
+                own, per_epoch = amounts[:-1] * self.takes_part, amounts_per_epoch(lengths, None, longest)[unit]
+                if (others := amounts.sum() - own.sum()) >= shares[key]:
                     raise ValueError(
-                        f"{key} is {shares[key]:,.0f}, and the packs already served hold {amount:,} from rows that the "
-                        "recipe no longer draws; raise it above that."
+                        f"{key} is {shares[key]:,.0f}, and the packs already served hold {others:,.0f} from sources "
+                        "that the recipe no longer draws; raise it above that."
                     )
-                shares[key] -= amount
+                shares[key] -= others
+                had = own / np.maximum(per_epoch, 1)
+                caps = [cap and cap + done for cap, done in zip(caps, had, strict=True)]
         present = [i for i, takes_part in enumerate(self.takes_part) if takes_part or "weights" in shares]
         lengths, supervised, caps = ([values[i] for i in present] for values in (lengths, supervised, caps))
         epochs = np.zeros(len(self.takes_part))
@@ -70,7 +75,12 @@ class Stage:
             epochs[present] = epochs_for(lengths, supervised=supervised, max_length=longest, max_epochs=caps, **shares)
         except ValueError as error:
             raise ValueError(re.sub(r"dataset (\d+)", lambda m: f"dataset {present[int(m[1])]}", str(error))) from None
-        return epochs.tolist()
+        if len(over := np.flatnonzero(had > epochs * _SLACK)):
+            raise ValueError(
+                f"the packs already served give dataset {over[0]} {had[over[0]] / epochs[over[0]]:.3g} times its "
+                "share, from rows that it no longer has. Raise its share or the budget, or give it a weight of 0."
+            )
+        return np.maximum(epochs - had, 0).tolist()
 
 
 def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
@@ -95,8 +105,7 @@ def resolve_epochs(
 ) -> tuple[list[list[float]], dict[str, Any] | None]:
     """Epochs by stage and source, and the shares asked for where all stages ask in one unit.
 
-    `kept` marks the samples that will be served. `caps` holds for the whole run. `spent` is what a continued
-    run has used of each stage's budget that no source's epochs will count.
+    `kept` marks the samples that will be served. `caps` holds for the whole run. `spent` has one entry a stage.
     """
     if any(stage.epochs is None for stage in stages):
         # `epochs_for` knows one reason for a drop, so every dropped sample is made to look too long.
@@ -130,21 +139,27 @@ def resolve_epochs(
     return result, {"unit": unit, "shares": (asked / asked.sum()).tolist()}
 
 
-def check_not_overserved(
+def with_served(
+    stages: Sequence[Stage],
+    epochs: list[list[float]],
     asked: dict[str, Any] | None,
     names: Sequence[str],
-    epochs: np.ndarray,
-    kept: Sequence[np.ndarray],
+    sizes: Sequence[int],
     drawn: np.ndarray,
-) -> None:
-    """Refuses shares that a continued run has passed already. The planner does the same for epochs."""
-    for name, share, wanted, mask, served in zip(
-        names, (asked or {}).get("shares", ()), epochs, kept, drawn, strict=False
-    ):
-        if wanted and served > math.floor(wanted * len(mask) + 0.5):
-            factor = served / (wanted * len(mask))
+) -> list[list[float]]:
+    """Refuses shares that a continued run has passed, unless only just. The planner does the same for epochs."""
+    result = np.array(epochs)
+    by_share = np.array([stage.epochs is None for stage in stages])[:, None] & (result > 0)
+    wanted = result.sum(axis=0) * sizes
+    for source in np.flatnonzero(by_share.any(axis=0) & (drawn > np.floor(wanted + 0.5))):
+        factor = drawn[source] / wanted[source]
+        if drawn[source] <= wanted[source] * _SLACK + 1:
+            result[by_share[:, source].argmax(), source] += (drawn[source] - wanted[source]) / sizes[source]
+        elif asked:
+            share = asked["shares"][source]
             raise ValueError(
-                f"source {name!r} is to have {share:.1%} of the whole run, and the packs already served give it "
-                f"{share * factor:.1%}. Raise its share to that, make the budget {factor:.3g} times as large, or "
+                f"source {names[source]!r} is to have {share:.1%} of the whole run, and the packs already served give "
+                f"it {share * factor:.1%}. Raise its share to that, make the budget {factor:.3g} times as large, or "
                 "give it a weight of 0 to have no more of it."
             )
+    return result.tolist()

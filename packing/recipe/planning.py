@@ -11,7 +11,7 @@ from packing.core.cache import cache_folder
 from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
 from packing.prepare.store.views import Dataset, costs_of, lengths_of
 from packing.recipe.facts import with_facts
-from packing.recipe.mix import Spent, check_not_overserved, resolve_epochs
+from packing.recipe.mix import Spent, resolve_epochs, with_served
 from packing.recipe.schema import COSTS, Recipe
 from packing.recipe.splits import Splits
 
@@ -47,7 +47,8 @@ def plan_split(
         if (run := splits.earlier_run) and run.packs and (served := splits.renumbered):
             sources, indices = served.stands_for
             drawn = np.bincount(sources[sources >= 0], minlength=len(recipe.sources))
-            check_not_overserved(asked, names[own], np.sum(stages, axis=0) * passes, kept[own], drawn)
+            sizes = [size * passes for size in changes["source_sizes"][own]]
+            stages = with_served(recipe.stages, stages, asked, names[own], sizes, drawn)
             changed = (sources >= 0) & (sources != served.sources)
             past = Past.of(run.plan, run.packs, served.sources, served.indices, (sources[changed], indices[changed]))
             changes["continued_at"] = run.packs
@@ -85,14 +86,18 @@ def _kept(source: int, lengths: Sequence[np.ndarray], costs: Costs, settings: Se
 
 
 def _spent(splits: Splits) -> list[Spent]:
-    """For each stage, what a continued run has served in it from rows and sources that it draws no more."""
-    stages, run = splits.recipe.stages, splits.earlier_run
-    if run is None or splits.renumbered is None:
-        return [(0, 0)] * len(stages)
+    stages, names, run, served = splits.recipe.stages, splits.recipe.names, splits.earlier_run, splits.renumbered
+    if run is None or served is None:
+        return [{} for _ in stages]
     still_drawn = np.append(np.any([stage.takes_part for stage in stages], axis=0), False)
-    lost = np.flatnonzero(~still_drawn[splits.renumbered.stands_for[0]])
+    lost = np.flatnonzero(~still_drawn[served.stands_for[0]])
     ends = run.plan.offsets[run.plan.totals.stage_offsets[1:]]
     stage_of = np.minimum(np.searchsorted(ends, lost, "right"), len(stages) - 1)
-    samples = np.bincount(stage_of, minlength=len(stages))
-    tokens = np.bincount(stage_of, run.plan.samples(0, run.packs).lengths[lost], len(stages)).astype(np.int64)
-    return list(zip(samples.tolist(), tokens.tolist(), strict=True))
+    numbers = {name: number for number, name in enumerate(names)}
+    owners = np.array([*numbers.values(), *(numbers.get(name, len(names)) for name, _ in served.earlier.values())])
+    cells, width = stage_of * (len(names) + 1) + owners[served.sources[lost]], len(names) + 1
+    samples, tokens = (
+        np.bincount(cells, amounts, len(stages) * width).reshape(-1, width)
+        for amounts in (None, run.plan.samples(0, run.packs).lengths[lost])
+    )
+    return [{"samples": a, "tokens": b} for a, b in zip(samples, tokens, strict=True)]

@@ -33,6 +33,7 @@ class History(NamedTuple):
     sides: Sides
     served: NDArray[np.bool_]
     barred: NDArray[np.bool_]  # New samples that are copies of ones which were held out.
+    closed: dict[str, NDArray[np.bool_]]  # By split, the samples that it may not take, and their copies.
     cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
 
 
@@ -88,7 +89,7 @@ def _as_before(sides: Sides, source: RecipeSource, history: History) -> None:
     before = history.sides
     for split in HELD_OUT:
         was_held = before == Side[split]
-        settled = history.served | (was_held.any() & (before == Side.train))
+        settled = history.closed.get(split, False) | (was_held.any() & (before != Side.new))
         sides[(sides == Side[split]) & settled] = Side.train
         sides[was_held] = Side[split] if split in source.fractions else Side.withheld
     is_held = np.isin(sides, [Side[split] for split in HELD_OUT])

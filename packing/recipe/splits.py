@@ -105,7 +105,8 @@ class Splits:
 
     def _history(self, source: RecipeSource) -> History | None:
         if self.earlier_run and source.name not in self._histories:
-            self._histories[source.name] = self.earlier_run.history(source.name, self.stores.of(source))
+            store = self.stores.of(source)
+            self._histories[source.name] = self.earlier_run.history(source.name, store, source.fractions)
         return self._histories.get(source.name)
 
     def _sides(self, source: RecipeSource) -> Sides:

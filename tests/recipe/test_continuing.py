@@ -15,7 +15,9 @@ from packing.recipe import Recipe, build_folder
 from tests.release.observed import batch_digests
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
-pytestmark = pytest.mark.filterwarnings("ignore:the last .* fill no step", "ignore:no row of source")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:the last .* fill no step", "ignore:no row of source", "ignore:source .* are no longer found"
+)
 
 
 def continued(project, old, packs, *sources, folder="second", skip=None, **keys):
