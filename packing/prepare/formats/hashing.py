@@ -6,12 +6,14 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from packing.prepare.rows import Row
 
 ORIGIN = "origin"  # The field that holds the hash of rows which share one.
 _STRUCTURE = ("tool_calls", "reasoning_content")
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def row_hashes(rows: Iterable[Row]) -> NDArray[np.uint64]:
@@ -65,9 +67,15 @@ def _as_text(value: Any) -> str:
     return blake2b(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
-_encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=_as_text).encode
+_encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, separators=(",", ":"), default=_as_text).encode
 
 
 def _canonical(value: Any) -> str:
-    text = _encode(value)
-    return _encode(_as_any_file_has_it(value)) if "null" in text or ".0" in text or "e+" in text else text
+    """What `_encode` gives defines the hash. orjson gives the same far sooner, but for nulls and some floats."""
+    try:
+        quick = orjson.dumps(value, option=orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATETIME)
+        if b"null" not in quick and b".0" not in quick and b"0e" not in quick.translate(_ZEROS):
+            return quick.decode()
+    except TypeError:
+        pass
+    return _encode(_as_any_file_has_it(value))

@@ -56,37 +56,44 @@ def _offset(value: Any) -> int:
     return -1 if number is None or number % 1 else int(number)
 
 
+def is_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
+    """Whether a column is a flag, with a value that can be honoured on a row of this shape."""
+    name = plain(column)
+    if name == "mask":  # NeMo names the roles that have no loss.
+        return _roles(value) <= {"user", "system"}
+    if name == "lossscale" and value in ("default", "last_round"):  # ms-swift.
+        return True
+    if name not in ROW_FLAGS or (number := as_number(value)) not in (0, 1):
+        return False
+    return number != (name == "masked") or not ("text" in fields or "sequences" in fields)
+
+
+def _roles(value: Any) -> set[str]:
+    return set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
+
+
 def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Context) -> bool:
     """Masks what a column of the row masks. False if its value is none that we know."""
     name = plain(column)
-    if name == "mask":  # NeMo names the roles that have no loss.
-        roles = set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
-        if "assistant" in roles and "messages" in fields:
-            raise ValueError(
-                f"{column} is {shown(value)}, so the user's turns are to be learnt, which only an assistant's can be; "
-                f"swap the roles with `convert`, or set `ignore: [{column}]` to learn the assistant's"
-            )
-        return roles <= {"user", "system"}
-    if name == "lossscale" and value in ("default", "last_round"):  # ms-swift.
-        if value == "last_round" and "messages" in fields:
-            roles_in_order = [turn["role"] for turn in fields["messages"]]
-            _mask(fields, max((n for n, role in enumerate(roles_in_order) if role == "user"), default=0), context)
-        return True
-    number = as_number(value)
-    if number not in (0, 1):
+    if name == "mask" and "assistant" in _roles(value) and "messages" in fields:
+        raise ValueError(
+            f"{column} is {shown(value)}, so the user's turns are to be learnt, which only an assistant's can be; "
+            f"swap the roles with `convert`, or set `ignore: [{column}]` to learn the assistant's"
+        )
+    if not is_row_flag(column, value, fields):
         return False
-    if number != (name == "masked"):
-        return True
-    if "prompt" in fields:
-        fields["messages"] = exchange(fields.pop("prompt"), fields.pop("completion"))
-    if "messages" in fields:
-        _mask(fields, len(fields["messages"]), context)
-    elif "input_ids" in fields:
-        if any(fields.get("loss_mask", [1])):
-            context.notes.append(HONOURED)
-        fields["loss_mask"] = [0] * len(fields["input_ids"])
-    else:
-        return False
+    if value == "last_round" and "messages" in fields:
+        users = [number for number, turn in enumerate(fields["messages"]) if turn["role"] == "user"]
+        _mask(fields, max(users, default=0), context)
+    elif as_number(value) == (name == "masked"):
+        if "prompt" in fields:
+            fields["messages"] = exchange(fields.pop("prompt"), fields.pop("completion"))
+        if "messages" in fields:
+            _mask(fields, len(fields["messages"]), context)
+        else:
+            if any(fields.get("loss_mask", [1])):
+                context.notes.append(HONOURED)
+            fields["loss_mask"] = [0] * len(fields["input_ids"])
     return True
 
 

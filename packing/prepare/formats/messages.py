@@ -71,11 +71,12 @@ def is_transcript(value: Any) -> bool:
 
 def turns(name: str, value: Any, context: Context) -> list[Message]:
     """New messages. An image part still holds the image that it names, under `image`, or None."""
-    if messages := plain_turns(value):
+    items = _items(name, value)
+    messages = plain_start(items)
+    if len(messages) == len(items):
         return messages
-    messages = []
-    for index, item in enumerate(_items(name, value)):
-        if plain := plain_turns([item]):
+    for index, item in enumerate(items[len(messages) :], len(messages)):
+        if plain := plain_start([item]):
             messages += plain
             continue
         try:
@@ -86,28 +87,26 @@ def turns(name: str, value: Any, context: Context) -> list[Message]:
     return joined(messages, context)
 
 
-def plain_turns(items: Any) -> list[Message]:
-    """The usual chat, in which each turn is a role and a text. Nothing for any other."""
-    if type(items) is not list:
-        return []
+def plain_start(items: list[Any]) -> list[Message]:
+    """The turns up to the first that is more than a role and a text. In the usual chat, that is all of them."""
     messages = []
     try:
         role, content = ("role", "content") if "role" in items[0] else ("from", "value")
         for item in items:
-            if len(item) != 2 or type(text := item[content]) is not str:
-                return []
+            if len(item) != 2 or content not in item or type(text := item[content]) is not str:
+                break
             messages.append({"role": _SPEAKERS[item[role]], "content": text})
     except (LookupError, TypeError):
-        return []
+        pass
     return messages
 
 
 def _items(name: str, value: Any) -> list[Any]:
+    if type(value) is list and value and type(value[0]) is dict:
+        return value
     if is_transcript(value):
         pieces = _TRANSCRIPT.split(value)
         return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
-    if type(value) is list and value and type(value[0]) is dict:
-        return value
     items = unpacked(name, value)
     if is_turn(items) and all(isinstance(each, list) for each in items.values()):
         # Hugging Face's Sequence feature stores a list of objects as an object of lists.

@@ -91,7 +91,8 @@ def _answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
 
 def _cut_texts(chosen: str, rejected: str) -> list[Record]:
     """Two plain texts that begin alike. A space before the first difference goes with the answers, as in TRL."""
-    prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+    # Where one text is the start of the other, it still needs an answer, or its end token would have no loss.
+    prompt = os.path.commonprefix([chosen[:-1], rejected[:-1]]).removesuffix(" ")  # noqa: RUF071
     if not prompt:
         raise ValueError(
             "the row has no prompt, and its answers do not begin alike; name the prompt's column, as in "

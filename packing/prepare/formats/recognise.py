@@ -72,7 +72,7 @@ class Recogniser:
         self._context = Context(row_format.ignore, reads_images=("images", None) not in row_format.columns)
         self._readings = Readings(row_format, self._context)
         self._reported = set(row_format.reported)
-        self._usual: dict[tuple[str, ...], tuple[Reading, ShortCut]] = {}
+        self._usual: dict[tuple[str, ...], tuple[Reading | None, ShortCut]] = {}
 
     def __call__(self, record: Record) -> Record:
         names, context = tuple(record), self._context
@@ -102,12 +102,8 @@ class Recogniser:
     def _learn_short_cut(self, names: tuple[str, ...], reading: Reading) -> None:
         if reading.refused or reading.unreported or self._readings.nested or self._format.keep:
             return
-        if (
-            self._readings.is_settled(names)
-            and len(self._usual) < MAX_REMEMBERED
-            and (shorter := short_cut(reading.match))
-        ):
-            self._usual[names] = reading, shorter
+        if self._readings.is_settled(names) and len(self._usual) < MAX_REMEMBERED:
+            self._usual[names] = (reading, shorter) if (shorter := short_cut(reading.match)) else _NOT_USUAL
 
     def _account_for(self, reading: Reading, meta: Record, fields: Record) -> None:
         context, is_document = self._context, "text" in fields

@@ -1,11 +1,12 @@
 """From a file's records to its rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from packing.prepare.formats.columns import plain
 from packing.prepare.formats.fields import Record, RowFormat
 from packing.prepare.formats.hashing import ORIGIN, value_hash
+from packing.prepare.formats.loss_flags import ROW_FLAGS, is_row_flag
 from packing.prepare.formats.options import RowOptions
 from packing.prepare.formats.readings import with_convert
 from packing.prepare.formats.recognise import Recogniser, as_record
@@ -64,7 +65,7 @@ def images_of(fields: Record) -> list[str | bytes]:
     return fields.get("images", [])
 
 
-def unread_columns(rows: Iterable[Row], options: RowOptions) -> list[str]:
+def unread_columns(rows: Sequence[Row], options: RowOptions) -> list[str]:
     """The columns that hold something in these rows and that nothing reads, but for those in `ignore`."""
     names: Record = {}
     for row in rows:
@@ -72,4 +73,10 @@ def unread_columns(rows: Iterable[Row], options: RowOptions) -> list[str]:
             names.update(row.fields["meta"])
     named = [*(options.keep or ()), *(each for each in (options.columns or {}).values() if isinstance(each, str))]
     seen = {plain(name) for name in (*(options.ignore or ()), *named, *(name.partition(".")[0] for name in named))}
-    return [name for name in names if plain(name) not in seen]
+    return [name for name in names if plain(name) not in seen and not _is_honoured(name, rows)]
+
+
+def _is_honoured(column: str, rows: Sequence[Row]) -> bool:
+    """A loss flag is read, although it stays in `meta` for the operators."""
+    holders = (row.fields for row in rows if column in row.fields.get("meta", ()))
+    return plain(column) in ROW_FLAGS and all(is_row_flag(column, each["meta"][column], each) for each in holders)

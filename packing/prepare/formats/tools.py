@@ -16,12 +16,10 @@ _LISTS_OF_TOOLS = ("tools", "functionDeclarations", "function_declarations")
 
 
 def _objects(name: str, value: Any) -> list[dict[str, Any]]:
+    if type(value) is list:
+        return [as_object(f"one of {name}", item) for item in value]
     items = None if is_empty(value) else unpacked(name, value)
-    if items is None:
-        return []
-    return [
-        as_object(f"one of {name}", item) for item in ([items] if isinstance(items, dict) else as_list(name, items))
-    ]
+    return [] if items is None else _objects(name, [items] if isinstance(items, dict) else as_list(name, items))
 
 
 def tool_calls(value: Any) -> list[Call]:

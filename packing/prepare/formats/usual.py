@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Match
 from packing.prepare.formats.fields import Record
-from packing.prepare.formats.messages import plain_turns
+from packing.prepare.formats.messages import plain_start
 from packing.prepare.formats.unread import MARKER, RENDERED
 
 ShortCut = Callable[[Record], Record | None]
@@ -31,10 +31,12 @@ def short_cut(match: Match) -> ShortCut | None:
         return {"prompt": prompt, "completion": completion}
 
     def chat(record: Record) -> Record | None:
-        messages = plain_turns(record[first])
+        items = record[first]
+        if type(items) is not list or not items or len(messages := plain_start(items)) < len(items):
+            return None
         for message in messages:
             if not (text := message["content"]) or ("<" in text and MARKER.search(text)):
                 return None
-        return {"messages": messages} if messages else None
+        return {"messages": messages}
 
     return {TEXT: document, PAIR: pair, CHAT: chat}.get(shape) if len(columns) == len(shape.needs) else None

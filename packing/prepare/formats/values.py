@@ -4,6 +4,7 @@ Everything in this package raises a plain ValueError whose message is the reason
 """
 
 import ast
+import io
 import json
 import math
 import os
@@ -124,6 +125,8 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 def as_object(name: str, value: Any) -> dict[str, Any]:
     """An object without its null keys."""
+    if type(value) is dict and None not in value.values():
+        return value.copy()
     item = unpacked(name, value)
     if isinstance(item, dict):
         return {key: each for key, each in item.items() if each is not None}
@@ -131,16 +134,30 @@ def as_object(name: str, value: Any) -> dict[str, Any]:
 
 
 def as_plain(value: Any, depth: int = 1) -> Any:
-    """A copy of what a user's code made, in the types that a file gives."""
+    """A copy of what a user's code made, that holds what a file could: arrays become lists, and pictures PNG."""
     if isinstance(value, str):
         _check(value, depth)
-        return value
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-    if isinstance(value, Mapping):
-        return {str(key): as_plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+        return str.__str__(value)  # Of an enum, its value.
+    if isinstance(value, Mapping | list | tuple):
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        if isinstance(value, Mapping):
+            return {str(key): as_plain(item, depth + 1) for key, item in value.items()}
         return [item if type(item) is int else as_plain(item, depth + 1) for item in value]
+    if hasattr(value, "tolist"):
+        return as_plain(value.tolist(), depth)
+    if hasattr(value, "getexif"):
+        return _encoded(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and value != value else value  # pandas has NaN for a missing value.
+
+
+def _encoded(picture: Any) -> bytes:
+    saved = io.BytesIO()
+    try:
+        is_kept = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        (picture if is_kept else picture.convert("RGB")).save(saved, "PNG", compress_level=1, exif=picture.getexif())
+    except OSError as error:
+        raise ValueError(f"a picture in the row cannot be read ({error})") from None
+    return saved.getvalue()

@@ -1,18 +1,16 @@
 """Rows that a program holds: a list, or a `datasets.Dataset`."""
 
 import hashlib
-import io
 import json
-import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from packing.core import paths
 from packing.core.digests import digest_of
-from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP
+from packing.prepare.formats.values import as_plain
 from packing.prepare.readers.arrow_values import label_names, records_of, serialised
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.reading import Planner, rows_in
@@ -88,44 +86,13 @@ class ListSource(_NumberedRows):
     def _plain_rows(self, start: int, stop: int) -> Records:
         for line, row in enumerate(self._rows[start:stop], start + 1):
             try:
-                yield line, _plain(row, 1)
+                yield line, as_plain(row)
             except ValueError as error:
                 yield RowError(self.name, line, str(error))
 
 
 def _spelled_out(value: Any) -> list[str]:
     return [type(value).__name__, value.hex() if isinstance(value, bytes) else str(value)]
-
-
-def _plain(value: Any, depth: int) -> Any:
-    """A copy that holds what a file could: arrays become lists, and pictures PNG."""
-    if isinstance(value, str):
-        if not value.isascii():
-            value.encode()  # Raises for half of a character.
-        return str(value)
-    if isinstance(value, Mapping | list | tuple):
-        if depth > MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
-        if isinstance(value, Mapping):
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-        return [item if type(item) is int else _plain(item, depth + 1) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist(), depth)
-    if hasattr(value, "getexif"):
-        return _encoded(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return None if isinstance(value, float) and value != value else value  # pandas has NaN for a missing value.
-
-
-def _encoded(picture: Any) -> bytes:
-    saved = io.BytesIO()
-    try:
-        is_kept = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-        (picture if is_kept else picture.convert("RGB")).save(saved, "PNG", compress_level=1, exif=picture.getexif())
-    except OSError as error:
-        raise ValueError(f"a picture in the row cannot be read ({error})") from None
-    return saved.getvalue()
 
 
 class DatasetSource(_NumberedRows):

@@ -1,12 +1,15 @@
+import enum
 import importlib
 import json
 import pickle
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from packing.prepare import SourceOptions, prepare_source
+from packing.prepare.formats import hashing
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.readers import ReadOptions, read_rows
 from tests.prepare.readers.helpers import jsonl, write
@@ -106,7 +109,7 @@ def hashes(file):
 def test_a_rows_hash_never_changes(tmp_path):
     calling = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
     records = [{"text": "é"}, chat("Q", "A"), {"input_ids": [1, 2]}, {"image": "a.png", "caption": "C"}, [calling]]
-    pinned = [0x080BF50EDD5BE494, 0x141BFCB3F20ABED2, 0x124B1ECA3760CB77, 0x837A501C47109ECA, 0xB48B2C5EADEE2B82]
+    pinned = [0x080BF50EDD5BE494, 0x141BFCB3F20ABED2, 0x124B1ECA3760CB77, 0x837A501C47109ECA, 0x7785B2A61B816020]
     assert hashes(write(tmp_path / "a.jsonl", jsonl(records))) == pinned
 
 
@@ -141,3 +144,15 @@ def test_code_that_was_edited_but_not_reloaded_is_not_cached_as_the_new(tmp_path
     assert made() == ["a", "b"]
     importlib.reload(module)
     assert made() == ["A", "B"]
+
+
+def test_the_quick_spelling_of_a_hash_is_the_defined_one():
+    values = [1e-7, 1e-5, 1e16, 2.0, 0.25, 2**70, None, b"x", '\x7f\x1f\u2028é"\\/', datetime(2020, 1, 2), True]
+    for value in ({"é": [value], "z": 1, "😀": 2, "\uffff": 3} for value in values):
+        assert hashing._canonical(value) == hashing._encode(hashing._as_any_file_has_it(value))
+
+
+def test_rows_from_python_may_hold_enums_and_missing_values(tmp_path):
+    answer = enum.Enum("Answer", {"YES": "Yes"}, type=str).YES
+    row = {"prompt": "Q", "completion": answer, "system": float("nan")}
+    assert texts(prepare_source([row], num_workers=1)) == texts(prepare_source([{"prompt": "Q", "completion": "Yes"}]))

@@ -166,3 +166,8 @@ def test_a_prompt_beside_whole_chats_is_neither_lost_nor_doubled(recognise):
     assert "ends with a turn of the user" in recognise(other, task="preference")["notes"][0]
     followed = recognise(other, task="preference", columns={"prompt": None})
     assert followed["sequences"] == recognise(whole, task="preference")["sequences"]
+
+
+def test_a_text_that_is_the_start_of_the_other_has_loss_on_its_end(tmp_path):
+    store = prepare(tmp_path, [{"chosen": "It is", "rejected": "It is not"}], task="preference")
+    assert [side["loss_mask"][-1] for side in store[0]["sequences"]] == [1, 1]

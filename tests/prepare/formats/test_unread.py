@@ -6,6 +6,7 @@ from packing.prepare.formats.options import RowOptions
 from packing.prepare.formats.records import unread_columns
 from packing.prepare.rows import Row
 from tests.prepare.readers.helpers import fields
+from tests.prepare.support import prepare
 
 PAIR = {"question": "Q", "answer": "A"}
 
@@ -81,3 +82,8 @@ def test_a_truth_value_is_an_answer_and_a_list_is_not(recognise):
     with pytest.raises(ValueError, match=r"`columns: \{completion: answer.0\}`"):
         recognise(PAIR | {"answer": ["A", "B"]})
     assert recognise(PAIR | {"answer": ["A", "B"]}, columns={"completion": "answer.0"})["completion"] == "A"
+
+
+def test_a_flag_that_is_honoured_is_not_listed_as_unread(tmp_path, quietly):
+    rows = [{"prompt": "Q", "completion": "A", "train": n, "weight": 1 / (n + 1), "id": n} for n in (0, 1)]
+    assert sorted(prepare(tmp_path, rows).unread_columns) == ["id", "weight"]
