@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -31,15 +31,15 @@ class Renumbered(NamedTuple):
     earlier: dict[str, tuple[str, StoreView]]  # By name: the source that it was part of, and its samples.
 
 
-@dataclass
+@dataclass(eq=False)
 class _OldSource:
     name: str  # In the recipe. A plan that was itself continued may have several parts of one.
     view: StoreView
     places: NDArray[np.intp]  # Where its samples are among those served.
     served: NDArray[np.int32]  # Their indices in the view.
     skipped: NDArray[np.int32]
+    also_seen: NDArray[np.int32]  # Those that were served in another form, which a further part holds.
     held_out: dict[str, StoreView] = field(default_factory=dict)  # Views of the same store.
-    match: Match | None = None
 
     def kept_from_training(self) -> NDArray[np.int32]:
         """Samples of its store: the withheld, the skipped and the held out."""
@@ -61,17 +61,17 @@ class EarlierRun:
                 "Give the optimizer steps done times the global batch size."
             )
         served, skipped = self.plan.samples(0, packs), self.plan.samples(packs, packs + skip)
-        places, skips = (_by_source(each.sources, len(datasets)) for each in (served, skipped))
-        parts_of = [facts.earlier_rows_of for facts in self.plan.provenance.sources]
+        also_in, also_seen = self.plan.also_seen or (served.sources[:0], served.indices[:0])
+        groups = (_by_source(each, len(datasets)) for each in (served.sources, skipped.sources, also_in))
+        names = [facts.earlier_rows_of or str(facts.name) for facts in self.plan.provenance.sources]
         self._old = [
-            _OldSource(whole or name, as_view(dataset), at, served.indices[at], skipped.indices[out])
-            for name, whole, dataset, at, out in zip(
-                self.plan.provenance.names, parts_of, datasets, places, skips, strict=True
-            )
+            _OldSource(name, as_view(dataset), at, served.indices[at], skipped.indices[out], also_seen[also])
+            for name, dataset, at, out, also in zip(names, datasets, *groups, strict=True)
         ]
         self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
         for old in self._old:
             self._by_name[old.name].append(old)
+        self._matches: dict[str, dict[_OldSource, Match]] = {}
         barred = []
         for split in splits.keys() - {"train"}:
             for name, view in zip(splits[split][1].provenance.names, map(as_view, splits[split][0]), strict=True):
@@ -163,17 +163,23 @@ class EarlierRun:
         return np.where(found, indices, -1), found & match.unchanged[rows] & (stops[indices] == old_stops[old.served])
 
     def _match(self, old: _OldSource, store: TokenStore) -> Match:
-        if old.match is None:
-            wanted = np.zeros(len(old.view.store), np.bool_)
-            wanted[old.view.rows[old.served]] = wanted[old.kept_from_training()] = True
-            old.match = match_samples(old.view.store, store, wanted)
-            if old is (main := self._by_name[old.name][0]):
-                _warn_of_unmatched(old, store, old.match.rows, wanted)
-            else:  # A served copy that was removed does not stand for the copy that stayed, or that would count twice.
-                stayed = main.view.store.token_hashes()[main.view.rows]
-                is_taken = np.isin(old.match.rows, self._match(main, store).rows[main.view.rows])
-                old.match.rows[is_taken & np.isin(old.view.store.token_hashes(), stayed)] = -1
-        return old.match
+        if old.name not in self._matches:
+            self._matches[old.name] = dict(_matched(self._by_name[old.name], store))
+        return self._matches[old.name][old]
+
+
+def _matched(parts: list[_OldSource], store: TokenStore) -> Iterator[tuple[_OldSource, Match]]:
+    """Two served copies must not both stand for one sample, or it counts twice and another loses its turn."""
+    room = np.ones(len(store) + 1, np.int32)  # How many further parts may claim each. The last entry is for -1.
+    for old in parts:
+        wanted, also_seen = np.zeros(len(old.view.store), np.bool_), old.view.rows[old.also_seen]
+        wanted[old.view.rows[old.served]] = wanted[also_seen] = wanted[old.kept_from_training()] = True
+        match = match_samples(old.view.store, store, wanted, room[:-1] > 0)
+        room[match.rows[wanted]] -= 1
+        np.add.at(room, match.rows[also_seen], 1)
+        if old is parts[0]:
+            _warn_of_unmatched(old, store, match.rows, wanted)
+        yield old, match
 
 
 def _warn_of_unmatched(old: _OldSource, store: TokenStore, rows: NDArray[np.intp], used: NDArray[np.bool_]) -> None:

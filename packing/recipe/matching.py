@@ -41,9 +41,9 @@ class Copies:
         return {by_row: np.sort(np.concatenate(arrays)) for by_row, arrays in hashes.items()}
 
 
-def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_]) -> Match:
-    """Copies pair off in file order. Where fewer are left than there were, the `wanted` old ones get them."""
-    if (old.fingerprint, old.content_digest) == (new.fingerprint, new.content_digest):
+def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_], free: NDArray[np.bool_]) -> Match:
+    """Copies pair off in file order with the `free` new samples. If too few are left, the `wanted` ones get them."""
+    if (old.fingerprint, old.content_digest) == (new.fingerprint, new.content_digest) and free[wanted].all():
         return Match(np.arange(len(old)), np.ones(len(old), np.bool_))
     old_tokens, new_tokens = old.token_hashes(), new.token_hashes()
     origins = []  # What stays the same when a row is read or tokenized otherwise.
@@ -52,7 +52,7 @@ def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_]) -
     if old.key["data"] == new.key["data"]:
         origins.append((_lines(old), _lines(new)))
     rounds = [*((old_tokens + a, new_tokens + b) for a, b in origins[:1]), (old_tokens, new_tokens), *origins]
-    rows, free = np.full(len(old), -1), np.ones(len(new), np.bool_)
+    rows, free = np.full(len(old), -1), free.copy()
     for old_keys, new_keys in rounds:
         old_left, new_left = np.flatnonzero(rows < 0), np.flatnonzero(free)
         ours, theirs = _paired(old_keys[old_left], new_keys[new_left], wanted[old_left])

@@ -99,3 +99,17 @@ def test_what_a_switched_off_source_has_served_counts_as_trained_on(project):
     project.build("first", "a", "b")
     plan = continued(project, "first", 20, {"path": "a.jsonl", "epochs": 0}, {"path": "b.jsonl", "test": "dev.jsonl"})
     assert plan.plan.provenance.trained_held_out == {"test": len({*project.texts(plan)} & {*rows[:50]})} != {"test": 0}
+
+
+@pytest.mark.parametrize(("copies", "epochs", "third"), [(2, 1, 25), (1, 3, 45)])
+def test_a_row_served_in_several_forms_counts_each_time_and_no_more(project, copies, epochs, third):
+    rows = project.rows("a", 100)
+    project.write(a=rows * copies)
+    source, loud = {"path": "a.jsonl", "epochs": epochs}, [{"replace_content_mapper": {"pattern": "a", "repl": "A"}}]
+    project.build("first", source)
+    continued(project, "first", 12, source, ops=loud)
+    project.write(a=rows)
+    plan = continued(project, "second", third, source, folder="third")
+    texts = [text.lower() for text in project.texts(plan)]
+    seen = Counter(texts[: sum(map(len, project.packs(plan)[:third]))])
+    assert Counter(texts) == {row: max(epochs, seen[row]) for row in rows}
