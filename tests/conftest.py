@@ -16,8 +16,3 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PACKPLAN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-def pytest_make_parametrize_id(val, argname):
-    """Compressed bytes hold the time, and processes that run tests side by side must agree on the names."""
-    return argname if isinstance(val, bytes) else None

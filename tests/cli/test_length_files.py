@@ -42,7 +42,7 @@ def saved(save, array, **options):
         "seq_len\tfrequency\tshare\n7\t2\t0.5\n120\t1\t0.25\n1500\t1\t0.25\n",
         "length,count\n7,2\n\ufefflength,count\n120,1\n1500,1\n",
         "length,count\r\n7,2\r\n120,1\r\n1500,1\r\n".encode("utf-16"),
-        gzip.compress(b"7\n7\n120\n1500\n"),
+        gzip.compress(b"7\n7\n120\n1500\n", mtime=0),
         saved(np.savetxt, LENGTHS),
         saved(np.savetxt, [[7, 2], [120, 1], [1500, 1]], header="length count"),
         saved(np.save, np.array(LENGTHS, ">u2")),
