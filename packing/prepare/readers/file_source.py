@@ -14,6 +14,7 @@ from packing.core.digests import digest_of
 from packing.core.files import atomic_file
 from packing.core.stamps import data_digests, stamps_of, unchanged
 from packing.prepare.formats.fields import RowFormat
+from packing.prepare.formats.options import convert_key
 from packing.prepare.image_places import find_root
 from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
@@ -64,7 +65,8 @@ class FileSource(RowSource):
     @cached_property
     def _roots_memo(self) -> Path:
         """Where the first build found images. A warm start reads no rows, so it needs their names to look again."""
-        return self._memo.with_name(f"{digest_of([self._key_of_files, ascii(self._options.columns)])}.roots")
+        name = digest_of([self._key_of_files, ascii(self._options), convert_key(self._options)])
+        return self._memo.with_name(f"{name}.roots")
 
     def _moved_roots(self) -> list[tuple[int, str]]:
         """The files whose images would now be found in another folder, say one that has been unpacked since."""
