@@ -46,7 +46,7 @@ def _is_chosen(column: str, roles: Roles) -> bool:
 
 
 def _chat_text(messages: list[dict[str, Any]], roles: Roles) -> str:
-    pieces = []
+    pieces: list[str] = []
     for message in messages:
         content = message.get("content")
         if content and (roles is None or message["role"] in roles):
