@@ -43,7 +43,7 @@ def test_each_sample_is_measured_by_one_rank_and_the_plan_is_built_by_one(alone,
 
     def work(rank):
         builds, make_plan = [], packing.plan.cache.make_plan
-        packing.plan.cache.make_plan = lambda *args: builds.append(1) or make_plan(*args)
+        packing.plan.cache.make_plan = lambda *args, **more: builds.append(1) or make_plan(*args, **more)
         source = Counted()
         plan = packs(source, distributed=True).plan
         return source.read, len(builds), plan.folder, plan.fingerprint
