@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from packing.cli import main
 from packing.prepare import SourceOptions, prepare_source
 from packing.prepare.build import on_ray
 from packing.prepare.build.shard_pass import ShardPass
 from packing.prepare.build.workers import Task
-from packing.recipe import Recipe, build_folder
 from scripts.loopback_ray import loopback_cluster
 from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
@@ -49,17 +49,19 @@ def data(s3, tmp_path, monkeypatch):
 
 
 def test_a_cluster_gives_the_same_bytes_from_one_bucket_to_another(tmp_path, s3, data, address, monkeypatch):
-    def built(place, **how):
+    def built(place, *flags):
         monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path / place))
         recipe = {"tokenizer": str(TOKENIZER), "max_length": 40_000, "sources": [{"name": "chats", "path": data}]}
-        build_folder(Recipe.load(recipe), f"{s3.url}/{place}", **how)
+        (tmp_path / "mix.yaml").write_text(json.dumps(recipe))
+        assert main(["build", str(tmp_path / "mix.yaml"), "-o", f"{s3.url}/{place}", *flags]) == 0
         files = s3.system.cat(s3.system.find(f"{s3.url}/{place}"))
         return {name.partition(place)[2]: content for name, content in files.items()}
 
     local = built("local")
     monkeypatch.setattr(ShardPass, "run", lambda *_: pytest.fail("a shard was done here"))
     monkeypatch.setenv("RAY_ADDRESS", address)
-    assert built("cluster", ray=True) == local
+    assert built("cluster", "--ray") == local
+    assert main(["verify", f"{s3.url}/cluster"]) == 0
     assert json.loads(local["/manifest.json"])["metadata"]["rows"][0]["read"] == 57
 
 

@@ -103,6 +103,16 @@ def test_a_finished_run_goes_on_with_a_stage_appended(tmp_path):
     assert json.loads((last / "packplan.json").read_text())["consumed_packs"] == len(longer)
 
 
+def test_a_resume_on_a_continued_plan_trains_on_every_sample_once(tmp_path):
+    samples = random_samples([5 + number % 7 for number in range(24)])
+    before = MixedPackedDataloader([samples[:20]], [1], 24)
+    run(tmp_path, before, 2, max_steps=2)
+    after = MixedPackedDataloader([samples], [1], 24, continue_from=(before.plan, 4))
+    assert sorted(after.plan.indices) == list(range(24))
+    expected = trained_sample_by_sample(steps_of(list(before)[:4] + list(after)[4:], 2))
+    assert_close(run(tmp_path, after, 2, True), expected)
+
+
 def test_a_resume_on_changed_data_is_refused_unless_allowed(tmp_path):
     samples = random_samples([5 + number % 7 for number in range(21)])
     before, after = (MixedPackedDataloader([rows], [1], 24) for rows in (samples[:20], samples))
