@@ -38,7 +38,7 @@ def check_transformers_keeps_samples_apart() -> None:
     if version is not None and tuple(map(int, re.findall(r"\d+", version)[:3])) < _FIRST_SAFE:
         raise ValueError(
             f"transformers {version} ignores the boundaries in a packed row unless the model has flash attention, so "
-            'the samples would see each other. Upgrade it (pip install -U "transformers>=5.2"), or collate with '
+            'the samples would see each other. Upgrade it (pip install -U "transformers>=5.6"), or collate with '
             "PackCollator(block_mask=True)."
         )
 

@@ -1,9 +1,12 @@
 import itertools
 import json
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pytest
+from packaging.version import Version
 from PIL import Image
 
 from packing.prepare import SourceOptions, prepare_source
@@ -11,6 +14,10 @@ from packing.prepare import SourceOptions, prepare_source
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
+recent_loaders = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"),
+    reason="older releases load SmolVLM, Gemma 3 and tekken.json in ways that packplan refuses",
+)
 
 
 def chat(*texts):

@@ -11,7 +11,17 @@ from packing import PackCollator, pack_samples
 from packing.prepare import SourceOptions, current_key, images, prepare_source
 from packing.prepare.tokenize.loading import load_processor
 from packing.prepare.tokenize.processor import Processor
-from tests.prepare.support import GPT2, SMOLVLM, about, chat, picture, prepare, supervised_texts, write_rows
+from tests.prepare.support import (
+    GPT2,
+    SMOLVLM,
+    about,
+    chat,
+    picture,
+    prepare,
+    recent_loaders,
+    supervised_texts,
+    write_rows,
+)
 
 SMALL_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 4}
 
@@ -182,6 +192,7 @@ def test_relative_images_move_with_the_data_and_absolute_ones_stay(tmp_path):
     assert new[0]["image_paths"] == [(f"{tmp_path}/new/text/../pictures/a.png", 0), (str(fixed), 0)]
 
 
+@recent_loaders
 def test_planned_ids_are_the_processors_own(tmp_path):
     files = [picture(tmp_path / f"{n}.png", size) for n, size in enumerate([(64, 64), (500, 375), (1000, 200)])]
     store = prepare(tmp_path, [about(file) for file in files], tokenizer=SMOLVLM)
@@ -191,12 +202,14 @@ def test_planned_ids_are_the_processors_own(tmp_path):
         assert supervised_texts(store, index) == [" A cat.<end_of_utterance>"]
 
 
+@recent_loaders
 def test_a_mistyped_processor_argument_is_named():
     with pytest.raises(ValueError, match="Did you mean 'do_image_splitting'"):
         load_processor(SMOLVLM, False, {"do_image_spliting": False})
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_resize": False}, {"size": {"longest_edge": 80}}])
+@recent_loaders
 def test_shapes_that_share_an_expansion_really_do(monkeypatch, settings):
     for name, value in settings.items():
         monkeypatch.setattr(processor(small=True).image_processor, name, value)
@@ -207,6 +220,7 @@ def test_shapes_that_share_an_expansion_really_do(monkeypatch, settings):
         assert planned == planner.ids("<image>", [shape]), shape
 
 
+@recent_loaders
 def test_the_packed_loss_equals_the_samples_own(tmp_path):
     from transformers import Idefics3Config, Idefics3ForConditionalGeneration
 

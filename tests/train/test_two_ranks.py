@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from tests.collate.tiny_models import llama, loss_alone
@@ -12,6 +13,7 @@ from tests.train.architectures import llava, text_and_images
 from tests.train.trainer_runs import nine_packs, steps_of, trained_sample_by_sample, two_sources
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+fsdp_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 in this torch does not run on a CPU")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,9 @@ def test_evaluation_counts_each_sample_once_even_with_fewer_packs_than_ranks(res
         assert found == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("scenario", ["images_under_trainer", "images_under_trainer_with_fsdp"])
+@pytest.mark.parametrize(
+    "scenario", ["images_under_trainer", pytest.param("images_under_trainer_with_fsdp", marks=fsdp_on_cpu)]
+)
 def test_a_rank_without_an_image_keeps_in_step_under_the_trainer(results, scenario):
     model, dataset = llava(), text_and_images()
     expected = trained_sample_by_sample(steps_of(dataset, 2), model=model)
@@ -60,6 +64,7 @@ def test_a_rank_without_an_image_keeps_in_step_under_the_trainer(results, scenar
         assert loss == pytest.approx(loss_alone(model, dataset.datasets[0]).item(), rel=1e-5)
 
 
+@fsdp_on_cpu
 def test_a_rank_without_an_image_keeps_in_step_under_fsdp_in_a_plain_loop(results):
     expected = trained_sample_by_sample(steps_of(text_and_images(), 2)[:3], model=llava())
     assert_close(results("images_under_fsdp"), [expected] * 2, **CLOSE)

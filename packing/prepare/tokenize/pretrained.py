@@ -160,7 +160,9 @@ def _document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def _lacks_torchvision(error: Exception) -> bool:
-    return "torchvision" in str(error).lower() and find_spec("torchvision") is None
+    """An older transformers does not recognise a processor whose only class needs torchvision."""
+    signs = "torchvision", "unrecognized image processor"
+    return any(sign in str(error).lower() for sign in signs) and find_spec("torchvision") is None
 
 
 def _has_processor(name: str) -> bool:

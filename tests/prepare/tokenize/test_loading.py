@@ -5,7 +5,7 @@ import pytest
 from tokenizers import normalizers
 
 from packing.prepare import SourceOptions
-from tests.prepare.support import SMOLLM, chat, contents, prepare, supervised_texts
+from tests.prepare.support import SMOLLM, chat, contents, prepare, recent_loaders, supervised_texts
 from tests.prepare.tokenize.processors import byte_tokenizer
 
 
@@ -29,6 +29,7 @@ def test_the_same_object_gives_the_same_options():
 
 
 @pytest.mark.parametrize("has_tokenizer_json", [False, True])
+@recent_loaders
 def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_path, has_tokenizer_json):
     from mistral_common.tokens.tokenizers.base import SpecialTokens
     from transformers import AutoTokenizer

@@ -4,17 +4,19 @@ from importlib.util import find_spec
 import pytest
 
 from packing.prepare.tokenize.processor import Processor
-from tests.prepare.support import SMOLVLM, about, chat, picture, prepare
+from tests.prepare.support import SMOLVLM, about, chat, picture, prepare, recent_loaders
 from tests.prepare.tokenize.processor_checks import check_samples, check_shapes
 from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, byte_tokenizer, make_processor
 
 
 @pytest.mark.parametrize("family", WITHOUT_TORCHVISION)
+@recent_loaders
 def test_samples_are_the_processors_own_wherever_the_model_has_gone(tmp_path, family):
     check_samples(family, tmp_path)
 
 
 @pytest.mark.parametrize("family", WITHOUT_TORCHVISION)
+@recent_loaders
 def test_shapes_are_planned_from_the_processors_count(family):
     check_shapes(family)
 
@@ -32,6 +34,7 @@ def test_a_count_that_is_wrong_is_not_used(monkeypatch):
         assert real.tokenizer(planner.expansion(shape))["input_ids"] == planner.ids("<image>", [shape])
 
 
+@recent_loaders
 def test_gemmas_crops_are_planned_though_its_count_leaves_them_out():
     real = make_processor("gemma3")
     real.images_kwargs = real.images_kwargs | {"do_pan_and_scan": True}
@@ -39,6 +42,7 @@ def test_gemmas_crops_are_planned_though_its_count_leaves_them_out():
     assert [planner.expansion(shape).count("<start_of_image>") for shape in [(300, 300), (900, 300)]] == [1, 4]
 
 
+@recent_loaders
 def test_a_caption_gets_no_line_feed_that_the_processors_template_lacks(tmp_path):
     rows = [{"image": str(picture(tmp_path / "a.png")), "caption": "A cat."}]
     store = prepare(tmp_path, rows, tokenizer=SMOLVLM, processor_args={"do_image_splitting": False})

@@ -211,6 +211,8 @@ def test_a_part_of_weight_zero_has_no_loss(tmp_path, weights, expected):
 
 def test_spelled_out_control_tokens_are_plain_text_where_the_tokenizer_says_so(tmp_path):
     tokenizer = byte_tokenizer(["<|im_start|>", END], eos_token=END, chat_template=CHATML, sanitize_control_tokens=True)
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("this transformers has no sanitize_control_tokens")
     rows = [chat(f"Is {END} a token?", f"Yes, {END} is.", "\U000f0000Q", "A"), chat("Q", "A"), {"text": "a" + END}]
     store = prepare(tmp_path, rows, tokenizer=tokenizer)
     for index in range(2):
