@@ -1,9 +1,11 @@
 """Only what changed is done again, and the outcome is that of a build from nothing."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import time
 
 import pytest
 
@@ -101,10 +103,23 @@ def test_the_user_chooses_how_many_images_a_start_looks_at(tmp_path, images):
 
 def test_one_rank_looks_at_the_images_for_all(tmp_path, images, monkeypatch):
     first, _ = images()
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(image_check, "_START_MARGIN_SECONDS", 0)  # This process may be only a moment old.
     program = "from packing.prepare import prepare_source; prepare_source('a.jsonl', cache_dir='cache')"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
     assert [images(), images()] == [(first, 0), (first, 10)]
+
+
+def test_a_rank_does_not_rely_on_a_check_from_just_before_its_start(tmp_path, images):
+    first, _ = images()
+    picture(tmp_path / "5.png", size=(9, 9))
+    (last,) = (tmp_path / "cache/digests").glob("*.last")
+    last.write_text(json.dumps(json.loads(last.read_text()) | {"began": time.time()}))
+    program = "from packing.prepare import prepare_source as p; print(p('a.jsonl', cache_dir='cache').fingerprint)"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | {"WORLD_SIZE": "2"}
+    )
+    assert printed.decode().strip() == images()[0] != first
 
 
 def test_a_source_that_repeats_its_images_keeps_the_released_fingerprint(tmp_path):

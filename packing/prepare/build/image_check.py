@@ -22,6 +22,8 @@ from packing.prepare.store.image_paths import ImagePaths
 from packing.prepare.store.manifest import WATCHED, read_manifest
 
 SAMPLED = 1000
+# The system rounds a process's start down by up to a second, and the clocks of two machines differ a little.
+_START_MARGIN_SECONDS = 2
 _relied_on: set[float] = set()  # The checks that this process has made or taken over, by when they began.
 
 
@@ -77,10 +79,5 @@ class ImageCheck:
 def _is_by_another_rank(check: dict[str, Any]) -> bool:
     """Ranks start together, so a check that began after this process did is as good as its own, once."""
     is_rank = (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or "1") != "1"
-    return is_rank and check["began"] not in _relied_on and check["began"] > _start_of_process()
-
-
-def _start_of_process() -> float:
-    """By way of its age, as the system gives the time of booting in whole seconds only."""
-    since_boot = psutil.Process().create_time() - psutil.boot_time()
-    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
+    started = psutil.Process().create_time() + _START_MARGIN_SECONDS
+    return is_rank and check["began"] not in _relied_on and check["began"] > started
