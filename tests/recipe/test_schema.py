@@ -124,6 +124,13 @@ def test_numbers_are_read_as_people_mean_them(tmp_path):
             load(f"max_length: 8\nsources:\n- path: a\n  epochs: {clock}")
 
 
+@pytest.mark.parametrize(("version", "seed"), [("", 8), ("version: 1", 8), ("version: 2", 10)])
+def test_a_released_seed_with_a_leading_zero_keeps_its_meaning(tmp_path, version, seed):
+    (tmp_path / "mix.yaml").write_text(f"{version}\nmax_length: 010\nseed: 010\nsplit_seed: 010\nsources: [a]")
+    recipe = Recipe.load(tmp_path / "mix.yaml")
+    assert (recipe.settings.max_length, recipe.settings.seed, recipe.split_seed) == (10, seed, seed)
+
+
 @pytest.mark.parametrize("where", ["path", "image_root", "validation", "exclude"])
 def test_a_credential_in_a_url_is_refused_and_not_repeated(where):
     with pytest.raises(ValueError, match=r"sources\[0\]") as refusal:
