@@ -18,6 +18,7 @@ from packing.prepare.ops.pairs import has_pairs, sides_of
 
 if TYPE_CHECKING:
     from packing.prepare.ops.benchmarks import Benchmarks
+    from packing.prepare.ops.summary import ShardSummary
 
 UNCHECKED = "decontaminate cannot check a row that is already tokenized, and lets it pass"
 
@@ -33,7 +34,7 @@ class Overlap(NamedTuple):
 
 
 class Decontaminator(Operator):
-    """Removes, or only counts, the rows that share `ngram` words in a row with any text in the files `against`."""
+    """Removes, marks or only counts the rows that share `ngram` words in a row with any text in the files `against`."""
 
     name = "decontaminate"
     reads, writes = TEXT_COLUMNS, ()
@@ -46,7 +47,7 @@ class Decontaminator(Operator):
         if not self.against or not all(isinstance(each, str | os.PathLike | Mapping) and each for each in self.against):
             raise ValueError(f"against is {shown(against)}; give the benchmarks' files, such as [benchmarks/*.jsonl].")
         self.ngram = check_whole("ngram", ngram, high=1000)
-        self.action = check_choice("action", action, ("remove", "report"))
+        self.action = check_choice("action", action, ("remove", "mark", "report"))
         self.columns = [columns] if isinstance(columns, str) else columns
         if columns is not None and not (
             isinstance(self.columns, list | tuple) and columns and all(isinstance(name, str) for name in self.columns)
@@ -85,6 +86,14 @@ class Decontaminator(Operator):
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
         gone = {overlap.row for overlap in self.overlaps(batch)} if self.action == "remove" else ()
         return where(batch, [position not in gone for position in range(row_count(batch))])
+
+
+def marks(ops: Sequence[Operator], summary: "ShardSummary") -> dict[str, NDArray[np.bool_]]:
+    """The store's column that `action: mark` fills, if a step has that. One entry for each row that was read."""
+    steps = [step for step, op in enumerate(ops) if isinstance(op, Decontaminator) and op.action == "mark"]
+    marked = np.zeros(len(summary.fates), np.bool_)
+    marked[[row for row, step, _ in summary.overlaps if step in steps]] = True
+    return {"contaminated": marked} if steps else {}
 
 
 def with_unchecked_noted(batch: Batch) -> Batch:
