@@ -67,7 +67,7 @@ def build(arguments: Namespace) -> int:
         from packing.recipe import build_folder
 
         plan = build_folder(inputs.recipe(), output, ray=arguments.ray)
-    _print_report(describe(plan), inputs, as_json=False)
+    _print_report(describe(plan, global_batch_size=arguments.global_batch_size), inputs, as_json=False)
     held_out = inputs.held_out(plan)
     for split in held_out:
         tell(f"{split}: {PackPlan.load(Path(plan.folder or output, split)).summary()}")

@@ -15,7 +15,7 @@ from packing.report.counts import Counts
 from packing.report.draws import sample_hashes
 from packing.report.figures import SETTINGS, source_figures
 from packing.report.sections import SHARES, Table
-from packing.report.steps import EXAMPLE
+from packing.report.steps import assumed_shape
 from packing.report.terminal import indented, labelled, plain, rendered, tabled
 from packing.report.words import clipped, counted, percent, quoted
 from samplers.splitmix import splitmix
@@ -49,7 +49,7 @@ class Difference:
 
 
 def difference(a: PackPlan, b: PackPlan, shape: StepShape | None) -> Difference:
-    in_a, batch = _matched(a.provenance.names, b.provenance.names), (shape or EXAMPLE).global_batch_size
+    in_a, batch = _matched(a.provenance.names, b.provenance.names), (shape or assumed_shape(a)).global_batch_size
     first_pack, first_step = _first_differences(a, b, np.array(in_a), batch)
     settings, data = list(_settings(a, b, in_a)), list(_data(a, b, in_a))
     if not (settings or data):

@@ -196,7 +196,7 @@ def op_counts(steps: list[Figures]) -> Iterator[tuple[Figures, str]]:
     """Each step, with its rows in and out."""
     for before, step in zip([None, *steps], steps, strict=False):
         removed, absent = step["rows_in"] - step["rows_out"], before["rows_out"] - step["rows_in"] if before else 0
-        line = f"{step['rows_in']:,} in" + f" ({absent:,} broken or in other splits)" * (absent > 0)
+        line = f"{step['rows_in']:,} in" + f" ({absent:,} broken, held out or left out)" * (absent > 0)
         change = f", {'~' * step['estimated']}{removed:,} removed ({percent(removed / max(step['rows_in'], 1))})"
         line += f", {step['rows_out']:,} out" + change * (removed > 0)
         if step.get("without_rows"):

@@ -1,6 +1,7 @@
 """A plan as training steps: how many, and how long the ranks would wait for each other."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from packing.core.checks import check_whole
 from packing.plan import HIDDEN_SIZE, Chunk, PackPlan, StepShape, chunks, pack_costs, pack_images
 
-EXAMPLE = StepShape(global_batch_size=64, data_parallel_size=8, micro_batch_size=1)
+_EXAMPLE = StepShape(global_batch_size=64, data_parallel_size=8, micro_batch_size=1)
 STEPS_NAMED = 20
 
 
@@ -50,7 +51,7 @@ def rank_costs(plan: PackPlan, shape: StepShape, first: int, last: int) -> Itera
 
 
 def step_figures(plan: PackPlan, given: StepShape | None) -> dict[str, Any]:
-    shape = given or EXAMPLE
+    shape = given or assumed_shape(plan)
     count, remainder = divmod(len(plan), shape.global_batch_size)
     busy = elapsed = 0.0
     uneven, uneven_passes, named = 0, 0, list[int]()
@@ -73,6 +74,13 @@ def step_figures(plan: PackPlan, given: StepShape | None) -> dict[str, Any]:
         "passes": count * shape.global_batch_size // one_pass.global_batch_size,
         "uneven_image_passes": uneven_passes,
     }
+
+
+def assumed_shape(plan: PackPlan) -> StepShape:
+    """A plan's `multiple_of` is most likely its global batch."""
+    if (batch := plan.settings.multiple_of) == 1:
+        return _EXAMPLE
+    return StepShape.checked(batch, math.gcd(batch, _EXAMPLE.data_parallel_size), 1)
 
 
 def _on_some_ranks_only(images: np.ndarray, shape: StepShape) -> NDArray[np.intp]:

@@ -52,6 +52,12 @@ def test_a_run_goes_on_from_a_step_with_other_rows(packplan, first):
     assert continues == [{"fingerprint": PackPlan.load("first").fingerprint, "packs": 20}]
 
 
+def test_a_summary_counts_the_steps_that_the_user_has_in_mind(packplan, first):
+    assert "at 4 packs a step" in packplan(f"build mix.yaml -o second {CONTINUING}").out
+    steps = json.loads(packplan("inspect mix.yaml --multiple-of 12 --json").out)["steps"]
+    assert steps.items() >= {"assumed": True, "global_batch_size": 12, "data_parallel_size": 4, "remainder": 0}.items()
+
+
 def test_a_step_that_show_printed_can_be_excluded_and_later_ones_skipped(packplan, first):
     Path("bad.txt").write_text(packplan("show first --step 9 --global-batch-size 4").out)
     assert packplan(f"build mix.yaml -o second {CONTINUING} --skip-steps 2 --exclude bad.txt").status == 0
