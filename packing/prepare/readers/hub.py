@@ -87,19 +87,31 @@ class HubSource(DatasetSource):
         datasets, hub = require("datasets", f"Reading {_called(self._hub)}"), self._hub
         if self._commit is None and any(Path(hub.name).glob("**/state.json")):
             raise ValueError(f"{hub.name} was written by save_to_disk; give it as `path`, not as `hub`.")
-        # For a folder with a dataset card, `datasets` would go on using its old copy after the files have changed.
-        copy = None if self._commit else str(Path(datasets.config.HF_DATASETS_CACHE, "packplan", self._content[:32]))
+        splits = sorted({part.partition("[")[0].strip() for part in self._split.split("+")})
+        # A folder for just this content: `datasets` would take an old copy of a local folder or, without a network,
+        # whichever revision it used last.
+        copy = Path(datasets.config.HF_DATASETS_CACHE, "packplan", digest_of([self._content, hub.subset, splits])[:32])
         with _explained(hub):
-            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=copy)
-            # Without a network, `datasets` takes whichever version it used last, whatever the revision.
-            if self._commit and builder.hash != self._commit:
-                raise ConnectionError(f"the commit {self._commit} has not been downloaded, and the hub is out of reach")
+            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=str(copy))
+            if builder.config.data_files and splits != ["all"]:  # A copy that is found without a network has none.
+                _narrow(builder, splits)
             builder.download_and_prepare()
             return builder.as_dataset(self._split)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker may be on another machine, so it loads the dataset for itself."""
         return {name: value for name, value in vars(self).items() if name not in ("_dataset", "_digests")}
+
+
+def _narrow(builder: Any, splits: list[str]) -> None:
+    """Leaves the other splits alone. Passing `data_files` would too, but loses the card's types and row counts."""
+    files = builder.config.data_files
+    if unknown := [split for split in splits if split not in files]:
+        raise ValueError(f"it has no split {unknown[0]!r}; set `split` to one of {', '.join(map(str, files))}.")
+    for by_split in files, builder.info.splits or {}:
+        for other in set(by_split) - set(splits):
+            del by_split[other]
+    builder.info.size_in_bytes = None  # The disk need not have room for them all.
 
 
 def _called(hub: Hub) -> str:

@@ -23,6 +23,7 @@ configs:
 - {config_name: other, data_files: [{split: train, path: b.jsonl}]}
 ---
 """
+DATA = {"a.jsonl", "b.jsonl"}
 FIRST, SECOND = "1" * 40, "2" * 40
 COMMITS = {
     commit: {"README.md": CARD, "a.jsonl": jsonl({"text": text} for text in texts), "b.jsonl": jsonl([{"text": "b"}])}
@@ -48,6 +49,7 @@ def texts(hub):
 def test_a_local_folder_has_subsets_splits_and_slices(folder):
     hubs = [Hub(folder, *choice) for choice in (["short"], ["short", "test"], ["other"], ["short", "train[1:]"])]
     assert list(map(texts, hubs)) == ["xy", "b", "b", "y"]
+    assert texts(Hub(folder, "short", "test+train[:1]")) == "bx"
     keys = {opened(hub).key() for hub in hubs}
     write(folder / "a.jsonl", COMMITS[SECOND]["a.jsonl"])
     assert texts(hubs[0]) == "xyz"
@@ -61,6 +63,21 @@ def test_a_local_folder_has_subsets_splits_and_slices(folder):
 def test_a_wrong_choice_is_told_the_right_ones(folder, choice, reason):
     with pytest.raises(ValueError, match=f"(?s){reason}"):
         texts(Hub(folder, *choice))
+
+
+def test_one_split_keeps_the_types_and_the_count_of_the_card_and_reads_no_other(folder):
+    info = """dataset_info:
+  config_name: short
+  features: [{name: question, dtype: string}, {name: answer, dtype: {class_label: {names: {"0": nay, "1": aye}}}}]
+  splits: [{name: train, num_examples: 1}, {name: test, num_examples: 7}]
+"""
+    write(folder / "README.md", CARD.replace("configs:", info + "configs:"))
+    write(folder / "a.jsonl", jsonl([{"question": "So?", "answer": 1}]))
+    write(folder / "b.jsonl", "{broken")
+    assert [row.fields["completion"] for row in all_rows(opened(Hub(folder, "short")))] == ["aye"]
+    write(folder / "a.jsonl", jsonl([{"question": "So?", "answer": 1}] * 2))
+    with pytest.raises(ValueError, match="num_examples=1"):
+        texts(Hub(folder, "short"))
 
 
 def stand_in(branches):
@@ -145,6 +162,7 @@ def test_a_revision_is_resolved_to_its_commit_and_remembered(tmp_path):
 
             first = ask()
             assert (first["commit"], first["texts"]) == (FIRST, "xy")
+            assert {path[-7:] for _, path, *_ in server.requests if "/resolve/" in path} & DATA == {"a.jsonl"}
             branches["main"] = SECOND
             second = ask()
             assert (second["commit"], second["texts"]) == (SECOND, "xyz")
