@@ -59,12 +59,14 @@ class CheckedArray:
     def __init__(
         self,
         array: NDArray[Any],
-        checksums: NDArray[np.uint32],
+        checksums: NDArray[Any],
         block: int,
         damaged: Callable[[int], Exception],
         salt: int = 0,
+        checksum: Callable[[memoryview, int], int] = zlib.crc32,
     ) -> None:
-        self._array, self._checksums, self._block, self._damaged, self._salt = array, checksums, block, damaged, salt
+        self._array, self._checksums, self._block, self._damaged = array, checksums, block, damaged
+        self._salt, self._checksum = salt, checksum
         self._is_checked = bytearray(len(checksums))
         self._first_unchecked = 0 if len(checksums) else -1
 
@@ -84,8 +86,9 @@ class CheckedArray:
         return self._array
 
     def _check(self, block: int) -> None:
-        start, is_checked = block * self._block, self._is_checked
-        if zlib.crc32(self._array[start : start + self._block].data, self._salt) != self._checksums[block]:
+        start = block * self._block
+        if self._checksum(self._array[start : start + self._block].data, self._salt) != self._checksums.item(block):
             raise self._damaged(start)
-        is_checked[block] = 1
-        self._first_unchecked = is_checked.find(0, max(self._first_unchecked, 0))
+        self._is_checked[block] = 1
+        if block == self._first_unchecked:
+            self._first_unchecked = self._is_checked.find(0, block)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from packing.core.cache import cache_folder
 from packing.core.digests import digest_of, file_digest
@@ -24,7 +25,9 @@ FORMAT = FolderFormat(
 ARRAYS, SKIPPED, WATCHED = "arrays.bin", "skipped.jsonl", "watched.jsonl"
 STORES = "stores"  # The folder that holds them, in the cache and beside a plan.
 CHECKSUMS = "checksums"
-BLOCK = 4096  # Entries under one checksum. Few, since samples are read in no order.
+# Entries under one checksum. With fewer, the calls cost more than the bytes; with more, a lone sample pays for them.
+BLOCK = 32768
+block_checksum = xxh3_64_intdigest  # Four times as fast as CRC-32.
 ALIGNMENT = 8
 
 
@@ -66,13 +69,14 @@ class StoreFolder:
         return self._bytes[entry["offset"] : entry["offset"] + entry["bytes"]].view(entry["type"])
 
     def _open(self, name: str) -> CheckedArray:
-        array, checksums = self._unchecked(name), np.zeros(0, np.uint32)
+        array, checksums = self._unchecked(name), np.zeros(0, np.uint64)
         if CHECKSUMS in self.entries:
             first = self.entries[name]["first_checksum"]
             checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
         elif not self._matches_as_a_whole:
             raise FORMAT.damaged(self.path, f"{ARRAYS} does not match its checksum")
-        self._checked[name] = CheckedArray(array, checksums, BLOCK, partial(_altered, self.path, name))
+        damaged = partial(_altered, self.path, name)
+        self._checked[name] = CheckedArray(array, checksums, BLOCK, damaged, checksum=block_checksum)
         return self._checked[name]
 
     @cached_property

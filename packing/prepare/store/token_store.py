@@ -33,7 +33,7 @@ from packing.samples import NextTokenSample
 
 # Every store gives these, and works out those that it does not hold.
 _ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
-_ALWAYS += ["sequences", "sequence_lengths"]
+_ALWAYS += ["sequences", "sequence_lengths", "contaminated"]
 
 
 class TokenStore:
@@ -144,6 +144,7 @@ class TokenStore:
         return {
             "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self._manifest["file_samples"]),
             "is_document": lambda: np.full(self._size, not self._holds_tokens),
+            "contaminated": lambda: np.zeros(self._size, np.bool_),
             "row_hash": self.token_hashes,
             "sequences": lambda: np.ones(self._size, np.int32),
             "sequence_lengths": lambda: self.column("lengths"),

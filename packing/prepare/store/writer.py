@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import tempfile
-import zlib
 from array import array
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from packing.core.digests import digest, file_digest
 from packing.core.manifests import Manifest
 from packing.prepare.store.columns import KEPT, NESTINGS, Columns, running_sum
-from packing.prepare.store.manifest import ALIGNMENT, ARRAYS, BLOCK, CHECKSUMS
+from packing.prepare.store.manifest import ALIGNMENT, ARRAYS, BLOCK, CHECKSUMS, block_checksum
 
 Types = dict[str, dict[str, DTypeLike]]  # Laid out like `Columns`.
 
@@ -26,7 +25,8 @@ _SERVED = ("tokens", "loss_bits", "lengths", "sequence_lengths")
 class _Array:
     def __init__(self, file: IO[bytes], kind: DTypeLike, per: str | None = None) -> None:
         self.file, self.kind, self.per = file, np.dtype(kind).newbyteorder("<"), per
-        self.checksums = array("I")
+        self.checksums = array("Q")
+        self._open_block = b""
         self.bytes = 0
 
     def append(self, values: ArrayLike) -> None:
@@ -34,8 +34,11 @@ class _Array:
         self.file.write(data)
         size = BLOCK * self.kind.itemsize
         if rest := -self.bytes % size:
-            self.checksums[-1] = zlib.crc32(data[:rest], self.checksums[-1])
-        self.checksums.extend([zlib.crc32(data[at : at + size]) for at in range(rest, len(data), size)])
+            self._open_block += data[:rest]
+            self.checksums[-1] = block_checksum(self._open_block)
+        if starts := range(rest, len(data), size):
+            self.checksums.extend([block_checksum(data[at : at + size]) for at in starts])
+            self._open_block = bytes(data[starts[-1] :])
         self.bytes += len(data)
 
 
@@ -74,10 +77,10 @@ class StoreWriter:
     def finish(self) -> Manifest:
         if "loss_bits" in self._arrays:
             self._arrays["loss_bits"].append(np.packbits(self._spare_bits))
-        checksums = {name: np.array(each.checksums, "<u4") for name, each in self._arrays.items()}
+        checksums = {name: np.array(each.checksums, "<u8") for name, each in self._arrays.items()}
         served = {name: sums for name, sums in checksums.items() if name in _SERVED or name.startswith(KEPT)}
         content_digest = digest(list(served), *served.values()) if "tokens" in served else None
-        self._start(CHECKSUMS, np.uint32, None).append(np.concatenate(list(checksums.values())))
+        self._start(CHECKSUMS, np.uint64, None).append(np.concatenate(list(checksums.values())))
         entries, first = {}, 0
         for name, each in self._arrays.items():
             offset = 0 if each.file is self._joined else self._join(each.file)
