@@ -14,7 +14,7 @@ from typing import Any
 
 from packing.core import paths
 from packing.core.cache import cache_folder, note_use
-from packing.core.files import remove, writing_to
+from packing.core.files import link_or_copy, remove, writing_to
 from packing.core.locks import locked
 from packing.core.manifests import MANIFEST
 from packing.core.progress import progress_bar
@@ -51,11 +51,18 @@ def publish(folder: Path, url: str) -> Path:
     manifest = (folder / MANIFEST).read_bytes()
     files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("[!.]*")) if path.is_file()}
     del files[MANIFEST]
+    # Each store links to the one tokenizer, which has to travel only once.
+    firsts: dict[tuple[int, int], str] = {}
+    same = {name: firsts.setdefault(_inode(path), name) for name, path in files.items()}
+    same = {name: first for name, first in same.items() if name != first}
+    files = {name: files[name] for name in firsts.values()}
     listing = {
+        "same": same,
         "sizes": {name: path.stat().st_size for name, path in files.items() if not name.endswith(".json")},
         "texts": {name: path.read_text("utf-8") for name, path in files.items() if name.endswith(".json")},
     }
     _each(f"Uploading to {url}", files, lambda name: _write(paths.join(url, name), files[name]))
+    _each(f"Uploading to {url}", same, lambda name: _repeat(url, same[name], name, files[same[name]]))
     _write(_listing_of(url, manifest), json.dumps(listing).encode())
     _write(paths.join(url, MANIFEST), manifest)
     copy = _copy_of(manifest)
@@ -63,6 +70,19 @@ def publish(folder: Path, url: str) -> Path:
     with locked(copy.with_suffix(".lock")):
         remove(copy)  # It may be damaged.
         return folder.rename(copy)
+
+
+def _inode(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _repeat(url: str, first: str, name: str, content: Path) -> None:
+    system, inner = paths.filesystem(url)
+    if system.async_impl:  # An object store copies by itself.
+        paths.retried(url, lambda: system.cp_file(paths.join(inner, first), paths.join(inner, name)))
+    else:
+        _write(paths.join(url, name), content)
 
 
 def _copy_of(manifest: bytes) -> Path:
@@ -111,6 +131,9 @@ def _fetch(url: str, manifest: bytes, copy: Path) -> None:
     _each(f"Fetching {url}", listing["sizes"], get)
     for name, text in listing["texts"].items():
         place(name).write_text(text, "utf-8")
+    for name, first in listing.get("same", {}).items():
+        place(name).unlink(missing_ok=True)
+        link_or_copy(place(name), place(first))
     place(MANIFEST).write_bytes(manifest)
     partial.rename(copy)
 

@@ -12,6 +12,7 @@ from packing.core.locks import locked
 from packing.core.published import COPIES
 from packing.prepare.build.results import IN_USE, SHARDS
 from packing.prepare.store.manifest import ARRAYS, STORES, read_manifest
+from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
 
 _FOLDERS = {STORES: "store", "plans": "plan", COPIES: "copy"}
 
@@ -40,9 +41,14 @@ def entries(cache: Path) -> list[Entry]:
     for kind, path in places:
         with contextlib.suppress(FileNotFoundError):  # A build has just renamed it.
             if path.suffix != ".lock":
-                size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+                size = sum(map(_own_bytes, (path, *path.rglob("*"))))
                 found.append(Entry(kind, path, size, path.stat().st_mtime))
     return sorted(found, key=lambda entry: (entry.last_use, entry.path))
+
+
+def _own_bytes(file: Path) -> int:
+    is_shared = file.name == TOKENIZER_FILE and file.stat().st_nlink > 1
+    return file.stat().st_size if file.is_file() and not is_shared else 0
 
 
 def prune(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from packing.core.cache import cache_folder
-from packing.core.digests import digest_of, file_digest
+from packing.core.digests import digest_of, shared_digest
 from packing.core.manifests import MANIFEST, DamagedError, FolderFormat, Manifest
 from packing.core.mapped import CheckedArray, block_count, map_file
 from packing.core.stamps import file_digests
@@ -89,7 +89,7 @@ class StoreFolder:
     def _problem(self, name: str) -> str | None:
         expected = self.manifest["files"][name].get("sha256")
         try:
-            is_sound = file_digest(self.path / name).hex() == expected if expected else blocks_match(self.path)
+            is_sound = shared_digest(self.path / name).hex() == expected if expected else blocks_match(self.path)
         except OSError as error:
             return f"{self.path / name} cannot be read ({error.strerror})"
         return None if is_sound else f"{self.path / name} does not match its checksum"

@@ -6,7 +6,6 @@ import json
 import operator
 import os
 import re
-import shutil
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -18,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_choice
-from packing.core.digests import digest_of
-from packing.core.files import atomic_folder
+from packing.core.digests import digest_of, shared_digest
+from packing.core.files import atomic_folder, link_or_copy
 from packing.core.manifests import DamagedError
 from packing.core.paths import absolute
 from packing.prepare.rows import RowError
@@ -34,6 +33,8 @@ from packing.samples import NextTokenSample
 # Every store gives these, and works out those that it does not hold.
 _ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
 _ALWAYS += ["sequences", "sequence_lengths", "contaminated"]
+# By folder and digest, so that a plan's stores share one also where they cannot link to the cache.
+_copied_tokenizers: dict[tuple[Path, str], Path] = {}
 
 
 class TokenStore:
@@ -229,13 +230,16 @@ class TokenStore:
         with contextlib.suppress(DamagedError):  # The copy mends it.
             if target.exists() and read_manifest(target)["key"] != self.key:
                 raise ValueError(f"{target} holds another token store; give a new folder.")
+        sources = {name: self.folder / name for name in self._manifest["files"]}
+        tokenizer = self._manifest["files"].get(TOKENIZER_FILE, {}).get("sha256")
+        with contextlib.suppress(KeyError, OSError):
+            if shared_digest(earlier := _copied_tokenizers[target.parent, tokenizer]).hex() == tokenizer:
+                sources[TOKENIZER_FILE] = earlier
         with atomic_folder(target) as partial:
-            for name in self._manifest["files"]:
-                try:
-                    (partial / name).hardlink_to(self.folder / name)
-                except OSError:
-                    shutil.copyfile(self.folder / name, partial / name)
+            for name, source in sources.items():
+                link_or_copy(partial / name, source)
             FORMAT.write(partial, self._manifest)
+        _copied_tokenizers[target.parent, tokenizer] = target / TOKENIZER_FILE
         return TokenStore(target, trust_remote_code=self._trust_remote_code)
 
     def _checked(self, index: int) -> int:

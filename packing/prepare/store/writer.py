@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from packing.core.digests import digest, file_digest
+from packing.core.digests import digest, shared_digest
+from packing.core.files import link_or_copy
 from packing.core.manifests import Manifest
 from packing.prepare.store.columns import KEPT, NESTINGS, Columns, running_sum
 from packing.prepare.store.manifest import ALIGNMENT, ARRAYS, BLOCK, CHECKSUMS, block_checksum
@@ -50,6 +51,7 @@ class StoreWriter:
         self._joined = stack.enter_context((folder / ARRAYS).open("wb"))
         self._arrays: dict[str, _Array] = {}
         self._side_files: dict[str, IO[bytes]] = {}
+        self._linked: list[str] = []
         self._totals = {per: 0 for per in NESTINGS if per in types}
         self._spare_bits = np.zeros(0, bool)
         # The tokens, being most of it, go straight to their place. The other arrays wait in temporary files.
@@ -74,6 +76,11 @@ class StoreWriter:
             self._side_files[side_file] = self._stack.enter_context((self._folder / side_file).open("wb"))
         self._side_files[side_file].write(data)
 
+    def link(self, side_file: str, source: Path) -> None:
+        """For a file that many stores have, such as their tokenizer."""
+        link_or_copy(self._folder / side_file, source)
+        self._linked.append(side_file)
+
     def finish(self) -> Manifest:
         if "loss_bits" in self._arrays:
             self._arrays["loss_bits"].append(np.packbits(self._spare_bits))
@@ -92,8 +99,9 @@ class StoreWriter:
             file.flush()
             os.fsync(file.fileno())
             files[name] = {"bytes": file.tell()}
-        for name in self._side_files:
-            files[name]["sha256"] = file_digest(self._folder / name).hex()
+        files |= {name: {"bytes": (self._folder / name).stat().st_size} for name in self._linked}
+        for name in (*self._side_files, *self._linked):
+            files[name]["sha256"] = shared_digest(self._folder / name).hex()
         return {"arrays": entries, "files": files, "content_digest": content_digest}
 
     def _start(self, name: str, kind: DTypeLike, per: str | None) -> _Array:
