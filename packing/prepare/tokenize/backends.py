@@ -45,12 +45,16 @@ def byte_spans(texts: Sequence[str], spans: Sequence[Sequence[Span]], sizes: Seq
     return np.array(places, np.int64).reshape(-1, 2)
 
 
-def overlapping(widths: NDArray[Any], ids: NDArray[Any], spans: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The tokens that overlap each span of bytes, given how many bytes each id spells."""
-    if not len(spans):
-        return spans
-    edges = np.concatenate([[0], np.cumsum(widths.take(ids), dtype=np.int64)])
-    return np.stack([edges.searchsorted(spans[:, 0], "right") - 1, edges.searchsorted(spans[:, 1])], axis=1)
+def byte_places(widths: NDArray[Any], ids: NDArray[Any]) -> NDArray[np.int64]:
+    """Where each token starts, and the last one ends, given how many bytes each id spells."""
+    places = np.zeros(len(ids) + 1, np.int64)
+    np.cumsum(widths.take(ids), out=places[1:])
+    return places
+
+
+def overlapping(places: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The tokens that overlap each span of bytes."""
+    return np.stack([places.searchsorted(spans[:, 0], "right") - 1, places.searchsorted(spans[:, 1])], axis=1)
 
 
 class ByteTokenizer:
@@ -69,8 +73,8 @@ class ByteTokenizer:
         counts = np.diff(np.flatnonzero(codes == 0xFF), prepend=-1) - 1
         ids = np.frombuffer(data.replace(b"\xff", b""), np.uint8).astype(np.uint16)
         ids[ids >= self._UNUSED] += 256 - self._UNUSED
-        places = byte_spans(texts, spans, [len(each) for each in encoded])
-        return Tokens(ids, counts, overlapping(self._widths, ids, places))
+        wanted = byte_spans(texts, spans, [len(each) for each in encoded])
+        return Tokens(ids, counts, overlapping(byte_places(self._widths, ids), wanted) if len(wanted) else wanted)
 
     def decode(self, ids: Sequence[int]) -> str:
         pieces = (self._spellings[n] if n < len(self._spellings) else b"<%d>" % n for n in ids)

@@ -12,6 +12,7 @@ from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.backends import PythonTokenizer
 from packing.prepare.tokenize.drafts import Draft
 from packing.prepare.tokenize.loading import load_tokenizer
+from packing.prepare.tokenize.markers import Answer
 from packing.prepare.tokenize.placeholders import Placeholders
 from packing.prepare.tokenize.template import (
     REASONING_KEYS,
@@ -23,7 +24,7 @@ from packing.prepare.tokenize.template import (
     with_reasoning_aliases,
 )
 from packing.prepare.tokenize.tokenizer import Span, Tokenizer, TokenizerFacts
-from packing.prepare.tokenize.turns import SPELLS_OUT, Answer, TurnFinder, any_of
+from packing.prepare.tokenize.turns import SPELLS_OUT, TurnFinder, any_of
 
 # A result's `tool_call_id` and `name` only repeat what the order of the turns says.
 _TURN_KEYS = frozenset({"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS})

@@ -102,7 +102,7 @@ class Engine:
         texts = ["".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(600)]
         texts += ["", "a" * 300, " " * 300 + "a", "1" * 100, "\n" * 100, *(f"a {token} a{token}\n" for token in added)]
         spans = [[(len(text) // 2, len(text))] if text else [] for text in texts]
-        if len(self._spellings.misspelt([b"Plain words."], *self._ids(["Plain words."]))):
+        if len(self._spellings.spell([b"Plain words."], *self._ids(["Plain words."]))[1]):
             raise ValueError("its tokens do not spell their text")
         if not _same(self.encode(texts, spans), self._reference.encode(texts, spans)):
             raise ValueError("the two disagree on a trial text")
@@ -115,11 +115,11 @@ class Engine:
                 return self._reference.encode(texts, spans)
             return _divided(texts, spans, np.arange(len(texts) // 2), self, self)
         encoded = [text.encode() for text in texts]
-        if len(others := self._spellings.misspelt(encoded, ids, edges)):
+        places, others = self._spellings.spell(encoded, ids, edges)
+        if len(others):
             # A normalizer has changed these texts, or a token has swallowed white space, so widths give no offsets.
             return _divided(texts, spans, others, self._reference, self)
-        places = byte_spans(texts, spans, [len(each) for each in encoded])
-        return Tokens(ids, np.diff(edges), overlapping(self._spellings.widths, ids, places))
+        return Tokens(ids, np.diff(edges), overlapping(places, byte_spans(texts, spans, list(map(len, encoded)))))
 
     def _ids(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         with _one_thread():

@@ -4,19 +4,15 @@ The chat is rendered twice: as it is, and with a marker after each message's tex
 tool's name. When the second rendering less its markers equals the first, the markers say where each
 message ends, whatever the template did on the way. No prefix of the chat has to render alike, and
 the cost is linear in the number of turns.
-
-Most chats are plain text, which a template only fills into a form. For those the second rendering is made once for
-each order of roles, and a chat that equals its filled form needs no other.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from packing.prepare.tokenize.template import REASONING_KEYS, Message, Template
 
 MARK = "~7391^"  # Unchanged by JSON escaping, trimming and changes of case.
 ID_ADVICE = "the chat template writes a call's id in place of its name, so give ids such as 'functions.NAME:0'"
-_THOUGHT_END = "</think>"
+THOUGHT_END = "</think>"
 _OTHER_TEMPLATE = "give a chat_template that renders it, such as the built-in 'chatml'"
 
 
@@ -34,48 +30,13 @@ class Placed(NamedTuple):
     lost_reasoning: list[int]  # The turns whose reasoning it left out.
 
 
-class Forms:
-    """What a template writes around plain texts, for each order of roles."""
-
-    def __init__(self, template: Template, as_parts: bool) -> None:
-        self._template, self._as_parts = template, as_parts
-        self._form = functools.lru_cache(maxsize=256)(self._blank_form)
-
-    def stretches(self, messages: list[Message], text: str) -> list[Stretch] | None:
-        """None unless `text` is the form of these messages, filled in with their texts, trimmed or not."""
-        form = self._form(tuple([message["role"] for message in messages]))
-        if form is None:
-            return None
-        stretches, at = [], 0
-        for turn, message in enumerate(messages):
-            content = message["content"]
-            if self._as_parts and len(content) == 1:
-                content = content[0].get("text")
-            if type(content) is not str or "tool_calls" in message or "reasoning_content" in message:
-                return None
-            said = content.strip()
-            if not (said and text.startswith(form[turn], at)) or _THOUGHT_END in said:
-                return None
-            start = at = at + len(form[turn])
-            if len(said) < len(content) and text.startswith(content + form[turn + 1], at):
-                start += len(content) - len(content.lstrip())
-                at += len(content)
-            elif text.startswith(said, at):
-                at += len(said)
-            else:
-                return None
-            stretches.append(Stretch(turn, start, start + len(said)))
-        return stretches if text[at:] == form[-1] else None
-
-    def _blank_form(self, roles: tuple[str, ...]) -> list[str] | None:
-        blanks = [f"{MARK}{turn}{MARK}" for turn in range(len(roles))]
-        contents = [[{"type": "text", "text": blank}] for blank in blanks] if self._as_parts else blanks
-        try:
-            chat = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
-            pieces = self._template.render(chat).split(MARK)
-        except ValueError:
-            return None
-        return pieces[::2] if pieces[1::2] == [str(turn) for turn in range(len(roles))] else None
+class Answer(NamedTuple):
+    turn: int  # The assistant message's position in the chat.
+    start: int
+    end: int
+    said: int  # Where the message's own text starts.
+    is_whole: bool  # The template has left out nothing of it.
+    corrections: tuple[str, ...]
 
 
 def find_stretches(
@@ -124,8 +85,8 @@ def _reasoning(message: Message) -> str:
     content = message["content"]
     if "reasoning_content" in message:
         return str(message["reasoning_content"]).strip()
-    if message["role"] == "assistant" and isinstance(content, str) and _THOUGHT_END in content:
-        return content.partition(_THOUGHT_END)[0].rpartition("<think>")[2].strip()
+    if message["role"] == "assistant" and isinstance(content, str) and THOUGHT_END in content:
+        return content.partition(THOUGHT_END)[0].rpartition("<think>")[2].strip()
     return ""
 
 
@@ -157,7 +118,7 @@ def _mark_reasoning(message: Message, marker: str) -> None:
     if "reasoning_content" in message:
         message |= {key: _with_marker(str(message[key]), marker) for key in REASONING_KEYS if key in message}
     else:
-        thought, end, answer = message["content"].partition(_THOUGHT_END)
+        thought, end, answer = message["content"].partition(THOUGHT_END)
         message["content"] = _with_marker(thought, marker) + end + answer
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.prepare.tokenize.backends import byte_places
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _WORD = 8  # Bytes are compared so many at a time.
 _MASKS = np.array([(1 << 8 * count) - 1 for count in range(_WORD + 1)], np.uint64)
@@ -21,30 +23,34 @@ class Spellings:
         more = [token.encode() for token in added.values()]
         sizes = np.array(widths + list(map(len, more)), np.int64)
         ids = np.array([*vocabulary.values(), *added])  # An added token comes last, and so overrides the model's.
-        self.widths, self._starts = np.zeros((2, ids.max() + 1), np.int64)
+        self._widths, self._starts = np.zeros((2, ids.max() + 1), np.int64)
         for part in (slice(len(widths)), slice(len(widths), None)):
-            self.widths[ids[part]], self._starts[ids[part]] = sizes[part], (np.cumsum(sizes) - sizes)[part]
+            self._widths[ids[part]], self._starts[ids[part]] = sizes[part], (np.cumsum(sizes) - sizes)[part]
         self._words = _words(data + b"".join(more))
-        self._first_words = self._words[self._starts]
+        self._masks = _MASKS.take(self._widths, mode="clip")
+        self._first_words = self._words[self._starts] & self._masks
+        self._is_long = self._widths > _WORD
 
-    def misspelt(self, texts: list[bytes], ids: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Some of the texts that are not exactly what their tokens spell; none only if there are none."""
+    def spell(
+        self, texts: list[bytes], ids: NDArray[Any], edges: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The tokens' `byte_places`, and some of the texts that they misspell; none only if there are none."""
         ids = ids.astype(np.intp)  # Each lookup would convert them again.
-        widths = self.widths.take(ids)
-        places = np.concatenate([[0], np.cumsum(widths)])
+        places = byte_places(self._widths, ids)
         if len(wrong := np.flatnonzero(np.diff(places[edges]) != [len(text) for text in texts])):
-            return wrong
-        written, tokens = _words(b"".join(texts)), np.flatnonzero(widths > _WORD)
-        differing = [
-            np.flatnonzero((written.take(places[:-1]) ^ self._first_words.take(ids)) & _MASKS.take(widths, mode="clip"))
-        ]
-        done = _WORD
+            return places, wrong
+        written = _words(b"".join(texts)).copy()  # `take` would copy it each time.
+        words = written.take(places[:-1])
+        words &= self._masks.take(ids)
+        differing = [np.flatnonzero(words != self._first_words.take(ids))]
+        tokens, done = np.flatnonzero(self._is_long.take(ids)), _WORD
         while len(tokens):
-            left = widths[tokens] - done
-            words = written[places[tokens] + done] ^ self._words[self._starts[ids[tokens]] + done]
+            own = ids.take(tokens)
+            left = self._widths.take(own) - done
+            words = written.take(places.take(tokens) + done) ^ self._words[self._starts.take(own) + done]
             differing.append(tokens[words & _MASKS.take(left, mode="clip") != 0])
             tokens, done = tokens[left > _WORD], done + _WORD
-        return np.unique(edges.searchsorted(np.concatenate(differing), "right") - 1)
+        return places, np.flatnonzero(np.bincount(edges.searchsorted(np.concatenate(differing), "right") - 1))
 
 
 def _words(data: bytes) -> NDArray[np.uint64]:

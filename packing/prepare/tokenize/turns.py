@@ -8,10 +8,11 @@ import contextlib
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from packing.prepare.corrections import corrected
-from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Forms, Placed, Stretch, find_stretches, text_of
+from packing.prepare.tokenize.forms import Forms
+from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Answer, Placed, Stretch, find_stretches, text_of
 from packing.prepare.tokenize.template import Message, Template
 from packing.prepare.tokenize.tokenizer import shared_length
 
@@ -21,21 +22,6 @@ _TRIAL_TOOL = {"name": "trial", "description": "A tool.", "parameters": {"type":
 _REWORDING = 32  # Characters that an answer may lose, such as a tag that the generation prompt already holds.
 _CORRECTED_START = corrected("an answer's loss starts where its generation prompt ends")
 _CORRECTED_END = corrected("an answer's loss ends with the token at which generation stops")
-
-
-class Answer(NamedTuple):
-    turn: int  # The assistant message's position in the chat.
-    start: int
-    end: int
-    said: int  # Where the message's own text starts.
-    is_whole: bool  # The template has left out nothing of it.
-    corrections: tuple[str, ...]
-
-
-class Turns(NamedTuple):
-    text: str
-    answers: list[Answer]
-    notes: list[str]
 
 
 class TurnFinder:
@@ -53,7 +39,7 @@ class TurnFinder:
         self._needs_parts = self.takes_parts and not self._shows(_TRIAL[0])
         self._needs_argument_text, self._shows_arguments, self._by_id = False, True, False
         self._unprompted_after_result = False
-        self._forms = Forms(template, self._needs_parts)
+        self._forms = Forms(template, self._needs_parts, self._answers)
         self._headers: list[str] = []
         self._enders: list[str] = []
         self._call_enders: list[str] = []
@@ -76,33 +62,20 @@ class TurnFinder:
             message = {**message, "tool_calls": [_with_argument_text(call) for call in message["tool_calls"]]}
         return message
 
-    def find(self, messages: list[Message], tools: Any = None) -> Turns:
+    def find(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Answer], list[str]]:
+        """The rendering, its answers, and notes on it."""
         text = self.template.render(messages, tools)
-        filled = self._forms.stretches(messages, text)
-        stretches, notes, lost = Placed(filled, [], []) if filled else self._placed(messages, tools, text)
-        if not filled:
+        notes: list[str] = []
+        if (answers := self._forms.answers(messages, text)) is None:
+            stretches, notes, lost = self._placed(messages, tools, text)
             notes += self._notes_on_calls(messages)
-        answers: list[Answer] = []
-        floor = 0
-        for n, own in enumerate(stretches):
-            message = messages[own.turn]
-            if message["role"] != "assistant":
-                floor = own.end
-                continue
-            if not (filled or message.get("tool_calls") or text_of(message)):
+            answers = _with_losses(messages, self._answers(messages, text, stretches, tools), lost)
+            if not all(messages[each.turn].get("tool_calls") or text_of(messages[each.turn]) for each in answers):
                 notes.append("an assistant turn is empty")
-            previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
-            start = self._start(messages, tools, text, own, floor, previous)
-            ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
-            floor, is_corrected = self._end(messages, tools, text, own, ceiling)
-            corrections: tuple[str, ...] = (_CORRECTED_END,) if is_corrected else ()
-            if (self._opening and self._opening in text[start : own.start]) or self._goes_on(messages, own.turn):
-                corrections += (_CORRECTED_START,)
-            answers.append(Answer(own.turn, start, floor, own.start, own.turn not in lost, corrections))
         for message in messages:
             if spelled := self._structure.search(str(message["content"])):
                 notes.append(f"{SPELLS_OUT} {spelled.group()}, which the model will take for the template's own")
-        return Turns(text, answers if filled else _with_losses(messages, answers), notes)
+        return text, answers, notes
 
     def special_ending(self, text: str, answer: Answer) -> str | None:
         """The special token that an answer ends with, if any."""
@@ -113,6 +86,23 @@ class TurnFinder:
         """The stop token that the template writes when another turn follows this one, or else the first."""
         written = self._stop.search(self._next["tool_calls" in message])
         return written.group() if written else self.stops[0]
+
+    def _answers(self, messages: list[Message], text: str, stretches: list[Stretch], tools: Any = None) -> list[Answer]:
+        answers: list[Answer] = []
+        floor = 0
+        for n, own in enumerate(stretches):
+            if messages[own.turn]["role"] != "assistant":
+                floor = own.end
+                continue
+            previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
+            start = self._start(messages, tools, text, own, floor, previous)
+            ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
+            floor, is_corrected = self._end(messages, tools, text, own, ceiling)
+            corrections: tuple[str, ...] = (_CORRECTED_END,) if is_corrected else ()
+            if (self._opening and self._opening in text[start : own.start]) or self._goes_on(messages, own.turn):
+                corrections += (_CORRECTED_START,)
+            answers.append(Answer(own.turn, start, floor, own.start, True, corrections))
+        return answers
 
     def _placed(self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False) -> Placed:
         return find_stretches(self.template, messages, tools, text, prompt=prompt, by_id=self._by_id)
@@ -259,15 +249,15 @@ def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
 
 
-def _with_losses(messages: list[Message], answers: list[Answer]) -> list[Answer]:
-    """Finds the answers that have come out shorter than their messages are."""
+def _with_losses(messages: list[Message], answers: list[Answer], lost: list[int]) -> list[Answer]:
+    """Marks the answers of the `lost` turns, and those that have come out shorter than their messages are."""
     missing = {
         turn: len(text_of(messages[turn])) + len(str(messages[turn].get("reasoning_content", "")).strip())
         for turn in {answer.turn for answer in answers}
     }
     for answer in answers:
         missing[answer.turn] -= answer.end - answer.start
-    return [answer._replace(is_whole=False) if missing[answer.turn] > _REWORDING else answer for answer in answers]
+    return [each._replace(is_whole=missing[each.turn] <= _REWORDING and each.turn not in lost) for each in answers]
 
 
 def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from packing.prepare import SourceOptions
 from packing.prepare.rows import Row
 from packing.prepare.tokenize.backends import ByteTokenizer
 from packing.prepare.tokenize.encoder import Encoder
-from packing.prepare.tokenize.markers import Forms, find_stretches
 from packing.prepare.tokenize.template import Template
 from packing.prepare.tokenize.tokenizer import CHATML, bytes_facts
+from packing.prepare.tokenize.turns import TurnFinder
 from tests.prepare.support import chat
 
 END = "<|im_end|>"
@@ -79,7 +79,9 @@ def test_half_of_a_character_is_a_broken_row():
 def test_a_filled_form_places_the_turns_as_markers_do(shown, texts):
     template = Template(CHATML.replace("message['content']", f"message['content']{shown}"), {})
     messages = chat(*texts)["messages"]
-    text = template.render(messages)
-    assert Forms(template, False).stretches(chat("q", "r")["messages"], template.render(chat("q", "r")["messages"]))
-    if stretches := Forms(template, False).stretches(messages, text):
-        assert stretches == find_stretches(template, messages, None, text).stretches
+    quick, slow = (TurnFinder(template, ["<|im_start|>", END], END, [END]) for _ in range(2))
+    padded = chat("q\n", " r ")["messages"]
+    assert quick._forms.answers(padded, template.render(padded))
+    slow._forms.answers = lambda *_: None
+    if quick._forms.answers(messages, template.render(messages)) is not None:
+        assert quick.find(messages) == slow.find(messages)

@@ -112,10 +112,10 @@ def test_a_token_that_differs_in_any_byte_is_found():
     long = "abcdefghijklmnopqrs"
     spellings = Spellings({"a": 0, long: 1, "Ġb": 2}, {3: "<é>"}, is_byte_level=True)
     ids, edges, text = np.array([0, 2, 1, 3]), np.array([0, 1, 4]), f" b{long}<é>".encode()
-    assert not len(spellings.misspelt([b"a", text], ids, edges))
+    assert not len(spellings.spell([b"a", text], ids, edges)[1])
     for at in range(len(text)):
-        assert spellings.misspelt([b"a", text[:at] + b"?" + text[at + 1 :]], ids, edges).tolist() == [1]
-    assert spellings.misspelt([b"a ", text[1:]], ids, edges).tolist() == [0, 1]
+        assert spellings.spell([b"a", text[:at] + b"?" + text[at + 1 :]], ids, edges)[1].tolist() == [1]
+    assert spellings.spell([b"a ", text[1:]], ids, edges)[1].tolist() == [0, 1]
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def cache(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore:.*nothing to learn")
 def test_the_store_is_the_same_whichever_engine_made_it(rows, cache, monkeypatch):
     spelt, real = [], engine.overlapping
-    monkeypatch.setattr(engine, "overlapping", lambda *given: spelt.append(len(given[1])) or real(*given))
+    monkeypatch.setattr(engine, "overlapping", lambda *given: spelt.append(len(given[0]) - 1) or real(*given))
     slow = built(rows, cache, fast_tokenizer=False)
     assert not spelt
     fast = built(rows, cache)
