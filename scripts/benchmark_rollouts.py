@@ -78,10 +78,11 @@ def main():
                 behind.append(ours.costs.max() - slowest)
             columns = np.array(rows).T
             packs, slowest, seconds, peer_slowest, peer_seconds, least, widest, fitting = columns.mean(axis=1)
+            slower, fewer = np.array(behind) > 1e-6, columns[0] < columns[7]
             print(
                 f"{name} at {max_length:,}, {rollouts:,} rollouts. Of {steps} steps, "
-                f"{(columns[0] > columns[7]).sum()} have more packs and {sum(by > 1 for by in behind)} are slower "
-                f"by more than a token (at worst {max(behind):+.1f})\n"
+                f"{(columns[0] > columns[7]).sum()} have more packs and {slower.sum()} are slower "
+                f"(at worst by {max(behind):+.1f} tokens), {(slower & fewer).sum()} of those with fewer packs\n"
                 f"  packplan        {packs:6.1f} packs  slowest {slowest:.6f} {seconds * 1000:7.1f} ms\n"
                 f"  Karmarkar-Karp  {least:6.1f} packs  slowest {peer_slowest:.6f} {peer_seconds * 1000:7.1f} ms  "
                 f"fullest {widest:.0%} of max_length; at least {fitting:.1f} packs to fit",

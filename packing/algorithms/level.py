@@ -1,6 +1,5 @@
 """Deals packs to ranks, as many to each, and then moves samples between them until the ranks have like work."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +7,12 @@ from numpy.typing import NDArray
 
 from packing.algorithms.inline import inlined
 from packing.algorithms.problem import Groups, Problem
-from packing.algorithms.spread import spread
-from packing.algorithms.strategies import pack_problem
 from samplers.jit import compiled
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-_EVEN_ENOUGH = 1.0  # A token.
+EVEN_ENOUGH = 0.25  # How far the slowest rank may be above the mean, in tokens.
 _SAMPLES_TRIED = 50  # For each sample: the search is bounded by work done, so that it is the same on every machine.
 
 
@@ -31,43 +28,10 @@ class Table(NamedTuple):
     loads: Floats
 
 
-def shared_out(problem: Problem, groups: Groups, costs: Floats, ranks: int, strategy: str) -> Groups:
-    """As many packs as `groups`: those of rank 0, then of rank 1, and so on. A sample's cost rises with its size."""
-    best = _level(problem, groups, costs, ranks)
-    loads = rank_loads(best, costs, ranks)
-    # Full packs leave few trades, so where there is more than a trifle to gain, try without packs.
-    if loads.max() - loads.mean() > max(_EVEN_ENOUGH, loads.mean() / 100_000):
-        other = _packed_by_rank(problem, groups, costs, ranks, strategy)
-        if other is not None and rank_loads(other, costs, ranks).max() < loads.max():
-            return other
-    return best
-
-
-def rank_loads(groups: Groups, costs: Floats, ranks: int) -> Floats:
-    return np.add.reduceat(costs[groups.order], groups.offsets[: -1 : len(groups) // ranks])
-
-
-def _packed_by_rank(problem: Problem, groups: Groups, costs: Floats, ranks: int, strategy: str) -> Groups | None:
-    """Shares out the samples first, and then packs each rank's. None if one would need more packs."""
-    by_size, each = _sorted(problem.sizes)[::-1], len(groups) // ranks
-    turn = np.arange(len(costs)) % (2 * ranks)
-    rank_of = np.minimum(turn, 2 * ranks - 1 - turn)  # There and back again.
-    dealt = Groups(by_size[_sorted(rank_of)].astype(np.int32), np.append(0, np.cumsum(np.bincount(rank_of))), 0)
-    shares = _level(Problem(problem.sizes, 2**62), dealt, costs, ranks)
-    order, offsets = [], [np.zeros(1, np.int32)]
-    for start, stop in pairwise(shares.offsets):
-        packs = pack_problem(problem.subset(shares.order[start:stop]), strategy)
-        if not len(packs) <= each <= stop - start:
-            return None
-        order.append(shares.order[start:stop][packs.order])
-        offsets.append(spread(packs, each).offsets[1:] + start)
-    return Groups(np.concatenate(order), np.concatenate(offsets), groups.lower_bound)
-
-
-def _level(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Groups:
+def levelled(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Groups:
     """Deals the packs and trades between them. Each rank's costliest pack comes first."""
     count, packs = len(costs), len(groups)
-    by_size = _sorted(problem.sizes)
+    by_size = stably_sorted(problem.sizes)
     pack_of = np.empty(count, np.int64)
     pack_of[groups.order] = np.repeat(np.arange(packs), np.diff(groups.offsets))
     amounts = np.stack([problem.sizes, np.ones(count, np.int64), *problem.costs], axis=1)
@@ -83,17 +47,17 @@ def _level(problem: Problem, groups: Groups, costs: Floats, ranks: int) -> Group
     )
     of_packs = np.bincount(pack_of, costs, packs).astype(np.float64)
     _deal(table, of_packs, np.argsort(-of_packs, kind="stable"))
-    _trade(table, _sorted(table.rank_of[table.pack_of]), count, _SAMPLES_TRIED * count + 2 * 10**5)
+    _trade(table, stably_sorted(table.rank_of[table.pack_of]), count, _SAMPLES_TRIED * count + 2 * 10**5)
 
     pack_of[by_size] = table.pack_of[:count]
     place = np.empty(packs, np.int64)
     place[np.lexsort((-np.bincount(pack_of, costs, packs), table.rank_of))] = np.arange(packs)
     offsets = np.append(0, np.cumsum(np.bincount(place[pack_of])))
-    order = _sorted(place[pack_of])
+    order = stably_sorted(place[pack_of])
     return Groups(order.astype(np.int32), offsets.astype(np.int32), groups.lower_bound)
 
 
-def _sorted(keys: np.ndarray) -> Ints:
+def stably_sorted(keys: np.ndarray) -> Ints:
     """A stable argsort, by way of a plain sort, which is several times as quick. Keys are below 2**31."""
     return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
 
@@ -126,14 +90,14 @@ def _trade(table: Table, by_rank: Ints, count: int, effort: int) -> None:
     stuck = 0  # How many of the slowest ranks have found no trade since the last one.
     while effort > 0 and stuck < ranks - 1:
         by_load = np.argsort(table.loads, kind="mergesort")
-        if table.loads[by_load[-1]] - table.loads.mean() < _EVEN_ENOUGH / 4:
+        if table.loads[by_load[-1]] - table.loads.mean() < EVEN_ENOUGH:
             return
         giver, given, taken = by_load[-1 - stuck], -1, -1
         mine = by_rank[starts[giver] : starts[giver + 1] - blanks]
         for rank in by_load[: -1 - stuck]:
             gap, theirs = table.loads[giver] - table.loads[rank], by_rank[starts[rank] : starts[rank + 1]]
             effort -= ranks
-            if given >= 0 or gap < _EVEN_ENOUGH / 2:
+            if given >= 0 or gap < 2 * EVEN_ENOUGH:
                 break
             given, taken = _best_trade(table, mine, theirs, gap)
             effort -= len(theirs)

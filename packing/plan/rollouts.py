@@ -57,7 +57,7 @@ def pack_for_ranks(
     A sample's work is its length, plus its squared length over `6 * hidden_size` for attention.
     """
     from packing.algorithms import pack_problem, spread
-    from packing.algorithms.level import rank_loads, shared_out
+    from packing.algorithms.shares import rank_loads, shared_out
     from packing.algorithms.strategies import checked_problem
 
     ranks, hidden_size = check_whole("data_parallel_size", data_parallel_size), check_whole("hidden_size", hidden_size)

@@ -1,5 +1,7 @@
 """One step's samples, packed for the ranks."""
 
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,25 @@ def test_the_slowest_rank_is_within_two_thousandths_of_the_mean(rollouts):
     dealt = pack_for_ranks(lengths, 16_384, 8)
     assert dealt.costs.max() < 1.002 * dealt.costs.mean()
     assert sum(map(len, dealt.packs)) == len(pack_lengths(lengths, 16_384, multiple_of=8))
+
+
+@pytest.mark.parametrize("rollouts", [61, 256, 2048])
+def test_the_slowest_rank_is_no_slower_than_under_karmarkar_karp(rollouts):
+    for seed in range(10):
+        lengths = np.random.default_rng(seed).integers(100, 4000, rollouts).clip(max=2048)
+        costs = sorted((lengths + lengths**2 / 24_576).tolist(), reverse=True) + [0] * (-rollouts % 8)
+        parts = [costs[start : start + 8] for start in range(0, rollouts, 8)]
+        while len(parts) > 1:
+            first, second = sorted(range(len(parts)), key=lambda part: parts[part][-1] - parts[part][0])[:2]
+            parts[first] = sorted(map(sum, zip(parts[first], reversed(parts[second]), strict=True)), reverse=True)
+            del parts[second]
+        assert pack_for_ranks(lengths, 30_000, 8).costs.max() <= parts[0][0] + 1e-6
+
+
+@pytest.mark.parametrize(("max_length", "pinned"), [(16_384, 1578579778), (2950, 851276604), (2048, 2544419700)])
+def test_the_same_lengths_are_dealt_alike_in_every_release(max_length, pinned):
+    dealt = pack_for_ranks(np.arange(1, 301) ** 3 % 2039, max_length, 8)
+    assert zlib.crc32(repr(dealt.packs).encode()) == pinned
 
 
 def test_restoring_takes_arrays_and_tensors_and_keeps_gradients():
