@@ -40,12 +40,13 @@ QUALITY = [
     ("threes", 2048),
 ]
 SPEED = [("wikipedia_512", 512), ("openchat_2048", 2048), ("openchat_2048", 32_768), ("mooncake_conv", 131_072)]
-MIXES = [  # Histograms, the number of sources that they are cut into, and max_length.
-    (("wikipedia_512", "squad_384"), 2, 512),
-    (("squad_384", "openchat_2048"), 2, 2048),
-    (("wikipedia_512", "squad_384", "openchat_2048"), 3, 8192),
-    (tuple(GENERATED), 4, 131_072),
-    (("wikipedia_512", "openchat_2048"), 1000, 2048),
+MIXES = [  # Histograms, each with the number of sources that it is cut into; and max_length.
+    ({"wikipedia_512": 1, "squad_384": 1}, 512),
+    ({"squad_384": 1, "openchat_2048": 1}, 2048),
+    ({"wikipedia_512": 1, "squad_384": 1, "openchat_2048": 1}, 8192),
+    (dict.fromkeys(GENERATED, 1), 131_072),
+    ({"wikipedia_512": 500, "openchat_2048": 500}, 2048),
+    ({"wikipedia_512": 1, "openchat_2048": 999}, 2048),
 ]
 PEERS = {
     "lightbinpack": ("lightbinpack", "pip install lightbinpack"),
@@ -145,11 +146,13 @@ def speed(data, sizes):
 
 
 def mixes(data, sizes):
-    print("\nsteady beside lookahead and lightbinpack.obfd, on sources of equal size")
-    for names, sources, max_length in MIXES:
-        of_names = [lengths_of(name, data, sizes[0] // len(names)) for name in names]
-        lengths = [part for whole in of_names for part in np.array_split(whole, sources // len(names))]
-        schedule = make_schedule([len(each) for each in lengths], [[1] * sources], ["random"] * sources, "exact", 0)
+    print("\nsteady beside lookahead and lightbinpack.obfd, with as many samples from each histogram")
+    for names, max_length in MIXES:
+        each, sources = sizes[0] // len(names), sum(names.values())
+        lengths = [
+            part for name, parts in names.items() for part in np.array_split(lengths_of(name, data, each), parts)
+        ]
+        schedule = make_schedule(list(map(len, lengths)), [[1] * sources], ["random"] * sources, "exact", 0)
         problem = Problem(look_up(schedule, lengths), max_length, sources=schedule.sources)
         line = f"{' + '.join(name.split('_')[0] for name in names):40} {sources:5} sources {max_length:7,}"
         for strategy in "lookahead", "steady":

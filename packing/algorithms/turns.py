@@ -1,4 +1,4 @@
-"""What `steady` adds to the search in `pool.py`: it counts how far each source is ahead of the schedule.
+"""What `steady` adds to the search: it counts how far each source is ahead of the schedule.
 
 Draw t of the schedule is a turn of its source, which any of the source's samples may take. A source that is too far
 ahead is refused, and while one is too far behind, so is every source that is not behind.
@@ -6,7 +6,7 @@ ahead is refused, and while one is too far behind, so is every source that is no
 Only invited samples are in the pool's list by age. A little before each turn the source's oldest sample is invited,
 unless one was taken uninvited for its size. So the list has the scheduled mix, however the pool has been picked over.
 
-These functions are compiled into the search; see `TURNS_CHECKSUM` there.
+Compiled into `search.py`.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,7 @@ _PACKS_AHEAD, _LEAST_AHEAD = 3, 8  # The most that a source may lead: so many pa
 # What a source gains at the start of a run it lacks at the end. So its leeway starts at one sample, and grows by one
 # for every `_RAMP` of its samples from the nearer end. Short samples fill gaps, so their sources have a head start.
 _RAMP, _HEAD_START = 256, 192
+_RARE, _RARE_IN_WINDOW = 256, 16  # A rare source has at most one draw in so many, and so many in a window.
 _WAITING, _INVITED, _SERVED = 0, 1, 2
 # Columns of `Turns.of_source`.
 _LEAD, _LEEWAY, _LATE, _DONE, _DRAWS, _UNINVITED, _NEXT_INVITED, _OLDEST, _START = range(9)
@@ -35,6 +36,25 @@ class Turns(NamedTuple):
     of_source: Counts
     late: Counts  # One number: how many sources are too far behind.
     most_leeway: int
+
+
+def with_rare_ones_joined(sources: NDArray[np.uint16], window: int) -> NDArray[np.uint16]:
+    """Sources so rare that the window alone keeps each near its share take their turns as one.
+
+    Taken singly, each would hold a lead for hundreds of draws, and together they would use up the others' leeway.
+    """
+    draws = np.zeros(int(sources.max()) + 1, np.int64)
+    _count(sources, draws)
+    rare = draws <= min(len(sources) // _RARE, len(sources) * _RARE_IN_WINDOW // max(window, 1))
+    if np.count_nonzero(draws[rare]) < 2:
+        return sources
+    return np.where(rare, rare.argmax(), np.arange(len(draws))).astype(np.uint16)[sources]
+
+
+@compiled
+def _count(sources: NDArray[np.uint16], draws: NDArray[np.int64]) -> None:
+    for source in sources:
+        draws[source] += 1
 
 
 def first_turns(sources: NDArray[np.uint16], sizes: NDArray[np.uint32], mean: int, samples_a_pack: int) -> Turns:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packing import build_plan
-from packing.algorithms import pool, turns
+from packing.algorithms import pool, refusals, search, turns
 
 
 def uniform(seed, *sources):
@@ -25,15 +25,14 @@ def furthest_from_share(plan, source):
     return np.abs(np.cumsum(own) - own.mean() * np.arange(1, len(own) + 1)).max()
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_short_samples_last_to_the_end_of_a_short_run(seed):
-    lengths = uniform(seed, (25, 35, 500), (200, 470, 500))
-
+def test_short_samples_last_to_the_end_of_a_short_run():
     def tenths(plan):
         ends = np.arange(11) * len(plan) // 10
         return [(plan.samples(ends[tenth], ends[tenth + 1]).sources == 0).mean() for tenth in range(10)]
 
-    assert tenths(plan_of(lengths, 512)) == pytest.approx([0.5] * 10, abs=0.03)
+    for seed in range(300):
+        lengths = uniform(seed, (25, 35, 500), (200, 470, 500))
+        assert tenths(plan_of(lengths, 512)) == pytest.approx([0.5] * 10, abs=0.03 + 1e-9)
     assert tenths(plan_of(lengths, 512, "lookahead"))[-1] == 0
 
 
@@ -57,6 +56,19 @@ def test_every_source_stays_within_a_few_packs_of_its_share(sources, max_length,
     assert all(len(set(pack)) == len(pack) for pack in plan)
 
 
+@pytest.mark.parametrize(
+    ("samples", "long_sources", "pinned"), [(1000, 1, "3f3e1526684d"), (200_000, 999, "73e529b7d4e1")]
+)
+def test_a_short_run_or_many_rare_sources_cost_few_packs(samples, long_sources, pinned):
+    rng = np.random.default_rng(0)
+    short, long = rng.integers(100, 250, samples), rng.integers(100, 4000, samples).clip(max=2048)
+    lengths = [short, *np.array_split(long, long_sources)]
+    plan = plan_of(lengths, 2048)
+    assert len(plan) <= 1.01 * len(plan_of(lengths, 2048, "lookahead"))
+    assert max(furthest_from_share(plan, source) for source in (0, 1, long_sources)) <= 8
+    assert plan.fingerprint[:12] == pinned
+
+
 def test_the_mix_holds_where_images_fill_the_packs():
     lengths = uniform(0, (20, 200, 10_000), (100, 400, 10_000))
     limits = {"images": ([lengths[0] * 0, lengths[1] % 3 + 1], 4)}
@@ -70,5 +82,6 @@ def test_one_source_has_no_mix_to_keep():
     assert list(plan_of(lengths, 512)) == list(plan_of(lengths, 512, "lookahead"))
 
 
-def test_an_edit_to_the_turns_makes_numba_compile_the_search_anew():
-    assert zlib.crc32(Path(turns.__file__).read_text().encode()) == pool.TURNS_CHECKSUM
+def test_an_edit_to_its_parts_makes_numba_compile_the_search_anew():
+    parts = "".join(Path(part.__file__).read_text() for part in (pool, refusals, turns))
+    assert zlib.crc32(parts.encode()) == search.PARTS_CHECKSUM
