@@ -9,7 +9,10 @@ from typing import Any
 from packing.core.checks import nearest
 from packing.core.digests import digest_of
 from packing.core.extras import require
+from packing.prepare.tokenize.processor import placeholder_of
 from packing.prepare.tokenize.tokenizer import BYTES
+
+_NEWER_FOR_TEKKEN = 'needs transformers 5.15 or later (pip install -U "transformers>=5.15")'
 
 
 def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Any:
@@ -17,7 +20,8 @@ def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, A
     try:
         processor = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name), **arguments)
     except Exception as error:  # transformers raises many kinds.
-        raise ValueError(f"The processor of {name!r} cannot be loaded: {error}") from error
+        cause = f"beside a tekken.json it {_NEWER_FOR_TEKKEN}" if "mistral_format" in str(error) else error
+        raise ValueError(f"The processor of {name!r} cannot be loaded: {cause}") from error
     _complete_tekken(getattr(processor, "tokenizer", processor), name)
     images = getattr(processor, "image_processor", None)
     declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
@@ -30,7 +34,7 @@ def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, A
 
 def describe_processor(processor: Any) -> dict[str, Any]:
     settings = json.loads(processor.to_json_string()) | {"image_processor": processor.image_processor.to_dict()}
-    token = str(getattr(processor, "image_token", ""))
+    token = placeholder_of(processor)
     vocabulary = processor.tokenizer.get_vocab()
     # Gemma 3 writes one token in the chat and repeats another for the image.
     repeated = {vocabulary.get(token), getattr(processor.tokenizer, "image_token_id", None)}
@@ -42,7 +46,12 @@ def describe_processor(processor: Any) -> dict[str, Any]:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    loader = require("transformers", f"The tokenizer {name!r}").AutoTokenizer
+    transformers = require("transformers", f"The tokenizer {name!r}")
+    loader = transformers.AutoTokenizer
+    if _format(name) and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 15):
+        if not model_file(name, "tokenizer.json"):  # These releases can convert it with other ids than Mistral's.
+            raise ValueError(f"The tokenizer {name!r} is a tekken.json alone, which {_NEWER_FOR_TEKKEN}.")
+        loader = transformers.PreTrainedTokenizerFast
     try:
         tokenizer = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name))
     except Exception as error:

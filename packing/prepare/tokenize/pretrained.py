@@ -18,7 +18,7 @@ from packing.core.stamps import file_digests
 from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.backends import ByteTokenizer, FileTokenizer, PythonTokenizer, Reference
 from packing.prepare.tokenize.loading import describe_processor, load_processor, load_tokenizer, model_file, serialized
-from packing.prepare.tokenize.processor import Processor
+from packing.prepare.tokenize.processor import Processor, repeated_ids
 from packing.prepare.tokenize.saved import load_saved_processor, zipped_processor
 from packing.prepare.tokenize.tokenizer import (
     BYTES,
@@ -147,7 +147,7 @@ def _processor_facts(processor: Any, options: SourceOptions, cache: Path) -> dic
     else:
         logger.warning("The processor of %r cannot be saved, so its stores will load it by name.", options.tokenizer)
     # Gemma 3's placeholder stays in the text, where it only announces the image.
-    filled = [number for number in described["token_ids"] if number in getattr(processor, "image_token_ids", ())]
+    filled = [number for number in described["token_ids"] if number in repeated_ids(processor)]
     return facts | {"processor": described, "image_ids": filled or described["token_ids"]}
 
 

@@ -20,12 +20,22 @@ _RECHECKED = 97  # One shape in so many is run though its count has been seen.
 _QUICK = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
 
 
+def placeholder_of(processor: Any) -> str:
+    """What stands for an image in a chat. Gemma 3's `image_token` differs between releases of transformers."""
+    return str(getattr(processor, "boi_token" if type(processor).__name__ == "Gemma3Processor" else "image_token", ""))
+
+
+def repeated_ids(processor: Any) -> list[Any]:
+    """The tokens that the model fills with an image. Older releases of transformers name only one."""
+    return getattr(processor, "image_token_ids", None) or [getattr(processor, "image_token_id", None)]
+
+
 class Processor:
     """Asks the processor what a blank image of the same shape becomes, once for each kind of shape."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
-        self._placeholder = str(processor.image_token)
+        self._placeholder = placeholder_of(processor)
         self._knows_grid = _knows_grid(processor)
         self._by_shape: dict[tuple[Shape, bool], str] = {}
         self._by_kind: dict[tuple[Hashable, bool], str] = {}
@@ -95,7 +105,7 @@ class Processor:
         if not (count := self._count(shape)):
             return None
         ids = self.ids(self._placeholder, [shape], **settings)
-        repeated = getattr(self._processor, "image_token_ids", [None])[0]
+        repeated = repeated_ids(self._processor)[0]
         start = ids.index(repeated) if repeated in ids else 0
         is_one_run = ids.count(repeated) == count and ids[start : start + count] == [repeated] * count
         return (ids[:start], ids[start], ids[start + count :]) if is_one_run else None

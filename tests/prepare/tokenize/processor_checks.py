@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from packing.prepare import TokenStore
-from packing.prepare.tokenize.processor import Processor
+from packing.prepare.tokenize.processor import Processor, placeholder_of
 from tests.prepare.support import chat, picture, prepare, supervised_texts
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 
@@ -44,4 +44,4 @@ def check_shapes(family):
     expansions = [planner.expansion(shape) for shape in shapes]
     assert len(set(expansions)) <= len(runs) <= len(set(expansions)) + 12 < len(shapes) / 2
     for shape, expansion in zip(shapes, expansions, strict=True):
-        assert real.tokenizer(expansion)["input_ids"] == planner.ids(real.image_token, [shape]), shape
+        assert real.tokenizer(expansion)["input_ids"] == planner.ids(placeholder_of(real), [shape]), shape

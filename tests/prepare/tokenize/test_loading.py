@@ -1,12 +1,16 @@
 import base64
 import json
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 from tokenizers import normalizers
 
 from packing.prepare import SourceOptions
-from tests.prepare.support import SMOLLM, chat, contents, prepare, recent_loaders, supervised_texts
+from tests.prepare.support import SMOLLM, chat, contents, prepare, supervised_texts
 from tests.prepare.tokenize.processors import byte_tokenizer
+
+BEFORE_TEKKEN = Version(version("transformers")) < Version("5.15")
 
 
 def test_a_tokenizer_object_gives_the_store_that_its_name_gives(tmp_path):
@@ -29,7 +33,7 @@ def test_the_same_object_gives_the_same_options():
 
 
 @pytest.mark.parametrize("has_tokenizer_json", [False, True])
-@recent_loaders
+@pytest.mark.skipif(BEFORE_TEKKEN, reason="needs transformers 5.15")
 def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_path, has_tokenizer_json):
     from mistral_common.tokens.tokenizers.base import SpecialTokens
     from transformers import AutoTokenizer
@@ -57,3 +61,16 @@ def test_a_folder_with_tekken_json_works_though_mistral_common_is_installed(tmp_
     prompt = own.apply_chat_template(chat("q")["messages"])["input_ids"]
     assert store[1]["input_ids"][~store[1]["loss_mask"]].tolist() == prompt
     assert supervised_texts(store, 1) == ["ab</s>"]
+
+
+@pytest.mark.skipif(not BEFORE_TEKKEN, reason="for transformers before 5.15")
+def test_older_releases_read_the_tokenizer_json_beside_a_tekken_json_or_name_the_version(tmp_path):
+    folder, own = tmp_path / "mistral", byte_tokenizer(["</s>"], eos_token="</s>")
+    folder.mkdir()
+    (folder / "tekken.json").write_text("{}")
+    (folder / "config.json").write_text(json.dumps({"model_type": "mistral"}))
+    with pytest.raises(ValueError, match=r"needs transformers 5\.15 or later"):
+        prepare(tmp_path, [{"text": "ab"}], tokenizer=folder)
+    own.save_pretrained(folder)
+    store = prepare(tmp_path, [{"text": "ab"}], tokenizer=folder)
+    assert store[0]["input_ids"].tolist() == own.encode("ab</s>")

@@ -10,13 +10,11 @@ from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, byte_tokenize
 
 
 @pytest.mark.parametrize("family", WITHOUT_TORCHVISION)
-@recent_loaders
 def test_samples_are_the_processors_own_wherever_the_model_has_gone(tmp_path, family):
     check_samples(family, tmp_path)
 
 
 @pytest.mark.parametrize("family", WITHOUT_TORCHVISION)
-@recent_loaders
 def test_shapes_are_planned_from_the_processors_count(family):
     check_shapes(family)
 
