@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -172,3 +173,16 @@ def test_a_file_that_changes_during_the_build_is_refused(tmp_path, data, monkeyp
     monkeypatch.setattr(ShardPass, "run", meddling)
     with pytest.raises(ValueError, match=r"5\.jsonl changed while it was being read"):
         prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)
+
+
+def test_a_cached_tokenizer_that_was_altered_tokenizes_nothing(tmp_path):
+    options = SourceOptions(tokenizer=str(Path(__file__).parents[1] / "fixtures" / "release_1" / "tokenizer"))
+    prepare_source([{"text": "a"}], options, cache_dir=tmp_path)
+    (file,) = tmp_path.glob(f"tokenizers/{'?' * 64}.json")
+    sound = file.read_bytes()
+    file.write_bytes(sound + b" ")
+    with pytest.raises(ValueError, match="was altered and is now removed; start again"):
+        prepare_source([{"text": "b"}], options, cache_dir=tmp_path)
+    assert (
+        prepare_source([{"text": "b"}], options, cache_dir=tmp_path).folder / "tokenizer.json"
+    ).read_bytes() == sound

@@ -18,7 +18,7 @@ from packing.prepare.build.shard_pass import Job, paths_of, recorded_warnings
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard
 from packing.prepare.rows import Row
-from packing.prepare.tokenize.pretrained import backend_file, tokenizer_files
+from packing.prepare.tokenize.pretrained import backend_file, check_tokenizer_files, tokenizer_files
 
 logger = logging.getLogger("packplan")
 
@@ -30,6 +30,7 @@ _ROUNDS = 4  # Another is needed only where an image changed meanwhile, or a fin
 
 def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: int) -> None:
     results, lock = source.cache / SHARDS / source.treatment[:32], folder.with_suffix(".lock")
+    check_tokenizer_files(source.facts, source.cache)
     for each in (results, folder.parent):
         each.mkdir(parents=True, exist_ok=True)
     with locked(results / IN_USE, shared=True):

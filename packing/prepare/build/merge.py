@@ -55,11 +55,14 @@ def _shared(value: Any) -> Any:
 def merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
     """Writes the store into an empty folder. Gives the records of the image files that its key covers."""
     duplicates, ops_report = _merge_operators(source, shards)
-    side_files = {name: path.read_bytes() for name, path in tokenizer_files(source.facts, source.cache).items()}
+    side_files = tokenizer_files(source.facts, source.cache)
     with contextlib.ExitStack() as stack:
         writer = StoreWriter(folder, _types(source.name, shards), stack)
-        for name, content in ({SKIPPED: b"", WATCHED: b"", TOKENIZER_FILE: b""} | side_files).items():
-            writer.write(name, content)
+        for name in (SKIPPED, WATCHED, TOKENIZER_FILE):
+            if name not in side_files:
+                writer.write(name, b"")
+        for name, path in side_files.items():
+            writer.link(name, path)
         merger = _Merger(source, writer, file_warnings)
         for number, shard in enumerate(shards):
             merger.add(shard, duplicates[number] if duplicates else [])

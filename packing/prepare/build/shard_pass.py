@@ -91,16 +91,21 @@ class ShardPass:
             for image in images_of(row.fields)
             if isinstance(image, str)
         ]
-        records, hashes = watched_records(watched, paths), row_hashes(rows)
+        records = watched_records(watched, paths)
+        of_rows: dict[str, NDArray[Any]] = {"row_hash": row_hashes(rows)}
         if job.pipeline:
+            from packing.prepare.ops.decontaminate import marks
+
             rows, outcome = job.pipeline.run(rows, number)
-            hashes, ops = hashes[outcome.kept(len(job.pipeline))], outcome.to_bytes()
+            kept, ops = outcome.kept(len(job.pipeline)), outcome.to_bytes()
+            of_rows = {name: column[kept] for name, column in (of_rows | marks(job.pipeline.ops, outcome)).items()}
         encoded = self._encoder.encode(rows)
         errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
         if errors and job.options.on_error == "stop":
             raise _stopping(errors[0], is_every_row=not len(encoded.positions))
         if len(encoded.positions) < len(rows):
-            rows, hashes = [rows[position] for position in encoded.positions.tolist()], hashes[encoded.positions]
+            rows = [rows[position] for position in encoded.positions.tolist()]
+            of_rows = {name: column[encoded.positions] for name, column in of_rows.items()}
         tokens = encoded.per_token["tokens"]
         origins: dict[str, NDArray[Any]] = {
             "files": np.array([files[row.file] for row in rows], np.int32),
@@ -110,7 +115,7 @@ class ShardPass:
             "token": encoded.per_token
             | {"tokens": tokens.astype(np.min_scalar_type(tokens.max(initial=0)), copy=False)},
             "sequence": encoded.per_sequence,
-            "sample": encoded.per_sample | origins | {"row_hash": hashes, "positions": encoded.positions},
+            "sample": encoded.per_sample | origins | of_rows | {"positions": encoded.positions},
         }
         image_files = np.repeat(origins["files"], encoded.per_sample["images"]).tolist()
         columns |= _image_columns(encoded.images, image_files, paths, watched, records)

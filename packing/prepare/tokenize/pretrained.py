@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from packing.core.digests import digest_of
+from packing.core.digests import digest_of, shared_digest
 from packing.core.files import atomic_file
 from packing.core.stamps import file_digests
 from packing.prepare.options import SourceOptions
@@ -65,6 +65,14 @@ def tokenizer_files(facts: TokenizerFacts, cache: Path) -> dict[str, Path]:
     """The files that travel with a store, by their names there."""
     files = {TOKENIZER_FILE: backend_file(facts, cache)} if facts.backend == "tokenizers" else {}
     return files | ({_PROCESSOR_FILE: cache / "tokenizers" / facts.processor_file} if facts.processor_file else {})
+
+
+def check_tokenizer_files(facts: TokenizerFacts, cache: Path) -> None:
+    """Each is named after its digest. Stores link to them, so an edit in a built folder can reach the cache."""
+    for file in tokenizer_files(facts, cache).values():
+        if shared_digest(file).hex() != file.stem:
+            file.unlink(missing_ok=True)
+            raise ValueError(f"The cache's copy of the tokenizer, {file}, was altered and is now removed; start again.")
 
 
 def open_tokenizer(backend: str, file: Path, name: str, trust_remote_code: bool) -> Reference:

@@ -61,12 +61,14 @@ class Drafter:
         elif self._has_template and not shape.get("plain"):
             turns = [
                 {"role": "user", "content": shape["prompt"]},
-                {"role": "assistant", "content": shape["completion"]},
+                {"role": "assistant", "content": shape["completion"]}
+                | ({"weight": 0} if shape.get("unlearnt") else {}),
             ]
             draft = self._chats.draft(turns, None, (), arguments, loss)
         else:
             text, completion = shape["prompt"] + shape["completion"], shape["completion"]
-            spans = None if loss == "all" else [(len(text) - len(completion), len(text))] if completion else []
+            is_learnt = completion and not shape.get("unlearnt")
+            spans = None if loss == "all" else [(len(text) - len(completion), len(text))] if is_learnt else []
             draft = Draft(text, spans, [] if completion else ["a completion is empty"], True, True)
         if not draft.images:
             self._placeholders.check_none_in(draft.text)
