@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from packing.train.masks import Seams, sizes_of
 
+Heads = tuple[tuple[int, int], ...]  # The number and the size, for queries, keys and values.
+
 DEVICES = ("cuda",)
 _TRIAL_SEAMS, _TRIAL_WINDOW, _TRIAL_TOLERANCE = [0, 9, 14], 4, 0.05
 
@@ -50,23 +52,33 @@ def _run(
 
 
 @cache
-@torch.no_grad()
-def _works(device: torch.device, dtype: torch.dtype, heads: tuple[tuple[int, int], ...]) -> bool:
+def _works(device: torch.device, dtype: torch.dtype, heads: Heads) -> bool:
     """Found by trying, since it depends on torch's version, the card, the dtype and the size of a head."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.arange(_TRIAL_SEAMS[-1], device=device)
-    query, key, value = (
-        torch.randn(1, count, len(tokens), size, generator=generator).to(device, dtype) for count, size in heads
-    )
-    behind, second = tokens[:, None] - tokens, tokens >= _TRIAL_SEAMS[1]
-    scale = 0.5 * query.shape[-1] ** -0.5
+    # Hooks of our own keep the trial's tensors from gradient checkpointing, which counts those that a layer saves.
+    apart = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
     try:
-        for window in None, _TRIAL_WINDOW:
-            mask = (second[:, None] == second) & (behind >= 0) & (behind < (window or len(tokens)))
-            found = _run(query, key, value, _TRIAL_SEAMS, window, scale).transpose(1, 2)
-            expected = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-            torch.testing.assert_close(found, expected, atol=_TRIAL_TOLERANCE, rtol=0)
+        with torch.inference_mode(False), torch.enable_grad(), apart:
+            for window in None, _TRIAL_WINDOW:
+                _compare_with_sdpa(device, dtype, heads, window)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         logging.getLogger("packplan").info("Attention runs for each sample, as torch's varlen_attn fails: %s", error)
         return False
     return True
+
+
+def _compare_with_sdpa(device: torch.device, dtype: torch.dtype, heads: Heads, window: int | None) -> None:
+    """Gradients too, as the backward pass is a kernel of its own."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.arange(_TRIAL_SEAMS[-1], device=device)
+    query, key, value = inputs = [
+        torch.randn(1, count, len(tokens), size, generator=generator).to(device, dtype).requires_grad_()
+        for count, size in heads
+    ]
+    behind, second = tokens[:, None] - tokens, tokens >= _TRIAL_SEAMS[1]
+    mask = (second[:, None] == second) & (behind >= 0) & (behind < (window or len(tokens)))
+    scale = 0.5 * query.shape[-1] ** -0.5
+    found = _run(query, key, value, _TRIAL_SEAMS, window, scale).transpose(1, 2)
+    expected = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    outer = torch.randn(expected.shape, generator=generator).to(expected)
+    ours, sdpas = ([each, *torch.autograd.grad(each, inputs, outer)] for each in (found, expected))
+    torch.testing.assert_close(ours, sdpas, atol=_TRIAL_TOLERANCE, rtol=_TRIAL_TOLERANCE)

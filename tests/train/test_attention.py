@@ -2,7 +2,7 @@
 
 import copy
 import json
-from itertools import pairwise
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -188,27 +188,65 @@ def test_where_torchs_kernel_does_not_run_each_sample_gets_sdpa(on_the_cpu):
     assert varlen._works.cache_info().currsize == 1
 
 
+@pytest.fixture
+def flash(on_the_cpu):
+    """torch's real varlen_attn, over CPU stand-ins for the two flash kernels that it calls."""
+    pytest.importorskip("torch", minversion="2.12")
+    kernel = SimpleNamespace(lengths=[], gradient_error=0)
+
+    def attend(query, key, value, starts, longest, is_causal, scale, window_size_left, window_size_right, **_):
+        assert starts.dtype == torch.int32 and starts.diff().max() <= longest
+        assert window_size_right == 0 and is_causal == (window_size_left < 0)
+        tokens = torch.arange(len(query))
+        sample, behind = torch.bucketize(tokens, starts, right=True), tokens[:, None] - tokens
+        mask = (sample[:, None] == sample) & (behind >= 0) & (is_causal | (behind <= window_size_left))
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        weights = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~mask, -torch.inf).softmax(dim=2)
+        return weights, key, value
+
+    def forward(query, key, value, starts, _keys, longest, _longest_key, _dropout, is_causal, _debug, **options):
+        kernel.lengths.append(len(query))
+        weights, _, value = attend(query, key, value, starts, longest, is_causal, **options)
+        return torch.einsum("hqk,khd->qhd", weights, value), *(torch.empty(0) for _ in range(4))
+
+    def backward(outer, query, key, value, _out, _lse, starts, _keys, longest, _a, _b, is_causal, _c, _d, **options):
+        weights, keys, values = attend(query, key, value, starts, longest, is_causal, **options)
+        scores = torch.einsum("qhd,khd->hqk", outer, values)
+        scores = weights * (scores - (weights * scores).sum(dim=2, keepdim=True)) * options["scale"]
+        shared = (torch.einsum("hqk,qhd->khd", *pair) for pair in ((scores, query), (weights, outer)))
+        of_query = torch.einsum("hqk,khd->qhd", scores, keys) + kernel.gradient_error
+        return of_query, *(each.unflatten(1, (key.shape[1], -1)).sum(dim=2) for each in shared)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield kernel
+
+
 @pytest.mark.parametrize(
     ("model_type", "layers"), [("llama", 2), ("mistral", 2), pytest.param("llama4_text", 1, marks=recent_masks)]
 )
-def test_torchs_kernel_is_given_windows_and_is_spared_chunks(on_the_cpu, monkeypatch, model_type, layers):
-    """The kernel itself needs a GPU. This follows its documentation."""
-
-    def documented(query, key, value, starts, _starts, _longest, _longest_key, *, scale, window_size, enable_gqa):
-        calls.append(len(query))
-        outputs = []
-        for start, stop in pairwise(starts.tolist()):
-            mask = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
-            mask = mask if window_size[0] < 0 else mask.triu(-window_size[0])
-            part = (each[start:stop].transpose(0, 1) for each in (query, key, value))
-            attend = torch.nn.functional.scaled_dot_product_attention
-            outputs.append(attend(*part, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
-        return torch.cat(outputs)
-
-    calls = []
-    monkeypatch.setattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn", documented)
+def test_torchs_kernel_is_given_windows_and_grouped_queries_and_is_spared_chunks(flash, model_type, layers):
     assert_same_training(*switched(causal(model_type)))
-    assert calls.count(37) == layers
+    assert flash.lengths.count(37) == layers
+
+
+def test_a_kernel_with_a_wrong_gradient_is_left_unused(flash):
+    flash.gradient_error = 0.2
+    assert_same_training(*switched(causal("llama")))
+    assert flash.lengths and 37 not in flash.lengths
+
+
+def test_the_kernel_can_be_tried_inside_a_checkpointed_layer_and_in_inference_mode(flash):
+    model, own = switched(causal("llama"))
+    varlen._works.cache_clear()
+    with torch.inference_mode():
+        model(**PackCollator()([SAMPLES]))
+    assert flash.lengths.count(37) == 2
+    varlen._works.cache_clear()
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same_training(model, own)
+    assert flash.lengths.count(37) == 6
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
