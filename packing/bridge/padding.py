@@ -10,7 +10,7 @@ from packing.collate.parallel import alignment
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider
 
-_FP8_MULTIPLE = 16
+_FP8_MULTIPLE = 32  # What MXFP8 needs. Other kinds of FP8 need 16.
 
 
 @dataclass(frozen=True)

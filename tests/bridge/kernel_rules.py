@@ -1,4 +1,4 @@
-"""What Transformer Engine 2.20 and Megatron ask of a packed batch, read from their source, as they do not run here."""
+"""What Transformer Engine 2.21 and Megatron ask of a packed batch, read from their source, as they do not run here."""
 
 import math
 
@@ -38,7 +38,7 @@ def check_run(batch, provider, run):
         # vlm_step drops pad_between_seqs, and the kernel then takes any padded offsets for gaps. With gaps it turns
         # off FlashAttention 2 and unfused attention.
         assert not batch["pad_between_seqs"] and "cu_seqlens_q_padded" not in batch
-    for multiple in (cp * tp, math.lcm(cp * tp, 16 * cp)):  # Sequence parallelism, and FP8 on each rank's share.
+    for multiple in (cp * tp, math.lcm(cp * tp, 32 * cp)):  # Sequence parallelism, and MXFP8 on each rank's share.
         assert width % multiple == 0 or provider.seq_length % multiple
     if provider.step == "vlm" and not provider.pad_cu_seqlens:
         assert batch["cu_seqlens_q"].diff().all()  # Bridge's Qwen models refuse a sequence with no token.

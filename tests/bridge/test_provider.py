@@ -210,7 +210,7 @@ def test_ids_past_the_runs_vocabulary_are_refused(tmp_path):
     assert built(provider_of(recipe=recipe_in(tmp_path), vocab_size=harness.VOCAB), tokenizer=small)[0]
 
 
-@pytest.mark.parametrize(("tp", "width", "multiple"), [(1, 64, 16), (2, 64, 16), (3, 96, 48), (2, 40, 8), (3, 64, 3)])
+@pytest.mark.parametrize(("tp", "width", "multiple"), [(1, 64, 32), (2, 48, 16), (3, 192, 96), (2, 40, 8), (3, 64, 3)])
 @pytest.mark.parametrize("step", ["gpt", "vlm"])
 def test_without_context_parallelism_only_the_tail_is_padded(tmp_path, step, tp, width, multiple):
     provider = provider_of(recipe=recipe_in(tmp_path), seq_length=width, step=step)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from megatron.bridge.recipes.common import _peft_common, _sft_common
 from megatron.bridge.training import gpt_step
 from megatron.bridge.training.finetune import finetune
 
@@ -11,8 +12,8 @@ from tests.bridge.harness import sources_in
 from tests.bridge.whole_runs import losses_of, stock_config
 
 
-def config_of(recipe, checkpoints, stop_at=None, pretrained=None, **fields):
-    cfg = stock_config(checkpoints, stop_at)
+def config_of(recipe, checkpoints, stop_at=None, pretrained=None, base=_sft_common, **fields):
+    cfg = stock_config(checkpoints, stop_at, base)
     cfg.checkpoint.pretrained_checkpoint = pretrained and str(pretrained)
     use_packplan(cfg, recipe=recipe, **fields)
     return cfg
@@ -59,3 +60,15 @@ def test_finetune_starts_on_other_data_resumes_and_refuses_a_change(pretrained, 
     rows = tmp_path / "rows.jsonl"
     rows.write_text(rows.read_text().replace("102", "202"))
     assert "source 'rows' differs in its data" in run("changed", failing=True, fit_train_iters=True).message
+
+
+def test_finetune_trains_lora_from_the_peft_config_and_resumes(pretrained, tmp_path):
+    _, weights, _ = pretrained
+    recipe = sources_in(tmp_path, seed=5)
+
+    def run(name, base, **options):
+        return losses_of(config_of(recipe, tmp_path / name, pretrained=weights, base=base, **options), finetune)[0]
+
+    whole, adapted = run("whole", _sft_common, stop_at=2), run("lora", _peft_common)
+    assert adapted[0] == whole[0] and adapted[1] != whole[1]  # An adapter starts at zero.
+    assert run("resumed", _peft_common, stop_at=3) + run("resumed", _peft_common) == adapted

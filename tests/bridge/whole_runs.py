@@ -7,6 +7,7 @@ import types
 from functools import partial
 
 import torch
+from megatron.bridge.peft import utils as peft_utils
 from megatron.bridge.recipes.common import _sft_common
 from megatron.bridge.training import initialize, setup
 from megatron.bridge.training.callbacks import Callback
@@ -19,9 +20,9 @@ from tests.bridge import harness
 from tests.ranks.launch import on_ranks
 
 
-def stock_config(checkpoints, stop_at=None):
+def stock_config(checkpoints, stop_at=None, base=_sft_common):
     """Bridge's fine-tuning config, with a tiny model and without what needs a GPU. Its dataset is still SQuAD."""
-    cfg = _sft_common()
+    cfg = base()
     cfg.model = harness.GPTModelProvider(position_embedding_type="rope", **harness.TINY_MODEL)
     cfg.tokenizer = harness.config.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=harness.VOCAB)
     cfg.mixed_precision, cfg.dist.distributed_backend, cfg.logger.tensorboard_dir = None, "gloo", None
@@ -94,5 +95,6 @@ def _stand_in_for_cuda():
     torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
     initialize.compile_helpers = initialize._bind_cuda_context_on_autograd_worker = _nothing
+    peft_utils.HAVE_TE = False  # It takes megatron-core's placeholders for Transformer Engine.
     setup.set_jit_fusion_options = _nothing
     setup.initialize_megatron = partial(initialize.initialize_megatron, allow_no_cuda=True)
