@@ -18,7 +18,7 @@ def unpack(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]
         values: Anything with an entry for each position of the batch: logits, hidden states, or a key of the batch.
         batch: From `PackCollator` or `InputProcessor`, for either framework.
     """
-    real, lengths = _sequences_in(batch)
+    real, lengths = sequences_in(batch)
     if values.shape[:2] != real.shape:
         raise ValueError(
             f"the values have shape {list(values.shape)}, and the batch has {real.shape[0]} rows of {real.shape[1]:,} "
@@ -45,8 +45,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], *, per_tok
             f"the logits have shape {list(logits.shape)}, and the batch's labels {list(labels.shape)}; "
             "give [rows, positions, vocabulary], for every position of the batch."
         )
-    # Only PackCollator's batch for transformers leaves the shifting to the model.
-    shifted = "cu_seq_lens_q" not in batch or "shift_labels" in batch
+    shifted = _has_shifted_labels(batch)
     targets = labels if shifted else functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
     if (highest := int(targets.max())) >= logits.shape[2]:
         raise ValueError(
@@ -59,7 +58,22 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], *, per_tok
     return torch.stack([each.sum() for each in unpack(logprobs, batch)])
 
 
-def _sequences_in(batch: Mapping[str, Any]) -> tuple[torch.Tensor, list[int]]:
+def _has_shifted_labels(batch: Mapping[str, Any]) -> bool:
+    """Megatron's batches have, and InputProcessor's. Any other leaves the shifting to the model."""
+    mask = batch.get("attention_mask")
+    if batch.keys() & {"tokens", "shift_labels", "packed_seq_params"} or (
+        mask is not None and mask.ndim == 4 and "cu_seq_lens_q" not in batch
+    ):
+        return True
+    if "input_ids" in batch:
+        ids, labels = batch["input_ids"].to(batch["labels"].device), batch["labels"][:, :-1]
+        targets = labels != IGNORE_INDEX
+        if (labels != ids[:, :-1])[targets].any() and (labels == ids[:, 1:])[targets].all():
+            raise ValueError("the batch's labels are shifted already; keep its 'shift_labels', which says so.")
+    return False
+
+
+def sequences_in(batch: Mapping[str, Any]) -> tuple[torch.Tensor, list[int]]:
     """`[rows, T]`, true on real tokens, and how many of them each sequence has."""
     if "padding_mask" in batch:  # PackCollator, for Megatron
         real = ~batch["padding_mask"].cpu()

@@ -12,6 +12,7 @@ from packing.collate.joined import check_batch, is_pack
 from packing.collate.media import MEDIA_KEYS
 from packing.collate.pack_collator import PackCollator
 from packing.collate.positions import lacks_three_axes
+from packing.collate.unpacking import sequences_in
 from packing.samples import Pack, is_group
 from packing.train.probes import Sample, ids_of
 
@@ -43,7 +44,7 @@ class ModelCollator(PackCollator):
         batch = self._collate(packs)
         self._check_row(batch)  # The stand-in comes last, so it changes nothing before it.
         if self.stand_in is not None and "pixel_values" not in batch:
-            kept = {key: packs[0][0][key] for key in self.keep}
+            kept = {key: batch[key][0].item() for key in self.keep if batch[key].ndim == 1}
             batch = self._collate([*packs, Pack([{**self.stand_in, **kept}], [-1])])
         if self.refuse_images and "pixel_values" in batch:
             raise ValueError(
@@ -99,10 +100,8 @@ class ModelCollator(PackCollator):
 
 
 def without_boundaries(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A batch of one sample with nothing said of packing, so that the model goes by its own positions and mask."""
-    return {
-        key: value
-        for key, value in batch.items()
-        if key not in ("attention_mask", "position_ids", "seq_idx")
-        and not key.startswith(("cu_seq_lens_", "max_length_"))
-    }
+    """A batch of one sample as a processor would give it, so that the model goes by its own positions and mask."""
+    about_packing = ("position_ids", "seq_idx", "cu_seq_lens_", "max_length_")
+    plain = {key: value for key, value in batch.items() if not key.startswith(about_packing)}
+    # Without a mask, Qwen's Omni models give an image plain positions.
+    return plain | {"attention_mask": sequences_in(batch)[0].to(batch["input_ids"])}

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,13 @@ def rope_index(model: Any) -> Callable[..., Any] | None:
         return None
     kind = next(kind for kind in type(owner).__mro__ if not kind.__module__.startswith("torch."))  # Not FSDP's.
     with torch.device("meta"):
-        return kind(copy.deepcopy(owner.config)).get_rope_index
+        return partial(_three_axes, kind(copy.deepcopy(owner.config)))
+
+
+def _three_axes(twin: Any, **arguments: torch.Tensor) -> tuple[torch.Tensor]:
+    """Qwen's Omni models need the mask, and Qwen3-Omni counts in floats."""
+    positions = twin.get_rope_index(**arguments, attention_mask=torch.ones_like(arguments["input_ids"]))[0]
+    return (positions.long() if positions.long().eq(positions).all() else positions,)
 
 
 def token_types(model: Any) -> tuple[str, dict[int, int]] | None:

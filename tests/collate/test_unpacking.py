@@ -80,3 +80,13 @@ def test_values_of_another_shape_are_refused():
         sequence_logprobs(torch.ones(1, 11, 5), batch)
     with pytest.raises(ValueError, match="give the whole batch"):
         unpack(batch["labels"], {"input_ids": batch["input_ids"]})
+
+
+def test_an_ordinary_padded_batch_has_labels_that_are_not_shifted():
+    ours = InputProcessor()(SEQUENCES)
+    logits = torch.randn(4, 5, 10, generator=torch.Generator().manual_seed(0))
+    ordinary = {key: ours[key] for key in ("input_ids", "attention_mask", "labels")}
+    with pytest.raises(ValueError, match="shifted already; keep its 'shift_labels'"):
+        sequence_logprobs(logits, ordinary)
+    ordinary["labels"] = ours["labels"].roll(1, dims=1)
+    torch.testing.assert_close(sequence_logprobs(logits, ordinary), sequence_logprobs(logits, ours))

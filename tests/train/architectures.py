@@ -66,6 +66,20 @@ def qwen2_vl():
     )
 
 
+def qwen_omni():
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 100}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num_heads": 2}
+    audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16, "output_dim": 32}
+    config = transformers.Qwen2_5OmniThinkerConfig(
+        text_config=TEXT | {"rope_parameters": rope},
+        vision_config=vision | {"patch_size": 2, "window_size": 8},
+        audio_config=audio,
+        image_token_index=IMAGE_TOKEN,
+        vision_start_token_id=7,
+    )
+    return vision_language(config)
+
+
 def image_sample(seed=0, *, grid=False, text=3):
     """Four image tokens, as pixels for LLaVA and Gemma 3 or, with `grid`, as patches for Qwen2-VL."""
     generator = torch.Generator().manual_seed(seed)

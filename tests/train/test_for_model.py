@@ -8,9 +8,16 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from packing import MixedPackedDataloader, PackCollator, check_isolation, use_packed_attention
+from packing import (
+    MixedPackedDataloader,
+    PackCollator,
+    check_isolation,
+    sequence_logprobs,
+    unpack,
+    use_packed_attention,
+)
 from tests.collate.tiny_models import TEXT, llama, loss_alone, random_samples
-from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, recent_masks, typed
+from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, qwen_omni, recent_masks, typed
 
 TEXTS = random_samples([9, 14, 5, 12, 7, 8])
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -133,3 +140,30 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=told):
             mistake()
+
+
+@pytest.mark.parametrize("options", [{}, {"width": 40}])
+def test_values_come_back_from_a_model_that_takes_one_sample_at_a_time(options):
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2))
+    collator = PackCollator.for_model(model, packs_of(TEXTS, max_samples=1), **options)
+    batch = collator([TEXTS[:1]])
+    outputs, targets = model(**batch), (batch["labels"] != -100).sum()
+    assert collator.single_samples and [len(each) for each in unpack(outputs.logits, batch)] == [9]
+    assert_close(-sequence_logprobs(outputs.logits, batch).sum() / targets, outputs.loss)
+    assert_close(-sequence_logprobs(outputs.logits, batch, per_token=True).sum() / targets, outputs.loss)
+
+
+def test_a_stand_in_joins_pairs_whose_sequences_have_their_own_numbers():
+    collator = PackCollator.for_model(llava(), stand_in=image_sample(), keep=["reward", "advantages"])
+    pair = [sample | {"reward": 0.5, "advantages": [1.0] * len(sample["input_ids"])} for sample in TEXTS[:2]]
+    batch = collator([[{"sequences": pair}]])
+    assert batch["reward"].tolist() == [0.5] * 3 and batch["advantages"].sum() == 9 + 14
+
+
+@pytest.mark.parametrize("single_samples", [False, True])
+def test_qwens_omni_model_gets_the_positions_that_it_gives_a_processors_output(single_samples):
+    model, sample = qwen_omni(), image_sample(grid=True)
+    dataset = packs_of(TEXTS, [sample])
+    batch = PackCollator.for_model(model, dataset, single_samples=single_samples)([[sample]])
+    own = {key: torch.tensor([value]) if isinstance(value, list) else value for key, value in sample.items()}
+    assert_close(model(**batch).logits, model(**own, attention_mask=torch.ones(1, 8, dtype=torch.long)).logits, **CLOSE)
