@@ -138,12 +138,6 @@ class PackTrainer(WeightedLossTrainer):
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self._check_model()
-        is_own_loss = type(self).compute_loss is PackTrainer.compute_loss
-        if is_own_loss and "sample_index" in inputs and (inputs["sample_index"].diff() == 0).any():
-            raise ValueError(
-                "a sample has several sequences, as a preference pair does, and PackTrainer would teach the model all "
-                "of them, the rejected too. Subclass it and override compute_loss, with sequence_logprobs."
-            )
         return super()._prepare_inputs(inputs)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:

@@ -46,6 +46,15 @@ class WeightedLossTrainer(Trainer):
         for_model = {key: value for key, value in inputs.items() if key not in LOSS_KEYS}
         return super().compute_loss(model, for_model | {"labels": for_loss}, *args, **kwargs)
 
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        is_own_loss = type(self).compute_loss is WeightedLossTrainer.compute_loss
+        if is_own_loss and "sample_index" in inputs and (inputs["sample_index"].diff() == 0).any():
+            raise ValueError(
+                "a sample has several sequences, as a preference pair does, and this loss would teach the model all "
+                "of them, the rejected too. Subclass the trainer and override compute_loss, with sequence_logprobs."
+            )
+        return super()._prepare_inputs(inputs)
+
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
         tokens = super()._get_num_items_in_batch(batch_samples, device)
         if tokens is None:

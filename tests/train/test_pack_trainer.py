@@ -149,14 +149,21 @@ def test_preference_pairs_need_a_loss_of_ones_own(tmp_path):
     class Preferring(PackTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
             chosen, rejected = sequence_logprobs(model(**inputs).logits, inputs).view(-1, 2).T
-            return -torch.nn.functional.logsigmoid(chosen - rejected).mean()
+            return -torch.nn.functional.logsigmoid(chosen - rejected).sum() / kwargs["num_items_in_batch"]
 
-    dataset = MixedPackedDataloader([[{"sequences": random_samples([5, 7])}]], [8], 24)
+    pairs = [{"sequences": random_samples([length, 7], seed=length)} for length in (5, 3, 14, 4, 12)]
+    dataset = MixedPackedDataloader([pairs], [1], 24)
     with pytest.raises(ValueError, match=r"the rejected too.*override compute_loss"):
         PackTrainer(llama(), arguments(tmp_path), train_dataset=dataset).train()
-    trainer = Preferring(llama(), arguments(tmp_path, logging_steps=1), train_dataset=dataset)
+    with pytest.raises(ValueError, match="the rejected too"):
+        WeightedLossTrainer(llama(), arguments(tmp_path), PackCollator(), dataset).train()
+    collator = PackCollator(loss_weighting="sample")
+    trainer = Preferring(llama(), arguments(tmp_path), collator, dataset, global_batch_size=len(dataset))
     trainer.train()
-    assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"]
+    model, batch = llama(), collator([pairs])
+    trainer.compute_loss(model, batch, num_items_in_batch=len(pairs)).backward()
+    stepped = [each - trainer.args.learning_rate * each.grad for each in model.parameters()]
+    torch.testing.assert_close(list(trainer.model.parameters()), stepped, atol=2e-5, rtol=1e-4)
 
 
 def leaking(packs):
