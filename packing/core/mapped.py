@@ -20,6 +20,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.mmap.restype = ctypes.c_void_p
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_NO_MORE_MAPS = ". Each source is mapped into memory: join some, or raise vm.max_map_count and `ulimit -v`."
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -27,7 +28,8 @@ class _Map:
     def __init__(self, descriptor: int, size: int) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == _FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code) + _NO_MORE_MAPS * (code == errno.ENOMEM))
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
 

@@ -235,8 +235,8 @@ def read_bytes(path: str) -> bytes:
 class RangeFile(io.RawIOBase):
     """A file that is read range by range. It holds no descriptor and no connection, so it survives a fork."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._size, self._position = path, info(path).size, 0
+    def __init__(self, path: str, stop: int | None = None) -> None:
+        self._path, self._size, self._position = path, stop or info(path).size, 0
 
     def readable(self) -> bool:
         return True
@@ -261,5 +261,6 @@ class RangeFile(io.RawIOBase):
         return self.read(max(self._size - self._position, 0)) or b""
 
 
-def open_file(path: str) -> BinaryIO:
-    return io.BufferedReader(RangeFile(path), _BUFFER_BYTES) if is_url(path) else open(path, "rb")  # noqa: PTH123
+def open_file(path: str, stop: int | None = None) -> BinaryIO:
+    """Of a remote file, nothing is fetched from `stop` on."""
+    return io.BufferedReader(RangeFile(path, stop), _BUFFER_BYTES) if is_url(path) else open(path, "rb")  # noqa: PTH123

@@ -113,6 +113,37 @@ def test_a_plan_at_a_url_is_fetched_once_for_all_who_serve_it(tmp_path, s3, monk
     assert words(f"{s3.url}/plan") == ["word"] * 20
 
 
+def tokenizers_in(folder):
+    files = list(folder.rglob("tokenizer.json"))
+    return len(files), len({file.stat().st_ino for file in files})
+
+
+def test_the_stores_of_a_plan_share_one_tokenizer_wherever_they_go(tmp_path, s3, monkeypatch):
+    sources = [{"path": str(write_rows(tmp_path / f"{n}.jsonl", [{"text": f"row {n}"}]))} for n in range(3)]
+    mix = Recipe.load({"tokenizer": str(RELEASED / "tokenizer"), "max_length": 64, "sources": sources})
+    build_folder(mix, f"{s3.url}/plan")
+    assert tokenizers_in(tmp_path / "cache") == (6, 1)
+
+    link = Path.hardlink_to
+
+    def not_to_the_cache(target, source):
+        if source.is_relative_to(tmp_path / "cache"):
+            raise OSError(errno.EXDEV, "another disk")
+        link(target, source)
+
+    monkeypatch.setattr(Path, "hardlink_to", not_to_the_cache)
+    build_folder(mix, tmp_path / "plan")
+    assert tokenizers_in(tmp_path / "plan") == (3, 1)
+
+    monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path / "another machine"))
+    stores, _ = open_split(f"{s3.url}/plan")
+    assert tokenizers_in(tmp_path / "another machine") == (3, 1)
+    assert [(store.check(), store.decode(store.tokens(0)[0])[:5]) for store in stores] == [
+        ([], f"row {n}") for n in range(3)
+    ]
+    assert len(s3.system.glob(f"{s3.url}/plan/stores/*/tokenizer.json")) == 3
+
+
 def test_an_upload_that_is_cut_short_leaves_the_plan_before_it(tmp_path, s3, monkeypatch):
     write, url = published._write, f"{s3.url}/plan"
 

@@ -125,12 +125,13 @@ class FoundFiles:
 
     def _data_files(self, source: str, found: list[str]) -> list[str]:
         """Leaves out what is plainly not data, and warns of whatever else it leaves out."""
-        pictures, others = {}, []
+        images, others = [], []
         for file in found:
             if IMAGE_NAME.fullmatch(name := places.name(file)):
-                pictures[split_ending(file)[0]] = file
+                images.append(file)
             elif not _PAPERWORK.fullmatch(name):
                 others.append(_index_of(file))
+        pictures = {split_ending(file)[0]: file for file in images}
         formats = {file: format_of_name(file) for file in _distinct(others)}
         pairs = {file: pictures[stem] for file in formats if (stem := split_ending(file)[0]) in pictures}
         kinds = set(formats.values())
@@ -153,6 +154,8 @@ class FoundFiles:
             )
         if wanted == {"lines"} and paired and (alone := [file for file in files if file not in paired]):
             self.warnings.append(f"{source}: unlike the other files, {_some(alone)} have no image of the same name.")
+        if wanted == {"lines"} and paired and (alone := [file for file in images if file not in read_along]):
+            self.warnings.append(f"{source}: {len(alone):,} image(s) have no caption of their own: {_some(alone)}.")
         self.beside |= paired
         self._check_overlap(source, files)
         return files

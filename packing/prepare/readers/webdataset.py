@@ -91,7 +91,7 @@ def plan_tar(file: str, stream: BinaryIO, sizes: Sizes, encoding: str | None, *,
 
 def read_tar(shard: Shard) -> Records:
     origin = 0 if shard.seekable else shard.start
-    with paths.open_file(shard.file) if shard.seekable else io.BytesIO(stored_bytes(shard)) as stream:
+    with paths.open_file(shard.file, shard.stop) if shard.seekable else io.BytesIO(stored_bytes(shard)) as stream:
         stream.seek(shard.start - origin)
         try:
             yield from _tar_records(shard, tarfile.TarFile(fileobj=stream), shard.stop - origin)

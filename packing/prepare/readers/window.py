@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import xxhash
 
 from packing.prepare.readers.shard import MAX_ROW_BYTES, Shard, Sizes, Table
@@ -48,7 +49,7 @@ class Window:
         return None
 
     def line_at(self, at: int) -> int:
-        ends = self.data.count(b"\n", 0, at)
+        ends = int(np.count_nonzero(np.frombuffer(self.data, np.uint8)[:at] == ord("\n")))  # Quicker than `count`.
         if self.data.find(b"\r", 0, at) >= 0:
             ends += self.data.count(b"\r", 0, at) - self.data.count(b"\r\n", 0, at)
         return self.line + ends

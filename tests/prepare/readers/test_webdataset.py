@@ -150,10 +150,12 @@ def test_a_json_file_of_rows_is_no_pair_with_a_figure_of_its_name(tmp_path):
     assert [row.fields for row in all_rows(opened(tmp_path))] == [{"text": "a"}, {"text": "b"}]
 
 
-def test_a_caption_without_its_image_is_named(tmp_path):
-    for name, content in {"a.png": png("red"), "a.txt": "Red", "b.txt": "Blue"}.items():
+def test_a_caption_or_an_image_without_the_other_is_named(tmp_path):
+    for name, content in {"a.png": png("red"), "a.txt": "Red", "b.txt": "Blue", "c.png": png("red")}.items():
         write(tmp_path / name, content)
-    assert "b.txt have no image" in opened(tmp_path).warnings[0]
+    texts, images = opened(tmp_path).warnings
+    assert "b.txt have no image" in texts
+    assert images.endswith("c.png.")
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
