@@ -14,7 +14,7 @@ A `messages` row may add `images`, a list of absolute paths, URLs or encoded byt
 image part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
 
 Any row may add `template_args`, `keep` (names to numbers) and `notes` (warnings that the store
-counts). A turn or a text part with `weight: 0` has no loss.
+counts). A turn or a text part with `weight: 0` has no loss, nor has a completion beside `unlearnt`.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple

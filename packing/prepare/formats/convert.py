@@ -8,9 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from packing.core.checks import nearest, shown
+from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.user_code import Folder, import_module, module_and_name, neighbours, source_digest
 from packing.prepare.formats.values import as_plain
 
+_RETURN = "return a dictionary such as {'prompt': ..., 'completion': ...} or {'messages': ...}, a list of them, or None"
 _met: dict[tuple[ModuleType, int, str], tuple[str, Any]] = {}
 
 
@@ -55,14 +57,20 @@ class Converter(str):
             made = self._function(record)
             if isinstance(made, Mapping | str):
                 made = [made]
-            elif made is not None and not isinstance(made, Iterable):
-                raise TypeError(f"it returned {shown(made)}; return a dictionary, a list of them, or None")
+            elif made is not None and (not isinstance(made, Iterable) or _is_one_row(made)):
+                raise TypeError(f"it returned {shown(made)}; {_RETURN}")
             # Each is copied as it comes, since a generator may go on to change it.
             return [as_plain(row) for row in made or () if row is not None]
         except Exception as error:
             raise ConvertError(
                 f"{file}, line {line}: convert function {self} failed: {type(error).__name__}: {error}"
             ) from error
+
+
+def _is_one_row(made: Any) -> bool:
+    """A question with its answer, or the turns of a chat. Each piece would be learnt as a document."""
+    first = made[0] if isinstance(made, list | tuple) and made else None
+    return is_turn(first) or (isinstance(made, tuple) and isinstance(first, str))
 
 
 def _code_of(module: ModuleType, function: Any, folder: str) -> str:

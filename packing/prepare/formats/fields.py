@@ -153,25 +153,33 @@ def _pair(columns: dict[str, str], values: Record) -> tuple[str, str]:
         lines = more if isinstance(more, list) else [more]
         more = "\n".join([as_text(columns["input"], line) for line in lines])
         prompt = f"{prompt}\n\n{more}" if prompt else more
-    return prompt, _answer(columns["completion"], values["completion"])
+    return prompt, _answer(columns["completion"], values["completion"], _field_of(columns, columns["completion"]))
 
 
-def _answer(name: str, value: Any) -> str:
+def _field_of(columns: dict[str, str], column: str) -> str:
+    """For advice. A preference pair's answers come here as completions, and go by other fields."""
+    return next(field for field, each in columns.items() if each == column)
+
+
+def _answer(name: str, value: Any, field: str) -> str:
     if type(value) is str:
         return value
     if isinstance(value, list) and value:
-        raise ValueError(f"{name} is the list {shown(value)}; choose one, as in `columns: {{completion: {name}.0}}`")
+        raise ValueError(f"{name} is the list {shown(value)}; choose one, as in `columns: {{{field}: {name}.0}}`")
     if isinstance(value, dict | bool):
         with suppress(TypeError):
             return json.dumps(value, ensure_ascii=False)
     return as_text(name, value)
 
 
-def side_turns(name: str, value: Any, role: str, context: Context) -> list[Message]:
+def side_turns(columns: dict[str, str], values: Record, field: str, context: Context) -> list[Message]:
     """A prompt or an answer as turns, whichever way the row gives it."""
+    name, value = columns[field], values[field]
     if holds_turns(name, value) and (messages := turns(name, value, context)):
         return messages
-    return [{"role": role, "content": _answer(name, value) if role == "assistant" else as_text(name, value)}]
+    if field == "prompt":
+        return [{"role": "user", "content": as_text(name, value)}]
+    return [{"role": "assistant", "content": _answer(name, value, field)}]
 
 
 def as_prompt(messages: list[Message]) -> list[Message]:
@@ -183,9 +191,9 @@ def _prompted_chat(columns: dict[str, str], values: Record, context: Context) ->
     """TRL's prompt and completion as lists of turns. Only the completion is learnt."""
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
-    prompt = side_turns(columns["prompt"], values["prompt"], "user", context)
+    prompt = side_turns(columns, values, "prompt", context)
     context.notes = [note for note in context.notes if not correction_in(note)]  # A prompt never had loss.
-    completion = side_turns(columns["completion"], values["completion"], "assistant", context)
+    completion = side_turns(columns, values, "completion", context)
     # Preference data often gives the whole chat as its answer, perhaps after a system turn.
     start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)
     if start is not None and len(completion) > start + len(prompt):

@@ -17,4 +17,6 @@ def kept_value(name: str, value: Any) -> float | list[float]:
     if number is None:
         found = "missing or null" if value is None else shown(value)
         raise ValueError(f"{name} is {found}; `keep` takes a number, true or false, or one number for each token")
+    if type(value) is int and number != value:
+        raise ValueError(f"{name} is {value}, which would be rounded; `keep` takes whole numbers up to 2**53")
     return number

@@ -6,7 +6,7 @@ from packing.core.checks import shown
 from packing.prepare.corrections import corrected
 from packing.prepare.formats.columns import plain
 from packing.prepare.formats.context import Context
-from packing.prepare.formats.values import as_list, as_number, as_object, as_string, exchange
+from packing.prepare.formats.values import as_list, as_number, as_object, as_string
 
 Message = dict[str, Any]
 
@@ -65,7 +65,7 @@ def is_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
         return True
     if name not in ROW_FLAGS or (number := as_number(value)) not in (0, 1):
         return False
-    return number != (name == "masked") or not ("text" in fields or "sequences" in fields)
+    return number != (name == "masked") or "text" not in fields  # A document may be "masked" in other ways.
 
 
 def _roles(value: Any) -> set[str]:
@@ -75,26 +75,33 @@ def _roles(value: Any) -> set[str]:
 def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Context) -> bool:
     """Masks what a column of the row masks. False if its value is none that we know."""
     name = plain(column)
-    if name == "mask" and "assistant" in _roles(value) and "messages" in fields:
+    shapes = fields.get("sequences", [fields])
+    if name == "mask" and "assistant" in _roles(value) and "messages" in shapes[0]:
         raise ValueError(
             f"{column} is {shown(value)}, so the user's turns are to be learnt, which only an assistant's can be; "
             f"swap the roles with `convert`, or set `ignore: [{column}]` to learn the assistant's"
         )
     if not is_row_flag(column, value, fields):
         return False
-    if value == "last_round" and "messages" in fields:
-        users = [number for number, turn in enumerate(fields["messages"]) if turn["role"] == "user"]
-        _mask(fields, max(users, default=0), context)
-    elif as_number(value) == (name == "masked"):
-        if "prompt" in fields:
-            fields["messages"] = exchange(fields.pop("prompt"), fields.pop("completion"))
-        if "messages" in fields:
-            _mask(fields, len(fields["messages"]), context)
-        else:
-            if any(fields.get("loss_mask", [1])):
+    for shape in shapes:
+        if value == "last_round" and "messages" in shape:
+            users = [number for number, turn in enumerate(shape["messages"]) if turn["role"] == "user"]
+            _mask(shape, max(users, default=0), context)
+        elif says_no_loss(column, value):
+            if "messages" in shape:
+                _mask(shape, len(shape["messages"]), context)
+            elif "prompt" in shape:
+                shape["unlearnt"] = True
                 context.notes.append(HONOURED)
-            fields["loss_mask"] = [0] * len(fields["input_ids"])
+            else:
+                if any(shape.get("loss_mask", [1])):
+                    context.notes.append(HONOURED)
+                shape["loss_mask"] = [0] * len(shape["input_ids"])
     return True
+
+
+def says_no_loss(flag: str, value: Any) -> bool:
+    return as_number(value) == (plain(flag) == "masked")
 
 
 def _mask(fields: dict[str, Any], stop: int, context: Context) -> None:

@@ -9,7 +9,7 @@ from packing.prepare.formats.columns import NAMES, PREFERENCE, shapes_for
 from packing.prepare.formats.convert import Converter, check_convert
 
 # Raise it whenever the same record comes to give another row. It belongs in a cache's key, and in no fingerprint.
-FORMATS_VERSION = 3
+FORMATS_VERSION = 4
 _FIELD_SPELLINGS = {"image": "images"}
 # A kept column is served beside these.
 _SERVED = ("input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "tokens", "images", "sequences")

@@ -40,10 +40,9 @@ def _group(sequences: list[Record], context: Context) -> Record:
 
 
 def _chats(columns: dict[str, str], values: Record, context: Context) -> list[list[Message]]:
-    chosen, rejected = sides = [side_turns(columns[side], values[side], "assistant", context) for side in _SIDES]
+    chosen, rejected = sides = [side_turns(columns, values, side, context) for side in _SIDES]
     is_whole = [side[0]["role"] in ("system", "developer", "user") for side in sides]
-    given = values.get("prompt")
-    prompt = [] if is_empty(given) else side_turns(columns["prompt"], given, "user", context)
+    prompt = [] if is_empty(values.get("prompt")) else side_turns(columns, values, "prompt", context)
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
     if is_whole[0] and prompt and _said(prompt[-1]) in map(_said, chosen):  # The prompt is also given by itself.

@@ -41,6 +41,7 @@ _CONTENT_PATTERN = re.compile(
 _MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
+_VERDICTS = ("label", "iscorrect", "correct", "ktotag")
 _REPLIES = ("replies", "children")
 MAX_REMEMBERED = 1024  # Sets of keys.
 
@@ -86,6 +87,7 @@ class Reading:
     unused: list[str]  # These become the row's `meta`.
     unread: list[str]  # Those of them that the user has not accounted for.
     flags: list[str]  # Unread columns that may say what is not to be learnt.
+    verdicts: list[str]  # Unread columns that may mark the answer as a bad one, as in KTO's data.
     refused: list[str]  # Unread columns without which the row would mean something else.
     unreported: list[str]
     is_chosen: bool  # The user picked the columns, and so knows that the others are left.
@@ -173,11 +175,13 @@ class Readings:
             suspects += _REPLIES
         refused = [name for name in unread if plain(name) in suspects]
         content = [name for name in unread if _names_content(name) and not suspicion_of_name(name)]
+        has_one_answer = shape not in (TEXT, PREFERENCE)
         return Reading(
             match,
             unused,
             unread,
             flags=[name for name in unread if plain(name) in ROW_FLAGS],
+            verdicts=[name for name in unread if plain(name) in _VERDICTS and has_one_answer and not is_chosen],
             refused=refused,
             unreported=[] if is_chosen else [name for name in content if name not in refused],
             is_chosen=is_chosen,

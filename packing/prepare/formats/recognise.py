@@ -10,7 +10,7 @@ from packing.prepare.formats.columns import (
     TOKENS,
     Match,
     find_column,
-    plain,
+    match_columns,
 )
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.fields import (
@@ -22,20 +22,24 @@ from packing.prepare.formats.fields import (
     template_arguments,
 )
 from packing.prepare.formats.kept import kept_value
-from packing.prepare.formats.loss_flags import apply_row_flag
+from packing.prepare.formats.loss_flags import apply_row_flag, says_no_loss
 from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.preference import preference_fields
 from packing.prepare.formats.readings import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
 from packing.prepare.formats.tokens import tokenized
 from packing.prepare.formats.unread import check_column, check_document, check_markers, suspicion_of_name
 from packing.prepare.formats.usual import ShortCut, short_cut
-from packing.prepare.formats.values import as_string, is_empty
+from packing.prepare.formats.values import as_number, as_string, is_empty
 
-_VERDICTS = ("label", "iscorrect", "correct", "ktotag")
 _MAKERS = {"messages": messages_fields, "prompt": pair_fields, "images": caption_fields, "chosen": preference_fields}
 _NOT_USUAL: tuple[None, ShortCut] = None, lambda record: None
 # An unused column with more characters than this is taken for content, not for a label.
 _LONG_TEXT = 200
+_BAD_ANSWER = (
+    "{} is false or 0, and the row is learnt like the rest (filter it out if it is a bad answer, or carry the column "
+    "along for KTO with `keep: [{}]`)"
+)
+_FLAGGED_DOCUMENT = "a document is learnt although its {} seems to ask for no loss (`convert` can drop such rows)"
 
 
 def as_record(value: Any) -> Record:
@@ -58,8 +62,9 @@ def _is_long(value: Any) -> bool:
 
 
 def unused_warning(file: str, columns: Sequence[str]) -> str:
+    pairs = "To train on the pairs, set `task: preference`. " if match_columns(columns, {}, "preference") else ""
     return (
-        f"{file}: nothing is learnt from the column(s) {', '.join(map(shown, columns))}. "
+        f"{file}: nothing is learnt from the column(s) {', '.join(map(shown, columns))}. {pairs}"
         "Name the columns to read with `columns`, or list these in `ignore`; either ends this warning."
     )
 
@@ -106,12 +111,16 @@ class Recogniser:
             self._usual[names] = (reading, shorter) if (shorter := short_cut(reading.match)) else _NOT_USUAL
 
     def _account_for(self, reading: Reading, meta: Record, fields: Record) -> None:
-        context, is_document = self._context, "text" in fields
+        context, shape = self._context, reading.match.shape
         for column in reading.unread:
             if (value := meta.get(column)) is None:
                 continue
-            if not (column in reading.flags and apply_row_flag(column, value, fields, context)):
-                check_column(column, value, context, is_document=is_document)
+            if column in reading.flags and shape is TEXT and says_no_loss(column, value):
+                context.note_unread(column, _FLAGGED_DOCUMENT.format(shown(column)))
+            elif column in reading.verdicts and as_number(value) == 0:
+                context.note_unread(column, _BAD_ANSWER.format(shown(column), column))
+            elif not (column in reading.flags and apply_row_flag(column, value, fields, context)):
+                check_column(column, value, context, shape)
 
     def _fields(self, reading: Reading, record: Record) -> Record:
         (shape, columns), context = reading.match, self._context
@@ -167,13 +176,6 @@ class Recogniser:
             return []
         long = [name for name in reading.unread if _is_long(record[name]) and not suspicion_of_name(name)]
         return [name for name in reading.unreported + long if not is_empty(record[name])]
-
-    def verdicts(self, record: Record) -> list[str]:
-        """The unread columns that mark this row's answer as a bad one, as in KTO's preference data."""
-        reading = self._readings.choose(record)
-        if reading.match.shape is TEXT or reading.is_chosen:
-            return []
-        return [name for name in reading.unread if plain(name) in _VERDICTS and str(record[name]).lower() == "false"]
 
     def _report(self, reading: Reading, record: Record) -> None:
         """Warns of a column that first turns up after the records that planning looked at."""

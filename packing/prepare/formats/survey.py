@@ -55,12 +55,6 @@ def survey_records(
         if not matched:
             raise ValueError(f"{file}: {faults[0]}.")
     unused = dict.fromkeys(name for record, _ in matched for name in recogniser.left_out(record))
-    if verdict := next((name for record, _ in matched for name in recogniser.verdicts(record)), None):
-        warnings.warn(
-            f"{file}: rows whose {shown(verdict)} is false are learnt like the rest. Filter them out if they are bad "
-            f"answers, or carry the column along for KTO with `keep: [{verdict}]`. `ignore` ends this warning.",
-            stacklevel=2,
-        )
     pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
     if pairs or unused:
         row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from packing.core.checks import shown
+from packing.prepare.formats.columns import CAPTION, TEXT, TOKENS, Shape
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.messages import holds_chat
 
@@ -13,6 +14,7 @@ _INSTRUCTIONS = "instructions", "read it with `columns: {system: NAME}`"
 _TOOLS = "tools", "read it with `columns: {tools: NAME}`"
 _IMAGES = "an image", "read it with `columns: {images: NAME}`"
 _MEDIA = "audio or video", "only text and images are trained on"
+_TARGETS = "the targets or where they start", "name it in `columns` as `labels`, or make a `loss_mask` with `convert`"
 _TURNS = "turns of a chat", "read it with `columns` or `convert`"
 Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.
 
@@ -27,6 +29,8 @@ _BY_WORD = {
     }.items()
     for word in words.split()
 }
+# Beside token ids, as in `label_ids`, `output_ids`, `prompt_length` and `answer_start_idx`.
+_OF_TARGETS = re.compile(r"(?i)label|target|output|response|completion|answer|prompt")
 # A column whose name ends so describes the thing, and is not the thing.
 _ABOUT = re.compile(r"ids?|idx|index|key|hash|count|size|width|height|type|source|category|name|format")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -52,19 +56,21 @@ def suspicion_of_name(column: str) -> Suspicion | None:
     words = [word.lower() for word in _WORD.findall(column)]
     if not words or _ABOUT.fullmatch(words[-1]):
         return None
-    if words[:2] == ["train", "on"]:
+    if words[:2] in (["train", "on"], ["train"], ["training"]):
         return _LOSS
     found = [_BY_WORD[word] for word in words if word in _BY_WORD]
     return _LOSS if _LOSS in found else next(iter(found), None)
 
 
-def check_column(column: str, value: Any, context: Context, *, is_document: bool) -> None:
+def check_column(column: str, value: Any, context: Context, shape: Shape) -> None:
     """Notes an unread column whose name or value suggests that the row means something else with it."""
     suspicion, kind = suspicion_of_name(column), type(value)
     if suspicion is None:
-        if kind is str:
+        if shape is TOKENS and _OF_TARGETS.search(column) and _is_numbers(value):
+            suspicion = _TARGETS
+        elif kind is str:
             # Beside a document, a file's name only says where the text came from.
-            suspicion = None if is_document else _BY_ENDING.get(value[-4:].lower())
+            suspicion = None if shape is TEXT else _BY_ENDING.get(value[-4:].lower())
         elif kind is list or kind is dict or kind is bytes:
             suspicion = _suspicion_of_value(value)
         if suspicion is None:
@@ -73,8 +79,14 @@ def check_column(column: str, value: Any, context: Context, *, is_document: bool
         return
     if suspicion is not _IMAGES or context.reads_images:
         what, remedy = suspicion
+        if "NAME" in remedy and (shape in (TEXT, TOKENS) or (shape is CAPTION and suspicion is _TOOLS)):
+            remedy = "a `convert` function can make a chat with it"
         remedy = remedy.replace("NAME", column)
         context.note_unread(column, f"the column {shown(column)} is not read, and seems to hold {what} ({remedy})")
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value[0] if isinstance(value, list) and value else value) is int
 
 
 def _suspicion_of_value(value: Any) -> Suspicion | None:

@@ -11,7 +11,7 @@ STATS = "__dj__stats__"
 CONTEXT = "__dj__context__"
 
 TEXT_COLUMNS = ("text", "prompt", "completion", "messages")
-SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask", "plain")
+SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask", "plain", "unlearnt")
 CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, "sequences", "template_args", "keep")
 
 

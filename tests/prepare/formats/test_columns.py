@@ -111,9 +111,15 @@ def test_short_content_is_known_by_its_columns_name(recognise, column):
 
 def test_answers_marked_as_bad_are_not_learnt_without_a_word(recognise):
     good, bad = ({"prompt": "Q", "completion": "A", "label": label} for label in (True, False))
-    recognise(good)
-    with pytest.warns(UserWarning, match="'label' is false"):
-        recognise(good, bad)
+    assert "notes" not in recognise(good)
+    for row in bad, bad | {"label": 0}:
+        assert "'label' is false" in recognise(*[good] * 200, row)["notes"][0]
+    assert "notes" not in recognise(bad, keep=["label"])
+
+
+def test_pairs_beside_a_chat_are_told_how_to_be_read(recognise):
+    with pytest.warns(UserWarning, match="set `task: preference`"):
+        recognise({"messages": ["Q", "A"], "chosen": "B", "rejected": "C"})
 
 
 def test_preference_data_is_told_how_to_be_read(recognise):

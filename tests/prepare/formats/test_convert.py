@@ -72,6 +72,8 @@ def test_another_process_loads_the_same_function_or_says_that_it_changed(tmp_pat
             r"a\.jsonl, line 2: convert function mine\.words failed: Zero",
         ),
         ("7", "it returned 7"),
+        ("'Question', 'Answer'", "it returned .*return a dictionary"),
+        ("[{'role': 'user', 'content': 'Q'}]", "it returned .*'messages'"),
         ("None", "returned no row for any record"),
     ],
 )

@@ -17,6 +17,7 @@ PAIR = {"question": "Q", "answer": "A"}
         ("sample_weight", 0.3, "loss"),
         ("loss_scale", "hermes", "loss"),
         ("advantages", [0.5], "loss"),
+        ("train", "no", "loss"),
         ("train_on_inputs", True, "loss"),
         ("taskInstruction", "Be brief.", "instructions"),
         ("available_tools", "[{}]", "tools"),
@@ -87,3 +88,54 @@ def test_a_truth_value_is_an_answer_and_a_list_is_not(recognise):
 def test_a_flag_that_is_honoured_is_not_listed_as_unread(tmp_path, quietly):
     rows = [{"prompt": "Q", "completion": "A", "train": n, "weight": 1 / (n + 1), "id": n} for n in (0, 1)]
     assert sorted(prepare(tmp_path, rows).unread_columns) == ["id", "weight"]
+
+
+@pytest.mark.parametrize(
+    "more", [{"label_ids": [-100, 2]}, {"output_ids": [3]}, {"prompt_length": 1}, {"answer_start_idx": 1}]
+)
+def test_targets_beside_token_ids_are_not_passed_over(recognise, more):
+    assert "the targets" in recognise({"input_ids": [1, 2]} | more)["notes"][0]
+    assert "notes" not in recognise({"text": "T"} | more)
+
+
+def test_advice_names_only_a_field_that_the_shape_has(recognise):
+    assert "`columns" not in recognise({"text": "T", "system": "S"})["notes"][0]
+    pair = {"prompt": "Q", "chosen": "A", "rejected": ["B", "C"]}
+    for prompt in "Q", [{"role": "user", "content": "Q"}]:
+        with pytest.raises(ValueError, match=r"`columns: \{rejected: rejected.0\}`"):
+            recognise(pair | {"prompt": prompt}, task="preference")
+    assert recognise(pair, task="preference", columns={"rejected": "rejected.0"})["sequences"][1]["completion"] == "B"
+
+
+@pytest.mark.parametrize("flag", [{"train": False}, {"weight": 0}, {"masked": True}])
+def test_a_document_that_asks_for_no_loss_is_noted(recognise, flag):
+    assert "is learnt although" in recognise({"text": "T"} | flag)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"chat_template": "none"}, {"chat_template": "none", "ops": ["document_deduplicator"]}]
+)
+@pytest.mark.parametrize(
+    ("row", "task"),
+    [
+        (PAIR, None),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "preference"),
+        ({"chosen": "Q A", "rejected": "Q B"}, "preference"),
+    ],
+)
+def test_a_row_of_weight_0_has_no_loss_with_or_without_a_template(tmp_path, quietly, row, task, more):
+    store = prepare(tmp_path, [row | {"weight": 0}, row | {"weight": 1}], task=task, **more)
+    assert store.tokens(0)[0].tolist() == store.tokens(1)[0].tolist()
+    assert (store.tokens(0)[1].any(), store.tokens(1)[1].any(), store.unread_columns) == (False, True, [])
+
+
+def test_a_preference_between_chats_may_have_weight_0(tmp_path, quietly):
+    chats = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    rows = [{"prompt": "Q", **chats, "weight": weight} for weight in (0, 1)]
+    assert (prepare(tmp_path, rows, task="preference").supervised > 0).tolist() == [False, True]
+
+
+def test_a_kept_number_is_never_rounded(recognise):
+    assert recognise(PAIR | {"id": 2**53}, keep=["id"])["keep"] == {"id": 2**53}
+    with pytest.raises(ValueError, match="would be rounded"):
+        recognise(PAIR | {"id": 2**53 + 1}, keep=["id"])
