@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
-from packing.prepare.build import workers
+from packing.prepare.build import building, merge, workers
 from packing.prepare.build.shard_pass import ShardPass
 from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
 
@@ -131,8 +131,8 @@ def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, m
     assert calls == [0, 1, 2, 3, 3, 4, 5]
 
 
-@pytest.mark.parametrize("room", [20_000, 600_000], ids=["in a shard", "in the merge"])
-def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room):
+@pytest.mark.parametrize(("room", "kept"), [(20_000, 0), (600_000, 3)], ids=["in a shard", "in the merge"])
+def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room, kept):
     program = f"""
 import resource
 from packing.prepare import prepare_source
@@ -143,8 +143,24 @@ prepare_source("data", cache_dir="cache", num_workers=1)
     assert "no room for the token store" in failed.stderr
     left = [path.suffix for path in (tmp_path / "cache").rglob("*")]
     assert (left.count(".partial"), list(tmp_path.glob("cache/stores/*"))) == (0, [])
-    assert len(list(tmp_path.glob("cache/shards/*/[0-9a-f]*"))) == SHARDS * (room > 20_000)
+    assert len(list(tmp_path.glob("cache/shards/*/[0-9a-f]*"))) == kept
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
+
+
+@pytest.mark.parametrize(
+    ("last", "merges"), [({"input_ids": [3, 4]}, 1), ({"input_ids": [3, 70_000]}, 2), ({"text": "a"}, 2)]
+)
+def test_the_merge_follows_the_shards_and_starts_again_if_one_needs_wider_types(tmp_path, monkeypatch, last, merges):
+    for number, row in enumerate([{"input_ids": [1, 2]}, {"input_ids": [2, 3]}, last]):
+        write_rows(tmp_path / "data" / f"{number}.jsonl", [{"input_ids": [7] * 50_000}, row])
+    events, run, add = [], ShardPass.run, merge._Merger.add
+    monkeypatch.setattr(ShardPass, "run", lambda *given: events.append("made") or run(*given))
+    monkeypatch.setattr(merge._Merger, "add", lambda *given: events.append("merged") or add(*given))
+    early = prepare_source(tmp_path / "data", cache_dir=tmp_path / "early", num_workers=1)
+    assert events == ["made", "merged", "made", "merged", "made", *["merged"] * (1 if merges == 1 else 3)]
+    assert early[5]["input_ids"].tolist() == last.get("input_ids", [97, 256])
+    monkeypatch.setattr(building, "_taken", lambda *_: False)
+    assert contents(early) == contents(prepare_source(tmp_path / "data", cache_dir=tmp_path / "late", num_workers=1))
 
 
 def test_the_first_broken_row_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):

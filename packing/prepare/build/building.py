@@ -1,8 +1,10 @@
 """One store's build: find the shards that have no result yet, have them done, and merge."""
 
+import contextlib
 import logging
-from collections.abc import Callable
-from itertools import chain
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from packing.core.digests import digest_of
@@ -12,7 +14,7 @@ from packing.core.manifests import DamagedError
 from packing.core.progress import printable, progress_bar
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
-from packing.prepare.build.merge import Finished, finished, merge
+from packing.prepare.build.merge import Finished, StartAgain, finished, merge
 from packing.prepare.build.results import IN_USE, SHARDS, find_result
 from packing.prepare.build.shard_pass import Job, paths_of, recorded_warnings
 from packing.prepare.build.workers import Task
@@ -22,10 +24,10 @@ from packing.prepare.tokenize.pretrained import backend_file, check_tokenizer_fi
 
 logger = logging.getLogger("packplan")
 
-# Sees to it that each task has its result, and calls the function as they come.
-Executor = Callable[[Job, list[Task], Callable[[int], None]], None]
+# Sees to it that each task gets its result, and yields each that has.
+Executor = Callable[[Job, list[Task]], Generator[Task, None, None]]
 
-_ROUNDS = 4  # Another is needed only where an image changed meanwhile, or a finished shard was damaged.
+_ROUNDS = 5  # Another is needed only where the merge must start again, or a finished shard was damaged.
 
 
 def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: int) -> None:
@@ -34,41 +36,83 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
     for each in (results, folder.parent):
         each.mkdir(parents=True, exist_ok=True)
     with locked(results / IN_USE, shared=True):
-        with recorded_warnings() as file_warnings:
-            shards = list(source.rows.shards())
-        done: dict[int, Finished] = {}
-        for _ in range(_ROUNDS):
-            if tasks := _tasks(source, shards, results, done):
-                logger.info("Tokenizing %d of the %d shards of %s", len(tasks), len(shards), printable(source.name))
-                with progress_bar(f"Tokenizing {source.name}", len(tasks)) as advance:
-                    execute(_job(source, shards, workers), tasks, advance)
-            was_held = lock.exists()
-            with locked(lock):  # One process merges, and the others find the store.
+        shards = _Shards(source, results)
+        for attempt in range(_ROUNDS):
+            with contextlib.ExitStack() as stack:
+                work = stack.enter_context(contextlib.closing(shards.work(execute, workers)))
+                was_held = lock.exists()
+                # One process merges, and the others find the store. It begins while shards are still being made,
+                # unless operators must see them all first.
+                is_early = not attempt and not source.pipeline and _taken(lock, stack)
+                if not is_early:
+                    deque(work, 0)
+                    was_held = lock.exists()
+                    stack.enter_context(locked(lock))
                 if folder.exists():
                     return
                 if was_held:  # By a merge that was killed.
                     remove_partials(folder.parent, folder.name)
-                if not _tasks(source, shards, results, done):
-                    try:
-                        _merge(source, [done[n] for n in range(len(shards))], file_warnings, folder)
-                        return
-                    except (DamagedError, FileNotFoundError) as error:
-                        logger.warning("A finished shard is done again: %s", error)
-                        done.clear()
+                try:
+                    later = shards.in_order(work)
+                    known = list(islice(later, 1 if is_early else None))
+                    with atomic_folder(folder) as partial:
+                        records = merge(source, known, later, shards.file_warnings, partial)
+                        ImageCheck(partial, source.image_paths, source.cache).remember(records)
+                    return
+                except StartAgain:
+                    deque(work, 0)
+                except (DamagedError, FileNotFoundError) as error:
+                    logger.warning("A finished shard is done again: %s", error)
+                    shards.done.clear()
     raise ValueError(f"The files of the source {source.name!r} keep changing; start again once they are at rest.")
 
 
-def _tasks(source: KeyedSource, shards: list[SourceShard], results: Path, done: dict[int, Finished]) -> list[Task]:
-    """Adds to `done` the shards that have a result, and gives the others."""
-    tasks: dict[Path, Task] = {}
-    for number, shard in enumerate(shards):
-        if number not in done:
-            path, result = find_result(results / digest_of(shard.key)[:32], paths_of(source.rows, shard))
+def _taken(lock: Path, stack: contextlib.ExitStack) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        stack.enter_context(locked(lock, wait=False))
+        return True
+    return False
+
+
+class _Shards:
+    def __init__(self, source: KeyedSource, results: Path) -> None:
+        self._source, self._results = source, results
+        with recorded_warnings() as self.file_warnings:
+            self._all = list(source.rows.shards())
+        self.done: dict[int, Finished] = {}
+
+    def work(self, execute: Executor, workers: int) -> Generator[Task, None, None]:
+        """Has the shards done that lack a result, for as long as it is iterated."""
+        name, tasks = self._source.name, dict[Path, Task]()
+        for task in filter(None, map(self._left_to_do, range(len(self._all)))):
+            tasks.setdefault(task.result, task)
+        if tasks:
+            logger.info("Tokenizing %d of the %d shards of %s", len(tasks), len(self._all), printable(name))
+            with (
+                progress_bar(f"Tokenizing {name}", len(tasks)) as advance,
+                contextlib.closing(execute(_job(self._source, self._all, workers), list(tasks.values()))) as finishing,
+            ):
+                for task in finishing:
+                    advance(1)
+                    yield task
+
+    def in_order(self, work: Iterator[Task]) -> Iterator[Finished]:
+        for number in range(len(self._all)):
+            while self._left_to_do(number):
+                if next(work, None) is None:  # One of its images has changed since.
+                    raise StartAgain
+            yield self.done[number]
+        deque(work, 0)  # It ends its workers and its progress bar.
+
+    def _left_to_do(self, number: int) -> Task | None:
+        """A shard that has a result is added to `done` instead."""
+        if number not in self.done:
+            shard = self._all[number]
+            path, result = find_result(self._results / digest_of(shard.key)[:32], paths_of(self._source.rows, shard))
             if result is None:
-                tasks.setdefault(path, Task(number, shard, path))
-            else:
-                done[number] = finished(path, shard.files, result)
-    return list(tasks.values())
+                return Task(number, shard, path)
+            self.done[number] = finished(path, shard.files, result)
+        return None
 
 
 def _job(source: KeyedSource, shards: list[SourceShard], workers: int) -> Job:
@@ -85,9 +129,3 @@ def _job(source: KeyedSource, shards: list[SourceShard], workers: int) -> Job:
         tokenizer_file=backend_file(source.facts, source.cache),
         tokenizer_files=list(tokenizer_files(source.facts, source.cache).values()),
     )
-
-
-def _merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> None:
-    with atomic_folder(folder) as partial:
-        records = merge(source, shards, file_warnings, partial)
-        ImageCheck(partial, source.image_paths, source.cache).remember(records)

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,10 @@ from packing.prepare.store.token_store import with_files_renamed
 from packing.prepare.store.writer import StoreWriter, Types
 from packing.prepare.tokenize.pretrained import tokenizer_files
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
+
+
+class StartAgain(Exception):
+    """The merge cannot go on as it has begun."""
 
 
 class Finished(NamedTuple):
@@ -52,19 +57,27 @@ def _shared(value: Any) -> Any:
     return value
 
 
-def merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
-    """Writes the store into an empty folder. Gives the records of the image files that its key covers."""
-    duplicates, ops_report = _merge_operators(source, shards)
+def merge(
+    source: KeyedSource, known: list[Finished], later: Iterable[Finished], file_warnings: list[str], folder: Path
+) -> NDArray[np.void]:
+    """Writes the store into an empty folder. Gives the records of the image files that its key covers.
+
+    The columns' types are chosen from the `known` shards, so the `later` ones must need no others.
+    """
+    duplicates, ops_report = _merge_operators(source, known)
+    types = _types(source.name, known)
     side_files = tokenizer_files(source.facts, source.cache)
     with contextlib.ExitStack() as stack:
-        writer = StoreWriter(folder, _types(source.name, shards), stack)
+        writer = StoreWriter(folder, types, stack)
         for name in (SKIPPED, WATCHED, TOKENIZER_FILE):
             if name not in side_files:
                 writer.write(name, b"")
         for name, path in side_files.items():
             writer.link(name, path)
         merger = _Merger(source, writer, file_warnings)
-        for number, shard in enumerate(shards):
+        for number, shard in enumerate(chain(known, later)):
+            if number >= len(known) and _types(source.name, [*known, shard]) != types:
+                raise StartAgain
             merger.add(shard, duplicates[number] if duplicates else [])
         manifest = merger.finish()
     records = np.frombuffer(merger.image_records, RECORD)

@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ _SHARDS_A_CALL = 8
 _RETRIES = 10
 
 
-def run_on_ray(job: Job, tasks: list[Task], advance: Callable[[int], None], *, address: bool | str) -> None:
+def run_on_ray(job: Job, tasks: list[Task], *, address: bool | str) -> Generator[Task, None, None]:
     """Results are kept in this machine's cache as they arrive, so a build that is stopped goes on from there."""
     ray = require("ray", "Building on a cluster")
     if not ray.is_initialized():
@@ -42,7 +42,7 @@ def run_on_ray(job: Job, tasks: list[Task], advance: Callable[[int], None], *, a
                     waiting.clear()  # Those under way are seen through, so that the first fault is the one named.
                 else:
                     task.keep([outcome])
-                    advance(1)
+                    yield task
     finally:
         for reference in running:
             ray.cancel(reference)
@@ -84,7 +84,7 @@ def _run_shards(orders: list[Any], shards: list[tuple[SourceShard, int]]) -> lis
     """`orders` is wrapped in a list, so that Ray passes the reference, and a worker fetches it only once."""
     outcomes: list[bytes | Exception] = []
     try:
-        shard_pass, _ = _shard_pass(orders[0])
+        shard_pass = _shard_pass(orders[0])
         for shard, number in shards:
             outcomes.append(b"".join(shard_pass.run(shard, number).pieces()))
     except ValueError as error:
@@ -93,12 +93,16 @@ def _run_shards(orders: list[Any], shards: list[tuple[SourceShard, int]]) -> lis
 
 
 @functools.lru_cache(maxsize=1)
-def _shard_pass(orders: Any) -> tuple[ShardPass, Any]:
-    """Also gives the folder of the tokenizer's files, which lasts as long as it is referred to."""
+def _shard_pass(orders: Any) -> ShardPass:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     job, files = require("ray", "A worker").get(orders)
-    folder = tempfile.TemporaryDirectory(prefix="packplan-")
+    folder = Path(_tokenizer_folder().name)
     for name, content in files.items():
-        Path(folder.name, name).write_bytes(content)
-    file = Path(folder.name, job.tokenizer_file.name)
-    return ShardPass(dataclasses.replace(job, tokenizer_file=file)), folder
+        (folder / name).write_bytes(content)
+    return ShardPass(dataclasses.replace(job, tokenizer_file=folder / job.tokenizer_file.name))
+
+
+@functools.cache
+def _tokenizer_folder() -> tempfile.TemporaryDirectory[str]:
+    """One for all of a worker's sources, since a tokenizer is loaded once for each path."""
+    return tempfile.TemporaryDirectory(prefix="packplan-")

@@ -7,13 +7,13 @@ rows name, and that has changed, the new result goes beside the first under a na
 import json
 import os
 import struct
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as checksum_of
 
 from packing.core.digests import digest_of
 from packing.core.manifests import DamagedError
@@ -21,10 +21,10 @@ from packing.core.stamps import RECORD, refreshed
 from packing.prepare.store.columns import Columns
 from packing.prepare.store.image_paths import ImagePaths
 
-VERSION = 1  # Of these files, and of what a shard's pass puts into them.
+VERSION = 2  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
-_START = struct.Struct("<QI")  # The header's size and CRC-32.
+_START = struct.Struct("<QQ")  # The header's size and checksum.
 
 
 class Result(NamedTuple):
@@ -46,10 +46,10 @@ class Result(NamedTuple):
         header = {
             "summary": self.summary,
             "columns": [(per, name, array.dtype.str, len(array)) for per, name, array in named],
-            "blobs": [(len(blob), zlib.crc32(blob)) for blob in blobs],
+            "blobs": [(len(blob), checksum_of(blob)) for blob in blobs],
         }
         text = json.dumps(header).encode()
-        return [_START.pack(len(text), zlib.crc32(text)), text, *blobs]
+        return [_START.pack(len(text), checksum_of(text)), text, *blobs]
 
 
 def _packed(array: NDArray[Any]) -> memoryview:
@@ -78,7 +78,7 @@ def read_result(path: Path, *, with_columns: bool = True) -> Result:
 
 def _read(file: BinaryIO, path: Path, size: int, checksum: int) -> bytes:
     data = file.read(size)
-    if len(data) != size or zlib.crc32(data) != checksum:
+    if len(data) != size or checksum_of(data) != checksum:
         path.unlink(missing_ok=True)
         raise DamagedError(f"The finished shard {path} was damaged, and is now removed; build again.")
     return data

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,8 +46,7 @@ class Task(NamedTuple):
             file.writelines(pieces)
 
 
-def run_here(job: Job, tasks: list[Task], advance: Callable[[int], None], *, workers: int) -> None:
-    """Returns when every task has its result."""
+def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, None, None]:
     shard_pass, durations = ShardPass(job), list[float]()
     most, started = min(workers, len(tasks), total_memory() // _WORKER_MEMORY) - 1, 0
     with contextlib.ExitStack() as stack:
@@ -64,7 +63,7 @@ def run_here(job: Job, tasks: list[Task], advance: Callable[[int], None], *, wor
             task.keep(shard_pass.run(task.shard, task.number).pieces())
             durations.append(time.monotonic() - began)
 
-        _finish(tasks, make, advance)
+        yield from _finish(tasks, make)
 
 
 def _workers_worth_starting(remaining: list[Task], durations: list[float]) -> int:
@@ -73,7 +72,7 @@ def _workers_worth_starting(remaining: list[Task], durations: list[float]) -> in
     return int(durations[-1] * len(remaining) / _SECONDS_A_WORKER)  # Images make small shards slow.
 
 
-def _finish(tasks: list[Task], make: Callable[[Task], None], advance: Callable[[int], None]) -> None:
+def _finish(tasks: list[Task], make: Callable[[Task], None]) -> Iterator[Task]:
     untried: Iterator[Task] = iter(tasks)
     elsewhere: list[Task] = []
     failure: ValueError | None = None
@@ -89,7 +88,7 @@ def _finish(tasks: list[Task], make: Callable[[Task], None], advance: Callable[[
             if outcome == "locked":
                 elsewhere.append(task)
                 continue
-            advance(1)
+            yield task
             if outcome == "made":  # Look back before going on: a shard may have been given up.
                 elsewhere.extend(retries)
                 break
