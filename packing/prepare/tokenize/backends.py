@@ -1,5 +1,6 @@
 """The tokenizers that decide what is right: the built-in one, and those of transformers."""
 
+import json
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -107,6 +108,11 @@ class FileTokenizer:
         if first < len(ids) and ids[first] in self._stripping and text[span[0] : characters(first)[1]].isspace():
             first += 1  # A header such as Phi-3's, which has only swallowed the answer's leading white space.
         return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
+
+    def first_steps(self) -> list[Any]:
+        """The normalizer and the pre-tokenizer, as the file has them."""
+        steps = self._backend.normalizer, self._backend.pre_tokenizer
+        return [None if step is None else json.loads(step.__getstate__()) for step in steps]
 
     def vocabulary(self) -> tuple[dict[str, int], dict[int, str]]:
         """The model's tokens, as it writes them, and the added ones."""

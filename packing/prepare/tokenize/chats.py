@@ -23,8 +23,8 @@ from packing.prepare.tokenize.template import (
     unread_keys,
     with_reasoning_aliases,
 )
-from packing.prepare.tokenize.tokenizer import Span, Tokenizer, TokenizerFacts
-from packing.prepare.tokenize.turns import SPELLS_OUT, TurnFinder, any_of
+from packing.prepare.tokenize.tokenizer import Span, Tokenizer, TokenizerFacts, any_of
+from packing.prepare.tokenize.turns import SPELLS_OUT, TurnFinder
 
 # A result's `tool_call_id` and `name` only repeat what the order of the turns says.
 _TURN_KEYS = frozenset({"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS})

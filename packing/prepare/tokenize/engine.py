@@ -1,6 +1,7 @@
 """fastokens, which is some twenty times as fast as transformers, under checks that it gives the same ids."""
 
 import contextlib
+import json
 import logging
 import os
 import random
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.prepare.tokenize.backends import FileTokenizer, byte_spans, overlapping
+from packing.prepare.tokenize.spaces import LeadingSpaces, scheme_of
 from packing.prepare.tokenize.spelling import Spellings
 from packing.prepare.tokenize.tokenizer import Span, Tokenizer, Tokens
 
@@ -89,8 +91,12 @@ class Engine:
         import fastokens
 
         self._reference = reference
+        self._spaces, content = None, file.read_text(encoding="utf-8")
+        if scheme := scheme_of(*reference.first_steps()):
+            self._spaces = LeadingSpaces(scheme, settings := json.loads(content))
+            content = json.dumps(self._spaces.without_them(settings))
         with _one_thread():
-            self._fast = fastokens.Tokenizer.from_file(str(file))
+            self._fast = fastokens.Tokenizer.from_json_str(content)
         vocabulary, self._added = reference.vocabulary()
         self._spellings = Spellings(vocabulary, self._added, reference.is_byte_level)
 
@@ -108,18 +114,22 @@ class Engine:
             raise ValueError("the two disagree on a trial text")
 
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
+        written, places_in_it = texts, spans
+        if self._spaces:
+            written, places_in_it = zip(*map(self._spaces.written_in, texts, spans), strict=True)
         try:
-            ids, edges = self._ids(texts)
+            ids, edges = self._ids(written)
         except ValueError:  # Such as for a byte that the vocabulary lacks. Halving finds the texts that it is about.
             if len(texts) < 2:
                 return self._reference.encode(texts, spans)
             return _divided(texts, spans, np.arange(len(texts) // 2), self, self)
-        encoded = [text.encode() for text in texts]
+        encoded = [text.encode() for text in written]
         places, others = self._spellings.spell(encoded, ids, edges)
         if len(others):
             # A normalizer has changed these texts, or a token has swallowed white space, so widths give no offsets.
             return _divided(texts, spans, others, self._reference, self)
-        return Tokens(ids, np.diff(edges), overlapping(places, byte_spans(texts, spans, list(map(len, encoded)))))
+        wanted = byte_spans(written, places_in_it, list(map(len, encoded)))
+        return Tokens(ids, np.diff(edges), overlapping(places, wanted))
 
     def _ids(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         with _one_thread():

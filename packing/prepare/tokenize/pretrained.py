@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -182,11 +183,16 @@ def _memo(options: SourceOptions, cache: Path) -> Path | None:
     if files is None:
         return None
     try:
-        versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
+        versions = _versions()
     except metadata.PackageNotFoundError:
         return None
     settings = options.trust_remote_code, isinstance(options.image_tokens, int), options.processor_args
     return cache / "tokenizers" / f"facts-{digest_of([_FACTS_VERSION, files, versions, settings])}.json"
+
+
+@functools.cache
+def _versions() -> list[str]:
+    return [metadata.version(package) for package in ("transformers", "tokenizers")]
 
 
 def _own_digest(tokenizer: Any, options: SourceOptions, cache: Path) -> str:

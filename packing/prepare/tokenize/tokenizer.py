@@ -1,5 +1,6 @@
 """What is known of a tokenizer, and its interface: texts and spans of characters in, ids and spans of tokens out."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -72,6 +73,10 @@ class Tokens(NamedTuple):
 class Tokenizer(Protocol):
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
         """The texts' ids, with no token added, and for each of their spans the tokens that overlap it."""
+
+
+def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:

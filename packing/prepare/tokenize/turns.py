@@ -14,7 +14,7 @@ from packing.prepare.corrections import corrected
 from packing.prepare.tokenize.forms import Forms
 from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Answer, Placed, Stretch, find_stretches, text_of
 from packing.prepare.tokenize.template import Message, Template
-from packing.prepare.tokenize.tokenizer import shared_length
+from packing.prepare.tokenize.tokenizer import any_of, shared_length
 
 SPELLS_OUT = "a turn's text spells out"
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
@@ -243,10 +243,6 @@ class TurnFinder:
         if specials:
             return self._eos if self._eos in specials and self._eos else specials[0]
         return tail.rstrip() or tail
-
-
-def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
 
 
 def _with_losses(messages: list[Message], answers: list[Answer], lost: list[int]) -> list[Answer]:

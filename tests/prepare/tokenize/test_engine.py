@@ -2,6 +2,8 @@ import functools
 import json
 import logging
 import random
+import shutil
+from importlib import resources
 
 import numpy as np
 import pytest
@@ -24,6 +26,12 @@ SPLIT = pre_tokenizers.Sequence(
     [pre_tokenizers.Split(Regex(QWEN), "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
 )
 SPACES = normalizers.Replace(" ", "▁")
+
+
+def metaspace(scheme):
+    return pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
 # The model, its normalizer and pre-tokenizer, how its added tokens behave, and whether the engine must take it.
 KINDS = {
     "byte-level": ("bytes", None, BYTE_LEVEL, {}, True),
@@ -32,8 +40,13 @@ KINDS = {
     "whole-word tokens": ("bytes", None, BYTE_LEVEL, {"single_word": True}, None),
     "lower case": ("bytes", normalizers.Lowercase(), BYTE_LEVEL, {}, False),
     "SentencePiece": ("pieces", SPACES, pre_tokenizers.Split(" ", "merged_with_previous"), {}, True),
-    "prepended space": ("pieces", normalizers.Sequence([normalizers.Prepend("▁"), SPACES]), None, {}, False),
-    "Metaspace": ("pieces", None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False), {}, None),
+    "prepended space": ("pieces", normalizers.Sequence([normalizers.Prepend("▁"), SPACES]), None, {}, True),
+    "no space": ("pieces", None, metaspace("never"), {}, True),
+    "first space": ("pieces", None, metaspace("first"), {}, True),
+    "every space": ("pieces", None, metaspace("always"), {}, True),
+    "spaces and stripping": ("pieces", None, metaspace("always"), {"lstrip": True, "rstrip": True}, True),
+    "spaces and whole words": ("pieces", None, metaspace("first"), {"single_word": True}, False),
+    "spaces and normalized tokens": ("pieces", None, metaspace("first"), {"normalized": True}, False),
     "Unigram": ("unigram", normalizers.NFKC(), pre_tokenizers.Metaspace(), {}, False),
     "WordPiece": ("wordpiece", normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer(), {}, False),
 }
@@ -65,8 +78,8 @@ def trained(kind):
     }[model]
     tokenizer.train_from_iterator([words(9, seed) for seed in range(200)], trainer)
     tokenizer = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
-    tokenizer.add_special_tokens([AddedToken(token, **flags) for token in ("<a>", "<b>")])
-    tokenizer.add_tokens(["<plain>"])
+    tokenizer.add_special_tokens([AddedToken(token, special=True, **flags) for token in ("<a>", "<b>")])
+    tokenizer.add_tokens([AddedToken("<plain>", normalized="space" not in kind)])
     return tokenizer
 
 
@@ -166,6 +179,25 @@ def test_an_engine_that_splits_a_word_otherwise_is_caught_and_its_work_redone(ro
     assert [record.levelno for record in caplog.records if "disagree" in record.getMessage()] == [logging.WARNING]
 
 
+@pytest.mark.slow
+def test_the_engine_takes_mistrals_sentencepiece_model(rows, tmp_path, monkeypatch):
+    from transformers import LlamaTokenizer
+
+    shutil.copy(str(resources.files("mistral_common") / "data" / "tokenizer.model.v1"), tmp_path / "tokenizer.model")
+    template = (
+        "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else ' [/INST]') }}{% endfor %}"
+    )
+    given = {"tokenizer": LlamaTokenizer.from_pretrained(tmp_path), "chat_template": template}
+    write_rows(rows, [row.replace("\\u2581", "") for row in rows.read_text().splitlines()[:-1]])
+    spelt, real = [], engine.overlapping
+    monkeypatch.setattr(engine, "overlapping", lambda *given: spelt.append(len(given[0]) - 1) or real(*given))
+    slow, fast = (
+        prepare_source(rows, SourceOptions(**given, fast_tokenizer=each), num_workers=1) for each in (False, True)
+    )
+    assert contents(fast) == contents(slow)
+    assert sum(spelt) > 0.9 * fast.lengths.sum()
+
+
 def test_an_engine_that_fails_its_trial_is_not_used(tmp_path, monkeypatch, caplog):
     import fastokens
 
@@ -173,7 +205,7 @@ def test_an_engine_that_fails_its_trial_is_not_used(tmp_path, monkeypatch, caplo
     other.save(str(file := tmp_path / "tokenizer.json"))
     other.pre_tokenizer = SPLIT  # The same vocabulary, but each digit stands alone.
     loaded = fastokens.Tokenizer.from_json_str(other.to_str())
-    monkeypatch.setattr(fastokens, "Tokenizer", type("Other", (), {"from_file": lambda _: loaded}))
+    monkeypatch.setattr(fastokens, "Tokenizer", type("Other", (), {"from_json_str": lambda _: loaded}))
     with caplog.at_level(logging.INFO, "packplan"):
         assert FastTokenizer(FileTokenizer(file), file).engine is None
     assert len(caplog.records) == 1
