@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,3 +17,10 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PACKPLAN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_weights():
+    """A model that a test or a page of the manual makes does not depend on which tests ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
