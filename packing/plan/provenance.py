@@ -85,6 +85,7 @@ class Provenance:
     layout: str | None = None
     asked: Json | None = None  # The `shares` that the recipe asked for, and their `unit`.
     trained_held_out: dict[str, int] | None = None  # For each held-out split, its rows that are trained on too.
+    absent_held_out: dict[str, str] | None = None  # Hashes of rows that an ancestor held out or skipped, now gone.
     balanced: Balancing | None = None
     ancestors: tuple[Ancestor, ...] = ()  # Oldest first.
 

@@ -34,6 +34,7 @@ class Renumbered(NamedTuple):
 @dataclass(eq=False)
 class _OldSource:
     name: str  # In the recipe. A plan that was itself continued may have several parts of one.
+    is_earlier: bool  # A part that only holds rows which were served before.
     view: StoreView
     places: NDArray[np.intp]  # Where its samples are among those served.
     served: NDArray[np.int32]  # Their indices in the view.
@@ -58,14 +59,19 @@ class EarlierRun:
         if packs + skip > len(self.plan):
             raise ValueError(
                 f"it asks for {packs + skip:,} packs, and that plan has {len(self.plan):,}. "
-                "Give the optimizer steps done times the global batch size."
+                "Give the optimizer steps done times the global batch size. A run that has gone past its plan's end, "
+                "into a further pass, cannot be continued: continue from a checkpoint before that, or start a new run "
+                "from its weights."
             )
         served, skipped = self.plan.samples(0, packs), self.plan.samples(packs, packs + skip)
         also_in, also_seen = self.plan.also_seen or (served.sources[:0], served.indices[:0])
         groups = (_by_source(each, len(datasets)) for each in (served.sources, skipped.sources, also_in))
-        names = [facts.earlier_rows_of or str(facts.name) for facts in self.plan.provenance.sources]
+        names = [
+            (facts.earlier_rows_of or str(facts.name), bool(facts.earlier_rows_of))
+            for facts in self.plan.provenance.sources
+        ]
         self._old = [
-            _OldSource(name, as_view(dataset), at, served.indices[at], skipped.indices[out], also_seen[also])
+            _OldSource(*name, as_view(dataset), at, served.indices[at], skipped.indices[out], also_seen[also])
             for name, dataset, at, out, also in zip(names, datasets, *groups, strict=True)
         ]
         self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
@@ -78,7 +84,8 @@ class EarlierRun:
                 barred.append((view.store, view.rows))
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
-        self._barred = Copies([*barred, *((old.view.store, old.kept_from_training()) for old in self._old)])
+        barred += [(old.view.store, old.kept_from_training()) for old in self._old]
+        self.barred = Copies(barred, self.plan.provenance.absent_held_out)  # From training.
         self._closed = {split: Copies((o.view.store, o.closed_to(split)) for o in self._old) for split in HELD_OUT}
 
     def history(self, name: str, store: TokenStore, splits: Iterable[str]) -> History:
@@ -101,10 +108,15 @@ class EarlierRun:
             sides[rows[view.withheld]] = Side.withheld
         for old in self._by_name.get(name, []):
             sides[self._match(old, store).rows[old.view.rows[old.skipped]]] = Side.withheld
-        barred = sides[:-1] == Side.new
-        if barred.any():
-            barred &= self._barred.in_store(store)
-        closed = {split: served[:-1] | self._closed[split].in_store(store) for split in splits}
+        barred = np.ones(size, np.bool_)
+        for old in self._by_name.get(name, []):
+            if not old.is_earlier:
+                barred[self._match(old, store).rows[old.view.rows]] = False
+        barred = barred[:-1] & (barred[:-1].any() and self.barred.in_store(store))
+        # Contaminated rows were in no dataset, so they look new every time.
+        closed = {
+            each: served[:-1] | store.column("contaminated") | self._closed[each].in_store(store) for each in splits
+        }
         return History(sides[:-1], served[:-1], barred, closed, cuts[:-1])
 
     def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
@@ -126,9 +138,10 @@ class EarlierRun:
                 result.stands_for[0][old.places[today >= 0]] = numbers[old.name]
                 result.stands_for[1][old.places] = today
             if not same.all():
-                gone, indices = np.unique(old.served[~same], return_inverse=True)
+                # A document's other pieces go with it, as they show how to cut it if it comes back.
+                gone = np.flatnonzero(np.isin(old.view.rows, old.view.rows[old.served[~same]]))
                 result.sources[old.places[~same]] = len(datasets) + len(result.earlier)
-                result.indices[old.places[~same]] = indices
+                result.indices[old.places[~same]] = np.searchsorted(gone, old.served[~same])
                 names = (f"{old.name} (earlier{f' {n}' * (n > 1)})" if n else old.name for n in count())
                 name = next(name for name in names if name not in datasets and name not in result.earlier)
                 # A source that was removed may come back, and must then know what not to train on.

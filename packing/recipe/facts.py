@@ -32,6 +32,8 @@ def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArra
             plan = plan.with_provenance(trained_held_out={each: sum(found) for each, found in counts.items()})
             if split != "train":
                 plan = plan.with_source_facts(also_trained=counts[split])
+    if split == "train" and (absent := splits.absent_held_out()):
+        plan = plan.with_provenance(absent_held_out=absent)
     stores = [store_of(dataset) for dataset in datasets.values()]
     lists = {key: [entry.get(key) for entry in facts] for key in dict.fromkeys(key for entry in facts for key in entry)}
     return plan.with_source_facts(name=list(datasets), **lists).with_provenance(

@@ -1,7 +1,8 @@
 """Finds the samples of one token store in another, by content."""
 
+from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,25 +21,34 @@ class Match(NamedTuple):
 
 
 class Copies:
-    """Some samples of several stores, to be recognized in any other."""
+    """Some samples of several stores, to be recognized in any other. `stored` names further ones."""
 
-    def __init__(self, parts: Iterable[tuple[TokenStore, NDArray[np.int32]]]) -> None:
-        self._parts = list(parts)
+    def __init__(
+        self, parts: Iterable[tuple[TokenStore, NDArray[np.int32]]], stored: Mapping[str, str] | None = None
+    ) -> None:
+        self._parts, self._stored = list(parts), stored or {}
 
     def in_store(self, store: TokenStore) -> NDArray[np.bool_]:
         found = np.zeros(len(store), np.bool_)
-        for by_row, hashes in self._hashes.items():
-            found |= among(store.column("row_hash") if by_row else store.token_hashes(), hashes)
+        for kind, hashes in self._hashes.items():
+            found |= among(store.column("row_hash") if kind == "rows" else store.token_hashes(), hashes)
         return found
 
+    def stored_without(self, other: "Copies") -> dict[str, str]:
+        """Those that `other` lacks, in a form that JSON can hold."""
+        left = {kind: np.setdiff1d(own, other._hashes.get(kind, own[:0])) for kind, own in self._hashes.items()}
+        return {kind: b64encode(own.astype("<u8").tobytes()).decode() for kind, own in left.items() if len(own)}
+
     @cached_property
-    def _hashes(self) -> dict[bool, Hashes]:
-        """In order, by whether they are of rows. Stores without those give hashes of tokens."""
-        hashes = defaultdict(list)
+    def _hashes(self) -> dict[str, Hashes]:
+        """In order, by what they are of: "rows", or "tokens" for stores that have no others."""
+        hashes = defaultdict(
+            list, {kind: [np.frombuffer(b64decode(text), "<u8")] for kind, text in self._stored.items()}
+        )
         for store, rows in self._parts:
             if len(rows):
-                hashes[store.has_row_hashes].append(store.column("row_hash")[rows])
-        return {by_row: np.sort(np.concatenate(arrays)) for by_row, arrays in hashes.items()}
+                hashes["rows" if store.has_row_hashes else "tokens"].append(store.column("row_hash")[rows])
+        return {kind: np.sort(np.concatenate(arrays)) for kind, arrays in hashes.items()}
 
 
 def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_], free: NDArray[np.bool_]) -> Match:

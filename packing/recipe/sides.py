@@ -24,7 +24,8 @@ class Side(IntEnum):
     excluded = 4
     held_out_elsewhere = 5  # A copy of a row that another source holds out.
     withheld = 6  # Held out or skipped earlier in a continued run.
-    new = 7  # Only in a `History`.
+    contaminated = 7  # Marked by `decontaminate`.
+    new = 8  # Only in a `History`.
 
 
 class History(NamedTuple):
@@ -32,7 +33,7 @@ class History(NamedTuple):
 
     sides: Sides
     served: NDArray[np.bool_]
-    barred: NDArray[np.bool_]  # New samples that are copies of ones which were held out.
+    barred: NDArray[np.bool_]  # Samples that were not being trained on, and are copies of held-out or skipped ones.
     closed: dict[str, NDArray[np.bool_]]  # By split, the samples that it may not take, and their copies.
     cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
 

@@ -162,14 +162,18 @@ def _listed_ops(entry: dict[str, Any]) -> list[Any]:
 
 
 def _decontamination(value: Any) -> list[dict[str, Any]]:
-    """The operator that the key stands for, which checks its own arguments."""
+    """The operator that the key stands for, which checks its own arguments.
+
+    It marks rows rather than removing them, so that a held-out fraction is the same with it and without.
+    """
     if value is False:
         return []
     if not isinstance(value, dict | list | str):
         raise ValueError(
             f"decontaminate is {shown(value)}; give the benchmarks' files, as in {{against: [test.jsonl]}}."
         )
-    return [{"decontaminate": with_numbers(value) if isinstance(value, dict) else {"against": value}}]
+    arguments = with_numbers(value) if isinstance(value, dict) else {"against": value}
+    return [{"decontaminate": arguments | ({"action": "mark"} if arguments.get("action") in (None, "remove") else {})}]
 
 
 def _splits_documents(value: Any) -> bool:

@@ -13,13 +13,13 @@ from packing.prepare.store.views import Dataset, ShuffledRange, StoreView, as_vi
 from packing.recipe.continuing import EarlierRun, Renumbered
 from packing.recipe.document import located
 from packing.recipe.exclude import Exclusions
-from packing.recipe.matching import Hashes, among
+from packing.recipe.matching import Copies, Hashes, among
 from packing.recipe.schema import Recipe
 from packing.recipe.sides import History, Side, Sides, choose_sides, span_of
 from packing.recipe.sources import HELD_OUT, RecipeSource, parse_exclude
 from packing.recipe.stores import Stores
 
-_LEFT_OUT = (Side.beyond_rows, Side.excluded, Side.held_out_elsewhere, Side.withheld)
+_LEFT_OUT = (Side.beyond_rows, Side.excluded, Side.held_out_elsewhere, Side.withheld, Side.contaminated)
 
 
 def prepare_split(recipe: Recipe, split: str, **preparing: Any) -> dict[str, Dataset]:
@@ -65,19 +65,30 @@ class Splits:
     def renumbered(self) -> Renumbered | None:
         return self.earlier_run.renumbered(self.datasets("train")) if self.earlier_run else None
 
+    def absent_held_out(self) -> dict[str, str] | None:
+        """The rows that a continued run must not train on, and of which this plan's datasets hold no trace."""
+        if self.earlier_run is None:
+            return None
+        held = [as_view(each) for split in self.recipe.splits[1:] for each in self.datasets(split).values()]
+        trained = map(as_view, self.with_earlier_rows("train").values())
+        known = Copies([*((view.store, view.rows) for view in held), *((v.store, v.withheld) for v in trained)])
+        return self.earlier_run.barred.stored_without(known) or None
+
     def _dataset(self, source: RecipeSource, split: str) -> Dataset:
         store, history = self.stores.of(source, split), self._history(source) if split == "train" else None
         exclusions = self._shared_exclusions, self._exclusions[source.name]
         excluded = np.concatenate([each.rows_of(store) for each in exclusions])
         copies = split == "train" and self._may_train_on_held_out(source)
+        contaminated = np.flatnonzero(store.column("contaminated") if split == "train" else ())
         self.left_out[split, source.name] = {}
-        if not (len(excluded) or copies or self._goes_by_row(source, split)):
+        if not (len(excluded) or len(contaminated) or copies or self._goes_by_row(source, split)):
             span = (0, len(store)) if split in source.held_out else span_of(source, split, len(store))
             dataset = store if span == (0, len(store)) else ShuffledRange(store, self.recipe.split_seed, *span)
             return self._in_pieces(source, dataset, None)
 
         sides = np.full(len(store), Side[split], np.int8) if split in source.held_out else self._sides(source).copy()
         sides[excluded[sides[excluded] == Side[split]]] = Side.excluded
+        sides[contaminated[sides[contaminated] == Side.train]] = Side.contaminated
         if copies:
             is_copy = among(store.column("row_hash"), self._held_out_hashes)
             sides[is_copy & (sides == Side.train)] = Side.held_out_elsewhere

@@ -113,3 +113,26 @@ def test_a_row_served_in_several_forms_counts_each_time_and_no_more(project, cop
     texts = [text.lower() for text in project.texts(plan)]
     seen = Counter(texts[: sum(map(len, project.packs(plan)[:third]))])
     assert Counter(texts) == {row: max(epochs, seen[row]) for row in rows}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_held_out_row_that_leaves_and_comes_back_is_not_trained_on(project, version):
+    rows, dev = project.rows("a", 100), project.rows("dev", 5)
+    project.write(a=rows, dev=dev)
+    first = project.build("0", {"path": "a.jsonl", "validation": 0.2, "test": "dev.jsonl"}, version=version)
+    project.write(a=project.texts(first))
+    continued(project, "0", 3, "a", folder="1", version=version)
+    continued(project, "1", 4, "a", folder="2", version=version)
+    project.write(a=rows + dev)
+    last = continued(project, "2", 5, "a", folder="3", version=version)
+    assert sorted(project.texts(last)) == sorted(project.texts(first))
+    assert last.plan.provenance.absent_held_out is None
+
+
+def test_a_begun_document_keeps_its_cuts_while_its_source_is_away(project):
+    documents = ["".join(f"<{i}.{j}>" for j in range(15)) for i in range(20)]
+    project.write(a=documents, b=project.rows("b", 100))
+    project.build("first", "a", oversize="split")
+    continued(project, "first", 12, "b")
+    plan = continued(project, "second", 12, "a", folder="third", oversize="split")
+    assert Counter("".join(project.texts(plan))) == Counter("".join(documents))

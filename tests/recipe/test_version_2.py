@@ -179,3 +179,18 @@ def test_decontaminate_cleans_training_data_and_not_held_out_files(project):
     assert project.texts(project.serve(source, **keys)) == ["harmless"]
     assert project.texts(project.serve(source, split="validation", ops_on_held_out=True, **keys)) == [leak]
     assert len(project.texts(project.serve(source | {"decontaminate": False}, **keys))) == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_decontaminate_leaves_a_held_out_fraction_as_it_is(project, version):
+    rows = [f"row {i} " + ("is a test item" if i % 3 else "is fine") for i in range(300)]
+    project.write(a=rows, bench=["is a test item"])
+    source, keys = {"path": "a.jsonl", "rows": 250}, {"validation": 0.2, "version": version}
+    cleaned = keys | {"decontaminate": {"against": "bench.jsonl", "ngram": 4}}
+    before, held = (project.texts(project.serve(source, split=split, **keys)) for split in ("train", "validation"))
+    first = project.build("first", source, **cleaned)
+    second = project.build("second", source, **cleaned, continue_from={"plan": "first", "packs": 3})
+    for folder, plan in ("first", first), ("second", second):
+        assert sorted(project.texts(project.open(folder, "validation"))) == sorted(held)
+        assert sorted(project.texts(plan)) == sorted(text for text in before if "fine" in text)
+        assert plan.plan.provenance.sources[0].left_out["contaminated"] == sum("item" in text for text in before)
