@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from packing.core import paths
 
-_IN_TAR = re.compile(r"(?s)(.+?)#(\d+)\+(\d+):.*")
+_IN_TAR = re.compile(r"(?s)(.+?)#(\d+)\+(\d+):(.*)")
 _IN_ZIP = re.compile(r"(?is)(.+?\.zip)/(.*)")
 _RECENT_SECONDS = 5
 
@@ -26,6 +26,11 @@ class Member(NamedTuple):
 
 def tar_member(archive: str, name: str, offset: int, size: int) -> str:
     return f"{archive}#{offset}+{size}:{name}"
+
+
+def without_place(path: str) -> str:
+    """A tar's member by its own name, which stays when the tar is written again. Any other path as it is."""
+    return paths.name(found[4]) if "#" in path and (found := _IN_TAR.fullmatch(path)) else path
 
 
 def member(path: str) -> Member | None:

@@ -16,7 +16,7 @@ _WEB = re.compile(r"(?i)https?://")
 # A password, a web address's user (which is often a token), or a query that signs the request.
 _CREDENTIALS = re.compile(
     r"(?i)://[^/@:\s]*:(?!\d+/)[^@\s]*@|https?://[^/@\s]*@"
-    r"|[?&][\w.-]*(?:sig|signature|token|key|keyid|secret|password|credential|auth)="
+    r"|[?&][\w.-]*(?:sig|signature|token|key|keyid|secret|pass|password|pwd|jwt|credential|auth)="
 )
 _PRIVATE_PARTS = re.compile(
     r"(?i)(?<=://)[^/@:\s]*:(?!\d+/)[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]*@|\?[\w.-]+=[^\s'\"]*"

@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from packing.core.archives import without_place
 from packing.prepare.rows import Row
 
 ORIGIN = "origin"  # The field that holds the hash of rows which share one.
@@ -45,13 +46,17 @@ def _spelled(fields: dict[str, Any]) -> str:
         if "tools" in fields:
             pieces.append(_canonical(fields["tools"]))
         if "images" in fields:
-            pieces.append(_canonical([getattr(image, "given", image) for image in fields["images"]]))
+            pieces.append(_canonical(list(map(_as_given, fields["images"]))))
         return "\0".join(pieces)
     if "prompt" in fields:
         return f"user\0{fields['prompt']}\0assistant\0{fields['completion']}"
     if "input_ids" in fields:
         return "input_ids\0" + blake2b(np.array(fields["input_ids"], "<i8").tobytes()).hexdigest()
     return "\0sequence\0".join(map(_spelled, fields.get("sequences", ())))
+
+
+def _as_given(image: str | bytes) -> str | bytes:
+    return image if isinstance(image, bytes) else without_place(getattr(image, "given", image))
 
 
 def _as_any_file_has_it(value: Any) -> Any:

@@ -93,8 +93,9 @@ def _allowed_url(url: str, root: str) -> str:
     """A dataset must not make us fetch from wherever it likes, and links on the web do not last for a run."""
     place = urlsplit(url)[:2]
     if "::" in url or not _URL.match(url) or (place[0] not in _OBJECT_STORES and place != urlsplit(root)[:2]):
+        link = paths.redacted(url).partition("?")[0]
         raise ValueError(
-            f"the image {shown(url.partition('?')[0])} is a URL outside the source's own site and the object stores; "
+            f"the image {shown(link)} is a URL outside the source's own site and the object stores; "
             f"save it and give its path, name its site as `image_root`, or, {_NO_IMAGES}"
         )
     return paths.absolute(url)

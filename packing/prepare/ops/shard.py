@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from packing.core.checks import shown
+from packing.prepare.formats.fields import as_prompt
 from packing.prepare.formats.hashing import ORIGIN
 from packing.prepare.formats.records import FURTHER, NO_ROWS
 from packing.prepare.ops import insight
@@ -100,6 +101,8 @@ class ShardRun:
         if not any(isinstance(op, Mapper) for op in self.ops) and "input_ids" not in self.batch:
             return [self.rows[row] for row in self.alive.tolist()], self.summary
         fields = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
+        if "unlearnt" in self.batch or SEQUENCES in self.batch:
+            fields = list(map(_still_unlearnt, fields))
         left = (self.rows[row] for row in self.alive.tolist())
         return [Row(row.file, row.line, each) for row, each in zip(left, fields, strict=True)], self.summary
 
@@ -234,6 +237,18 @@ class ShardRun:
     def _error(self, step: int, position: int, reason: str) -> OperatorError:
         file, line, _ = self.rows[self.alive[position]]
         return OperatorError(f"{file}, line {line}: operator {self.ops[step].name} (step {step + 1}) failed: {reason}")
+
+
+def _still_unlearnt(fields: dict[str, Any]) -> dict[str, Any]:
+    """A mapper may have given another shape to a prompt and completion whose row asks for no loss."""
+    if SEQUENCES in fields:
+        return fields | {SEQUENCES: list(map(_still_unlearnt, fields[SEQUENCES]))}
+    if not fields.get("unlearnt") or "prompt" in fields:
+        return fields
+    if "messages" in fields:
+        return fields | {"messages": as_prompt(fields["messages"])}
+    note = "the row asks for no loss, but a mapper has made it a document or ids, which are learnt; filter it out"
+    return fields | {"notes": [*fields.get("notes", ()), note]}
 
 
 def _has_one_shape(fields: dict[str, Any]) -> bool:

@@ -3,9 +3,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from packing.prepare.ops import Pipeline, ShardSummary, fuse_operators, load_ops
+from packing.prepare.ops import Mapper, Pipeline, ShardSummary, fuse_operators, load_ops
 from packing.prepare.ops.dedup import DIGEST
 from tests.prepare.ops.helpers import build, chat, own, through
+from tests.prepare.support import prepare
 
 
 def pair(chosen, rejected, **more):
@@ -66,3 +67,19 @@ def test_a_mapper_takes_a_text_that_was_cut_in_two_as_one():
 
     (row,), _ = build(["whitespace_normalization_mapper"], [cut(" The  sky is")])
     assert row.fields == cut("The sky is")
+
+
+class AsChat(Mapper):
+    def process_batched(self, samples):
+        chats = [chat(*texts)["messages"] for texts in zip(samples["prompt"], samples["completion"], strict=True)]
+        return {"messages": chats, "prompt": [None] * len(chats), "completion": [None] * len(chats)}
+
+
+@pytest.mark.parametrize(
+    ("row", "task"), [({"completion": "A"}, None), ({"chosen": "A", "rejected": "B"}, "preference")]
+)
+def test_a_row_of_weight_0_stays_without_loss_in_the_shape_that_a_mapper_gives_it(tmp_path, row, task):
+    rows = [{"prompt": "Q", "weight": weight, **row} for weight in (0, 1)]
+    with pytest.warns(UserWarning, match="nothing to learn from in 1 row"):
+        store = prepare(tmp_path, rows, task=task, ops=[f"{__name__}.AsChat"])
+    assert (store.supervised > 0).tolist() == [False, True]

@@ -154,6 +154,7 @@ def test_other_file_systems_work_too(tmp_path):
         f"http://{SECRET}@127.0.0.1/a.jsonl",
         f"http://127.0.0.1/a.jsonl?X-Amz-Expires=9&X-Amz-Signature={SECRET}",
         f"http://127.0.0.1/a.jsonl?sv=1&sig={SECRET}",
+        f"http://127.0.0.1/a.jsonl?jwt={SECRET}",
     ],
 )
 def test_a_url_with_credentials_is_refused_without_repeating_them(s3, url):
@@ -161,6 +162,12 @@ def test_a_url_with_credentials_is_refused_without_repeating_them(s3, url):
         with pytest.raises(ValueError, match=r"a\.jsonl was given with credentials") as caught:
             attempt()
         assert SECRET not in str(caught.value)
+
+
+def test_a_refused_link_in_a_row_is_named_without_its_password(tmp_path):
+    file = write(tmp_path / "a.jsonl", jsonl([{"image": "http://me:pw@127.0.0.1/a.png", "caption": "A"}]))
+    (error,) = all_rows(opened(file))
+    assert "'http://127.0.0.1/a.png'" in error.reason
 
 
 def test_a_port_or_a_revision_is_no_credential():

@@ -8,6 +8,7 @@ import pytest
 import webdataset
 
 from packing.core.stamps import NO_DIGEST, digest_or_zeros
+from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.images import read_image
 from packing.prepare.readers import find_files, read_rows
 from tests.prepare.readers.helpers import all_rows, answer, colours, jsonl, opened, png, write
@@ -142,6 +143,14 @@ def test_unpacked_pairs_read_like_the_tar(tmp_path, endings):
         for ending in ["png", *endings]:
             write(tmp_path / f"{entry['__key__']}.{ending}", parts[ending])
     assert shades(all_rows(opened(tmp_path))) == shades(read_rows(tmp_path / "set/*")) == expected(5)
+
+
+def test_a_sample_keeps_its_hash_when_it_is_packed_anew_or_unpacked(tmp_path):
+    before, after = shard(tmp_path / "a.tar", samples(3)), shard(tmp_path / "b.tar", samples(2, first=1))
+    with tarfile.open(after) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    first, *others = (row_hashes(read_rows(each)).tolist() for each in (before, after, tmp_path / "unpacked"))
+    assert others == [first[1:], first[1:]]
 
 
 def test_a_json_file_of_rows_is_no_pair_with_a_figure_of_its_name(tmp_path):
