@@ -19,17 +19,18 @@ def rest_of(
 
     What is still due in the stages before `stage` moves into it. Draws of the samples in `left_out` make a further,
     last stage: they are never seen, so they would otherwise come first, in place of their source's other samples.
+    Of those a source gets as many as in a run from the start, whatever order the served ones came in.
     """
     asked = mix.counts().cumsum(axis=0)
     counts = np.zeros((len(asked) + 1, len(mix.sizes)), np.int64)
     streams = []
     for source, size in enumerate(mix.sizes):
-        ends = np.maximum(asked[stage:, source] - seen[source].sum(), 0)
         stream = np.empty(asked[-1, source], np.int32)
         mix.fill(stream, source)
-        stream = stream[seen[source][stream] <= np.arange(len(stream), dtype=np.int32) // size][: ends[-1]]
-        lost = left_out[source][stream]
-        counts[stage:, source] = np.diff(ends - np.searchsorted(np.flatnonzero(lost), ends), prepend=0, append=ends[-1])
-        streams += [stream[~lost], stream[lost]]
+        lost, due = left_out[source][stream], seen[source][stream] <= np.arange(len(stream), dtype=np.int32) // size
+        fitting = asked[stage:, source] - np.searchsorted(np.flatnonzero(lost), asked[stage:, source])
+        ends = np.maximum(fitting - seen[source].sum(where=~left_out[source]), 0)
+        streams += [stream[due & ~lost][: ends[-1]], stream[due & lost]]
+        counts[stage:, source] = *np.diff(ends, prepend=0), len(streams[-1])
     sources = np.concatenate([exact_sources(of_stage) for of_stage in counts])
     return dealt(sources, np.concatenate(streams), counts)

@@ -16,7 +16,7 @@ from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
 # By unit, what a continued run has served in a stage from rows that it draws no more: of each source, then of others.
 Spent = dict[str, np.ndarray]
-_SLACK = 1.02  # Shares become epochs by way of mean lengths, which move a little whenever a source's rows change.
+SLACK = 1.02  # Shares become epochs by way of mean lengths, which move a little whenever a source's rows change.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Stage:
             epochs[present] = epochs_for(lengths, supervised=supervised, max_length=longest, max_epochs=caps, **shares)
         except ValueError as error:
             raise ValueError(re.sub(r"dataset (\d+)", lambda m: f"dataset {present[int(m[1])]}", str(error))) from None
-        if len(over := np.flatnonzero(had > epochs * _SLACK)):
+        if len(over := np.flatnonzero(had > epochs * SLACK)):
             raise ValueError(
                 f"the packs already served give dataset {over[0]} {had[over[0]] / epochs[over[0]]:.3g} times its "
                 "share, from rows that it no longer has. Raise its share or the budget, or give it a weight of 0."
@@ -137,29 +137,3 @@ def resolve_epochs(
         return result, None
     asked = used * amounts_per_epoch(lengths, supervised, longest)[unit]
     return result, {"unit": unit, "shares": (asked / asked.sum()).tolist()}
-
-
-def with_served(
-    stages: Sequence[Stage],
-    epochs: list[list[float]],
-    asked: dict[str, Any] | None,
-    names: Sequence[str],
-    sizes: Sequence[int],
-    drawn: np.ndarray,
-) -> list[list[float]]:
-    """Refuses shares that a continued run has passed, unless only just. The planner does the same for epochs."""
-    result = np.array(epochs)
-    by_share = np.array([stage.epochs is None for stage in stages])[:, None] & (result > 0)
-    wanted = result.sum(axis=0) * sizes
-    for source in np.flatnonzero(by_share.any(axis=0) & (drawn > np.floor(wanted + 0.5))):
-        factor = drawn[source] / wanted[source]
-        if drawn[source] <= wanted[source] * _SLACK + 1:
-            result[by_share[:, source].argmax(), source] += (drawn[source] - wanted[source]) / sizes[source]
-        elif asked:
-            share = asked["shares"][source]
-            raise ValueError(
-                f"source {names[source]!r} is to have {share:.1%} of the whole run, and the packs already served give "
-                f"it {share * factor:.1%}. Raise its share to that, make the budget {factor:.3g} times as large, or "
-                "give it a weight of 0 to have no more of it."
-            )
-    return result.tolist()

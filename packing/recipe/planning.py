@@ -11,8 +11,9 @@ from packing.core.cache import cache_folder
 from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
 from packing.prepare.store.views import Dataset, costs_of, lengths_of
 from packing.recipe.facts import with_facts
-from packing.recipe.mix import Spent, resolve_epochs, with_served
+from packing.recipe.mix import Spent, resolve_epochs
 from packing.recipe.schema import COSTS, Recipe
+from packing.recipe.served_shares import with_served
 from packing.recipe.splits import Splits
 
 
@@ -46,9 +47,14 @@ def plan_split(
         )
         if (run := splits.earlier_run) and run.packs and (served := splits.renumbered):
             sources, indices = served.stands_for
-            drawn = np.bincount(sources[sources >= 0], minlength=len(recipe.sources))
-            sizes = [size * passes for size in changes["source_sizes"][own]]
-            stages = with_served(recipe.stages, stages, asked, names[own], sizes, drawn)
+            if any(stage.epochs is None for stage in recipe.stages):
+                starts = np.cumsum([0, *changes["source_sizes"]])
+                seen = np.split(
+                    np.bincount((starts[sources] + indices)[sources >= 0], minlength=starts[-1]), starts[1:]
+                )
+                amounts = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
+                shuffled = [source.sampling == "random" for source in recipe.sources]
+                stages = with_served(recipe.stages, stages, asked, names[own], amounts, seen, shuffled, passes)
             changed = (sources >= 0) & (sources != served.sources)
             past = Past.of(run.plan, run.packs, served.sources, served.indices, (sources[changed], indices[changed]))
             changes["continued_at"] = run.packs

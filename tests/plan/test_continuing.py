@@ -75,12 +75,16 @@ def test_continuing_again_and_again_agrees_with_a_plain_count(strategy, data):
             assume(not re.search("no pack may be empty|every sample is dropped", str(error)))
             raise
         assert old is None or named_packs(plan, 0, packs) == named_packs(old, 0, packs)
-        drawn = times_served(plan) + Counter((plan.provenance.names[s], i) for s, i in plan.dropped)
+        whole = plan_of(sources, epochs, 24, seed=turn)  # The draws of a run from the start.
+        drawn, afresh = times_served(plan), times_served(whole)
+        assert Counter(name for name, _ in afresh.elements()) == asked
+        assert drawn.total() + len(plan.dropped) >= afresh.total()
         for name, lengths in sources.items():
-            counts = [drawn[name, i] for i in range(len(lengths))]
-            assert sum(counts) == asked[name]
+            fitting = [i for i, length in enumerate(lengths) if length <= 20 or options["oversize_policy"] == "extend"]
+            counts = {i: drawn[name, i] for i in fitting}
+            assert sum(counts.values()) == max(sum(each[name, i] for i in fitting) for each in (afresh, seen))
             # A row is drawn again only once all the others have caught up with it.
-            assert all(n <= min(counts) + 1 for i, n in enumerate(counts) if n > seen[name, i])
+            assert all(n <= min(counts.values()) + 1 for i, n in counts.items() if n > seen[name, i])
         assert plan.lengths.tolist() == [sources[name][i] for pack in named_packs(plan) for name, i in pack]
         assert all(sum(sources[name][i] for name, i in pack) <= 20 or len(pack) == 1 for pack in named_packs(plan))
         assert len(plan.totals.stage_offsets) == len(epochs) + 1
@@ -109,6 +113,13 @@ def test_a_source_with_dropped_rows_keeps_its_share_right_after_the_change():
     old = build_plan(*arguments, mixing="exact")
     new = build_plan(*arguments, mixing="exact", continue_from=(old, len(old) // 2))
     assert new.samples(len(old) // 2).sources[:100].mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_part_of_an_epoch_serves_no_more_for_the_rows_that_are_dropped():
+    lengths = np.where(np.arange(2000) % 2, A, 999)
+    old = build_plan([lengths], [0.5], 512, "drop", **EXACT)
+    new = build_plan([np.append(lengths, 7)], [0.5], 512, "drop", **EXACT, continue_from=(old, len(old) * 4 // 5))
+    assert len(new.sources) == pytest.approx(500, abs=30)
 
 
 @pytest.mark.parametrize("mixing", ["exact", "bridge"])

@@ -97,4 +97,4 @@ def continued():
 
 
 def test_a_released_plan_continues_the_same_way():
-    assert continued().fingerprint[:12] == "70739a7a2852"
+    assert continued().fingerprint[:12] == "410709e1b34a"

@@ -136,3 +136,26 @@ def test_a_begun_document_keeps_its_cuts_while_its_source_is_away(project):
     continued(project, "first", 12, "b")
     plan = continued(project, "second", 12, "a", folder="third", oversize="split")
     assert Counter("".join(project.texts(plan))) == Counter("".join(documents))
+
+
+@pytest.mark.parametrize("budget", [40_000, 100_000])
+def test_shares_of_tokens_hold_when_the_rows_to_come_are_unlike_those_served(project, budget):
+    short, long = ([f"a{i:0{width}}" for i in range(1000)] for width in (4, 58))
+    project.write(a=short, b=[f"b{i:018}" for i in range(3000)])
+    sources, keys = [{"path": f"{name}.jsonl", "weight": 1} for name in "ab"], {"unit": "tokens"}
+    first = project.build("first", *sources, total_tokens=24_000, **keys)
+    unchanged = continued(project, "first", 300, *sources, total_tokens=24_000, folder="same", **keys)
+    assert Counter(project.texts(unchanged)) == Counter(project.texts(first))
+    project.write(a=short + long)
+    plan = continued(project, "first", 300, *sources, total_tokens=budget, **keys).plan
+    assert [plan.lengths[plan.sources == source].sum() for source in (0, 1)] == pytest.approx(
+        [budget / 2] * 2, rel=0.03
+    )
+
+
+def test_a_share_that_is_passed_is_refused_also_where_many_rows_are_dropped(project):
+    project.write(a=[f"a{i:08}" * (1 + i % 2 * 9) for i in range(2000)], b=[f"b{i:08}" for i in range(2000)])
+    a, b = ({"path": f"{name}.jsonl", "weight": 1} for name in "ab")
+    project.build("first", a, b, total_samples=1600)
+    with pytest.raises(ValueError, match=r"'a' is to have 25.0% of the whole run, .* give it 3[678]\.\d%"):
+        continued(project, "first", 200, a, b | {"weight": 3}, total_samples=1600)
