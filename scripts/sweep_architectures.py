@@ -25,8 +25,9 @@ from transformers.models.auto import modeling_auto
 
 from packing import PackCollator, use_packed_attention
 
+CAUSAL = transformers.AutoModelForCausalLM
 KINDS = {
-    "Causal language models": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "Causal language models": (CAUSAL, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "Vision-language models": (
         transformers.AutoModelForImageTextToText,
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -46,6 +47,9 @@ REFUSALS = {
 
 
 def build(auto, model_type):
+    if (default := transformers.CONFIG_MAPPING[model_type]()).is_encoder_decoder and auto is not CAUSAL:
+        with torch.device("meta"):  # It is refused before it runs.
+            return auto.from_config(default)
     config = tiny_config(model_type)
     with torch.device("meta"):
         if (size := auto.from_config(copy.deepcopy(config)).num_parameters()) > MOST_PARAMETERS:
@@ -61,7 +65,7 @@ def build(auto, model_type):
 @torch.no_grad()
 def logits_alone(model, sample):
     inputs = {key: torch.tensor([value]) if isinstance(value, list) else value for key, value in sample.items()}
-    return model(**inputs, use_cache=False).logits[0]
+    return model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits[0]
 
 
 def verdict(kind, model_type):

@@ -50,8 +50,22 @@ OWN = {
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds_dim": [32, 32]},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 32},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 32}
+    | {"layers_block_type": ["mamba", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
     "mamba2": {"head_dim": 32},
+    "chameleon": {"vocabulary_map": {"<image>": PLACEHOLDERS["image"]}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+    },
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1], "downsample_rate": "1/2"},
+    "janus_vqgan": {"base_channels": 32, "latent_channels": 32, "num_embeddings": 32, "image_token_embed_dim": 64},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": PLACEHOLDERS["vision_start"]},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": PLACEHOLDERS["vision_start"]},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 80, "indexer_compress_ratio": 4},
+    "step3p5": {"sliding_window": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
 }
 
@@ -124,7 +138,7 @@ def image_samples(model):
         ]
     for shape, others in forms if token is not None else ():
         for count in 4, 16, 1, 17, 15, 36, 20, 64:
-            ids = [7, 8, *[token] * count, 9, 10, 11]
+            ids = [7, PLACEHOLDERS["vision_start"], *[token] * count, 9, 10, 11]
             sample = {"input_ids": ids, "pixel_values": torch.rand(shape, generator=generator), **others}
             for key in arguments.keys() & {"mm_token_type_ids", "token_type_ids"}:
                 sample[key] = [int(each == token) for each in ids]
