@@ -89,6 +89,7 @@ def check_model(
                 _check_loss(type(inner).__name__, runner(**batch), batch)
         return 0.0
     _check_row_length(inner, dataset)
+    _check_adapters(runner)
     trial = _Trial(runner, inner, collator, comparison.tolerance_for(runner) if tolerance is None else tolerance)
     with comparison.evaluating(model):
         return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in probes.items())
@@ -150,6 +151,15 @@ def _check_row_length(model: Any, dataset: Any) -> None:
         raise NotIsolated(
             f"{type(model).__name__} scales attention by a token's place in the row once that passes {longest:,}, so "
             f"later samples of a pack would differ. Plan with max_length={longest} or less, or {ONE_SAMPLE_A_PACK}."
+        )
+
+
+def _check_adapters(model: Any) -> None:
+    """A new adapter adds nothing to the logits, so no comparison would show this."""
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        raise NotIsolated(
+            "activated LoRA adapts only what follows the last invocation in a row, so it would miss the other samples "
+            f"of a pack. Use plain LoRA, or {ONE_SAMPLE_A_PACK}."
         )
 
 

@@ -109,6 +109,13 @@ class PackTrainer(WeightedLossTrainer):
         self._training_losses = self._losses = SourceLosses(self.train_dataset.source_names)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        # With persistent workers, Trainer keeps its first loader for any dataset that has no name.
+        kept = getattr(self, "_eval_dataloaders", {})
+        if "eval" in kept and kept["eval"].dataset.packs is not (eval_dataset or self.eval_dataset):
+            del kept["eval"]
+        return super().get_eval_dataloader(eval_dataset)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         packs, key = dataloader.dataset.packs, f"{metric_key_prefix}_loss"
         self._losses = losses = SourceLosses(getattr(packs, "source_names", []))

@@ -167,3 +167,18 @@ def test_qwens_omni_model_gets_the_positions_that_it_gives_a_processors_output(s
     batch = PackCollator.for_model(model, dataset, single_samples=single_samples)([[sample]])
     own = {key: torch.tensor([value]) if isinstance(value, list) else value for key, value in sample.items()}
     assert_close(model(**batch).logits, model(**own, attention_mask=torch.ones(1, 8, dtype=torch.long)).logits, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+    ids=["activated LoRA", "prefix"],
+)
+def test_an_adapter_that_acts_once_on_a_row_takes_one_sample_at_a_time(adapter):
+    model = peft.get_peft_model(llama(), adapter)
+    with pytest.raises(ValueError, match="max_samples=1"):
+        PackCollator.for_model(model, packs_of(TEXTS))
+    assert PackCollator.for_model(model, packs_of(TEXTS, max_samples=1)).single_samples

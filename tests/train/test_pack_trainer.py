@@ -63,6 +63,14 @@ def test_eval_loss_is_the_mean_over_tokens_however_they_are_packed(tmp_path, max
     assert trainer.evaluate(list(map(list, dataset)))["eval_loss"] == pytest.approx(metrics["eval_held_loss"])
 
 
+def test_persistent_workers_evaluate_the_dataset_that_is_given(tmp_path):
+    args = arguments(tmp_path, dataloader_num_workers=1, dataloader_persistent_workers=True)
+    trainer = PackTrainer(llama(), args, eval_dataset=two_sources())
+    for given in None, nine_packs(), None:
+        samples = [sample for pack in given or two_sources() for sample in pack]
+        assert trainer.evaluate(given)["eval_loss"] == pytest.approx(loss_alone(llama(), samples).item(), rel=1e-5)
+
+
 def test_each_sources_training_loss_is_logged_without_that_of_evaluation(tmp_path):
     dataset = two_sources()
     args = arguments(tmp_path, learning_rate=0, logging_steps=2, eval_strategy="steps", eval_steps=1)
