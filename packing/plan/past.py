@@ -85,7 +85,9 @@ class Past:
             & (settings.oversize_policy == "drop")
             for source, of_source in enumerate(lengths)
         ]
-        rest = rest_of(mix, seen, self.stage_under(settings), left_out)
+        # A stage that ends on a whole step cannot take a few samples more, as they would not fill another.
+        least = 0 if self.packs % settings.multiple_of else settings.multiple_of
+        rest = rest_of(mix, seen, self.stage_under(settings), left_out, least)
         counts = np.vstack([np.bincount(self.sources, minlength=len(lengths)), rest.counts])
         return Schedule(np.append(self.sources, rest.sources), np.append(self.indices, rest.indices), counts)
 

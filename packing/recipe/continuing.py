@@ -66,13 +66,17 @@ class EarlierRun:
         served, skipped = self.plan.samples(0, packs), self.plan.samples(packs, packs + skip)
         also_in, also_seen = self.plan.also_seen or (served.sources[:0], served.indices[:0])
         groups = (_by_source(each, len(datasets)) for each in (served.sources, skipped.sources, also_in))
-        names = [
-            (facts.earlier_rows_of or str(facts.name), bool(facts.earlier_rows_of))
-            for facts in self.plan.provenance.sources
-        ]
         self._old = [
-            _OldSource(*name, as_view(dataset), at, served.indices[at], skipped.indices[out], also_seen[also])
-            for name, dataset, at, out, also in zip(names, datasets, *groups, strict=True)
+            _OldSource(
+                facts.earlier_rows_of or str(facts.name),
+                bool(facts.earlier_rows_of),
+                as_view(dataset),
+                at,
+                served.indices[at],
+                skipped.indices[out],
+                also_seen[also],
+            )
+            for facts, dataset, at, out, also in zip(self.plan.provenance.sources, datasets, *groups, strict=True)
         ]
         self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
         for old in self._old:

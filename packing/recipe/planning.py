@@ -52,7 +52,7 @@ def plan_split(
                 seen = np.split(
                     np.bincount((starts[sources] + indices)[sources >= 0], minlength=starts[-1]), starts[1:]
                 )
-                amounts = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
+                amounts: Costs = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
                 shuffled = [source.sampling == "random" for source in recipe.sources]
                 stages = with_served(recipe.stages, stages, asked, names[own], amounts, seen, shuffled, passes)
             changed = (sources >= 0) & (sources != served.sources)

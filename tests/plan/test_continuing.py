@@ -142,6 +142,16 @@ def test_stages_that_are_over_stay_over():
     assert set(longer.samples(longer.totals.stage_offsets[1]).sources) == {1}
 
 
+def test_rows_too_few_for_a_step_go_on_into_the_next_stage():
+    stages, options = [[1, 0], [0, 1]], EXACT | {"multiple_of": 64}
+    old = build_plan([A, B], stages, 512, **options)
+    new = build_plan(
+        [np.append(A, C[:10]), B], stages, 512, **options, continue_from=(old, old.totals.stage_offsets[1])
+    )
+    assert new.totals.stage_offsets[:2] == old.totals.stage_offsets[:2]
+    assert (len(new) % 64, len(new.sources), len(times_served(new))) == (0, 4010, 4010)
+
+
 def test_the_least_epochs_that_the_error_names_can_be_had():
     old = plan_of({"a": A[:1777], "b": B}, [1, 1])
     with pytest.raises(ValueError, match=r"source 'a' is to get 178 samples .* first 400 packs") as error:
