@@ -9,8 +9,12 @@ from packing.report.words import brief, clipped, counted, decimal, percent, quot
 Figures = dict[str, Any]
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
 _FIRST_VERSION = "version 1. For a new run, `version: 2` keeps the mix even to the end and the held-out rows stable."
-_LEFT_OUT = {"beyond_rows": "beyond `rows`", "held_out_elsewhere": "held out through another source"}
-_LEFT_OUT["withheld"] = "held out or skipped earlier"
+_LEFT_OUT = {
+    "beyond_rows": "beyond `rows`",
+    "held_out_elsewhere": "held out through another source",
+    "withheld": "held out or skipped earlier",
+    "contaminated": "with text from a benchmark",
+}
 _SOURCES_LISTED = 12
 _SUMMED = "rows", "dropped", "extended", "asked_share"
 SHARES = {  # For each unit, its column's title and its share's field.

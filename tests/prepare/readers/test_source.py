@@ -181,7 +181,8 @@ def test_a_class_label_is_learnt_by_its_name_and_otherwise_stays_a_number(tmp_pa
     for given in (rows, tmp_path / "a.parquet"):
         row, unlabelled = all_rows(opened(given))
         assert (row.fields["completion"], row.fields["meta"]) == ("yes", {"label": 0})
-        assert "ClassLabel" in row.fields["notes"][0]
+        of_false_label, of_name = row.fields["notes"]
+        assert "'label' is false or 0" in of_false_label and "ClassLabel" in of_name
         assert "missing or null" in unlabelled.reason
 
 
