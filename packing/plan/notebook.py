@@ -8,6 +8,7 @@ from packing.plan.plan import PackPlan
 from packing.plan.walk import chunks
 
 _SOURCES_SHOWN = 12
+_MORE = "<p>For warnings, steps and drift: <code>from packing.report import summary; print(summary(plan))</code></p>"
 
 
 def notebook_summary(plan: PackPlan) -> str:
@@ -23,8 +24,9 @@ def notebook_summary(plan: PackPlan) -> str:
         rows.append(_row("td", names[source], f"{samples[source]:,}", f"{tokens[source]:,}", f"{share:.1%}"))
     if len(names) > _SOURCES_SHOWN:
         rows.append(_row("td", f"and {len(names) - _SOURCES_SHOWN:,} more"))
+    content = f"<p>{plan.summary()}</p><table>{''.join(rows)}</table>{_MORE}"
     # The classes keep Jupyter from reading a name between dollar signs as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{plan.summary()}</p><table>{"".join(rows)}</table></div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def _row(tag: str, *cells: str) -> str:

@@ -207,7 +207,7 @@ def _warn_of_unmatched(old: _OldSource, store: TokenStore, rows: NDArray[np.intp
     is_blind = before.version == 1 and before.key["data"] != store.key["data"] and other_tokenizing
     if min(lost, fresh) > (0 if is_blind else _MANY_UNMATCHED * used.sum()):
         advice = (
-            "A folder of the first release cannot follow rows through a change of both the files and the tokenizing; "
+            "A folder of release 0.1 cannot follow rows through a change of both the files and the tokenizing; "
             "change one, and the other in a second continuation at the same step."
             if is_blind
             else "To change rows and keep their place in the run, leave the files as they were and use `ops`."

@@ -205,6 +205,8 @@ def op_counts(steps: list[Figures]) -> Iterator[tuple[Figures, str]]:
         line += f", {step['rows_out']:,} out" + change * (removed > 0)
         if step.get("without_rows"):
             line += f"; {step['without_rows']:,} gave no row"
+        if step.get("action") == "mark" and step["matched"]:
+            line += f", {step['matched']:,} of them barred from training"
         for benchmark in step.get("benchmarks", ()):
             line += f"; {counted(benchmark['rows'], 'row')} with text from {quoted(benchmark['name'])}"
             if benchmark["too_short"]:

@@ -8,6 +8,7 @@ import pytest
 from packing import MixedPackedDataloader
 from packing.cli import main
 from packing.recipe import Recipe, plan_split
+from packing.report import summary
 
 LONG_ONLY = [{"text_length_filter": {"min_len": 12}}]
 
@@ -194,3 +195,6 @@ def test_decontaminate_leaves_a_held_out_fraction_as_it_is(project, version):
         assert sorted(project.texts(project.open(folder, "validation"))) == sorted(held)
         assert sorted(project.texts(plan)) == sorted(text for text in before if "fine" in text)
         assert plan.plan.provenance.sources[0].left_out["contaminated"] == sum("item" in text for text in before)
+    told = " ".join(summary(first.plan).split())
+    assert f"{sum('item' in text for text in before)} with text from a benchmark" in told
+    assert "300 in, 300 out, 200 of them barred from training" in told

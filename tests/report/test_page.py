@@ -94,6 +94,12 @@ def test_a_notebook_shows_the_summary_without_restyling_itself():
     assert "style" not in parsed(markup)[0]
 
 
+def test_a_notebook_says_how_to_get_the_warnings(capsys):
+    plan = in_order([5, 5, 4, 11])
+    exec(re.search("<code>(.*)</code>", plan._repr_html_())[1], {"plan": plan})
+    assert "warning: " in capsys.readouterr().out
+
+
 def test_a_pack_is_drawn_to_scale_in_its_sources_colours():
     plan = in_order([5], [3])
     pieces = re.findall(
