@@ -122,15 +122,17 @@ def checksums(chats: Path, cache: Path) -> None:
 
 
 def on_ray(chats: Path, cache: Path) -> None:
-    one, two = (timed_builds(emptied(cache), workers, chats)[0][1] for workers in (1, 2))
-    report("two cores against one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
-    # It has both workers started.
+    """Each round has a cluster of its own, as a worker that has seen the text would remember its words."""
     start = write_rows(cache.parent / "start.jsonl", ({"text": f"{n} " * 999} for n in range(1200)), 1e6)
-    with loopback_cluster() as address:
-        prepare_source(start, OPTIONS, cache_dir=emptied(cache), ray=address)
-        began = time.perf_counter()
-        prepare_source(chats, OPTIONS, cache_dir=cache, ray=address)
-        taken = time.perf_counter() - began
+
+    def clustered() -> float:
+        with loopback_cluster() as address:
+            prepare_source(start, OPTIONS, cache_dir=emptied(cache), ray=address)  # It has both workers started.
+            began = time.perf_counter()
+            prepare_source(chats, OPTIONS, cache_dir=cache, ray=address)
+            return time.perf_counter() - began
+
+    two, taken = medians(lambda: timed_builds(emptied(cache), 2, chats)[0][1], clustered, rounds=5)
     report("two Ray nodes against two cores", f"{two:.1f} s", f"{taken:.1f} s", two / taken, ">= 0.8")
 
 

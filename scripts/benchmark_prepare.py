@@ -274,18 +274,18 @@ def against_packer(name: str, peer: Callable[..., list[float]], file: Path, cach
     report(f"file to all packs read, against {name}", *shown, results[0][0] / results[1][0], ">= 5")
 
 
-def cores(chats: Path, cache: Path, ending: str) -> None:
-    """On the chats four times over, as starting a worker takes a second or two."""
+def cores(chats: Path, cache: Path, ending: str, repeats: int) -> None:
+    """On the chats several times over, as starting a worker takes a second or two."""
     import pyarrow.json
     import pyarrow.parquet
 
     file = cache.parent / f"large{ending}"
     if ending == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.concat_tables([pyarrow.json.read_json(chats)] * 4), file)
+        pyarrow.parquet.write_table(pyarrow.concat_tables([pyarrow.json.read_json(chats)] * repeats), file)
     else:
         with pyarrow.output_stream(str(file)) as output:
-            output.write(chats.read_bytes() * 4)
-    one, two = (alone(build, file, cache, workers)[1] for workers in (1, 2))
+            output.write(chats.read_bytes() * repeats)
+    one, two = medians(lambda: alone(build, file, cache, 1)[1], lambda: alone(build, file, cache, 2)[1], rounds=5)
     report(f"two cores against one, {file.name}", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.7")
 
 
@@ -393,9 +393,9 @@ def main() -> None:
         "bridge": lambda: against_bridge(chats, cache, arguments.bridge_python),
         "trl": lambda: against_packer("TRL", trl_packs, chats, cache),
         "zephon": lambda: against_packer("Zephon", zephon_packs, chats, cache),
-        "cores": lambda: cores(chats, cache, ".jsonl"),
-        "zstd": lambda: cores(chats, cache, ".jsonl.zst"),
-        "parquet": lambda: cores(chats, cache, ".parquet"),
+        "cores": lambda: cores(chats, cache, ".jsonl", arguments.repeats),
+        "zstd": lambda: cores(chats, cache, ".jsonl.zst", arguments.repeats),
+        "parquet": lambda: cores(chats, cache, ".parquet", arguments.repeats),
         "files": lambda: tiny_files(chats, cache),
         "warm": lambda: warm(chats, cache),
         "serve": lambda: serve(chats, cache),
@@ -407,6 +407,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder whose files/ has GSM8K and LLaMA-Factory's preferences")
     parser.add_argument("--chats", type=Path, help="a JSONL file of chats to use, alone in its folder; made if missing")
     parser.add_argument("--megabytes", type=float, default=40)
+    parser.add_argument("--repeats", type=int, default=4, help="how often the file for two cores holds the chats")
     parser.add_argument("--images", type=int, default=10_000)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--bridge-python", type=Path, default=ROOT / ".venv-bridge/bin/python")
