@@ -65,6 +65,8 @@ def stand_in(tmp_path_factory):
 
 def forms_of(tokenizer, template, chat, arguments):
     """The chat in each form that transformers renders, with that rendering."""
+    # Some templates read this key, and older transformers leaves it to the caller.
+    chat = [turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn for turn in chat]
     for messages in (chat, oracle.with_argument_text(chat), oracle.with_parts(chat)):
         try:
             yield messages, oracle.rendering(tokenizer, template, messages, **arguments)
