@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from packing.prepare.corrections import corrected
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.images import PlacedImage
 from packing.prepare.options import SourceOptions
@@ -28,7 +27,6 @@ from packing.prepare.tokenize.turns import SPELLS_OUT, TurnFinder
 
 # A result's `tool_call_id` and `name` only repeat what the order of the turns says.
 _TURN_KEYS = frozenset({"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS})
-_ROW_ARGUMENTS = corrected("a row's own template arguments are used")
 _APPEND = "set append_stop_token: true"
 
 
@@ -77,8 +75,6 @@ class Chats:
         if tokenizer:
             notes = [note for note in notes if not note.startswith(SPELLS_OUT)]
         notes += _notes_on(template, messages, tools, self._ignores)
-        if own and text != _rendered_or_none(self._finder(name, self._source_arguments).template, messages, tools):
-            notes.append(_ROW_ARGUMENTS)
         taught = [answer for answer in answers if turns[answer.turn].get("weight", 1)]
         if taught and loss in ("last_turn", "after_prompt"):
             last = max(taught).turn
@@ -95,8 +91,6 @@ class Chats:
                 notes.append(f"the chat template leaves out part of {which}, such as its reasoning")
             if not (self._options.append_stop_token or text.endswith(finder.stops, 0, answer.end)):
                 notes.append(_note_on_stop(finder, text, answer))
-            if answer.corrections and loss in ("assistant", "last_turn"):
-                notes += answer.corrections
         draft = Draft(text, None if loss == "all" else spans, notes, self._needs_start, tokenizer=tokenizer)
         expansions = self._placeholders.place(draft, images) if images else []
         if loss == "after_prompt":
@@ -224,13 +218,6 @@ def _notes_on(template: Template, messages: list[Message], tools: Any, ignores: 
     if template.reads_date:
         notes.append(f"the chat template can read today's date, which is held at {TODAY:%Y-%m-%d}")
     return notes
-
-
-def _rendered_or_none(template: Template, messages: list[Message], tools: Any) -> str | None:
-    try:
-        return template.render(messages, tools)
-    except ValueError:
-        return None
 
 
 def _as_json(arguments: Mapping[str, Any]) -> str:

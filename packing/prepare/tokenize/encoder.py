@@ -92,7 +92,7 @@ class Encoder:
             own, its_drafts = rows[position].fields, drafted[position]
             if len(its_drafts) > 1 or its_drafts[0].notes or its_drafts[0].images or "notes" in own:
                 images += [image for shape in own.get("sequences", [own]) for image in shape.get("images", ())]
-                for note in dict.fromkeys(chain(self._drafter.own_notes(own), *(draft.notes for draft in its_drafts))):
+                for note in dict.fromkeys(chain(own.get("notes", ()), *(draft.notes for draft in its_drafts))):
                     notes.setdefault(note, []).append(sample)
         errors = [RowError(rows[at].file, rows[at].line, reason) for at, reason in sorted(faults.items())]
         return Encoded(positions, per_token, per_sequence, per_sample, images, errors, notes)

@@ -36,7 +36,6 @@ class Answer(NamedTuple):
     end: int
     said: int  # Where the message's own text starts.
     is_whole: bool  # The template has left out nothing of it.
-    corrections: tuple[str, ...]
 
 
 def find_stretches(

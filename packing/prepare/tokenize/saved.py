@@ -34,7 +34,7 @@ def zipped_processor(processor: Any, trust_remote_code: bool, arguments: Mapping
 
 
 def load_saved_processor(file: Path, name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Any:
-    """By its name where none was saved, as in the stores of the first release."""
+    """By its name where transformers could not save it."""
     if not file.is_file():
         return load_processor(name, trust_remote_code, arguments)
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(file) as archive:

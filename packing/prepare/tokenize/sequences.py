@@ -1,10 +1,8 @@
 """What each shape of row is to be tokenized as."""
 
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from packing.prepare.corrections import correction_in
 from packing.prepare.options import SourceOptions
 from packing.prepare.rows import Row
 from packing.prepare.tokenize.backends import Reference
@@ -43,13 +41,6 @@ class Drafter:
         shapes = _without_loss_on_shared_turns(fields["sequences"])
         return [self._draft(shape, arguments, "assistant" if loss == "all" else loss) for shape in shapes]
 
-    def own_notes(self, fields: Fields) -> list[str]:
-        """A row's corrections are of its loss flags, and are none where the `loss` option makes those idle."""
-        loss, notes = self._options.loss, fields.get("notes", [])
-        if loss == "all" or (loss != "assistant" and _last_answers_are_whole(fields.get("messages", []))):
-            return [note for note in notes if not correction_in(note)]
-        return notes
-
     def _draft(self, shape: Fields, arguments: Fields | None, loss: str) -> Draft:
         if "messages" in shape:
             draft = self._chats.draft(shape["messages"], shape.get("tools"), shape.get("images", ()), arguments, loss)
@@ -84,13 +75,6 @@ class Drafter:
                 "name the tokenizer that made these ids"
             )
         return Draft(ids=ids, mask=mask)
-
-
-def _last_answers_are_whole(turns: list[Fields]) -> bool:
-    last = takewhile(lambda turn: turn["role"] != "user", reversed(turns))
-    answers = [turn for turn in last if turn["role"] == "assistant"]
-    parts = [part for turn in answers if not isinstance(turn["content"], str) for part in turn["content"]]
-    return bool(answers) and all(each.get("weight", 1) for each in answers + parts)
 
 
 def _check_unicode(text: str) -> None:

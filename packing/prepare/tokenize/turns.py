@@ -10,7 +10,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from packing.prepare.corrections import corrected
 from packing.prepare.tokenize.forms import Forms
 from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Answer, Placed, Stretch, find_stretches, text_of
 from packing.prepare.tokenize.template import Message, Template
@@ -20,8 +19,6 @@ SPELLS_OUT = "a turn's text spells out"
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
 _TRIAL_TOOL = {"name": "trial", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 _REWORDING = 32  # Characters that an answer may lose, such as a tag that the generation prompt already holds.
-_CORRECTED_START = corrected("an answer's loss starts where its generation prompt ends")
-_CORRECTED_END = corrected("an answer's loss ends with the token at which generation stops")
 
 
 class TurnFinder:
@@ -43,7 +40,6 @@ class TurnFinder:
         self._headers: list[str] = []
         self._enders: list[str] = []
         self._call_enders: list[str] = []
-        self._opening = ""  # What an answer starts with beyond a prompt that does not depend on being asked for.
         self._next = {False: "", True: ""}  # What comes between an answer, or a call, and the next turn's text.
         # A template may refuse a trial chat, say for want of a system turn. `find` then asks it turn by turn.
         with contextlib.suppress(ValueError):
@@ -97,11 +93,8 @@ class TurnFinder:
             previous = stretches[n - 1] if n and stretches[n - 1].turn == own.turn - 1 else None
             start = self._start(messages, tools, text, own, floor, previous)
             ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
-            floor, is_corrected = self._end(messages, tools, text, own, ceiling)
-            corrections: tuple[str, ...] = (_CORRECTED_END,) if is_corrected else ()
-            if (self._opening and self._opening in text[start : own.start]) or self._goes_on(messages, own.turn):
-                corrections += (_CORRECTED_START,)
-            answers.append(Answer(own.turn, start, floor, own.start, True, corrections))
+            floor = self._end(messages, tools, text, own, ceiling)
+            answers.append(Answer(own.turn, start, floor, own.start, True))
         return answers
 
     def _placed(self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False) -> Placed:
@@ -137,21 +130,19 @@ class TurnFinder:
         prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
         return prompt if floor <= prompt <= own.start else own.start
 
-    def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> tuple[int, bool]:
-        """Also says whether the first release ended the turn elsewhere."""
+    def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> int:
         enders = self._call_enders if "tool_calls" in messages[own.turn] else self._enders
         if found := [(at, len(ender)) for ender in enders if (at := text.find(ender, own.end, ceiling)) >= 0]:
             end = sum(min(found))
-            is_corrected = self._trial_tools is not None and ceiling == len(text) and bool(text[end:].strip())
         else:  # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
             closing = text[own.end : ceiling]
             closing = closing[: shared_length(closing, self._tail(messages[: own.turn + 1], tools))]
-            end, is_corrected = own.end + len(closing.rstrip() or closing), False
+            end = own.end + len(closing.rstrip() or closing)
             if (stop := self._stop.search(text, own.end, end)) and stop.end() < end:
-                return stop.end(), True
+                return stop.end()
         if not text.endswith(self.stops, own.end, end) and (stop := self._stop_follows.match(text, end, ceiling)):
-            return stop.end(), True
-        return end, is_corrected
+            return stop.end()
+        return end
 
     def _tail(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         """What follows the last message's text in a chat that ends there."""
@@ -194,7 +185,6 @@ class TurnFinder:
                 wholes = [gap if gap[closed:].strip() else gap[:closed]]
             else:  # The prompt is always there, or never. Either way the model generates all that follows.
                 wholes = [gap[:closed].removesuffix("<")]
-                self._opening = gap[closed:].strip()
             headers |= {*wholes, *(whole[closed:] for whole in wholes)}
         # White space alone would also be found inside a tool's call or result.
         self._headers = sorted(filter(str.strip, headers), key=lambda header: (-len(header), header))
