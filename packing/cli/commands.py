@@ -18,15 +18,13 @@ from packing.report import describe
 from packing.report import diff as diffs
 from packing.report.compare import compare
 from packing.report.figures import Report
-from packing.report.sections import BYTES_COUNTED
+from packing.report.sections import BYTES_COUNTED, warnings
 from packing.report.show import ASCII_MARKS, MARKS, Viewer
 from packing.report.steps import step_shape
 from packing.report.text import as_text
 from packing.report.verify import Outcome
 from packing.report.verify import verify as run_checks
 from packing.report.words import counted, percent
-
-_SAID_WHILE_PLANNING = "data", "skipped_rows", "not_served"
 
 
 def inspect(arguments: Namespace) -> int:
@@ -43,7 +41,7 @@ def inspect(arguments: Namespace) -> int:
 
         with atomic_file(page) as file:
             file.write(as_page(plan, report).encode())
-    _print_report(report, inputs, arguments.json)
+    _print_report(report, arguments.json)
     if page:
         tell(f"Wrote {page}")
     missed = list(_missed_thresholds(report, arguments))
@@ -67,7 +65,7 @@ def build(arguments: Namespace) -> int:
         from packing.recipe import build_folder
 
         plan = build_folder(inputs.recipe(), output, ray=arguments.ray)
-    _print_report(describe(plan, global_batch_size=arguments.global_batch_size), inputs, as_json=False)
+    _print_report(describe(plan, global_batch_size=arguments.global_batch_size), as_json=False)
     held_out = inputs.held_out(plan)
     for split in held_out:
         tell(f"{split}: {PackPlan.load(Path(plan.folder or output, split)).summary()}")
@@ -185,13 +183,12 @@ def _page_path(given: str) -> Path:
     return path
 
 
-def _print_report(report: Report, inputs: Inputs, as_json: bool) -> None:
+def _print_report(report: Report, as_json: bool) -> None:
     print(json.dumps(report, indent=2) if as_json else as_text(report, terminal_width(), has_colour()), flush=True)
     if as_json and report["tokenizer"] == "bytes":
         warn(BYTES_COUNTED)
-    for warning in report["warnings"]:
-        if inputs.kind == PLAN or warning["kind"] not in _SAID_WHILE_PLANNING:
-            warn(warning["message"])
+    for message in warnings(report):
+        warn(message)
 
 
 def _missed_thresholds(report: Report, arguments: Namespace) -> Iterator[str]:

@@ -28,9 +28,6 @@ def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
         "extended": _extended(report),
         "repeats": _by_source(report, _repeats),
         "not_served": _by_source(report, _not_served),
-        "without_loss": _by_source(report, _without_loss),
-        "skipped_rows": _by_source(report, _skipped),
-        "data": _noted_while_reading(plan, report),
         "contaminated": _by_source(report, _contaminated),
         "trained_held_out": _trained_held_out(report),
         "drift": _drift(report),
@@ -38,6 +35,9 @@ def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
         "uneven_images": _uneven_images(plan, report["steps"]),
         "waiting": _waiting(plan, report["steps"]),
         "strategy": _strategy(plan, report),
+        "skipped_rows": _skipped(report),
+        "without_loss": _without_loss(report),
+        "data": _noted_while_reading(report),
     }
     return [{"kind": kind, "message": message} for kind, messages in found.items() for message in messages]
 
@@ -93,31 +93,27 @@ def _not_served(source: Figures, report: Figures) -> tuple[float, str] | None:
     return 0, "gives no samples: its share rounds to none. Raise its epochs or its weight."
 
 
-def _without_loss(source: Figures, report: Figures) -> tuple[float, str] | None:
-    if not source["without_loss"]:
-        return None
-    share = source["without_loss"] / source["samples"]
-    return share, (
-        f"serves {counted(source['without_loss'], 'sample')} ({percent(share)}) with no token under loss, which "
-        "take room and teach nothing. Look for rows without an answer and remove them, or check `columns` and `loss`."
-    )
+def _skipped(report: Figures) -> Iterator[str]:
+    for source in report["sources"]:
+        if rows := source["skipped_rows"]:
+            yield f"{quoted(source['name'])} had {counted(rows, 'row')} skipped. `on_error: stop` says which, and why."
 
 
-def _skipped(source: Figures, report: Figures) -> tuple[float, str] | None:
-    if not source["skipped_rows"]:
-        return None
-    return source["skipped_rows"], (
-        f"had {counted(source['skipped_rows'], 'broken row')} skipped. "
-        'Set on_error to "stop" to see the file, line and reason, and repair them.'
-    )
+def _without_loss(report: Figures) -> Iterator[str]:
+    for source in report["sources"]:
+        if samples := source["without_loss"]:
+            yield (
+                f"{quoted(source['name'])} serves {counted(samples, 'sample')} ({percent(samples / source['samples'])})"
+                " with no token under loss, which take room and teach nothing."
+            )
 
 
-def _noted_while_reading(plan: PackPlan, report: Figures) -> Iterator[str]:
-    for source, facts in zip(report["sources"], plan.provenance.sources, strict=True):
-        yield from (f"In {quoted(source['name'])}: {message}" for message in facts.file_warnings or ())
-        for warning in facts.rows["warnings"] if facts.rows else ():
-            where = f" ({counted(warning['rows'], 'row')}, first at {warning['file']}:{warning['line']})"
-            yield f"In {quoted(source['name'])}{where if warning.get('line') else ''}: {warning['message']}"
+def _noted_while_reading(report: Figures) -> Iterator[str]:
+    for source in report["sources"]:
+        yield from (f"In {quoted(source['name'])}: {message}" for message in source["file_warnings"] or ())
+        for note in source["row_notes"] or ():
+            where = f"{counted(note['rows'], 'row')}, first at {note['file']}:{note['line']}"
+            yield f"In {quoted(source['name'])} ({where}): {note['message']}"
 
 
 def _contaminated(source: Figures, report: Figures) -> tuple[float, str] | None:
@@ -128,8 +124,6 @@ def _contaminated(source: Figures, report: Figures) -> tuple[float, str] | None:
 
 def _trained_held_out(report: Figures) -> Iterator[str]:
     fix = "Remove them from the held-out files or from the training data."
-    if report["recipe_version"] == 1:
-        fix = "Where a fraction is held out, `version: 2` keeps copies of a row on one side; or remove the copies."
     for split, rows in (report["trained_held_out"] or {}).items():
         if rows:
             yield f"Training has copies of {counted(rows, f'{split} row')}, so that loss will look too good. {fix}"

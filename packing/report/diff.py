@@ -22,7 +22,7 @@ from samplers.splitmix import splitmix
 
 LINES_SHOWN, SOURCES_SHOWN = 30, 20
 _TEXT_UNSEEN = ". Text that changed and kept its length does not show here."
-_PARTS = {"data": "files or reading options", "ops": "operators", "corrected": "corrected rows"}
+_PARTS = {"data": "files or reading options", "ops": "operators"}
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def as_page(plan: PackPlan, report: Report) -> str:
         series=series,
         names=names,
         tiles=_tiles(report),
-        warnings=warnings + [warning["message"] for warning in report["warnings"]],
+        warnings=warnings + sections.warnings(report),
         sources=sections.sources_table(report, listed),
         source_groups=[*series.group_of[listed].tolist(), len(series.shown)],
         notes={

@@ -8,7 +8,7 @@ from packing.report.words import brief, clipped, counted, decimal, percent, quot
 
 Figures = dict[str, Any]
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
-_FIRST_VERSION = "version 1. For a new run, `version: 2` keeps the mix even to the end and the held-out rows stable."
+_NOTES = "without_loss", "skipped_rows", "data"  # The kinds of advice that only inform.
 _LEFT_OUT = {
     "beyond_rows": "beyond `rows`",
     "held_out_elsewhere": "held out through another source",
@@ -54,7 +54,6 @@ def facts(report: Figures) -> dict[str, str]:
         tokens += f"; {supervised:,} supervised ({percent(supervised / max(report['tokens'], 1))})"
     lines = {
         "Tokenizer": f"bytes. {BYTES_COUNTED}" if tokenizer == "bytes" else tokenizer,
-        "Recipe": _FIRST_VERSION if report["recipe_version"] == 1 else None,
         "Continues": "; ".join(
             f"plan {each['fingerprint'][:12]} after {counted(each['packs'], 'pack')}" for each in report["continues"]
         ),
@@ -73,6 +72,14 @@ def facts(report: Figures) -> dict[str, str]:
         "Unread": _of_sources(report, "unread_columns", lambda columns: list(map(quoted, columns))),
     }
     return {label: line for label, line in lines.items() if line}
+
+
+def notes(report: Figures) -> list[str]:
+    return [each["message"] for each in report["warnings"] if each["kind"] in _NOTES]
+
+
+def warnings(report: Figures) -> list[str]:
+    return [each["message"] for each in report["warnings"] if each["kind"] not in _NOTES]
 
 
 def _of_sources(report: Figures, field: str, worded: Callable[[Any], list[str]]) -> str:

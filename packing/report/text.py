@@ -29,7 +29,7 @@ def summary(
         data_parallel_size=data_parallel_size,
         micro_batch_size=micro_batch_size,
     )
-    warnings = "\n".join(f"warning: {printable(warning['message'])}" for warning in report["warnings"])
+    warnings = "\n".join(f"warning: {printable(message)}" for message in sections.warnings(report))
     return f"{as_text(report)}\n\n{warnings}".rstrip()
 
 
@@ -42,6 +42,8 @@ def as_text(report: Report, width: int | None = None, colour: bool = False) -> s
         tabled(sections.sources_table(report, shown, narrow=(width or 110) < 110), width),
         *_cleaning(report),
     ]
+    if notes := sections.notes(report):
+        parts += [Text(), plain("Notes", "bold"), *(indented(note, 2) for note in notes)]
     if report["comparison"]:
         parts += [Text(), tabled(sections.comparison_table(report), width)]
     return rendered(parts, width, colour)

@@ -3,9 +3,8 @@
 import contextlib
 import hashlib
 import json
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +18,6 @@ from packing.core.manifests import Manifest
 from packing.core.stamps import RECORD
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.results import Result, read_result
-from packing.prepare.build.shard_pass import recorded_warnings
-from packing.prepare.corrections import CORRECTED, correction_in
 from packing.prepare.store.columns import KEPT, selected
 from packing.prepare.store.manifest import FORMAT, SKIPPED, WATCHED
 from packing.prepare.store.token_store import with_files_renamed
@@ -82,8 +79,6 @@ def merge(
         manifest = merger.finish()
     records = np.frombuffer(merger.image_records, RECORD)
     key = source.identity | {"images": hashlib.sha256(records["digest"].tobytes()).hexdigest()}
-    if manifest["corrections"]:
-        key[CORRECTED] = manifest["content_digest"]
     about = {"key": key, "tokenizer": source.tokenizer_entry(), "tokenizer_files": list(side_files)}
     FORMAT.write(folder, about | {"serving": source.serving(), "ops_report": ops_report} | manifest)
     return records
@@ -118,7 +113,7 @@ class _Merger:
         self._flags = dict.fromkeys(("tokenized_here", "embeds_images"), False)
         self._lists: dict[str, dict[str, None]] = {"file_warnings": dict.fromkeys(file_warnings), "unread_columns": {}}
         self._max_token_id = -1
-        self._stretch: tuple[int, int] | None = None
+        self._listed_file: int | None = None
         self._listed: set[str] = set()
         self.image_records = bytearray()
 
@@ -137,7 +132,7 @@ class _Merger:
         if skipped := [[numbers[file], line, reason] for file, line, reason in summary["skipped"]]:
             self._write_lines(SKIPPED, skipped)
             self._first_skipped = self._first_skipped or skipped[0]
-        self._add_watched([(numbers[file], line, name) for file, line, name in watched], shard.image_records)
+        self._add_watched([(numbers[file], name) for file, _, name in watched], shard.image_records)
         self._counts["rows_read"] += summary["rows_read"]
         self._counts["skipped"] += len(skipped)
         for name in self._flags:
@@ -147,16 +142,13 @@ class _Merger:
 
     def finish(self) -> Manifest:
         self._check_usable()
-        notes = self._notes.values()
-        corrections = [note | {"message": what} for note in notes if (what := correction_in(note["message"]))]
         return {
             **self._counts,
             **self._flags,
             **{name: list(entries) for name, entries in self._lists.items()},
             "max_token_id": self._max_token_id,
             "file_samples": self._file_samples.tolist(),
-            "warnings": [note for note in notes if not correction_in(note["message"])],
-            "corrections": corrections,
+            "warnings": list(self._notes.values()),
             **self._writer.finish(),
         }
 
@@ -172,25 +164,20 @@ class _Merger:
         for message, noted in notes.items():
             if len(left := np.array(noted, np.intp)[keep[noted]]):
                 where = {"file": numbers[samples["files"][left[0]]], "line": int(samples["lines"][left[0]])}
-                self._notes.setdefault(message, {"message": message, "rows": 0, **where})["rows"] += len(left)
+                rows = len(np.unique(samples["positions"][left]))  # A row may give several samples.
+                self._notes.setdefault(message, {"message": message, "rows": 0, **where})["rows"] += rows
 
-    def _add_watched(self, watched: list[tuple[int, int, str]], records: bytes) -> None:
-        """The first release listed an image once for each of its own shards, and fingerprints hold that list."""
+    def _add_watched(self, watched: list[tuple[int, str]], records: bytes) -> None:
+        """An image is listed once for each file that names it."""
         entries = []
-        for position, (file, line, reference) in enumerate(watched):
-            stretch = file, bisect_right(self._released_cuts.get(self._source.rows.files[file], ()), line)
-            if stretch != self._stretch:
-                self._stretch, self._listed = stretch, set()
+        for position, (file, reference) in enumerate(watched):
+            if file != self._listed_file:
+                self._listed_file, self._listed = file, set()
             if reference not in self._listed:
                 self._listed.add(reference)
                 entries.append([file, reference])
                 self.image_records += records[position * RECORD.itemsize : (position + 1) * RECORD.itemsize]
         self._write_lines(WATCHED, entries)
-
-    @cached_property
-    def _released_cuts(self) -> dict[str, list[int]]:
-        with recorded_warnings():
-            return self._source.rows.first_release_cuts()
 
     def _write_lines(self, name: str, entries: list[Any]) -> None:
         self._writer.write(name, "".join(json.dumps(entry) + "\n" for entry in entries).encode())

@@ -17,9 +17,8 @@ from packing.core.machine import usable_cores
 from packing.core.manifests import MANIFEST, touched_since_saved
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
-from packing.prepare.build.review import review
 from packing.prepare.options import SourceOptions
-from packing.prepare.store.manifest import ARRAYS, STORES, blocks_match
+from packing.prepare.store.manifest import ARRAYS, STORES, blocks_match, read_manifest
 from packing.prepare.store.token_store import TokenStore, open_store
 from packing.prepare.tokenize.engine import EngineMismatch
 
@@ -61,8 +60,19 @@ def prepare_source(
                 engine_failed.touch()
         if store is None:
             store = find(KeyedSource(paths, dataclasses.replace(options, fast_tokenizer=False), cache, name))
-    review(store, source.name)
+    _check_layout(store, source.name)
     return store
+
+
+def _check_layout(store: TokenStore, name: str) -> None:
+    if store.layout == "pack_samples" and store.images.any():
+        manifest = read_manifest(store.folder)
+        if manifest["embeds_images"]:
+            raise ValueError(
+                f"The rows of {name!r} hold their images, but the layout 'pack_samples' needs image files."
+            )
+        if manifest["tokenizer"]["processor"]:
+            raise ValueError("The layout 'pack_samples' needs a fixed number of image_tokens, such as 169.")
 
 
 def _found_or_built(source: KeyedSource, *, workers: int, ray: bool | str, check: bool) -> TokenStore:

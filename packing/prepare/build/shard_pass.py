@@ -103,9 +103,9 @@ class ShardPass:
         errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
         if errors and job.options.on_error == "stop":
             raise _stopping(errors[0], is_every_row=not len(encoded.positions))
-        if len(encoded.positions) < len(rows):
-            rows = [rows[position] for position in encoded.positions.tolist()]
-            of_rows = {name: column[encoded.positions] for name, column in of_rows.items()}
+        # A row gives no sample, one, or several.
+        rows = [rows[position] for position in encoded.positions.tolist()]
+        of_rows = {name: column[encoded.positions] for name, column in of_rows.items()}
         tokens = encoded.per_token["tokens"]
         origins: dict[str, NDArray[Any]] = {
             "files": np.array([files[row.file] for row in rows], np.int32),
@@ -170,7 +170,7 @@ def _counted(runs: list[TokenRun], files: dict[str, int]) -> Result:
 
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """The readers' warnings, which the store keeps so that every start repeats them."""
+    """The readers' warnings, which the store keeps for `inspect` to show."""
     messages: list[str] = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield messages
