@@ -15,11 +15,12 @@ from packing.core.progress import printable, progress_bar
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.merge import Finished, StartAgain, finished, merge
-from packing.prepare.build.results import IN_USE, SHARDS, find_result
+from packing.prepare.build.refusals import refusal
+from packing.prepare.build.results import IN_USE, SHARDS, find_result, read_result
 from packing.prepare.build.shard_pass import Job, paths_of, recorded_warnings
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard
-from packing.prepare.rows import Row
+from packing.prepare.rows import Row, RowError
 from packing.prepare.tokenize.pretrained import backend_file, check_tokenizer_files, tokenizer_files
 
 logger = logging.getLogger("packplan")
@@ -28,6 +29,9 @@ logger = logging.getLogger("packplan")
 Executor = Callable[[Job, list[Task]], Generator[Task, None, None]]
 
 _ROUNDS = 5  # Another is needed only where the merge must start again, or a finished shard was damaged.
+# A long build begins with a sample of its shards, and ends as soon as a fault has shown itself to be common.
+_LONG_BUILD_SHARDS, _SAMPLED_SHARDS = 64, 16
+_COMMON_SHARE, _COMMON_ROWS = 0.01, 20
 
 
 def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: int) -> None:
@@ -45,7 +49,7 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
                 # unless operators must see them all first.
                 is_early = not attempt and not source.pipeline and _taken(lock, stack)
                 if not is_early:
-                    deque(work, 0)
+                    shards.finish(work)
                     was_held = lock.exists()
                     stack.enter_context(locked(lock))
                 if folder.exists():
@@ -60,7 +64,7 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
                         ImageCheck(partial, source.image_paths, source.cache).remember(records)
                     return
                 except StartAgain:
-                    deque(work, 0)
+                    shards.finish(work)
                 except (DamagedError, FileNotFoundError) as error:
                     logger.warning("A finished shard is done again: %s", error)
                     shards.done.clear()
@@ -80,11 +84,14 @@ class _Shards:
         with recorded_warnings() as self.file_warnings:
             self._all = list(source.rows.shards())
         self.done: dict[int, Finished] = {}
+        self._sample: list[int] = []
+        if (count := len(self._all)) > _LONG_BUILD_SHARDS and source.options.on_error == "stop":
+            self._sample = [(count - 1) * each // (_SAMPLED_SHARDS - 1) for each in range(_SAMPLED_SHARDS)]
 
     def work(self, execute: Executor, workers: int) -> Generator[Task, None, None]:
         """Has the shards done that lack a result, for as long as it is iterated."""
         name, tasks = self._source.name, dict[Path, Task]()
-        for task in filter(None, map(self._left_to_do, range(len(self._all)))):
+        for task in filter(None, map(self._left_to_do, [*self._sample, *range(len(self._all))])):
             tasks.setdefault(task.result, task)
         if tasks:
             logger.info("Tokenizing %d of the %d shards of %s", len(tasks), len(self._all), printable(name))
@@ -97,12 +104,33 @@ class _Shards:
                     yield task
 
     def in_order(self, work: Iterator[Task]) -> Iterator[Finished]:
+        """Raises for the rows that cannot be used: at the end, or once they are many among those read so far."""
+        may_skip = self._source.options.on_error == "skip"
+        seen = {number: self._awaited(number, work) for number in self._sample}
+        rows, refused = sum(each.rows_read for each in seen.values()), sum(each.refused for each in seen.values())
         for number in range(len(self._all)):
-            while self._left_to_do(number):
-                if next(work, None) is None:  # One of its images has changed since.
-                    raise StartAgain
-            yield self.done[number]
-        deque(work, 0)  # It ends its workers and its progress bar.
+            if self._sample and refused >= max(rows * _COMMON_SHARE, _COMMON_ROWS):
+                break
+            if number not in seen:
+                seen[number] = shard = self._awaited(number, work)
+                rows, refused = rows + shard.rows_read, refused + shard.refused
+            if may_skip or not refused:
+                yield seen[number]
+        else:
+            deque(work, 0)  # It ends its workers and its progress bar.
+        if refused and (not may_skip or refused >= rows):
+            errors = chain.from_iterable(_errors(shard) for _, shard in sorted(seen.items()) if shard.refused)
+            raise refusal(self._source.name, errors, rows, is_whole=len(seen) == len(self._all))
+
+    def finish(self, work: Iterator[Task]) -> None:
+        with contextlib.suppress(StartAgain):
+            deque(self.in_order(work), 0)
+
+    def _awaited(self, number: int, work: Iterator[Task]) -> Finished:
+        while self._left_to_do(number):
+            if next(work, None) is None:  # One of its images has changed since.
+                raise StartAgain
+        return self.done[number]
 
     def _left_to_do(self, number: int) -> Task | None:
         """A shard that has a result is added to `done` instead."""
@@ -113,6 +141,11 @@ class _Shards:
                 return Task(number, shard, path)
             self.done[number] = finished(path, shard.files, result)
         return None
+
+
+def _errors(shard: Finished) -> Iterator[RowError]:
+    for file, line, reason in read_result(shard.path, with_columns=False).summary["skipped"]:
+        yield RowError(shard.files[file], line, reason)
 
 
 def _job(source: KeyedSource, shards: list[SourceShard], workers: int) -> Job:

@@ -26,7 +26,7 @@ def run_on_ray(job: Job, tasks: list[Task], *, address: bool | str) -> Generator
     if not ray.is_initialized():
         _join(ray, address if isinstance(address, str) else "auto")
     orders = ray.put((job, {file.name: file.read_bytes() for file in job.tokenizer_files}))
-    # Ray tries again when a worker or a node is lost. A broken row would only fail again.
+    # Ray tries again when a worker or a node is lost. A broken file would only fail again.
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES, retry_exceptions=[ConnectionError])(_run_shards)
     waiting, running = deque(_calls(tasks)), dict[Any, list[Task]]()
     failures: list[tuple[int, Exception]] = []

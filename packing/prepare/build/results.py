@@ -21,7 +21,7 @@ from packing.core.stamps import RECORD, refreshed
 from packing.prepare.store.columns import Columns
 from packing.prepare.store.image_paths import ImagePaths
 
-VERSION = 2  # Of these files, and of what a shard's pass puts into them.
+VERSION = 3  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
 _START = struct.Struct("<QQ")  # The header's size and checksum.

@@ -101,8 +101,6 @@ class ShardPass:
             of_rows = {name: column[kept] for name, column in (of_rows | marks(job.pipeline.ops, outcome)).items()}
         encoded = self._encoder.encode(rows)
         errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
-        if errors and job.options.on_error == "stop":
-            raise _stopping(errors[0], is_every_row=not len(encoded.positions))
         # A row gives no sample, one, or several.
         rows = [rows[position] for position in encoded.positions.tolist()]
         of_rows = {name: column[encoded.positions] for name, column in of_rows.items()}
@@ -129,11 +127,6 @@ class ShardPass:
             "embeds_images": any(isinstance(image, bytes) for image in encoded.images),
         }
         return Result(summary, columns, watched, records, ops)
-
-
-def _stopping(error: RowError, *, is_every_row: bool) -> RowError:
-    advice = "" if is_every_row else " To leave such rows out and list them, set on_error: skip."
-    return RowError(error.file, error.line, f"{error.reason.rstrip('.')}.{advice}")
 
 
 def _reference(paths: ImagePaths, file: int, image: str | bytes) -> bytes:

@@ -2,8 +2,8 @@
 
 Every process that wants a store, be it a worker, another rank or another build, does the same: it
 takes the first shard that is neither finished nor locked. The system frees a dead process's lock, so
-its shard falls to the others. Nothing else is exchanged. A worker that meets a bad row just stops, and
-its parent meets the same row and raises.
+its shard falls to the others. Nothing else is exchanged. A bad row is part of its shard's result. A worker that
+meets any other fault just stops, and its parent meets the same one and raises.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, No
         def make(task: Task) -> None:
             nonlocal started
             if started < most and len(durations) in _WHEN_TO_DECIDE:
-                remaining = [each for each in tasks if each.number > task.number]
+                remaining = tasks[tasks.index(task) + 1 :]
                 while started < min(most, _workers_worth_starting(remaining, durations)):
                     stack.enter_context(_worker(job, remaining))
                     started += 1
