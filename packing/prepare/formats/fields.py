@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.corrections import correction_in
 from packing.prepare.formats import images
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.convert import Converter
@@ -192,7 +191,6 @@ def _prompted_chat(columns: dict[str, str], values: Record, context: Context) ->
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
     prompt = side_turns(columns, values, "prompt", context)
-    context.notes = [note for note in context.notes if not correction_in(note)]  # A prompt never had loss.
     completion = side_turns(columns, values, "completion", context)
     # Preference data often gives the whole chat as its answer, perhaps after a system turn.
     start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)

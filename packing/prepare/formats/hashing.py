@@ -19,7 +19,7 @@ _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 def row_hashes(rows: Iterable[Row]) -> NDArray[np.uint64]:
     """Of what each row says: not of its other columns, its loss flags, or how and where its file stores it."""
-    return np.frombuffer(b"".join([row.fields.get(ORIGIN) or _hash(_spelled(row.fields)) for row in rows]), "<u8")
+    return np.frombuffer(b"".join([row.fields.get(ORIGIN) or _hash(spelled(row.fields)) for row in rows]), "<u8")
 
 
 def value_hash(value: Any) -> bytes:
@@ -30,7 +30,7 @@ def _hash(text: str) -> bytes:
     return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
 
 
-def _spelled(fields: dict[str, Any]) -> str:
+def spelled(fields: dict[str, Any]) -> str:
     """The content as one text. A pair is spelled like the chat that it stands for."""
     if "text" in fields:
         return "text\0" + fields["text"]
@@ -52,7 +52,7 @@ def _spelled(fields: dict[str, Any]) -> str:
         return f"user\0{fields['prompt']}\0assistant\0{fields['completion']}"
     if "input_ids" in fields:
         return "input_ids\0" + blake2b(np.array(fields["input_ids"], "<i8").tobytes()).hexdigest()
-    return "\0sequence\0".join(map(_spelled, fields.get("sequences", ())))
+    return "\0sequence\0".join(map(spelled, fields.get("sequences", ())))
 
 
 def _as_given(image: str | bytes) -> str | bytes:

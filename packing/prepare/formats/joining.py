@@ -6,7 +6,7 @@ A model writes all of these before it stops. As separate turns, each would teach
 from typing import Any
 
 from packing.prepare.formats.context import Context
-from packing.prepare.formats.loss_flags import HONOURED, Message
+from packing.prepare.formats.loss_flags import Message
 from packing.prepare.formats.parts import Part
 
 _REASONING = "reasoning_content"
@@ -43,8 +43,6 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
             content = [{key: value for key, value in part.items() if key != "weight"} for part in content]
         elif not (all(weights) and turn.get("weight", 1)):
             turn.pop("weight", None)
-        if any(weight != message.get("weight", 1) for weight in weights):
-            context.notes.append(HONOURED)
     is_plain = all(part["type"] == "text" and "weight" not in part for part in content)
     turn["content"] = "".join(part["text"] for part in content) if is_plain else content
     return turn

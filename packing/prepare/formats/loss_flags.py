@@ -3,22 +3,19 @@
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.corrections import corrected
 from packing.prepare.formats.columns import plain
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.values import as_list, as_number, as_object, as_string
 
 Message = dict[str, Any]
 
-_FIRST_FLAGS = ("weight", "loss", "loss_mask", "train", "training", "masked")  # Those that turns have always had.
-FLAGS = (*_FIRST_FLAGS, "loss_weight", "loss_scale", "trainable")
+FLAGS = ("weight", "loss", "loss_mask", "train", "training", "masked", "loss_weight", "loss_scale", "trainable")
 RANGES = ("train_detail", "training_detail")
 # Plain names of columns.
 ROW_FLAGS = frozenset(map(plain, (*FLAGS, "sample_weight", "mask")))
-HONOURED = corrected("loss flags on rows, turns and parts are honoured")
 
 
-def take_weight(item: dict[str, Any], context: Context, *, of_turn: bool) -> int | None:
+def take_weight(item: dict[str, Any], context: Context) -> int | None:
     """Removes the flags of a turn or a part, and gives what they say."""
     flags = {key: item.pop(key) for key in FLAGS if key in item}
     weights = {}
@@ -32,10 +29,7 @@ def take_weight(item: dict[str, Any], context: Context, *, of_turn: bool) -> int
             )
     if len(set(weights.values())) > 1:
         raise ValueError(f"the turn gives its weight twice, as {' and '.join(map(repr, weights))}; keep one")
-    weight = next(iter(weights.values()), None)
-    if weight == 0 and of_turn and item["role"] == "assistant" and weights.keys().isdisjoint(_FIRST_FLAGS):
-        context.notes.append(HONOURED)
-    return weight
+    return next(iter(weights.values()), None)
 
 
 def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[dict[str, Any]]:
@@ -92,10 +86,7 @@ def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Con
                 _mask(shape, len(shape["messages"]), context)
             elif "prompt" in shape:
                 shape["unlearnt"] = True
-                context.notes.append(HONOURED)
             else:
-                if any(shape.get("loss_mask", [1])):
-                    context.notes.append(HONOURED)
                 shape["loss_mask"] = [0] * len(shape["input_ids"])
     return True
 
@@ -108,4 +99,3 @@ def _mask(fields: dict[str, Any], stop: int, context: Context) -> None:
     for turn in fields["messages"][:stop]:
         if turn["role"] == "assistant" and turn.get("weight", 1):
             turn["weight"] = 0
-            context.notes.append(HONOURED)

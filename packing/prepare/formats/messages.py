@@ -200,7 +200,7 @@ def _settle_extras(message: Message, context: Context) -> None:
         message["tool_calls"] = calls
     if _RARE_KEYS.isdisjoint(message):
         return
-    if (weight := take_weight(message, context, of_turn=True)) is not None:
+    if (weight := take_weight(message, context)) is not None:
         message["weight"] = weight
         if weight and message["role"] != "assistant":
             context.notes.append(f"a {message['role']} turn asks for loss, which it gets only under `loss: all`")

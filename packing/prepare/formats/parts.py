@@ -140,7 +140,7 @@ def read_parts(content: Any, context: Context) -> list[Part]:
 
 def _part(item: Any, context: Context) -> Part:
     given = {"text": item} if isinstance(item, str) else as_object("a content part", item)
-    weight = take_weight(given, context, of_turn=False)
+    weight = take_weight(given, context)
     reader: _Reader | None
     if "type" in given:
         reader = _BY_TYPE.get(str(given["type"]))

@@ -9,7 +9,6 @@ import xxhash
 
 from packing.core.checks import shown
 from packing.core.extras import require
-from packing.prepare.corrections import corrected
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
 from packing.prepare.formats.records import rows_of
 from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP, parse_json
@@ -144,7 +143,5 @@ def with_label_names(shard: Shard, records: Records) -> Iterator[Row | RowError]
     for row in rows_of(shard.file, row_format, named()):
         if isinstance(row, Row):
             meta = row.fields.get("meta", {})
-            if any(column not in meta and labels[column].get(n, str(n)) != str(n) for column, n in numbers.items()):
-                row.fields["notes"] = [*row.fields.get("notes", ()), corrected("a ClassLabel is read as its name")]
             meta.update({column: number for column, number in numbers.items() if column in meta})
         yield row
