@@ -90,6 +90,16 @@ def test_workers_start_from_an_unguarded_script_and_change_nothing(tmp_path, dat
     assert len(list(tmp_path.glob("*.pid"))) == 3
 
 
+def test_workers_see_a_source_with_broken_rows_through(tmp_path, data, start, capfd):
+    for shard in (0, 2, 5):
+        write_rows(data / f"{shard}.jsonl", [*rows_of_a_shard(shard), "{oops"])
+    assert start(3, PARTNERS="3").wait(timeout=120) == 1
+    assert re.search(
+        r"3 of its 60 rows cannot be used:\n  3 rows, first at \S*0\.jsonl, line 8", capfd.readouterr().err
+    )
+    assert made(tmp_path) == list(range(SHARDS))
+
+
 def test_ranks_share_the_shards_and_outlive_one_that_is_killed(tmp_path, data, start):
     doomed, *others = (start(1, PARTNERS="3", RANK=str(rank), LOCAL_WORLD_SIZE="3") for rank in range(3))
     expected = contents(prepare_source(data))
@@ -163,17 +173,21 @@ def test_the_merge_follows_the_shards_and_starts_again_if_one_needs_wider_types(
     assert contents(early) == contents(prepare_source(tmp_path / "data", cache_dir=tmp_path / "late", num_workers=1))
 
 
-def test_the_first_broken_row_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
-    for shard in (1, 3):
-        write_rows(data / f"{shard}.jsonl", [chat("a", "b" * 150_000), "{oops"])
-    attempt, tries = workers._attempt, []
+def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
+    attempt, run, tries = workers._attempt, ShardPass.run, []
+
+    def unreadable(self, shard, number):
+        if number in (1, 3):
+            raise ValueError(f"shard {number} is unreadable")
+        return run(self, shard, number)
 
     def slow_elsewhere(task, make):
         tries.append(task.number)
         return "locked" if task.number == 1 and 3 not in tries else attempt(task, make)
 
     monkeypatch.setattr(workers, "_attempt", slow_elsewhere)
-    with pytest.raises(ValueError, match=r"1\.jsonl, line 2"):
+    monkeypatch.setattr(ShardPass, "run", unreadable)
+    with pytest.raises(ValueError, match="shard 1 is unreadable"):
         prepare_source(data, SourceOptions(), num_workers=1)
     assert max(tries) == 3
 

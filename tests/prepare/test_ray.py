@@ -90,8 +90,10 @@ def test_a_stopped_build_goes_on_from_its_finished_shards(tmp_path, data, addres
     assert sorted(kept) == list(range(SHARDS))
 
 
-def test_the_first_broken_row_is_named(tmp_path, s3, data, address):
+def test_broken_rows_are_all_counted_and_skipping_them_repeats_no_work(tmp_path, s3, data, address, monkeypatch):
     for shard in (1, 3):
         s3.put(f"{shard}.jsonl", json.dumps(chat("a", "b" * 150_000)) + "\n{oops\n")
-    with pytest.raises(ValueError, match=r"1\.jsonl, line 2"):
+    with pytest.raises(ValueError, match=r"2 rows, first at \S*1\.jsonl, line 2"):
         prepare_source(data, cache_dir=tmp_path / "cluster", ray=address)
+    monkeypatch.setattr(ShardPass, "run", lambda *_: pytest.fail("a shard was done again"))
+    assert prepare_source(data, SourceOptions(on_error="skip"), cache_dir=tmp_path / "cluster").skipped == 2

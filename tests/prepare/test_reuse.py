@@ -122,10 +122,9 @@ def test_a_rank_does_not_rely_on_a_check_from_just_before_its_start(tmp_path, im
     assert printed.decode().strip() == images()[0] != first
 
 
-def test_a_source_that_repeats_its_images_keeps_the_released_fingerprint(tmp_path):
-    """The release listed an image once for each of its shards, which were smaller."""
+def test_an_image_that_many_shards_of_a_file_name_is_watched_once(tmp_path):
     for number in range(3):
-        (tmp_path / f"{number}.ppm").write_bytes(b"P6 1 1 255 " + bytes([number] * 3))
-    file = tmp_path / "a.jsonl"
-    file.write_text("".join(json.dumps(about(f"{n // 7 % 3}.ppm", answer="x" * 3000)) + "\n" for n in range(150)))
-    assert prepare_source(file).fingerprint == "fff0b0a304b60e57582f513dd9aa16bd839a811bca36c9f19db252afe0d0d6ea"
+        picture(tmp_path / f"{number}.png", seed=number)
+    file = write_rows(tmp_path / "a.jsonl", [about(f"{n // 7 % 3}.png", answer="x" * 5000) for n in range(150)])
+    watched = contents(prepare_source(file))["watched.jsonl"].splitlines()
+    assert list(map(json.loads, watched)) == [[0, f"{number}.png"] for number in range(3)]

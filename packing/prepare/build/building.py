@@ -118,7 +118,7 @@ class _Shards:
                 yield seen[number]
         else:
             deque(work, 0)  # It ends its workers and its progress bar.
-        if refused and (not may_skip or refused >= rows):
+        if refused and not may_skip:
             errors = chain.from_iterable(_errors(shard) for _, shard in sorted(seen.items()) if shard.refused)
             raise refusal(self._source.name, errors, rows, is_whole=len(seen) == len(self._all))
 

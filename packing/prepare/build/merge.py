@@ -110,6 +110,7 @@ class _Merger:
         self._source, self._writer = source, writer
         self._numbers = {file: number for number, file in enumerate(source.rows.files)}
         self._file_samples = np.zeros(len(source.rows.files), np.int64)
+        self._first_skipped: list[Any] | None = None
         self._notes: dict[str, dict[str, Any]] = {}
         self._counts = dict.fromkeys(("rows_read", "skipped", "without_loss"), 0)
         self._flags = dict.fromkeys(("tokenized_here", "embeds_images"), False)
@@ -133,6 +134,7 @@ class _Merger:
             self._add_samples(columns if keep.all() else selected(columns, keep), numbers)
         if skipped := [[numbers[file], line, reason] for file, line, reason in summary["skipped"]]:
             self._write_lines(SKIPPED, skipped)
+            self._first_skipped = self._first_skipped or skipped[0]
         self._add_watched([(numbers[file], name) for file, _, name in watched], shard.image_records)
         self._counts["rows_read"] += summary["rows_read"]
         self._counts["skipped"] += len(skipped)
@@ -189,6 +191,10 @@ class _Merger:
             raise ValueError(
                 f"The source {name!r} has {samples:,} rows; the limit is {MAX_COUNT:,}. Split it into several."
             )
+        if not samples and self._first_skipped:
+            file, line, reason = self._first_skipped
+            where = f"{self._source.rows.files[file]}, line {line}"
+            raise ValueError(f"Every row of the source {name!r} was skipped. The first: {where}: {reason}")
         if not samples:
             raise ValueError(f"The source {name!r} has no rows.")
 
