@@ -108,8 +108,9 @@ def test_values_do_not_make_another_kind(alike):
     assert kinds(*alike) == [f"  2 rows, first at a.jsonl, line 1: {alike[0]}."]
 
 
-def test_apostrophes_are_no_quotes():
+def test_other_words_or_another_remedy_make_another_kind():
     assert len(kinds("the row's answer isn't text", "the row's prompt isn't text")) == 2
+    assert len(kinds('add `ignore: ["<video>"]`', 'add `ignore: ["<audio>"]`')) == 2
 
 
 def test_the_commonest_kinds_are_listed_and_the_rest_counted():

@@ -7,9 +7,14 @@ from collections.abc import Iterable
 from packing.prepare.rows import RowError
 
 _KINDS_LISTED = 10
-# What differs between rows with the same fault: a quoted value, a path, or a number with its noun's plural.
+# What differs between rows with the same fault.
 _PARTICULARS = re.compile(
-    r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<!\S)\S*/\S+|-?\d(?:[\d,.]*\d)?(?: [a-z]+)?"""
+    r"""(?P<remedy>`[^`]*`)  # This stays.
+    | (?<!\w) (?: '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" )
+    | (?<!\S) \S*/ (?: [^;:`]*?\.[a-zA-Z]\w{1,4}(?![\w/]) | \S+ )  # A path. One with an ending may hold spaces.
+    | -?\d (?:[\d,.]*\d)? (?:\ [a-z]+)?  # A number, with the noun whose plural it decides.
+    """,
+    re.VERBOSE,
 )
 
 
@@ -17,7 +22,7 @@ def refusal(name: str, errors: Iterable[RowError], rows_read: int, *, is_whole: 
     """Names the first row of each kind of fault. `is_whole` says that `rows_read` are all the source's rows."""
     counts, firsts = Counter[str](), dict[str, RowError]()
     for error in errors:
-        kind = _PARTICULARS.sub("", error.reason)
+        kind = _PARTICULARS.sub(r"\g<remedy>", error.reason)
         counts[kind] += 1
         firsts.setdefault(kind, error)
     refused = counts.total()
