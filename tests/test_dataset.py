@@ -45,8 +45,8 @@ def test_bridges_attributes_and_helpers_are_there():
     assert dataset._build_in_domain_sampler("random", 3, 2).base_seed == 1236
 
 
-def test_overriding_a_helper_that_we_do_not_call_warns():
-    with pytest.warns(UserWarning, match="overrides _schedule_all, which has no effect"):
+def test_overriding_a_helper_that_we_do_not_call_is_refused():
+    with pytest.raises(ValueError, match="overrides _schedule_all, and would not get the packs"):
         type("Mine", (MixedPackedDataloader,), {"_schedule_all": lambda self: None})
 
 

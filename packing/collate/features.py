@@ -12,7 +12,7 @@ from packing.collate.columns import Numbers, as_tensor, holds_numbers
 from packing.collate.joined import Joined, check_sample, join_samples
 from packing.collate.placement import Placement, round_up
 from packing.collate.positions import plain_count
-from packing.collate.targets import read_targets, shift, shift_target_keys, target_weights, warn_of_unused_masks
+from packing.collate.targets import check_no_mask_is_unused, read_targets, shift, shift_target_keys, target_weights
 from packing.samples import IGNORE_INDEX
 
 # A prepared sample says under these keys how long its sequences are, without and with their padding.
@@ -33,7 +33,7 @@ def prepare(
     joined = join_samples([_with_all_routes(sample, owner)], lambda _: owner)
     joined = replace(joined, lengths=_sequence_lengths(joined))
     if joined.labels is not None or joined.loss_mask is not None or (needs_labels and joined.input_ids is not None):
-        warn_of_unused_masks(joined, [sample])
+        check_no_mask_is_unused(joined, [sample])
         shifted = labels_shifted and joined.labels is not None
         joined.labels = read_targets(joined, shifted=shifted)
         if shifted:
@@ -87,7 +87,7 @@ def _feature(joined: Joined, lengths: Numbers, slots: Numbers) -> Feature:
 
 def _warn_if_rotated(joined: Joined, labels: Numbers) -> None:
     ends = joined.lengths.cumsum()
-    # Only a warning: where one token both starts and ends a text, this is right.
+    # Only a warning: right labels look the same where one token both starts and ends a text, or by chance.
     if joined.input_ids is not None and (labels[ends - 1] == joined.input_ids[ends - joined.lengths]).any():
         warnings.warn(
             "a sample's last label is its own first token, as when labels are rotated rather than shifted; "

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from packing.collate.columns import holds_numbers
-from packing.collate.devices import to_device, warn_of_data_parallel
+from packing.collate.devices import to_device
 from packing.collate.features import SLOTS, Feature, pad, prepare
 from packing.collate.groups import sequences_of
-from packing.collate.guards import check_transformers_keeps_samples_apart
+from packing.collate.guards import check_rows_stay_whole, check_trainer_loss
 from packing.collate.joined import check_batch, is_pack
 from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
 from packing.collate.pack_collator import FRAMEWORKS
@@ -66,8 +66,6 @@ class InputProcessor:
         self.sequence_parallel = sequence_parallel
         self.device = device
         self.target_keys = None if target_keys is None else check_key_names("target_keys", target_keys)
-        if padding_free and framework == "transformers":
-            warn_of_data_parallel()
         self.process_pipeline: list[Callable[..., Any]] = [
             self.prepare_inputs,
             self.pad_cp,
@@ -124,7 +122,7 @@ class InputProcessor:
         if (padding_free or variable_seq_lengths) and size > len(inputs) and (megatron or len(inputs) > 1):
             raise ValueError(f"micro_batch_size is {size}, but there are only {len(inputs)} inputs; lower it.")
         if padding_free and not megatron:
-            check_transformers_keeps_samples_apart()
+            check_rows_stay_whole()
         width = None if variable_seq_lengths else max(sum(each[SLOTS]) for each in features.values())
         batches = []
         for start in range(0, len(inputs), size):
@@ -151,6 +149,8 @@ class InputProcessor:
         """Moves the micro-batches to `device`, and gives them the form that the framework takes."""
         batches = [{key: self._moved(key, value) for key, value in batch.items()} for batch in check_batch(inputs)]
         if self.framework != "megatron":
+            for batch in batches:
+                check_trainer_loss(batch)
             return batches[0] if micro_batch_size is None and len(batches) == 1 else batches
         for batch in batches:
             if "position_ids" in batch and batch["position_ids"].ndim == 3:

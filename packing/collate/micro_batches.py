@@ -12,7 +12,13 @@ from packing.collate.joined import Joined, join_samples
 from packing.collate.media import MEDIA_KEYS, join_media
 from packing.collate.parallel import zigzag_indices
 from packing.collate.placement import Placement, flash_attention_arguments, offsets
-from packing.collate.positions import check_axes, check_counts_from_zero, counting, lacks_three_axes, warn_of_plain_text
+from packing.collate.positions import (
+    check_axes,
+    check_counts_from_zero,
+    check_text_has_axes,
+    counting,
+    lacks_three_axes,
+)
 from packing.core.extras import require
 
 
@@ -46,7 +52,7 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
         joined.attention_mask = None
     check_axes(features, joined.position_ids, joined.name, megatron=megatron)
     if not megatron:
-        warn_of_plain_text(features, joined.position_ids)
+        check_text_has_axes(features, joined.position_ids, joined.name)
     if joined.position_ids is None:
         joined.position_ids = counting(slots)
     batch = _tensors(joined, Placement(joined.lengths), megatron)

@@ -9,20 +9,19 @@ import numpy as np
 import torch
 
 from packing.collate.columns import Numbers, sample_at
-from packing.collate.devices import warn_of_data_parallel
 from packing.collate.groups import PackContents, pack_sources, totals
-from packing.collate.guards import check_trainer, check_transformers_keeps_samples_apart
+from packing.collate.guards import check_rows_stay_whole, check_trainer_loss
 from packing.collate.joined import Joined, check_batch, check_sample, is_pack, join_samples
 from packing.collate.media import VisualInputs, join_media
 from packing.collate.placement import Placement, flash_attention_arguments, offsets, round_up
-from packing.collate.positions import check_axes, check_counts_from_zero, counting, warn_of_plain_text, with_three_axes
+from packing.collate.positions import check_axes, check_counts_from_zero, check_text_has_axes, counting, with_three_axes
 from packing.collate.targets import (
     check_key_names,
+    check_no_mask_is_unused,
     read_targets,
     shift,
     shift_target_keys,
     target_weights,
-    warn_of_unused_masks,
 )
 from packing.core.checks import check_choice, check_whole, shown
 from packing.samples import IGNORE_INDEX
@@ -107,10 +106,10 @@ class PackCollator:
             raise ValueError(f"block_mask is {shown(self.block_mask)}; give True, False or a floating torch dtype.")
         if self.framework == "megatron" and (self.seq_idx or self.block_mask):
             raise ValueError("seq_idx and block_mask are for transformers; Megatron derives both from the offsets.")
-        if self.framework == "transformers":
-            warn_of_data_parallel()
-            if not self.block_mask:
-                check_transformers_keeps_samples_apart()
+
+    def __getstate__(self) -> dict[str, Any]:
+        check_rows_stay_whole()  # A spawned worker will not see the Trainer that sends it this collator.
+        return vars(self)
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         packs = check_batch(packs)
@@ -150,7 +149,8 @@ class PackCollator:
                 types = {key: batch[key] for key in batch.keys() & {"mm_token_type_ids"}}
                 batch["visual_inputs"] = VisualInputs(media | types)
         if not megatron:
-            check_trainer(batch)
+            check_rows_stay_whole()
+            check_trainer_loss(batch)
         return batch
 
     def _by_pack(self, values: Numbers, counts: list[int], fill: int) -> torch.Tensor:
@@ -173,10 +173,10 @@ class PackCollator:
         if joined.media:
             check_axes(samples, joined.position_ids, name, megatron=megatron)
         if not megatron and self.rope_index is None:
-            warn_of_plain_text(samples, joined.position_ids)
+            check_text_has_axes(samples, joined.position_ids, name)
         elif not megatron and (joined.position_ids is None or joined.position_ids.ndim == 1):
             joined.position_ids = counting(joined.lengths)[:, None].repeat(4, axis=1)  # Text needs four rows too.
-        warn_of_unused_masks(joined, samples)
+        check_no_mask_is_unused(joined, samples)
         return joined
 
     def _check_fit(self, placement: Placement, contents: PackContents) -> None:

@@ -1,6 +1,5 @@
 """Position ids: the plain count, and the three further axes of multimodal rotary models."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,7 +67,7 @@ def lacks_three_axes(sample: Mapping[str, Any]) -> bool:
 
 
 def check_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, name: Namer, *, megatron: bool) -> None:
-    """Raises or warns where a three-axis model would take plain positions without complaint, and train wrongly."""
+    """Raises where a three-axis model would take plain positions without complaint, and train wrongly."""
     three_axes = positions is not None and positions.ndim == 2
     if megatron and not three_axes:  # Bridge's models then work out their own.
         return
@@ -82,17 +81,17 @@ def check_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, 
             )
 
 
-def warn_of_plain_text(samples: Sequence[Mapping[str, Any]], positions: Numbers | None) -> None:
+def check_text_has_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, name: Namer) -> None:
     """Qwen2-VL looks for the seams of a row only in positions with four rows, which a row of text alone would lack."""
     if positions is None or positions.ndim == 1:
         return
-    if any(np.shape(sample.get("position_ids", ()))[:-1] in {(), (1,)} for sample in samples):
-        warnings.warn(
-            "some samples have three-axis 'position_ids' and others do not. In a row of those others alone, models "
-            "such as Qwen2-VL would let the samples see each other. Give text three axes too, or use "
-            "PackCollator(rope_index=model.model.get_rope_index).",
-            stacklevel=4,
-        )
+    for index, sample in enumerate(samples):
+        if np.shape(sample.get("position_ids", ()))[:-1] in {(), (1,)}:
+            raise ValueError(
+                f"other samples have three-axis 'position_ids' and {name(index)} does not. In a row of such samples "
+                "alone, models such as Qwen2-VL would let them see each other. Give text three axes too, or use "
+                "PackCollator(rope_index=model.model.get_rope_index)."
+            )
 
 
 def with_three_axes(sample: Any, rope_index: Callable[..., Any], owner: str) -> Any:

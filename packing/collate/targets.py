@@ -1,7 +1,6 @@
 """Which tokens have loss and how much, and the one place where labels are shifted."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,17 +46,15 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
     return labels
 
 
-def warn_of_unused_masks(joined: Joined, samples: Sequence[Mapping[str, Any]]) -> None:
+def check_no_mask_is_unused(joined: Joined, samples: Sequence[Mapping[str, Any]]) -> None:
     for key in filter(_LOSS_WORDS.search, map(str, joined.extras)):
-        if any(
-            sample.get(key) is not None and sample.get("labels") is None and sample.get("loss_mask") is None
-            for sample in samples
-        ):
-            warnings.warn(
-                f"samples have {key!r} but neither 'labels' nor 'loss_mask', so every token has loss. To train on "
-                f"the marked tokens only, rename {key!r} to {'loss_mask' if 'mask' in key else 'labels'!r}.",
-                stacklevel=4,
-            )
+        for index, sample in enumerate(samples):
+            if sample.get(key) is not None and sample.get("labels") is None and sample.get("loss_mask") is None:
+                raise ValueError(
+                    f"{joined.name(index)} has {key!r} but neither 'labels' nor 'loss_mask', so every token would have "
+                    f"loss. Copy {key!r} to {'loss_mask' if 'mask' in key else 'labels'!r}, or to learn every token, "
+                    "copy 'input_ids' to 'labels'."
+                )
 
 
 def _refuse_any(wrong: Numbers, values: Numbers, key: str, reason: str, joined: Joined) -> None:
@@ -105,15 +102,15 @@ def shift(values: Numbers, lengths: Numbers, fill: int) -> Numbers:
 
 def shift_target_keys(extras: dict[str, torch.Tensor], lengths: Numbers, declared: Sequence[str] | None) -> None:
     """Does the same to the tensors that describe the targets: weights, and those declared or else known by name."""
+    targets = [key for key in extras if TARGET_WORDS.search(str(key))] if declared is None else list(declared)
     for key, values in extras.items():
-        if key in WEIGHT_KEYS or (TARGET_WORDS.search(str(key)) if declared is None else key in declared):
+        if key in WEIGHT_KEYS or key in targets:
             extras[key] = values.roll(-1, dims=0)
             extras[key][lengths.cumsum() - 1] = 0
         elif declared is None and values.ndim == 1 and values.is_floating_point():
-            warnings.warn(
-                f"the labels are shifted and {key!r} is not, so it would miss its targets by one token if it describes "
-                f"them. Give target_keys=[{key!r}, ...] with every key that does, or target_keys=[] if none does.",
-                stacklevel=4,
+            raise ValueError(
+                f"the labels are shifted, and {key!r} would miss its targets by one token if it describes them. "
+                f"Give target_keys={[*targets, key]} if it does, or target_keys={targets} if it does not."
             )
 
 

@@ -3,7 +3,6 @@
 import copy
 import operator
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -185,10 +184,9 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & {"_schedule_all", "_build_in_domain_sampler", "_normalize_dataset_sampling"}:
-            warnings.warn(
-                f"{cls.__name__} overrides {name}, which has no effect on its packs: the plan is built without "
-                "calling it. Use the constructor's options, or from_plan.",
-                stacklevel=2,
+            raise ValueError(
+                f"{cls.__name__} overrides {name}, and would not get the packs that it asks for: the plan is built "
+                "without calling it. Remove the method, and use the constructor's options or from_plan."
             )
 
     def __len__(self) -> int:

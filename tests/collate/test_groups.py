@@ -1,4 +1,4 @@
-import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,11 +80,13 @@ def test_keys_that_describe_targets_shift_exactly_when_the_labels_do(key):
     assert InputProcessor()([shifted])[key].tolist() == [[20, 30, 0]]
 
 
-@pytest.mark.filterwarnings("error")
 def test_target_keys_settle_what_a_name_does_not():
     pack = [{"input_ids": [1, 2], "gain": [1.0, 2.0], "advantages": [3.0, 4.0]}]
-    with pytest.warns(UserWarning, match=r"target_keys=\['gain'"):
-        PackCollator("megatron")([pack])
+    for kind in (partial(PackCollator, "megatron"), InputProcessor):
+        with pytest.raises(ValueError, match=r"=\['advantages', 'gain'\] if it does, or target_keys=\['advantages'\]"):
+            kind()([pack])
+        batch = kind(target_keys=["advantages"])([pack])
+        assert (batch["gain"].tolist(), batch["advantages"].tolist()) == ([[1, 2]], [[4, 0]])
     for collator in (PackCollator("megatron", target_keys=["gain"]), InputProcessor(target_keys=["gain"])):
         batch = collator([pack])
         assert (batch["gain"].tolist(), batch["advantages"].tolist()) == ([[2, 0]], [[3, 4]])
@@ -122,12 +124,3 @@ def test_input_processor_aligns_each_sequence_of_a_group():
 def test_a_bad_group_is_named(options, sample, message):
     with pytest.raises(ValueError, match=message):
         PackCollator(**options)([[LONE, sample]])
-
-
-def test_a_transformers_that_leaks_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="4.52.4"))
-    for collate in (lambda: PackCollator(), lambda: InputProcessor()([[LONE]])):
-        with pytest.raises(ValueError, match=r"transformers 4\.52\.4 ignores the boundaries"):
-            collate()
-    for collator in (PackCollator(block_mask=True), PackCollator("megatron"), InputProcessor()):
-        assert collator([LONE])

@@ -288,7 +288,7 @@ def test_the_padding_that_a_sample_brings_is_never_a_target_and_predicts_none(mo
 @pytest.mark.parametrize("collator", [PackCollator(), InputProcessor()])
 def test_targets_under_another_name_never_go_unnoticed(collator):
     for key, right in ("loss_masks", "loss_mask"), ("completion_mask", "loss_mask"), ("label_ids", "labels"):
-        with pytest.warns(UserWarning, match=f"every token has loss.*rename '{key}' to '{right}'"):
+        with pytest.raises(ValueError, match=f"every token would have loss. Copy '{key}' to '{right}'"):
             collator([[{"input_ids": [1, 2, 3], key: [0, 0, 1]}]])
     with pytest.raises(ValueError, match="sample 1 of pack 0 has 'shift_labels'"):
         collator([[{"input_ids": [4]}, {"input_ids": [1, 2], "shift_labels": [2, -100]}]])

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from packing.collate import InputProcessor, PackCollator, check_isolation
+from packing import InputProcessor, PackCollator, check_isolation
 from tests.collate.tiny_models import IMAGE_TOKEN, TEXT, VISION, run_alone, vision_language
 
 PLAIN = {"input_ids": [3, 4, 5, 6]}
@@ -117,8 +117,10 @@ def test_three_axis_positions_are_joined_sample_by_sample(count):
     pack = [{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5], "position_ids": torch.tensor(count + axes)[:, None]}]
     joined = [[[0, 1, *row]] for row in ([0, 1, 2], *axes)]
     for collator in PackCollator(), InputProcessor():
-        with pytest.warns(UserWarning, match="Give text three axes too"):
-            assert collator([pack])["position_ids"].tolist() == joined
+        with pytest.raises(ValueError, match=r"sample 0 of pack 0 does not.*Give text three axes too"):
+            collator([pack])
+        text = pack[0] | {"position_ids": torch.arange(2).expand(3, 1, 2)}
+        assert collator([[text, pack[1]]])["position_ids"].tolist() == joined
     assert PackCollator("megatron")([pack])["position_ids"].tolist() == joined[1:]
     assert InputProcessor(framework="megatron")([pack])[0]["position_ids"].tolist() == joined[1:]
 

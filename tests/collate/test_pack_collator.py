@@ -181,8 +181,11 @@ def test_sample_weighting_gives_each_sample_with_loss_the_same_total():
 
 
 def test_a_mask_under_another_name_is_not_silently_ignored():
-    with pytest.warns(UserWarning, match="rename 'assistant_masks' to 'loss_mask'"):
-        PackCollator()([[{**B, "assistant_masks": [0, 1, 1]}]])
+    sample = {**B, "assistant_masks": [0, 0, 1]}
+    with pytest.raises(ValueError, match=r"sample 1 of pack 0 has.*Copy 'assistant_masks' to 'loss_mask'"):
+        PackCollator()([[A, sample]])
+    assert PackCollator()([[sample | {"loss_mask": [0, 0, 1]}]])["labels"].tolist() == [[X, X, 8]]
+    assert PackCollator()([[sample | {"labels": B["input_ids"]}]])["labels"].tolist() == [[X, 7, 8]]
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
