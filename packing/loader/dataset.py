@@ -23,6 +23,7 @@ from packing.loader.overflow import OverflowCheck
 from packing.loader.passes import Measured, measured_again, with_further_passes
 from packing.loader.ranks import together
 from packing.loader.shared_lengths import shared_lengths
+from packing.loader.stand_ins import StandIn, stand_in_for
 from packing.loader.user_datasets import (
     check_datasets,
     check_same_datasets,
@@ -203,6 +204,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
         samples = Pack([next(fetched[source]) for source in sources], sources)
         self._overflow_check(pack, pieces, sources, samples)
+        if isinstance(idx, StandIn):
+            samples = stand_in_for(samples)
         if self.transform is None:
             return samples
         result = self.transform(samples)
