@@ -6,13 +6,15 @@
 # step37-tokenizer/, both beside this file, or change the two paths.
 tokenizer: ./step37-tokenizer
 max_length: 2048
+oversize_policy: drop
 layout: pack_samples  # A sample takes one position less than it has tokens.
 image_tokens: 169
 loss: after_prompt
 
-# Bridge's order. Leave these two lines out for tighter packs.
+# Bridge's order. Leave these three lines out for tighter packs.
 mixing: bridge
 strategy: next_fit
+shuffle_by: position
 
 sources:
   - name: flickr8k

@@ -1,5 +1,4 @@
 # Paths are relative to this file. The data is generated from model-written templates.
-version: 2
 tokenizer: bytes # Built in. For training, name your model's, such as HuggingFaceTB/SmolLM2-135M-Instruct.
 max_length: 512
 image_tokens: 16

@@ -1,5 +1,4 @@
 # For dpo.py. Paths are relative to this file. The data is generated from model-written templates.
-version: 2
 task: preference
 tokenizer: bytes # Built in. For training, name your model's.
 max_length: 2048

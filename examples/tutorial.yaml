@@ -1,5 +1,4 @@
 # The recipe of docs/tutorial.md. The data is generated from model-written templates.
-version: 2
 tokenizer: bytes
 max_length: 512
 validation: 0.1

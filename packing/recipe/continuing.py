@@ -204,7 +204,7 @@ def _warn_of_unmatched(old: _OldSource, store: TokenStore, rows: NDArray[np.intp
     lost, fresh = np.count_nonzero(used & (rows < 0)), len(store) - np.count_nonzero(rows >= 0)
     before = old.view.store
     other_tokenizing = any(store.key.get(part) != value for part, value in before.key.items() if part != "data")
-    is_blind = before.version == 1 and before.key["data"] != store.key["data"] and other_tokenizing
+    is_blind = not before.has_row_hashes and before.key["data"] != store.key["data"] and other_tokenizing
     if min(lost, fresh) > (0 if is_blind else _MANY_UNMATCHED * used.sum()):
         advice = (
             "A folder of release 0.1 cannot follow rows through a change of both the files and the tokenizing; "

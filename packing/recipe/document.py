@@ -30,16 +30,6 @@ class InMemory:
 class _Loader(yaml.SafeLoader):
     """Reads `1e9` and `0512` as decimal numbers, and dates and `1:30` as text. Refuses a repeated key."""
 
-    def construct_document(self, node: Any) -> Any:
-        """Version 1 read `seed: 010` as 8. Any seed is as good as another, so such a recipe keeps its plan."""
-        entries = node.value if isinstance(node, yaml.MappingNode) else []
-        top = {key.value: value for key, value in entries if isinstance(key, yaml.ScalarNode)}
-        if "version" not in top or top["version"].value == "1":
-            for seed in filter(None, (top.get("seed"), top.get("split_seed"))):
-                if seed.tag.endswith("int"):
-                    seed.value = str(self.construct_yaml_int(seed))
-        return super().construct_document(node)
-
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:

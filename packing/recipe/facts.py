@@ -53,7 +53,7 @@ def _of_source(dataset: Dataset, left_out: dict[str, int]) -> dict[str, Any]:
     store = store_of(dataset)
     without_loss = int((dataset.supervised == 0).sum())
     rows = {"read": store.rows_read, "skipped": store.skipped, "without_loss": without_loss, "warnings": store.warnings}
-    notes = {name: getattr(store, name) for name in ("file_warnings", "unread_columns", "corrections")}
+    notes = {name: getattr(store, name) for name in ("file_warnings", "unread_columns")}
     return _identity(dataset) | notes | {"rows": rows, "left_out": left_out, "origin": store.about or None}
 
 

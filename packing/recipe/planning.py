@@ -24,6 +24,7 @@ def plan_split(
     passes: int = 1,
     cache_plan: bool = True,
     insights: bool = False,
+    for_training: bool = True,
     **preparing: Any,
 ) -> tuple[list[Dataset], PackPlan]:
     """Safe to call on every rank at once: the work is shared through the cache folder.

@@ -17,11 +17,11 @@ from packing.recipe.numbers import with_numbers
 from packing.recipe.sources import HELD_OUT, INHERITED, SOURCE_KEYS, parse_exclude, parse_source
 
 COSTS = ("images", "image_tokens")
-PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {"oversize_policy": "drop", "mixing": "exact", "strategy": "lookahead"}
-# A version only chooses defaults. Those of a released one never change, as its recipes must keep their plans.
-_DEFAULTS: dict[int, dict[str, Any]] = {
-    1: {"split_by": "position", "ops_on_held_out": True},
-    2: {"split_by": "content", "ops_on_held_out": False, "shuffle_by": "name", "strategy": "steady"},
+PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {
+    "oversize_policy": "drop",
+    "mixing": "exact",
+    "strategy": "steady",
+    "shuffle_by": "name",
 }
 _RUN_KEYS = {"version", "sources", "stages", "max_length", "continue_from", "split_by", "split_seed"}
 _TOP_KEYS = INHERITED | _RUN_KEYS | {"cache_dir", "num_workers", "root", *PLAN_DEFAULTS, *SHARE_KEYS}
@@ -40,8 +40,9 @@ class Recipe:
         written = with_numbers(check_keys(document, _TOP_KEYS, _PLACES))
         self.root = _local_path(written.get("root", "."), folder, "root")
         self._document = written | {"root": str(self.root)}
-        self.version = _check_version(written.get("version", 1))
-        top = PLAN_DEFAULTS | _DEFAULTS[self.version] | written | {"version": self.version}
+        _check_version(written)
+        self.names_oversize_policy = "oversize_policy" in written
+        top = PLAN_DEFAULTS | {"oversize": "keep" if self.names_oversize_policy else "split"} | written
         for key, example in ("max_length", "2048"), ("sources", "[{path: data.jsonl}]"):
             if key not in top:
                 raise ValueError(f"the key {key!r} is missing; add a line such as `{key}: {example}`.")
@@ -62,7 +63,6 @@ class Recipe:
         self.names_tokenizer = "tokenizer" in top
         self.exclude = parse_exclude(top)
         self.continue_from = _parse_continue_from(top["continue_from"], self.root) if "continue_from" in top else None
-        self.splits_by_content = check_choice("split_by", top["split_by"], ("content", "position")) == "content"
         self.split_seed = check_whole("split_seed", top.get("split_seed", 1234), low=0, high=2**63 - 1)
         self.cache_dir = _local_path(top["cache_dir"], self.root, "cache_dir") if "cache_dir" in top else None
         self.num_workers = check_whole("num_workers", top["num_workers"], 0, 1024) if "num_workers" in top else None
@@ -95,7 +95,7 @@ class Recipe:
     @classmethod
     def for_files(cls, paths: Sequence[str | os.PathLike[str]], **keys: Any) -> Self:
         """One epoch of each path, as a source of its own."""
-        names = [default_name(os.fspath(path), keys.get("version") or 1) for path in paths]
+        names = [default_name(os.fspath(path)) for path in paths]
         counts = Counter(names)
         sources = [
             {"name": name if counts[name] == 1 else os.fspath(path), "path": path}
@@ -121,10 +121,17 @@ def _from_python(key: str, value: Any) -> Any:
     return value
 
 
-def _check_version(version: Any) -> int:
-    if check_whole("version", version) not in _DEFAULTS:
-        raise ValueError(f"version is {version}, and this packplan knows 1 to {max(_DEFAULTS)}; upgrade packplan.")
-    return int(version)
+def _check_version(written: dict[str, Any]) -> None:
+    """The keys `version` and `split_by` choose nothing."""
+    if (version := check_whole("version", written.get("version", 2))) > 2:
+        raise ValueError(f"version is {version}, which this packplan does not know; upgrade packplan.")
+    if version == 1 or written.get("split_by") == "position":
+        raise ValueError(
+            f"`{'version: 1' if version == 1 else 'split_by: position'}` is no longer read, as it let copies of "
+            "held-out rows be trained on. For a new run, remove the line. To go on with a run, build its folder with "
+            "the release that began it (`packplan build RECIPE -o FOLDER`), then serve that or `continue_from` it."
+        )
+    check_choice("split_by", written.get("split_by", "content"), ("content",))
 
 
 def _local_path(path: Any, root: Path, key: str) -> Path:

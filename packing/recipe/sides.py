@@ -1,6 +1,5 @@
 """Which side each sample of a source is on: trained on, held out, or left out."""
 
-import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from packing.core.digests import digest
 from packing.prepare import TokenStore
-from packing.prepare.store.views import shuffled
 from packing.recipe.sources import HELD_OUT, RecipeSource
 from samplers.splitmix import splitmix
 
@@ -38,9 +36,7 @@ class History(NamedTuple):
     cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
 
 
-def choose_sides(
-    source: RecipeSource, store: TokenStore, seed: int, by_content: bool, history: History | None
-) -> Sides:
+def choose_sides(source: RecipeSource, store: TokenStore, seed: int, history: History | None) -> Sides:
     sides = np.full(len(store), Side.train, np.int8)
     if source.rows is not None and source.rows < len(store):
         # A continued run keeps the rows that it has, and first of all those that it has used.
@@ -49,28 +45,11 @@ def choose_sides(
         )
         order = np.lexsort([_tickets(store, seed, "rows"), *reversed(used_first)])
         sides[order[source.rows :]] = Side.beyond_rows
-    if source.fractions and (by_content or history):
+    if source.fractions:
         _by_content(sides, source, _tickets(store, seed, "split"))
-    elif source.fractions:
-        rows = np.flatnonzero(sides == Side.train)
-        rows = rows[shuffled(len(rows), seed)]
-        for split in source.fractions:
-            sides[rows[slice(*span_of(source, split, len(rows)))]] = Side[split]
     if history is not None:
         _as_before(sides, source, history)
     return sides
-
-
-def span_of(source: RecipeSource, split: str, rows: int) -> tuple[int, int]:
-    """Validation takes the start of the shuffle and test its end, so changing one fraction leaves the other's rows."""
-    taken = {name: max(1, math.floor(fraction * rows + 0.5)) for name, fraction in source.fractions.items()}
-    start, stop = taken.get("validation", 0), rows - taken.get("test", 0)
-    if start >= stop:
-        raise ValueError(
-            f"source {source.name!r} has {rows} rows, and {' and '.join(taken)} would leave none for training; "
-            f"set `{next(iter(taken))}: 0` for this source."
-        )
-    return {"validation": (0, start), "train": (start, stop), "test": (stop, rows)}[split]
 
 
 def _tickets(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64]:

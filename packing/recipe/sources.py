@@ -53,7 +53,7 @@ class RecipeSource:
 
 
 def parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> RecipeSource:
-    """`top` holds the recipe's top-level keys, with its version's defaults."""
+    """`top` holds the recipe's top-level keys, with their defaults."""
     given = _parse_given(entry, root)
     merged = {key: value for key, value in top.items() if key in INHERITED} | entry
     parts = {split: _parse_held_out(split, merged[split], entry, root) for split in HELD_OUT if split in merged}
@@ -64,9 +64,10 @@ def parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> Reci
     last_ops = _decontamination(merged.get("decontaminate", False))
     options = _parse_options(merged | {"ops": [*shared_ops, *own_ops, *last_ops]}, root)
     held_out = {split: part for split, part in parts.items() if not isinstance(part, float)}
-    held_out_ops = [*shared_ops, *own_ops] if check_flag("ops_on_held_out", merged["ops_on_held_out"]) else own_ops
+    shares_ops = check_flag("ops_on_held_out", merged.get("ops_on_held_out", False))
+    held_out_ops = [*shared_ops, *own_ops] if shares_ops else own_ops
     return RecipeSource(
-        name=_parse_name(entry, given, top["version"]),
+        name=_parse_name(entry, given),
         given=given,
         options=options,
         sampling=check_choice("sampling", merged.get("sampling", "random"), SAMPLINGS),
@@ -75,7 +76,7 @@ def parse_source(entry: dict[str, Any], top: dict[str, Any], root: Path) -> Reci
         held_out=held_out,
         held_out_options=dataclasses.replace(options, ops=held_out_ops) if held_out else options,
         rows=check_whole("rows", entry["rows"]) if "rows" in entry else None,
-        splits_documents=_splits_documents(merged.get("oversize", "keep")),
+        splits_documents=_splits_documents(merged["oversize"]),
         decontaminated=bool(last_ops),
         exclude=parse_exclude(entry),
     )
@@ -126,7 +127,7 @@ def _parse_hub(entry: dict[str, Any], root: Path) -> Hub:
     return Hub(local if is_local else entry["hub"], *(entry.get(key) for key in _OF_HUB))
 
 
-def _parse_name(entry: dict[str, Any], given: Given, version: int) -> str:
+def _parse_name(entry: dict[str, Any], given: Given) -> str:
     if "name" in entry:
         name = entry["name"]
         if isinstance(name, bool) or not isinstance(name, str | int) or name == "":
@@ -134,7 +135,7 @@ def _parse_name(entry: dict[str, Any], given: Given, version: int) -> str:
         return str(name)
     if isinstance(given, InMemory):
         raise ValueError("a source with a `dataset` needs a `name`; give it one.")
-    return Path(given.name).name if isinstance(given, Hub) else default_name(given[0], version)
+    return Path(given.name).name if isinstance(given, Hub) else default_name(given[0])
 
 
 def _parse_held_out(split: str, value: Any, entry: dict[str, Any], root: Path) -> float | Given:

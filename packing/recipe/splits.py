@@ -9,13 +9,13 @@ import numpy as np
 
 from packing.core.checks import MAX_COUNT, check_choice, shown
 from packing.core.paths import is_url
-from packing.prepare.store.views import Dataset, ShuffledRange, StoreView, as_view, split_documents
+from packing.prepare.store.views import Dataset, StoreView, as_view, split_documents
 from packing.recipe.continuing import EarlierRun, Renumbered
 from packing.recipe.document import located
 from packing.recipe.exclude import Exclusions
 from packing.recipe.matching import Copies, Hashes, among
 from packing.recipe.schema import Recipe
-from packing.recipe.sides import History, Side, Sides, choose_sides, span_of
+from packing.recipe.sides import History, Side, Sides, choose_sides
 from packing.recipe.sources import HELD_OUT, RecipeSource, parse_exclude
 from packing.recipe.stores import Stores
 
@@ -81,11 +81,6 @@ class Splits:
         copies = split == "train" and self._may_train_on_held_out(source)
         contaminated = np.flatnonzero(store.column("contaminated") if split == "train" else ())
         self.left_out[split, source.name] = {}
-        if not (len(excluded) or len(contaminated) or copies or self._goes_by_row(source, split)):
-            span = (0, len(store)) if split in source.held_out else span_of(source, split, len(store))
-            dataset = store if span == (0, len(store)) else ShuffledRange(store, self.recipe.split_seed, *span)
-            return self._in_pieces(source, dataset, None)
-
         sides = np.full(len(store), Side[split], np.int8) if split in source.held_out else self._sides(source).copy()
         sides[excluded[sides[excluded] == Side[split]]] = Side.excluded
         sides[contaminated[sides[contaminated] == Side.train]] = Side.contaminated
@@ -99,11 +94,6 @@ class Splits:
         withheld = np.flatnonzero(sides == Side.withheld) if split == "train" else None
         chosen = store if len(rows) == len(store) else StoreView(store, rows, withheld=withheld)
         return self._in_pieces(source, chosen, history)
-
-    def _goes_by_row(self, source: RecipeSource, split: str) -> bool:
-        """Otherwise the dataset is the whole store or a range of its shuffle, under its released fingerprint."""
-        by_content = source.fractions and self.recipe.splits_by_content
-        return split not in source.held_out and bool(self.earlier_run or source.rows or by_content)
 
     def _in_pieces(self, source: RecipeSource, dataset: Dataset, history: History | None) -> Dataset:
         """A document that a continued run has begun keeps its cuts, or some of its tokens would come twice or never."""
@@ -122,15 +112,13 @@ class Splits:
 
     def _sides(self, source: RecipeSource) -> Sides:
         if source.name not in self._chosen:
-            rule = self.recipe.split_seed, self.recipe.splits_by_content
-            self._chosen[source.name] = choose_sides(source, self.stores.of(source), *rule, self._history(source))
+            store, seed = self.stores.of(source), self.recipe.split_seed
+            self._chosen[source.name] = choose_sides(source, store, seed, self._history(source))
         return self._chosen[source.name]
 
     def _may_train_on_held_out(self, source: RecipeSource) -> bool:
         """Under equal fractions copies fall on one side by themselves."""
-        return self.recipe.splits_by_content and any(
-            source.fractions.get(split, 0) < largest for split, largest in self._largest_fractions.items()
-        )
+        return any(source.fractions.get(split, 0) < largest for split, largest in self._largest_fractions.items())
 
     @cached_property
     def _largest_fractions(self) -> dict[str, float]:

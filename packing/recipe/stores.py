@@ -1,7 +1,6 @@
 """A recipe's token stores, and the check that no file is both trained on and held out."""
 
 import warnings
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -65,25 +64,12 @@ class Stores:
         return tuple(map(resolved, self._opened(source, split).files))
 
     def _check_files_apart(self) -> None:
-        """A split by content keeps copies together by itself. One by position has to be kept from them."""
-        by_content = self.recipe.splits_by_content
-        reader_of: dict[str, tuple[RecipeSource, int]] = {}
-        file_lists: dict[tuple[str, ...], int] = {}
+        """Copies are known by their content, and a file that is read in two ways has two."""
+        reader_of: dict[str, RecipeSource] = {}
         for source in self.recipe.sources:
-            files = self._files(source, "train")
-            listed = file_lists.setdefault(files, len(file_lists))
-            if (
-                source.fractions
-                and not by_content
-                and (twice := [f for f, count in Counter(files).items() if count > 1])
-            ):
-                raise ValueError(
-                    f"source {source.name!r} reads {twice[0]} twice, through a link, so rows that it holds out would "
-                    "also be trained on; narrow its `path`."
-                )
-            for file in files:
-                other, other_listed = reader_of.setdefault(file, (source, listed))
-                if other is not source and not _split_alike(source, other, by_content, listed == other_listed):
+            for file in self._files(source, "train"):
+                other = reader_of.setdefault(file, source)
+                if other is not source and not _split_alike(source, other):
                     raise ValueError(
                         f"sources {other.name!r} and {source.name!r} both read {file}, so rows that one holds out by "
                         "fraction would be trained on through the other. Put the held-out rows in a file of their own."
@@ -92,7 +78,7 @@ class Stores:
             for split in source.held_out:
                 for file in reader_of.keys() & self._files(source, split):
                     raise ValueError(
-                        f"{file} is {split} data, and source {reader_of[file][0].name!r} also trains on it; "
+                        f"{file} is {split} data, and source {reader_of[file].name!r} also trains on it; "
                         "narrow that source's `path`."
                     )
 
@@ -109,15 +95,9 @@ def _data_at(given: Given, name: str) -> Any:
     return given.rows
 
 
-def _split_alike(source: RecipeSource, other: RecipeSource, by_content: bool, same_files: bool) -> bool:
-    if not (source.fractions or other.fractions):
-        return True
-    if by_content:
-        return reading_options(source.options) == reading_options(other.options)
-    return same_files and (source.options, source.fractions, source.rows) == (
-        other.options,
-        other.fractions,
-        other.rows,
+def _split_alike(source: RecipeSource, other: RecipeSource) -> bool:
+    return not (source.fractions or other.fractions) or reading_options(source.options) == reading_options(
+        other.options
     )
 
 

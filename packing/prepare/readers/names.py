@@ -16,7 +16,7 @@ FORMAT_OF_ENDING = {
     ".csv": "csv",
     ".idx": "megatron",
 }
-# Stores' fingerprints and the names in version 1 recipes were made from the first four and the first three.
+# Only the first four are passed over in a store's fingerprint, which checkpoints hold.
 _COMPRESSED = (".gz", ".zst", ".zstd", ".gzip", ".bz2", ".xz")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
@@ -45,12 +45,12 @@ def ending_in_identity(file: str) -> str:
     return (split_ending(stem)[1] if ending in _COMPRESSED[:4] else ending).lower()
 
 
-def default_name(path: str, version: int) -> str:
-    """`data/maths.jsonl.gz` is "maths", and `chats/*.json` is "chats". `version` is the recipe's."""
-    # A folder's name with braces was never a pattern, and a range of tars was never a source.
+def default_name(path: str) -> str:
+    """`data/maths.jsonl.gz` is "maths", and `chats/*.json` is "chats"."""
+    # Other braces may be part of a folder's name.
     patterns = r"[*?[]|\{\d+\.\.\d+\}"
     plain_parts = [part for part in PurePosixPath(path).parts if not re.search(patterns, part)] or [path]
-    compressed = "|".join(map(re.escape, _COMPRESSED[:3] if version == 1 else _COMPRESSED))
+    compressed = "|".join(map(re.escape, _COMPRESSED))
     return re.sub(rf"(?<=.)(\.[A-Za-z]+)?({compressed})?$", "", plain_parts[-1], count=1)
 
 
