@@ -79,15 +79,25 @@ def test_a_sound_source_is_the_same_whichever_shards_come_first(build, made):
     assert made == [0, 4, 8, 1, 2, 3, 5, 6, 7, *range(SHARDS)]
 
 
-def test_mending_a_row_of_a_large_file_leaves_most_of_it_alone(tmp_path, made):
+@pytest.mark.parametrize("mended", [[], [""], [{"text": "y" * 4000}]], ids=["deleted", "blanked", "rewritten"])
+def test_mending_a_row_of_a_large_file_redoes_only_its_shard(tmp_path, made, mended):
     draw = random.Random(0).randrange
-    rows = [{"text": "x" * draw(100, 3000)} for _ in range(3000)]
-    file = write_rows(tmp_path / "a.jsonl", [*rows[:300], "{oops", *rows[300:]])
+    rows = [{"text": "x" * draw(100, 900)} for _ in range(4000)]
+    file = write_rows(tmp_path / "a.jsonl", [*rows[:300], "{" + "oops" * 200, *rows[300:]])
     with pytest.raises(ValueError, match="line 301"):
-        prepare_source(file, cache_dir=tmp_path, num_workers=1)
-    shards = len(made)
-    prepare_source(write_rows(file, [*rows[:300], "", *rows[300:]]), cache_dir=tmp_path, num_workers=1)
-    assert len(made) - shards <= shards // 4
+        prepare_source(file, cache_dir=tmp_path / "cache", num_workers=1)
+    made.clear()
+    write_rows(file, [*rows[:300], *mended, *rows[300:]])
+    store = prepare_source(file, cache_dir=tmp_path / "cache", num_workers=1)
+    assert made == [0]
+    assert store.origin(-1) == (str(file), 4000 + len(mended))
+    assert contents(store) == contents(prepare_source(file, cache_dir=tmp_path / "cold", num_workers=1))
+
+
+def test_shards_that_are_alike_each_name_their_own_lines(tmp_path):
+    file = write_rows(tmp_path / "a.jsonl", ["{oops", {"text": "x" * 300_000}] * 4)
+    store = prepare_source(file, SourceOptions(on_error="skip"))
+    assert ([row.line for row in store.skipped_rows()], store.column("lines").tolist()) == ([1, 3, 5, 7], [2, 4, 6, 8])
 
 
 def kinds(*reasons):

@@ -127,4 +127,4 @@ def test_an_image_that_many_shards_of_a_file_name_is_watched_once(tmp_path):
         picture(tmp_path / f"{number}.png", seed=number)
     file = write_rows(tmp_path / "a.jsonl", [about(f"{n // 7 % 3}.png", answer="x" * 5000) for n in range(150)])
     watched = contents(prepare_source(file))["watched.jsonl"].splitlines()
-    assert list(map(json.loads, watched)) == [[0, f"{number}.png"] for number in range(3)]
+    assert list(map(json.loads, watched)) == [[0, f"r{number}.png"] for number in range(3)]

@@ -17,7 +17,7 @@ from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.merge import Finished, StartAgain, finished, merge
 from packing.prepare.build.refusals import refusal
 from packing.prepare.build.results import IN_USE, SHARDS, find_result, read_result
-from packing.prepare.build.shard_pass import Job, paths_of, recorded_warnings
+from packing.prepare.build.shard_pass import Job, place_of, recorded_warnings
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard
 from packing.prepare.rows import Row, RowError
@@ -136,10 +136,11 @@ class _Shards:
         """A shard that has a result is added to `done` instead."""
         if number not in self.done:
             shard = self._all[number]
-            path, result = find_result(self._results / digest_of(shard.key)[:32], paths_of(self._source.rows, shard))
+            place = place_of(self._source.rows, shard)
+            path, result = find_result(self._results / digest_of(shard.key)[:32], place)
             if result is None:
                 return Task(number, shard, path)
-            self.done[number] = finished(path, shard.files, result)
+            self.done[number] = finished(path, place, result)
         return None
 
 

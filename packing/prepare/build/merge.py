@@ -17,7 +17,7 @@ from packing.core.checks import MAX_COUNT
 from packing.core.manifests import Manifest
 from packing.core.stamps import RECORD
 from packing.prepare.build.keys import KeyedSource
-from packing.prepare.build.results import Result, read_result
+from packing.prepare.build.results import Place, Result, read_result
 from packing.prepare.store.columns import KEPT, selected
 from packing.prepare.store.manifest import FORMAT, SKIPPED, WATCHED
 from packing.prepare.store.token_store import with_files_renamed
@@ -35,20 +35,21 @@ class Finished(NamedTuple):
 
     path: Path
     files: Sequence[str]
+    first_lines: list[int]
     rows_read: int
     refused: int
     image_records: bytes  # Not an array: a small one kept from each shard fragments the heap.
     types: tuple[tuple[str, str, str], ...]  # Each column that it needs stored: per what, its name and its type.
 
 
-def finished(path: Path, files: Sequence[str], result: Result) -> Finished:
+def finished(path: Path, place: Place, result: Result) -> Finished:
     summary = result.summary
     unneeded = {"files", "positions"} | (set() if summary.get("has_groups") else {"sequence", "sequences"})
     unneeded |= set() if summary.get("has_images") else {"image", "image_byte"}
     named = [(per, name, array.dtype.str) for per, arrays in result.columns.items() for name, array in arrays.items()]
     types = tuple(each for each in named if summary["samples"] and unneeded.isdisjoint(each[:2]))
     counts = summary["rows_read"], len(summary["skipped"])
-    return Finished(path, files, *counts, result.image_records.tobytes(), _shared(types))
+    return Finished(path, place.paths.files, place.first_lines, *counts, result.image_records.tobytes(), _shared(types))
 
 
 @cache
@@ -124,18 +125,16 @@ class _Merger:
         summary, columns, watched, _, _ = read_result(shard.path)
         note_use(shard.path)
         numbers = [self._numbers[file] for file in shard.files]
-        keep = (
-            ~np.isin(columns["sample"]["positions"], duplicates)
-            if len(duplicates)
-            else np.ones(summary["samples"], bool)
-        )
-        self._add_notes(summary["notes"], numbers, columns["sample"], keep)
+        samples = columns["sample"]
+        samples["lines"] = samples["lines"] + np.array(shard.first_lines)[samples["files"]]
+        keep = ~np.isin(samples["positions"], duplicates) if len(duplicates) else np.ones(summary["samples"], bool)
+        self._add_notes(summary["notes"], numbers, samples, keep)
         if keep.any():
             self._add_samples(columns if keep.all() else selected(columns, keep), numbers)
         if skipped := [[numbers[file], line, reason] for file, line, reason in summary["skipped"]]:
             self._write_lines(SKIPPED, skipped)
             self._first_skipped = self._first_skipped or skipped[0]
-        self._add_watched([(numbers[file], name) for file, _, name in watched], shard.image_records)
+        self._add_watched([(numbers[file], name) for file, name in watched], shard.image_records)
         self._counts["rows_read"] += summary["rows_read"]
         self._counts["skipped"] += len(skipped)
         for name in self._flags:

@@ -21,7 +21,7 @@ from packing.core.stamps import RECORD, refreshed
 from packing.prepare.store.columns import Columns
 from packing.prepare.store.image_paths import ImagePaths
 
-VERSION = 3  # Of these files, and of what a shard's pass puts into them.
+VERSION = 4  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
 _START = struct.Struct("<QQ")  # The header's size and checksum.
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
     summary: dict[str, Any]
     columns: Columns
-    # Every image file that a row names, as [file, line, reference]. Also a row that is left out counts, since it
+    # Every image file that a row names, as [file, reference]. Also a row that is left out counts, since it
     # might be kept once its image is mended.
     watched: list[list[Any]]
     image_records: NDArray[np.void]  # One for each of those.
@@ -84,9 +84,16 @@ def _read(file: BinaryIO, path: Path, size: int, checksum: int) -> bytes:
     return data
 
 
-def surroundings(paths: ImagePaths | None, image_records: NDArray[np.void]) -> str:
-    """All that a result depends on besides its shard: its images, and the files' names where it holds any."""
-    return digest_of(paths and [paths.files, paths.image_root], image_records["digest"])
+class Place(NamedTuple):
+    """Where a shard lies. Its samples' lines count from `first_lines`, so a row deleted before it changes nothing."""
+
+    paths: ImagePaths
+    first_lines: list[int]  # One for each of its files.
+
+
+def surroundings(place: Place | None, image_records: NDArray[np.void]) -> str:
+    """All that a result depends on besides its shard: its images, and its place where it names any file or line."""
+    return digest_of(place and [place.paths.files, place.paths.image_root, place.first_lines], image_records["digest"])
 
 
 class Found(NamedTuple):
@@ -94,15 +101,15 @@ class Found(NamedTuple):
     result: Result | None  # Without columns, and with its images' records as they are now. None if it is yet to make.
 
 
-def find_result(first: Path, paths: ImagePaths) -> Found:
-    """`first` is the name that the shard's content gives, and `paths` has the shard's files."""
+def find_result(first: Path, place: Place) -> Found:
+    """`first` is the name that the shard's content gives."""
     path = first
     try:
         result = read_result(path, with_columns=False)
-        records = watched_records(result.watched, paths, result.image_records)
-        now = surroundings(paths if result.summary["names_files"] else None, records)
+        records = watched_records(result.watched, place.paths, result.image_records)
+        now = surroundings(place if result.summary["names_files"] else None, records)
         if now != result.summary["surroundings"]:
-            path = first.with_name(f"{first.name}-{surroundings(paths, records)[:16]}")
+            path = first.with_name(f"{first.name}-{surroundings(place, records)[:16]}")
             result = read_result(path, with_columns=False)
             if not np.array_equal(result.image_records["digest"], records["digest"]):
                 path.unlink(missing_ok=True)  # An image changed while it was being made.
@@ -116,7 +123,7 @@ def watched_records(
     watched: Sequence[Sequence[Any]], paths: ImagePaths, known: NDArray[np.void] | None = None
 ) -> NDArray[np.void]:
     """Each image's stamp and digest. One that several rows name is looked at once."""
-    images = [paths.path(file, os.fsencode(reference)) for file, _, reference in watched]
+    images = [paths.path(file, os.fsencode(reference)) for file, reference in watched]
     firsts: dict[str, int] = {}
     positions = np.array([firsts.setdefault(image, number) for number, image in enumerate(images)], np.intp)
     records, distinct = np.zeros(len(images), RECORD), list(firsts.values())

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.stamps import RECORD, refreshed
-from packing.prepare.build.results import Result, surroundings, watched_records
+from packing.prepare.build.results import Place, Result, surroundings, watched_records
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.formats.records import images_of, unread_columns
 from packing.prepare.options import SourceOptions
@@ -42,8 +42,9 @@ class Job:
     tokenizer_files: list[Path]  # All that the encoder reads, which lie in one folder.
 
 
-def paths_of(source: RowSource, shard: SourceShard) -> ImagePaths:
-    return ImagePaths(list(shard.files), source.image_root)
+def place_of(source: RowSource, shard: SourceShard) -> Place:
+    first_lines = {piece.file: piece.line for piece in reversed(shard.pieces)}
+    return Place(ImagePaths(list(shard.files), source.image_root), [first_lines[file] for file in shard.files])
 
 
 @contextmanager
@@ -68,16 +69,18 @@ class ShardPass:
 
     @_without_collecting()
     def run(self, shard: SourceShard, number: int) -> Result:
-        job, paths = self._job, paths_of(self._job.source, shard)
+        job, place = self._job, place_of(self._job.source, shard)
         files = {file: position for position, file in enumerate(shard.files)}
         with recorded_warnings() as messages:
             items: list[Any] = list(job.source.read(shard))
-        result = _counted(items, files) if job.source.holds_tokens else self._tokenized(items, number, files, paths)
-        summary = result.summary
-        # Messages hold paths, and operators see them.
+        holds_tokens = job.source.holds_tokens
+        result = _counted(items, files) if holds_tokens else self._tokenized(items, number, files, place.paths)
+        summary, samples = result.summary, result.columns["sample"]
+        samples["lines"] -= np.array(place.first_lines)[samples["files"]]
+        # Messages hold paths and lines, and operators see them.
         names_files = bool(messages or summary["skipped"] or job.pipeline)
         summary |= {"file_warnings": messages, "names_files": names_files}
-        summary["surroundings"] = surroundings(paths if names_files else None, result.image_records)
+        summary["surroundings"] = surroundings(place if names_files else None, result.image_records)
         return result
 
     def _tokenized(self, items: list[Row | RowError], number: int, files: dict[str, int], paths: ImagePaths) -> Result:
@@ -86,7 +89,7 @@ class ShardPass:
         errors = [item for item in items if isinstance(item, RowError)] if len(rows) < len(items) else []
         summary: dict[str, Any] = {"rows_read": len(items), "unread_columns": unread_columns(rows, job.options)}
         watched = [
-            [files[row.file], row.line, os.fsdecode(_reference(paths, files[row.file], image))]
+            [files[row.file], os.fsdecode(_reference(paths, files[row.file], image))]
             for row in rows
             for image in images_of(row.fields)
             if isinstance(image, str)
@@ -137,7 +140,7 @@ def _image_columns(
     images: Sequence[str | bytes], files: list[int], paths: ImagePaths, watched: list[Any], records: NDArray[np.void]
 ) -> Columns:
     references = [_reference(paths, file, image) for file, image in zip(files, images, strict=True)]
-    known = dict(zip(((file, os.fsencode(name)) for file, _, name in watched), records["digest"].tolist(), strict=True))
+    known = dict(zip(((file, os.fsencode(name)) for file, name in watched), records["digest"].tolist(), strict=True))
     digests = [
         # An operator may have named an image that no row did.
         0 if isinstance(image, bytes) else short_digest(known.get(key) or refreshed([image])["digest"].tobytes())
