@@ -20,7 +20,7 @@ class DamagedError(ValueError):
 @dataclass(frozen=True, kw_only=True)
 class FolderFormat:
     name: str
-    version: int  # The latest, which is written unless the content names an earlier one. All are read.
+    version: int
     checksum: Callable[[Manifest], str]
     subject: str  # Followed by the folder, it opens a message.
     remedy: str  # For damage.

@@ -1,20 +1,22 @@
 """What decides the packs of a run, in a form that a checkpoint can keep and that ranks can compare."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from packing import migrate
 from packing.core.checks import shown
 from packing.loader.prefixes import describe_prefixes, starts_alike
 from packing.plan import PackPlan, fingerprint_before_balancing, replan
-from packing.prepare.corrections import CORRECTED, OLD_FOLDER_RESUMES
 
 if TYPE_CHECKING:
     from packing.loader.ranks import Ranks
 
 Identity = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 _MOST_TOLD = 6
 
 
@@ -38,8 +40,8 @@ def _of_whole(plan: PackPlan, serving: dict[str, Any]) -> Identity:
                 "samples": size,
                 "fingerprint": facts.fingerprint,
                 "parts": facts.key and dict(facts.key),
+                "content": facts.content,
             }
-            | ({"content": facts.content_digest} if facts.content_digest else {})
             for size, facts in zip(settings.pop("source_sizes"), plan.provenance.sources, strict=True)
         ],
         "settings": settings | serving,
@@ -62,37 +64,61 @@ def differences(this: Identity, other: Identity) -> list[str]:
     return found
 
 
-def check_resume(plan: PackPlan, saved: Any, consumed: int | None, *, allow_changed_data: bool, **serving: Any) -> None:
+def check_resume(
+    plan: PackPlan,
+    saved: Any,
+    consumed: int | None,
+    *,
+    allow_changed_data: bool,
+    datasets: Sequence[Any] = (),
+    **serving: Any,
+) -> None:
     """Refuses to go on after `consumed` packs unless the checkpoint was trained on this plan's first so many.
 
     With None for `consumed`, as for a loader that shuffles the packs, the whole plan has to be the same.
+    Give the plan's `datasets` where they are at hand.
     """
-    if not (isinstance(saved, Mapping) and saved.get("version") == VERSION):
-        raise ValueError(
-            f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
-            "resume with the release that wrote it, or a later one."
-        )
-    now, saved = _of_whole(plan, serving), dict(saved)
-    if not (found := differences(now, saved)):
-        return
-    shared = _packs_continued(plan, saved)
-    in_order = consumed is not None and all(saved["settings"].get(name) == value for name, value in serving.items())
-    if consumed is not None and in_order and (consumed <= shared or _served_alike(plan, now, saved, consumed)):
-        return
+    now = _of_whole(plan, serving)
+    for then in migrate.identities(saved, _named_datasets(plan, datasets), partial(_with_settings, plan, consumed)):
+        if not (isinstance(then, Mapping) and then.get("version") == VERSION):
+            raise ValueError(
+                f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
+                "resume with the release that wrote it, or a later one."
+            )
+        if not (found := differences(now, then := dict(then))):
+            return
+        shared = _packs_continued(plan, then)
+        in_order = consumed is not None and all(then["settings"].get(name) == value for name, value in serving.items())
+        if consumed is not None and in_order and (consumed <= shared or _served_alike(plan, now, then, consumed)):
+            return
     changed = f"the data or its settings have changed since the checkpoint: {_listed(found)}."
     if allow_changed_data:
         logging.getLogger("packplan").warning("Resuming as allow_changed_data permits, although %s", changed)
         return
     if shared and in_order:
         remedy = f"This plan has the first {shared:,} packs of the checkpoint's; continue from {consumed:,} instead"
-    elif _was_corrected(now, saved):
-        remedy = f"A source's files are the same, but {OLD_FOLDER_RESUMES} Use that, or `continue_from` it"
     else:
         remedy = "Restore them" + f", or plan the rest with `continue_from` at {consumed or 0:,} packs" * in_order
     raise ValueError(
-        f"{changed} Resuming would repeat some samples and skip others. "
+        f"{changed} Resuming would repeat some samples and skip others.{migrate.upgrade_step(saved)} "
         f"{remedy}, or set allow_changed_data=True to go on from the same position in the new packs."
     )
+
+
+def _named_datasets(plan: PackPlan, datasets: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The plan's, and those of the plans that it continues, as far as they can be opened."""
+    yield from zip(plan.provenance.names, datasets, strict=False)
+    if plan.provenance.recipe is not None:
+        from packing.recipe.folder import datasets_of, earlier_datasets
+
+        with contextlib.suppress(OSError, ValueError):
+            if not datasets:
+                yield from zip(plan.provenance.names, datasets_of(plan), strict=True)
+            yield from earlier_datasets(plan)
+
+
+def _with_settings(plan: PackPlan, consumed: int | None, settings: Mapping[str, Any]) -> Identity:
+    return identity_of(replan(plan, **{k: v for k, v in settings.items() if hasattr(plan.settings, k)}), consumed)
 
 
 def _packs_continued(plan: PackPlan, saved: Identity) -> int:
@@ -109,39 +135,13 @@ def _served_alike(plan: PackPlan, now: Identity, saved: Identity, consumed: int)
         number if number >= 0 and not _changed_source("", source, saved["sources"][number]) else -1
         for source, number in zip(now["sources"], _numbers_in(saved, now), strict=True)
     ]
-    prefixes = saved.get("prefixes")
-    if prefixes is None and numbers == list(range(len(saved["sources"]))):
-        prefixes = _prefixes_by_planning_again(plan, saved, consumed)
-    return prefixes is not None and starts_alike(plan, prefixes, consumed, numbers)
+    return starts_alike(plan, saved["prefixes"], consumed, numbers)
 
 
 def _numbers_in(saved: Identity, now: Identity) -> list[int]:
     """Each source's number in the checkpoint, or -1. Sources without names go by position."""
     numbers = {source["name"] or number: number for number, source in enumerate(saved["sources"])}
     return [numbers.get(source["name"] or number, -1) for number, source in enumerate(now["sources"])]
-
-
-def _prefixes_by_planning_again(plan: PackPlan, saved: Identity, consumed: int) -> dict[str, Any] | None:
-    """The first release's checkpoints have no digests, but their plan can be made again from one that extends it."""
-    settings = {name: value for name, value in saved["settings"].items() if hasattr(plan.settings, name)}
-    try:
-        earlier = replan(plan, **settings)
-    except ValueError:
-        return None
-    return describe_prefixes(earlier, consumed) if earlier.fingerprint == saved["fingerprint"] else None
-
-
-def _was_corrected(now: Identity, saved: Identity) -> bool:
-    """Whether the same files and options gave other samples."""
-    if "continued_at" in now["settings"]:  # Then the earlier plan may be what differs.
-        return False
-    if len(now["sources"]) != len(saved["sources"]) or _changed_values(now["settings"], saved["settings"]):
-        return False
-    return all(
-        (ours["parts"] and theirs["parts"] and ours["fingerprint"] == theirs["fingerprint"])
-        or _changed_parts(ours, theirs) == [CORRECTED]
-        for ours, theirs in zip(now["sources"], saved["sources"], strict=True)
-    )
 
 
 def check_same_plan(ranks: "Ranks", plan: PackPlan, **serving: Any) -> None:
@@ -173,9 +173,10 @@ def _changed_source(label: str, ours: Mapping[str, Any], theirs: Mapping[str, An
     found = []
     if ours["samples"] != theirs["samples"]:
         found.append(f"{label} has {ours['samples']:,} samples, not {theirs['samples']:,}")
-    if any(ours.get(key) and theirs.get(key) and ours[key] != theirs[key] for key in ("fingerprint", "content")):
-        parts = [part for part in _changed_parts(ours, theirs) if part != CORRECTED]
-        found.append(f"{label} differs in its {' and '.join(parts) or 'samples'}")
+    # The same inputs may come to give another mask, and other options the same samples. Neither moves a sample.
+    agree = [ours[key] == theirs[key] for key in ("fingerprint", "content") if ours.get(key) and theirs.get(key)]
+    if agree and not any(agree):
+        found.append(f"{label} differs in its {' and '.join(_changed_parts(ours, theirs)) or 'samples'}")
     return found
 
 

@@ -34,14 +34,6 @@ class Totals:
     lower_bound: int
     stage_offsets: list[int]  # Stage s is the packs [stage_offsets[s], stage_offsets[s + 1]).
 
-    def as_json(self) -> dict[str, Any]:
-        """Stored plans call the positions "room"."""
-        return {"room" if name == "positions" else name: value for name, value in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Totals":
-        return cls(**{"positions" if name == "room" else name: value for name, value in stored.items()})
-
 
 class PackPlan:
     """Which samples make up each pack. Get one from `build_plan`, `PackPlan.load` or `dataset.plan`.
@@ -186,10 +178,9 @@ class PackPlan:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the plan into a folder, in place of any plan there. Other files in it are left alone."""
         facts = {
-            "version": self.settings.format_version,
             "fingerprint": self.fingerprint,
             "settings": self.settings.as_json(),
-            "totals": self.totals.as_json(),
+            "totals": vars(self.totals),
             "metadata": self.metadata,
         }
         write_plan(Path(folder).expanduser(), facts, self._arrays)
@@ -198,7 +189,7 @@ class PackPlan:
     def load(cls, folder: str | os.PathLike[str]) -> "PackPlan":
         """Maps a stored plan. Its arrays are read, and checked against their checksums, as they are used."""
         facts, arrays = read_plan(local_folder(folder).resolve())
-        plan = cls(arrays, Settings(**facts["settings"]), Totals.from_json(facts["totals"]), facts["metadata"])
+        plan = cls(arrays, Settings(**facts["settings"]), Totals(**facts["totals"]), facts["metadata"])
         vars(plan)["fingerprint"] = facts["fingerprint"]
         return plan
 

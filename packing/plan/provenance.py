@@ -28,8 +28,8 @@ class SourceFacts:
     measured_by: str | None  # "given", "length_fn" or "len".
     file_warnings: Any
     unread_columns: Any
-    corrections: Any
     content_digest: str | None
+    content: str | None  # A digest of the samples themselves, whatever options gave them.
     origin: Json | None  # Such as the commit of a hub dataset.
     left_out: dict[str, int] | None  # Rows, by the reason.
     also_trained: int | None  # In a held-out plan, its rows that are trained on too.
@@ -57,11 +57,8 @@ class Balancing:
         return StepShape(self.global_batch_size, self.data_parallel_size, self.micro_batch_size)
 
     def arguments(self) -> Json:
-        """Those that decide the order. Checkpoints hold them, so a later one is left out at its default."""
-        return {name: value for name, value in self.as_json().items() if name != "fingerprint_before"}
-
-    def as_json(self) -> Json:
-        return {name: value for name, value in vars(self).items() if name != "by_forward_pass" or value}
+        """Those that decide the order."""
+        return {name: value for name, value in vars(self).items() if name != "fingerprint_before"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,8 @@ class Provenance:
     asked: Json | None = None  # The `shares` that the recipe asked for, and their `unit`.
     trained_held_out: dict[str, int] | None = None  # For each held-out split, its rows that are trained on too.
     absent_held_out: dict[str, str] | None = None  # Hashes of rows that an ancestor held out or skipped, now gone.
+    excluded: dict[str, str] | None = None  # In a continued plan, hashes of the rows that it or an ancestor excludes.
+    refusal: str | None = None  # Why the recipe cannot be trained on as it stands. Only a plan for a report has one.
     balanced: Balancing | None = None
     ancestors: tuple[Ancestor, ...] = ()  # Oldest first.
 
@@ -116,7 +115,7 @@ def with_facts(metadata: Json, facts: Mapping[str, Any]) -> Json:
     Provenance((), **facts)  # Refuses unknown names.
     result = metadata | dict(facts)
     if balanced := facts.get("balanced"):
-        result[BALANCED] = balanced.as_json()
+        result[BALANCED] = dataclasses.asdict(balanced)
     if "ancestors" in facts:
         result["ancestors"] = [dataclasses.asdict(each) for each in facts["ancestors"]]
     return {key: value for key, value in result.items() if value or key not in (BALANCED, "ancestors")}

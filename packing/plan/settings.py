@@ -124,11 +124,6 @@ class Settings:
 
         return Mix(self.source_sizes, self.epochs, self.dataset_sampling, self.mixing, self.seed, self.source_names)
 
-    @property
-    def format_version(self) -> int:
-        """The oldest format that can store these, so that an older release opens the plan or says to upgrade."""
-        return 2 if self.as_json().keys() & _UNSTORED.keys() else 1
-
     def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
         """The task of packing samples of these lengths and costs."""
         from packing.algorithms.problem import Problem, in_units

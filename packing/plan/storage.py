@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from packing import migrate
 from packing.core import paths
 from packing.core.digests import digest
 from packing.core.files import atomic_file, remove_partials, writing_to
@@ -20,7 +21,7 @@ from packing.core.manifests import MANIFEST, FolderFormat, touched_since_saved
 from packing.core.mapped import CheckedArray, block_checksums, block_count, map_file
 from packing.plan.arrays import BLOCK, Arrays, MappedArrays
 
-VERSION = 2
+VERSION = 3
 _FORMAT = FolderFormat(
     name="packplan-plan",
     version=VERSION,
@@ -122,7 +123,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             f"there is no plan in {folder}: it has no plan's {MANIFEST}. "
             "Give the folder that `plan.save` or `packplan build` wrote."
         )
-    return _FORMAT.read(folder)
+    return migrate.plan(_FORMAT.read(folder))
 
 
 def _map_array(folder: Path, entry: dict[str, Any]) -> np.ndarray:

@@ -5,9 +5,11 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from packing import migrate
 from packing.core import paths
 from packing.core.cache import cache_folder, writing_to_cache
 from packing.core.checks import check_choice
@@ -16,8 +18,7 @@ from packing.core.files import remove, remove_partials, writing_to
 from packing.core.locks import locked
 from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
-from packing.prepare import TokenStore, current_key, prepare_source
-from packing.prepare.corrections import CORRECTED, OLD_FOLDER_RESUMES
+from packing.prepare import current_key, prepare_source
 from packing.prepare.store.manifest import STORES
 from packing.prepare.store.token_store import name_of_copy
 from packing.prepare.store.views import Dataset, open_view, store_of, view_part
@@ -102,7 +103,7 @@ def open_split(
 ) -> tuple[list[Dataset], PackPlan]:
     if isinstance(recipe_or_plan, str | os.PathLike) and _is_built(recipe_or_plan):
         plan = load_split(recipe_or_plan, split)
-        return datasets_of(plan, image_root=image_root), plan
+        return _with_datasets(plan, image_root)
     if image_root is not None:
         raise ValueError("image_root is for a built plan whose images have moved; a recipe's sources have their own.")
     return plan_split(Recipe.load(recipe_or_plan), split)
@@ -119,31 +120,31 @@ def splits_of(plan: PackPlan) -> list[str]:
 
 def datasets_of(plan: PackPlan, *, image_root: ImageRoot = None) -> list[Dataset]:
     """The token stores in the plan's folder, or else those that its recipe gives if they are still the same."""
+    return _with_datasets(plan, image_root)[0]
+
+
+def _with_datasets(plan: PackPlan, image_root: ImageRoot) -> tuple[list[Dataset], PackPlan]:
     datasets = _stored_datasets(plan, image_root)
     if not datasets and image_root is not None:
         raise ValueError("this plan has no token stores in its folder, so it takes no image_root; build it again.")
     datasets = datasets or list(prepare_split(_recipe_of(plan), plan.provenance.split or "train").values())
-    for facts, dataset in zip(plan.provenance.sources, datasets, strict=True):
-        store, key = store_of(dataset), facts.key or {}
-        same_inputs = store.key | {CORRECTED: None} == key | {CORRECTED: None}
-        digests = {facts.content_digest, store.content_digest} - {None}
-        if same_inputs and (
-            store.key != key
-            or len(digests) > 1
-            or _has_other_rows(store, None if facts.earlier_rows_of else facts.rows)
-        ):
+    plan = migrate.plan_for(plan, zip(plan.provenance.names, datasets, strict=False))
+    found = [(dataset.fingerprint, len(dataset)) for dataset in datasets]
+    for facts, size, now in zip_longest(plan.provenance.sources, plan.settings.source_sizes, found):
+        if facts and (facts.fingerprint, size) != now:
             raise ValueError(
-                f"source {facts.name!r} has the same files as when the plan was built, but {OLD_FOLDER_RESUMES}"
+                f"source {facts.name!r} has changed since the plan was built; restore it, or build a new plan. "
+                + migrate.UPGRADE_STEP
             )
-        if dataset.fingerprint != facts.fingerprint:
-            raise ValueError(
-                f"source {facts.name!r} has changed since the plan was built; restore it, or build a new plan."
-            )
-    return datasets
+    return datasets, plan
 
 
-def _has_other_rows(store: TokenStore, rows: Mapping[str, Any] | None) -> bool:
-    return rows is not None and (store.rows_read, store.skipped) != (rows["read"], rows["skipped"])
+def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
+    """By name, the training datasets of the plans that this one continues."""
+    for _ in plan.provenance.ancestors:
+        if earlier := _recipe_of(plan).continue_from:
+            datasets, plan = open_split(earlier.plan)
+            yield from zip(plan.provenance.names, datasets, strict=True)
 
 
 def changed_sources(plan: PackPlan) -> list[str]:
@@ -159,15 +160,13 @@ def changed_sources(plan: PackPlan) -> list[str]:
         if isinstance(given, InMemory):  # Nothing is left to compare with.
             continue
         try:
-            if stored:
-                now = current_key(given, options, store=store_of(stored[number]), cache_dir=recipe.cache_dir)
-            else:
-                now = prepare_source(given, options, cache_dir=recipe.cache_dir).key
+            store = store_of(stored[number]) if stored else prepare_source(given, options, cache_dir=recipe.cache_dir)
+            now = current_key(given, options, store=store, cache_dir=recipe.cache_dir)
         except (OSError, ValueError) as error:
             changes.append(f"source {source.name!r} cannot be read: {error}")
             continue
-        key = facts.key or {}
-        if parts := [_KEY_PARTS.get(part, part) for part in key if part != CORRECTED and now.get(part) != key[part]]:
+        then = migrate.key_for(facts.key or now, store)
+        if parts := [_KEY_PARTS.get(part, part) for part in then if now[part] != then[part]]:
             changes.append(f"source {source.name!r} has changed: its {' and '.join(parts)}")
     return changes
 

@@ -1,13 +1,15 @@
 """A source with its options, and the two keys that they give.
 
-The identity says which inputs a store was made from. Checkpoints hold it, so it keeps the first release's bytes.
+The identity says which inputs a store was made from.
 The cache key adds all else that could change a store, the versions of our own code included.
 """
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
+from packing import migrate
 from packing.core.digests import digest_of
 from packing.prepare.build import results
 from packing.prepare.formats.options import FORMATS_VERSION, convert_key
@@ -15,14 +17,13 @@ from packing.prepare.options import SourceOptions, chosen_templates, load_pipeli
 from packing.prepare.readers import open_source
 from packing.prepare.store.image_paths import ImagePaths
 from packing.prepare.store.manifest import FORMAT
-from packing.prepare.tokenize.keys import encoding_key, tokenizer_key
+from packing.prepare.tokenize.keys import encoding_key, tokenizer_inputs
 from packing.prepare.tokenize.pretrained import tokenizer_facts
 from packing.prepare.tokenize.vision import fixed_token_count, image_token_ids
 
-_FIRST_VERSIONS = 1, 1, 1
-# Released options that other parts of the identity cover, or that change no stored sample.
-_COVERED = {"tokenizer", "chat_template", "template_args", "processor_args", "ops", "loss", "on_error", "image_tokens"}
-_COVERED |= {"trust_remote_code", "ops_folder", "layout", "image_size"}
+# Options that other parts of the identity cover, or that change no stored sample.
+_COVERED = {"tokenizer", "chat_template", "template_args", "processor_args", "ops", "ops_folder"}
+_COVERED |= {"trust_remote_code", "layout", "image_size"}
 _SERVING = ("tokenizer", "layout", "image_size", "check_images")
 
 
@@ -41,17 +42,26 @@ class KeyedSource:
         self.facts = dataclasses.replace(facts, templates=chosen_templates(options, facts.templates))
         self._image_tokens = fixed_token_count(options.image_tokens, self.facts)
         ops = self.pipeline.key if self.pipeline else None
-        # The images join the identity later, as only reading the rows tells which they are.
-        self.identity = {
-            "data": self.rows.identity(),
-            "tokenizer": tokenizer_key(options, self.facts),
-            "options": self._options_digest("samples"),
-            "ops": digest_of(ops and ops | {"version": 1}),
+        self._inputs = {
+            "tokenizer": tokenizer_inputs(options, self.facts),
+            "options": self._given_options("samples"),
+            "ops": ops and ops["ops"],
         }
+        # The images join the identity later, as only reading the rows tells which they are.
+        self.identity = {"data": self.rows.identity()} | {part: digest_of(of) for part, of in self._inputs.items()}
         versions = FORMAT.version, results.VERSION, FORMATS_VERSION, encoding_key(options, self.facts)
-        # What is done to each row. Sources that agree in it share their shards' results.
-        self.treatment = digest_of([versions, self._options_digest("samples", "warnings"), ops])
+        # What is done to each row. Sources that agree in it share their shards' results, which list the refused rows.
+        self.treatment = digest_of([versions, self._given_options("samples", "warnings") | {"on_error": None}, ops])
         self.cache_key = digest_of([self.rows.key(), self.identity, self.treatment])
+
+    def made_from(self) -> dict[str, Any]:
+        """What the identity is made of. A store records it, so that it outlasts the way in which it is digested."""
+        return {"files": self.rows.file_digests()} | json.loads(json.dumps(self._inputs, default=str))
+
+    def key_beside(self, recorded: dict[str, str]) -> dict[str, str]:
+        """A store's key, with those of its parts replaced that differ now. The images are not looked at."""
+        then = migrate.key(recorded, self.identity, self.made_from(), self.rows.files)
+        return recorded | {part: now for part, now in self.identity.items() if then[part] != now}
 
     def serving(self) -> dict[str, Any]:
         rows, settings = self.rows, {name: getattr(self.options, name) for name in _SERVING}
@@ -66,7 +76,7 @@ class KeyedSource:
             "processor": None if self._image_tokens else {"arguments": options.processor_args},
         }
 
-    def _options_digest(self, *changing: str) -> str:
+    def _given_options(self, *changing: str) -> dict[str, Any]:
         """An option counts where it is not at its default, unless its field's `changes` says that it need not."""
         options = self.options
         given = {
@@ -75,5 +85,6 @@ class KeyedSource:
             if each.name not in _COVERED and each.metadata.get("changes", "samples") in changing
             if getattr(options, each.name) != each.default
         }
-        given |= {"image_root": bool(options.image_root)} | convert_key(options)
-        return digest_of([_FIRST_VERSIONS, given, options.loss, options.on_error, self._image_tokens])
+        return (
+            given | {"image_root": bool(options.image_root), "image_tokens": self._image_tokens} | convert_key(options)
+        )

@@ -17,12 +17,12 @@ from packing.prepare.formats.fields import RowFormat
 from packing.prepare.formats.options import convert_key
 from packing.prepare.image_places import find_root
 from packing.prepare.readers.finding import FoundFiles
-from packing.prepare.readers.names import ending_in_identity, format_of_name, stem_and_ending
+from packing.prepare.readers.names import stem_and_ending
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.reading import Planner, cut_file, records_in, rows_in
+from packing.prepare.readers.reading import Planner, records_in, rows_in
 from packing.prepare.readers.shard import Shard, Sizes
 from packing.prepare.readers.small_files import read_together
-from packing.prepare.readers.source import CORRECTIONS, RowSource, SourceShard, gathered, piece_key
+from packing.prepare.readers.source import READING_VERSION, RowSource, SourceShard, gathered, piece_key
 from packing.prepare.readers.webdataset import is_tar
 from packing.prepare.rows import Row, RowError
 
@@ -44,23 +44,25 @@ class FileSource(RowSource):
     def _digests(self) -> dict[str, str]:
         return data_digests(self._stamps, self._memo)
 
+    def file_digests(self) -> str:
+        return "".join(self._digests.values())
+
     def identity(self) -> str:
         return self._identity
 
     @cached_property
     def _identity(self) -> str:
         # A file's ending has a say in how it is read; the rest of its name has none.
-        return digest_of(["".join(self._digests.values()), [ending_in_identity(file) for file in self.files]])
+        return digest_of([self.file_digests(), [stem_and_ending(file)[1] for file in self.files]])
 
     def key(self) -> str:
         return digest_of([self._key_of_files, self._moved_roots()])
 
     @cached_property
     def _key_of_files(self) -> str:
-        endings = [stem_and_ending(file)[1] for file in self.files]
         # A store finds an image by the name of the tar that holds it, or by the name that it has beside its caption.
         named = [each for file in self.files for each in self._beside.get(file, (file,) if is_tar(file) else ())]
-        return digest_of([super().key(), endings, list(map(self._name_in_keys, named))])
+        return digest_of([super().key(), list(map(self._name_in_keys, named))])
 
     @cached_property
     def _roots_memo(self) -> Path:
@@ -107,7 +109,7 @@ class FileSource(RowSource):
                 contents = [self._digests[each] for each in (file, *beside[1:])]
                 root = planner.roots.get(paths.parent(file), ())[2:]
                 key = xxhash.xxh3_128_hexdigest(
-                    ascii((CORRECTIONS, name, [*map(paths.name, beside)], contents, reported, root)).encode()
+                    ascii((READING_VERSION, name, [*map(paths.name, beside)], contents, reported, root)).encode()
                 )
                 work = size + _BYTES_FOR_AN_IMAGE * bool(beside)
                 yield key, Shard(file, _UNOPENED, 0, size, 1, work, row_format=RowFormat(reported=reported))
@@ -134,14 +136,6 @@ class FileSource(RowSource):
         for file in (piece.file for piece in pieces):
             yield from _rows(planner.shards_of(file, self._beside.get(file, ()), Sizes(keeps_text=True)))
         planner.finish()
-
-    def first_release_cuts(self) -> dict[str, list[int]]:
-        if self._beside or any(paths.is_url(file) or format_of_name(file) == "tar" for file in self.files):
-            return {}
-        total = sum(stamp[0] for stamp in self._stamps.values())
-        size = max(64 << 10, min(total // 64, 1 << 20), min(total // 8192, 16 << 20))
-        cuts = {file: cut_file(file, (), self._options, Sizes(size, size)) for file in self.files}
-        return {file: [piece.line for piece in pieces] for file, pieces in cuts.items()}
 
     def _unchanged(self, files: list[str]) -> contextlib.AbstractContextManager[None]:
         return unchanged({file: self._stamps[file] for file in files})

@@ -12,7 +12,7 @@ from packing.prepare.readers.shard import Shard, Sizes
 from packing.prepare.rows import Row, RowError, TokenRun
 
 # Raise it whenever the same data and options come to give other rows. It is in the cache's keys and no fingerprint.
-CORRECTIONS = 1
+READING_VERSION = 2
 _FILES_A_SHARD = 256  # On average, where they are tiny.
 
 
@@ -43,11 +43,15 @@ class RowSource(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """A digest of the data, for fingerprints. For given data it is the same in every release."""
+        """A digest of the data, for fingerprints."""
+
+    def file_digests(self) -> str:
+        """The SHA-256 of each file, joined, where the rows are read from files."""
+        return ""
 
     def key(self) -> str:
         """For the cache: it also changes when the same data would be read in another way."""
-        return digest_of([self.identity(), CORRECTIONS])
+        return digest_of([self.identity(), READING_VERSION])
 
     @abstractmethod
     def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
@@ -56,10 +60,6 @@ class RowSource(ABC):
     @abstractmethod
     def read(self, shard: SourceShard) -> Iterator[Row | RowError | TokenRun]:
         """A broken row is yielded as its error. Raises if the data has changed since the source was opened."""
-
-    def first_release_cuts(self) -> dict[str, list[int]]:
-        """The first line of each shard as release 0.1 cut the files. The images' part of a fingerprint follows them."""
-        return {}
 
     def about(self) -> dict[str, Any]:
         """What a built plan records besides the names of the files."""
@@ -74,7 +74,7 @@ def piece_key(piece: Shard, name: str, folder: str) -> str:
     """`name` stands for the piece's file, and image paths count from `folder`."""
     row_format = replace(piece.row_format, image_root=piece.row_format.image_root.removeprefix(folder))
     reading = piece.container, piece.encoding, piece.given_encoding, piece.table, piece.labels, row_format
-    return xxhash.xxh3_128_hexdigest(ascii((CORRECTIONS, name, piece.line, piece.digest, reading)).encode())
+    return xxhash.xxh3_128_hexdigest(ascii((READING_VERSION, name, piece.line, piece.digest, reading)).encode())
 
 
 def gathered(keyed: Iterable[tuple[str, Shard]], size: int) -> Iterator[SourceShard]:

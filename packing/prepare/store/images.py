@@ -16,7 +16,7 @@ from packing.prepare.store.manifest import StoreFolder
 
 class StoredImage(NamedTuple):
     image: str | bytes
-    digest: int  # 0 where there is none: for an image that the store itself holds, and in version 1.
+    digest: int  # 0 where there is none, as for an image that the store itself holds.
 
 
 def short_digest(sha256: bytes) -> int:
@@ -35,15 +35,13 @@ class StoreImages:
 
     def of(self, index: int, file: int) -> list[StoredImage]:
         images = [self._where_it_is_now(self._paths.image(file, each)) for each in self.references(index)]
-        digests = [0] * len(images)
-        if "image_digests" in self._folder.entries:
-            span = self._folder.read("first_images", index, index + 2).tolist()
-            digests = self._folder.read("image_digests", *span).tolist()
+        span = self._folder.read("first_images", index, index + 2).tolist()
+        digests = self._folder.read("image_digests", *span).tolist() or [0] * len(images)
         return list(map(StoredImage, images, digests))
 
     def paths(self, images: Sequence[StoredImage]) -> list[tuple[str | bytes, int]]:
         """For a model that opens the files itself."""
-        if self._serving.get("check_images") != "none":
+        if self._serving["check_images"] != "none":
             for each in images:
                 if each.digest:
                     _checked_bytes(each)
@@ -65,7 +63,7 @@ class StoreImages:
             return None
         from packing.prepare.tokenize.pretrained import open_processor
 
-        for name in self._folder.manifest.get("tokenizer_files", ()):
+        for name in self._folder.manifest["tokenizer_files"]:
             self._folder.side_file(name)
         name = self._serving["tokenizer"]
         return open_processor(self._folder.path, name, self._trust_remote_code, planned["arguments"])

@@ -1,19 +1,17 @@
 """A store's folder: its columns in one file, some side files, and a manifest with their positions and checksums."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from packing.core.cache import cache_folder
+from packing import migrate
 from packing.core.digests import digest_of, shared_digest
 from packing.core.manifests import MANIFEST, DamagedError, FolderFormat, Manifest
 from packing.core.mapped import CheckedArray, block_count, map_file
-from packing.core.stamps import file_digests
 
 FORMAT = FolderFormat(
     name="packplan-token-store",
@@ -35,12 +33,13 @@ class StoreFolder:
     """Gives no byte that has not been held against a checksum."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, read_manifest(path)
-        for name, entry in self.manifest["files"].items():
+        self.path, manifest = path, read_manifest(path)
+        for name, entry in manifest["files"].items():
             if Path(name).name != name or not (path / name).is_file():
                 raise FORMAT.damaged(path, f"{name} is missing")
             if (size := (path / name).stat().st_size) != entry["bytes"]:
                 raise FORMAT.damaged(path, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
+        self.manifest = migrate.store(path, manifest, partial(FORMAT.damaged, path))
         self._bytes = map_file(path / ARRAYS)
         self.entries: dict[str, dict[str, Any]] = self.manifest["arrays"]
         self._checked: dict[str, CheckedArray] = {}
@@ -69,22 +68,11 @@ class StoreFolder:
         return self._bytes[entry["offset"] : entry["offset"] + entry["bytes"]].view(entry["type"])
 
     def _open(self, name: str) -> CheckedArray:
-        array, checksums = self._unchecked(name), np.zeros(0, np.uint64)
-        if CHECKSUMS in self.entries:
-            first = self.entries[name]["first_checksum"]
-            checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
-        elif not self._matches_as_a_whole:
-            raise FORMAT.damaged(self.path, f"{ARRAYS} does not match its checksum")
+        array, first = self._unchecked(name), self.entries[name]["first_checksum"]
+        checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
         damaged = partial(_altered, self.path, name)
         self._checked[name] = CheckedArray(array, checksums, BLOCK, damaged, checksum=block_checksum)
         return self._checked[name]
-
-    @cached_property
-    def _matches_as_a_whole(self) -> bool:
-        """Version 1 has one sum for the file. The cache remembers it, so that not every process reads it all."""
-        file = str(self.path / ARRAYS)
-        found = file_digests([file], cache_folder() / "digests" / digest_of([file]))
-        return found.tobytes().hex() == self.manifest["files"][ARRAYS]["sha256"]
 
     def _problem(self, name: str) -> str | None:
         expected = self.manifest["files"][name].get("sha256")

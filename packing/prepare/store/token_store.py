@@ -61,17 +61,17 @@ class TokenStore:
         entries = self._stored.entries
         self._kept = {name: entry["per"] for name, entry in entries.items() if name.startswith(KEPT)}
         self._has_images = "image_data" in entries and bool(self._stored.size("image_data"))
-        self._holds_tokens = "tokens" in entries and not manifest.get("in_place")
+        self._holds_tokens = "tokens" in entries
         self.has_groups = "sequence_lengths" in entries
         self.has_row_hashes = "row_hash" in entries
-        self.version: int = manifest["version"]
         self.key: dict[str, str] = manifest["key"]
         self.fingerprint = digest_of(self.key)
-        self.content_digest: str | None = manifest.get("content_digest")
+        self.content_digest: str | None = manifest["content_digest"]
+        self.made_from: dict[str, Any] | None = manifest["made_from"]  # What the parts of the key are digests of.
         self.rows_read: int = manifest["rows_read"]
         self.skipped: int = manifest["skipped"]
         self.without_loss: int = manifest["without_loss"]
-        self.unread_columns: list[str] = manifest.get("unread_columns", [])
+        self.unread_columns: list[str] = manifest["unread_columns"]
         self.max_token_id: int = manifest["max_token_id"]
         tokenizer = manifest["tokenizer"]
         known = tokenizer["backend"] != BYTES or manifest["tokenized_here"]
@@ -87,10 +87,10 @@ class TokenStore:
         self._serving = serving
         self._images = StoreImages(self._stored, serving, self._trust_remote_code)
         self.files: list[str] = serving["files"]
-        self.about: dict[str, Any] = serving.get("about", {})
+        self.about: dict[str, Any] = serving["about"]
         self.layout: str = serving["layout"]
         self.tokenizer_name: str = serving["tokenizer"]
-        self.file_warnings: list[str] = [*serving.get("warnings", ()), *said]
+        self.file_warnings: list[str] = [*serving["warnings"], *said]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (str(self.folder), self._serving, self._trust_remote_code, self.fingerprint)
@@ -192,15 +192,14 @@ class TokenStore:
         hashes.flags.writeable = False
         return hashes
 
+    def repeats_images(self) -> bool:
+        """Whether an image is used more than once."""
+        return self._has_images and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
+
     @property
     def warnings(self) -> list[dict[str, Any]]:
         """Each with its `message`, the number of `rows` concerned, and the `file` and `line` of the first."""
         return [note | {"file": self.files[note["file"]]} for note in self._manifest["warnings"]]
-
-    @property
-    def corrections(self) -> list[dict[str, Any]]:
-        """Like `warnings`: how rows here come out otherwise than in the first release."""
-        return [note | {"file": self.files[note["file"]]} for note in self._manifest.get("corrections", ())]
 
     @property
     def ops_report(self) -> dict[str, Any] | None:
@@ -295,12 +294,11 @@ class TokenStore:
         backend, how = self._manifest["tokenizer"]["backend"], (self.tokenizer_name, self._trust_remote_code)
         if self.vocab_digest is None:
             return None
-        if backend != "tokenizers":
-            return open_tokenizer(backend, self.folder / TOKENIZER_FILE, *how)
-        if self._manifest["files"][TOKENIZER_FILE]["bytes"]:
+        if backend == "tokenizers":
             return open_tokenizer(backend, self._stored.side_file(TOKENIZER_FILE), *how)
-        with contextlib.suppress(ValueError, ModuleNotFoundError):  # Version 1 kept none for Megatron's files.
-            return open_tokenizer("transformers", self.folder / TOKENIZER_FILE, *how)
+        # Megatron's files were tokenized elsewhere, and their tokenizer need not be at hand.
+        with contextlib.suppress(*() if self._holds_tokens else (ValueError, ModuleNotFoundError)):
+            return open_tokenizer(backend, self.folder / TOKENIZER_FILE, *how)
         return None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing import migrate
 from packing.core.checks import MAX_COUNT, check_counts
 from packing.core.digests import digest
 from packing.core.files import atomic_file
@@ -39,12 +40,15 @@ class StoreView:
         self.starts, self.stops = self.arrays.get("starts"), self.arrays.get("stops")
         self.withheld = self.arrays.get("withheld", self.rows[:0])
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return StoreView, (self.store, self.rows, self.starts, self.stops)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreView, (self.store, self.rows, self.starts, self.stops), {"fingerprint": self.fingerprint}
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.store.fingerprint, *(array for name, array in self.arrays.items() if name != "withheld"))
+        return self.fingerprint_over(self.store.fingerprint)
+
+    def fingerprint_over(self, of_store: str) -> str:
+        return digest(of_store, *(array for name, array in self.arrays.items() if name != "withheld"))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -116,34 +120,18 @@ class StoreView:
         return np.where(self.stops - self.starts < self._whole[self.rows], of_pieces, of_samples[self.rows])
 
 
-class ShuffledRange(StoreView):
-    """The samples at places `[start, stop)` of a seeded shuffle of a store, kept in file order."""
-
-    def __init__(self, store: TokenStore, seed: int, start: int, stop: int) -> None:
-        chosen = np.zeros(len(store), np.bool_)
-        chosen[shuffled(len(store), seed)[start:stop]] = True
-        super().__init__(store, np.flatnonzero(chosen).astype(np.int32))
-        self.part = [seed, start, stop]
-        self.fingerprint = digest([store.fingerprint, self.part])
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return ShuffledRange, (self.store, *self.part)
-
-
 Dataset = TokenStore | StoreView
-
-
-def shuffled(size: int, seed: int) -> Rows:
-    """Depends on the seed and the size alone, so ranges of it that do not overlap share no sample."""
-    from samplers.shuffles import fill_independent
-
-    order = np.empty(size, np.int32)
-    fill_independent(order, size, seed, source=-1)
-    return order
 
 
 def store_of(dataset: Dataset) -> TokenStore:
     return dataset.store if isinstance(dataset, StoreView) else dataset
+
+
+def content_of(dataset: Dataset) -> str:
+    """A digest of the data and of the samples made from it. No option, default or version of ours is part of it."""
+    store = store_of(dataset)
+    content = digest([store.key["data"], store.key["images"], store.vocab_digest, store.content_digest])
+    return dataset.fingerprint_over(content) if isinstance(dataset, StoreView) else content
 
 
 def lengths_of(datasets: Sequence[Dataset], align: int) -> list[Rows]:
@@ -198,8 +186,6 @@ def view_part(dataset: Dataset, store_folder: Path) -> Any:
     """What `open_view` needs beside the store, as JSON. Arrays are written into the folder of the store's copy."""
     if not isinstance(dataset, StoreView):
         return None
-    if isinstance(dataset, ShuffledRange):
-        return dataset.part
     arrays = {name: array for name, array in dataset.arrays.items() if len(array)}
     with atomic_file(store_folder / _file_name(arrays)) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
@@ -209,8 +195,10 @@ def view_part(dataset: Dataset, store_folder: Path) -> Any:
 def open_view(store: TokenStore, part: Any) -> Dataset:
     if not part:
         return store
-    if isinstance(part, list):
-        return ShuffledRange(store, *part)
+    if migrated := migrate.view(store, part):
+        view = StoreView(store, migrated[0])
+        view.fingerprint = migrated[1]
+        return view
     arrays = None
     try:
         if _VIEW_FILE.fullmatch(part["file"]):
