@@ -81,12 +81,7 @@ def view(store: "TokenStore", part: Any) -> tuple[np.ndarray, str] | None:
 # Token stores
 
 
-def store(folder: Path, manifest: Json, damaged: Callable[[str], Exception]) -> Json:
-    """Format 1 has one checksum for all its columns, so it is checked here, once for each cache folder."""
-    if whole := manifest["files"]["arrays.bin"].get("sha256"):
-        file = str(folder / "arrays.bin")
-        if file_digests([file], cache_folder() / "digests" / digest_of([file])).tobytes().hex() != whole:
-            raise damaged("arrays.bin does not match its checksum")
+def store(manifest: Json) -> Json:
     if manifest["version"] > 1:
         return {"made_from": None} | manifest
     nothing = {"type": "<u8", "offset": 0, "bytes": 0}
@@ -104,9 +99,15 @@ def store(folder: Path, manifest: Json, damaged: Callable[[str], Exception]) -> 
         "serving": serving | {"name": name, "about": {}, "warnings": [], "check_images": "all"},
         "tokenizer_files": [],
         "unread_columns": [],
-        "content_digest": whole,
+        "content_digest": manifest["files"]["arrays.bin"]["sha256"],
         "made_from": None,
     }
+
+
+def is_damaged(folder: Path, manifest: Json) -> bool:
+    """Format 1 has one checksum for all its columns. The cache remembers it, so that not every process reads them."""
+    file, whole = str(folder / "arrays.bin"), manifest["files"]["arrays.bin"].get("sha256")
+    return bool(whole) and file_digests([file], cache_folder() / "digests" / digest_of([file])).tobytes().hex() != whole
 
 
 # Keys and fingerprints. A digest cannot be respelt, so today's inputs are digested in the earlier way and compared.

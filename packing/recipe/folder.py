@@ -18,7 +18,7 @@ from packing.core.files import remove, remove_partials, writing_to
 from packing.core.locks import locked
 from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
-from packing.prepare import current_key, prepare_source
+from packing.prepare import TokenStore, current_key, prepare_source
 from packing.prepare.store.manifest import STORES
 from packing.prepare.store.token_store import name_of_copy
 from packing.prepare.store.views import Dataset, open_view, store_of, view_part
@@ -145,6 +145,17 @@ def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
         if earlier := _recipe_of(plan).continue_from:
             datasets, plan = open_split(earlier.plan)
             yield from zip(plan.provenance.names, datasets, strict=True)
+
+
+def comparable(a: PackPlan, b: PackPlan) -> tuple[PackPlan, PackPlan]:
+    """The two, so that a source which is the same in both has one key and one fingerprint."""
+
+    def beside(plan: PackPlan, other: PackPlan) -> PackPlan:
+        with contextlib.suppress(OSError, ValueError):
+            return migrate.plan_for(plan, zip(other.provenance.names, _stored_datasets(other), strict=False))
+        return plan
+
+    return beside(a, b), beside(b, a)
 
 
 def changed_sources(plan: PackPlan) -> list[str]:

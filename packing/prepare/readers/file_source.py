@@ -13,7 +13,6 @@ from packing.core import paths
 from packing.core.digests import digest_of
 from packing.core.files import atomic_file
 from packing.core.stamps import data_digests, stamps_of, unchanged
-from packing.prepare.formats.fields import RowFormat
 from packing.prepare.formats.options import convert_key
 from packing.prepare.image_places import find_root
 from packing.prepare.readers.finding import FoundFiles
@@ -105,14 +104,13 @@ class FileSource(RowSource):
         for file in self.files:
             name, beside, size = self._name_in_keys(file), self._beside.get(file, ()), self._stamps[file][0]
             if planner.has_rows and len(self.files) > _MANY_FILES and size <= _SMALL_BYTES:
-                reported = tuple(sorted(planner.reported))
                 contents = [self._digests[each] for each in (file, *beside[1:])]
                 root = planner.roots.get(paths.parent(file), ())[2:]
                 key = xxhash.xxh3_128_hexdigest(
-                    ascii((READING_VERSION, name, [*map(paths.name, beside)], contents, reported, root)).encode()
+                    ascii((READING_VERSION, name, [*map(paths.name, beside)], contents, root)).encode()
                 )
                 work = size + _BYTES_FOR_AN_IMAGE * bool(beside)
-                yield key, Shard(file, _UNOPENED, 0, size, 1, work, row_format=RowFormat(reported=reported))
+                yield key, Shard(file, _UNOPENED, 0, size, 1, work)
                 continue
             for piece in planner.shards_of(file, beside, sizes):
                 yield piece_key(piece, name, self.image_root or paths.parent(file)), piece
@@ -129,7 +127,6 @@ class FileSource(RowSource):
     def _read_unopened(self, pieces: list[Shard]) -> Iterator[Row | RowError]:
         planner = Planner(self._options)
         planner.has_rows = True  # An earlier file had.
-        planner.reported.update(pieces[0].row_format.reported)
         if not self._beside and (rows := read_together(pieces, self._options, planner)):
             yield from rows
             return

@@ -74,7 +74,9 @@ def piece_key(piece: Shard, name: str, folder: str) -> str:
     """`name` stands for the piece's file, and image paths count from `folder`."""
     row_format = replace(piece.row_format, image_root=piece.row_format.image_root.removeprefix(folder))
     reading = piece.container, piece.encoding, piece.given_encoding, piece.table, piece.labels, row_format
-    return xxhash.xxh3_128_hexdigest(ascii((READING_VERSION, name, piece.line, piece.digest, reading)).encode())
+    # The digest of JSON lines says all, so a row that is deleted before them changes nothing.
+    line = 0 if piece.container == "jsonl" else piece.line
+    return xxhash.xxh3_128_hexdigest(ascii((READING_VERSION, name, line, piece.digest, reading)).encode())
 
 
 def gathered(keyed: Iterable[tuple[str, Shard]], size: int) -> Iterator[SourceShard]:

@@ -33,13 +33,12 @@ class StoreFolder:
     """Gives no byte that has not been held against a checksum."""
 
     def __init__(self, path: Path) -> None:
-        self.path, manifest = path, read_manifest(path)
-        for name, entry in manifest["files"].items():
+        self.path, self.manifest = path, read_manifest(path)
+        for name, entry in self.manifest["files"].items():
             if Path(name).name != name or not (path / name).is_file():
                 raise FORMAT.damaged(path, f"{name} is missing")
             if (size := (path / name).stat().st_size) != entry["bytes"]:
                 raise FORMAT.damaged(path, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
-        self.manifest = migrate.store(path, manifest, partial(FORMAT.damaged, path))
         self._bytes = map_file(path / ARRAYS)
         self.entries: dict[str, dict[str, Any]] = self.manifest["arrays"]
         self._checked: dict[str, CheckedArray] = {}
@@ -68,6 +67,8 @@ class StoreFolder:
         return self._bytes[entry["offset"] : entry["offset"] + entry["bytes"]].view(entry["type"])
 
     def _open(self, name: str) -> CheckedArray:
+        if not self._checked and migrate.is_damaged(self.path, self.manifest):
+            raise FORMAT.damaged(self.path, f"{ARRAYS} does not match its checksum")
         array, first = self._unchecked(name), self.entries[name]["first_checksum"]
         checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
         damaged = partial(_altered, self.path, name)
@@ -103,4 +104,4 @@ def read_manifest(path: Path) -> Manifest:
         raise ValueError(f"{path} is not a token store: it has no {MANIFEST}.")
     if not FORMAT.is_named_in(path):
         raise ValueError(f"{path} is not a token store: its {MANIFEST} is damaged, or another program's.")
-    return FORMAT.read(path)
+    return migrate.store(FORMAT.read(path))
