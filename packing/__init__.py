@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from packing.train.loss import weighted_loss as weighted_loss
     from packing.train.plan_order import trainer_arguments as trainer_arguments
     from packing.train.trainer import PackTrainer as PackTrainer
-    from packing.train.weighted_trainer import WeightedLossTrainer as WeightedLossTrainer
     from samplers import epochs_for as epochs_for
 
 # Names load on first use, so that the command and stored plans do without torch.
@@ -41,7 +40,6 @@ _HOMES = {
     "PackPlan": ".plan",
     "PackTrainer": ".train.trainer",
     "PackingResult": ".plan",
-    "WeightedLossTrainer": ".train.weighted_trainer",
     "build_plan": ".plan",
     "check_isolation": ".train.isolation",
     "custom_collate_fn": ".collate",
@@ -56,5 +54,5 @@ _HOMES = {
     "use_packed_attention": ".train.attention",
     "weighted_loss": ".train.loss",
 }
-__all__ = sorted(_HOMES.keys() - {"PackTrainer", "WeightedLossTrainer"})  # Those need an extra.
+__all__ = sorted(_HOMES.keys() - {"PackTrainer"})  # That needs an extra.
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
+from packing.collate.placement import round_up
+from packing.core.callers import calling_instance
 from packing.core.checks import check_whole, shown
 from packing.loader.identity import check_resume, identity_of
 from packing.loader.ranks import rank_and_count
+from packing.loader.stand_ins import StandIn
 from packing.plan import PackPlan, StepShape
 
 # The classes in torch, torchdata and accelerate that draw from a sampler in ways that it has to know of.
@@ -28,7 +31,8 @@ _DRAWING_AHEAD = {
 class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
     """Yields this rank's micro batches in the plan's order. Every rank gets as many, and none waits for another.
 
-    Step s holds the same packs for any number of ranks. Packs after the last whole step are left out, with a warning.
+    Step s holds the same packs for any number of ranks. The last step may have fewer micro batches, and in the
+    last of them a rank with no pack left gets a stand-in without loss.
 
     Args:
         dataset: A `MixedPackedDataloader`, or its plan.
@@ -58,17 +62,19 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._shape = shape = StepShape.checked(global_batch_size, ranks, micro_batch_size)
         self._rank = check_whole("data_parallel_rank", rank, low=0, high=shape.data_parallel_size - 1)
         self._stride = shape.data_parallel_size * shape.micro_batch_size
-        self._end = _packs_in_whole_steps(len(plan), shape.global_batch_size)
+        self._end = len(plan)
+        self._stand_in = StandIn(2 * len(plan) - 1)  # No index of the plan; a dataset wraps it to the last pack.
         check_balancing(plan, shape)
-        self._plan, self._allow_changed_data = plan, allow_changed_data
+        self._dataset, self._plan, self._allow_changed_data = dataset, plan, allow_changed_data
         # Inside a step, which packs are done depends on the order and on how they were dealt.
         self._dealing = dataclasses.asdict(shape) | {"order": plan.provenance.balanced and plan.fingerprint}
         self._start = self._consumed = 0  # In packs, over all ranks.
+        self._unfilled = 0  # The places that short steps left empty before `_start`, in a plan that has grown since.
         self._drawn_ahead = False
 
     def __len__(self) -> int:
         """The micro batches of the whole plan, those before a resume included."""
-        return self._end // self._stride
+        return -(-(self._end + self._unfilled) // self._stride)
 
     def __iter__(self) -> Iterator[list[int]]:
         callers = _callers()
@@ -79,7 +85,12 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
                 "data_parallel_size=1."
             )
         self._consumed, self._drawn_ahead = self._start, bool(callers & _DRAWING_AHEAD)
-        return _Batches(self)
+        self._unfilled = self._unfilled if self._start else 0
+        # accelerate would fill its last round with the first batches again, so that is filled here.
+        stop = self._start + round_up(self._end - self._start, self._stride * _ranks_of_accelerate())
+        if stop - self._end >= self._shape.micro_batch_size and self._dataset is not self._plan:
+            self._dataset[self._stand_in]  # If none can be made, every rank fails now, and not one in the last step.
+        return _Batches(self, stop)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position in the plan. It is small, plain and the same on every rank.
@@ -93,9 +104,14 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
                 "call state_dict(steps_done=...), or use torchdata's StatefulDataLoader and save the loader's state."
             )
         size = self._shape.global_batch_size
-        steps = None if steps_done is None else check_whole("steps_done", steps_done, low=0, high=self._end // size)
-        consumed = self._consumed if steps is None else steps * size
-        return {"consumed_packs": consumed, "dealing": dict(self._dealing), "plan": identity_of(self._plan, consumed)}
+        consumed, unfilled = self._consumed, self._unfilled
+        if steps_done is not None:
+            steps = check_whole("steps_done", steps_done, low=0, high=-(-(self._end + unfilled) // size))
+            consumed = min(max(steps * size - unfilled, 0), self._end)
+        if consumed == self._end:
+            unfilled += -(consumed + unfilled) % size
+        state = {"consumed_packs": consumed, "dealing": dict(self._dealing), "plan": identity_of(self._plan, consumed)}
+        return state | ({"unfilled": unfilled} if unfilled else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration start where `state` was saved. Between steps the number of ranks may change."""
@@ -105,37 +121,35 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         check_resume(self._plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
         if consumed > self._end:
             raise ValueError(f"the state was saved after {consumed:,} packs, and the run now has only {self._end:,}.")
-        for size in dealing["global_batch_size"], self._shape.global_batch_size:
-            if consumed % size and dealing != self._dealing:
-                raise ValueError(
-                    f"the state was saved after {consumed:,} packs, which is inside a step of {size}, so other batch "
-                    "sizes, ranks or balancing would repeat some packs and skip others. Resume with global_batch_size="
-                    "{global_batch_size}, micro_batch_size={micro_batch_size} and {data_parallel_size} ranks, "
-                    "or from a state saved between steps.".format_map(dealing)
-                )
+        unfilled = check_whole("unfilled", state.get("unfilled", 0), low=0)
+        before, size = dealing["global_batch_size"], self._shape.global_batch_size
+        if consumed < self._end and dealing != self._dealing:
+            if (consumed + unfilled) % before:
+                raise _inside_a_step(consumed, before, dealing)
+            if consumed % size and not unfilled:
+                raise _inside_a_step(consumed, size, dealing)
+            check_between_balanced_steps(self._plan, consumed, size)
         self._start, self._consumed, self._drawn_ahead = consumed, consumed, False
+        self._unfilled = unfilled if size == before else -consumed % size
 
-    def _batch_at(self, consumed: int) -> list[int] | None:
-        if consumed >= self._end:
-            self._start = 0  # A resumed position holds for one whole iteration.
-            return None
-        self._consumed = consumed + self._stride
-        first = consumed + self._rank * self._shape.micro_batch_size
-        return list(range(first, first + self._shape.micro_batch_size))
+    def _batch_at(self, place: int) -> list[int]:
+        self._consumed = min(place + self._stride, self._end)
+        first = place + self._rank * self._shape.micro_batch_size
+        return list(range(first, min(first + self._shape.micro_batch_size, self._end))) or [self._stand_in]
 
 
 class _Batches(Iterator[list[int]]):
     """One iteration. torchdata keeps its state too, and expects a finished one to be followed by a whole one."""
 
-    def __init__(self, sampler: PackBatchSampler) -> None:
-        self._sampler, self._consumed, self._finished = sampler, sampler._start, False
+    def __init__(self, sampler: PackBatchSampler, stop: int) -> None:
+        self._sampler, self._finished = sampler, False
+        self._places = iter(range(sampler._start, stop, sampler._stride))
 
     def __next__(self) -> list[int]:
-        if (batch := self._sampler._batch_at(self._consumed)) is None:
-            self._finished = True
+        if (place := next(self._places, None)) is None:
+            self._finished, self._sampler._start = True, 0  # A resumed position holds for one whole iteration.
             raise StopIteration
-        self._consumed = self._sampler._consumed
-        return batch
+        return self._sampler._batch_at(place)
 
     def state_dict(self) -> dict[str, bool]:
         return {"finished": self._finished}
@@ -150,17 +164,27 @@ def _callers() -> set[str]:
     return {frame.f_code.co_qualname.partition(".")[0] for frame, _ in traceback.walk_stack(inspect.currentframe())}
 
 
-def _packs_in_whole_steps(packs: int, size: int) -> int:
-    if packs < size:
+def _ranks_of_accelerate() -> int:
+    """Among how many ranks it shares out the batches that are being drawn; 1 if it does not."""
+    dealer = next((each for each in map(calling_instance, _DEALING_AGAIN) if each is not None), None)
+    return 1 if dealer is None else getattr(dealer, "state", dealer).num_processes
+
+
+def _inside_a_step(consumed: int, size: int, dealing: Mapping[str, Any]) -> ValueError:
+    return ValueError(
+        f"the state was saved after {consumed:,} packs, which is inside a step of {size}, so other batch "
+        "sizes, ranks or balancing would repeat some packs and skip others. Resume with global_batch_size="
+        "{global_batch_size}, micro_batch_size={micro_batch_size} and {data_parallel_size} ranks, "
+        "or from a state saved between steps.".format_map(dealing)
+    )
+
+
+def check_between_balanced_steps(plan: PackPlan, consumed: int, size: int) -> None:
+    if plan.provenance.balanced and consumed % size and consumed < len(plan):
         raise ValueError(
-            f"the plan has {packs:,} packs, fewer than global_batch_size={size}, so there is no step; "
-            "lower global_batch_size or max_length, or raise the epochs."
+            f"the checkpoint was saved after {consumed:,} packs, inside a balanced step of {size}, "
+            "so some packs would be repeated and others skipped. Resume on the plan as it was before balancing."
         )
-    if packs % size:
-        warnings.warn(
-            f"the last {packs % size} of {packs:,} packs fill no step of {size} and are left out.", stacklevel=3
-        )
-    return packs - packs % size
 
 
 def check_balancing(plan: PackPlan, shape: StepShape) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from packing.core.extras import require
-from packing.train.masks import LazyMask, MaskRule, Seams, queries_of, seams_of, sizes_of
+from packing.train.masks import LazyMask, MaskRule, Seams, seams_of, sizes_of
 from packing.train.varlen import attend_varlen
 
 # A model's own attention, and the name of ours that wraps it.
@@ -44,7 +44,7 @@ def _mask(own: str, **arguments: Any) -> torch.Tensor | None:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     build = ALL_MASK_ATTENTION_FUNCTIONS[own]
-    if arguments["batch_size"] == 1 and queries_of(arguments) == arguments["kv_length"] > 1:
+    if arguments["batch_size"] == 1 and arguments["q_length"] == arguments["kv_length"] > 1:
         return _lazy_mask(build, arguments, torch.bool if own == "sdpa" else arguments["dtype"])
     return build(**arguments)
 

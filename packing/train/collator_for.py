@@ -1,22 +1,27 @@
 """Chooses the collator's options for a model, and checks the two together."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from packing.core.checks import shown
 from packing.loader.ranks import rank_and_count
+from packing.loader.stand_ins import without_loss
 from packing.train import models
 from packing.train.isolation import NotIsolated, check_model
+from packing.train.loss import allow_batches_without_targets
 from packing.train.model_collator import ModelCollator
-from packing.train.probes import Sample, has_image, image_sample, without_loss
+from packing.train.positions import Positions
+from packing.train.probes import Sample, has_image, image_sample
+from packing.train.vocabulary import check_vocabulary
 
 
 def collator_for(model: torch.nn.Module, dataset: Any = None, **options: Any) -> ModelCollator:
     """What `PackCollator.for_model` does. `options` are PackCollator's, and `stand_in`."""
     collator = unchecked_collator(model, dataset, **options)
+    check_data(model, [] if dataset is None else [dataset])
     try:
         check_model(model, collator, dataset)
     except NotIsolated:
@@ -24,7 +29,17 @@ def collator_for(model: torch.nn.Module, dataset: Any = None, **options: Any) ->
             raise
         collator = dataclasses.replace(collator, single_samples=True)
         check_model(model, collator, dataset)
+    allow_batches_without_targets(models.unwrapped(model))
     return collator
+
+
+def check_data(model: torch.nn.Module, datasets: Sequence[Any]) -> None:
+    """Refuses data that the model cannot read. It does not run the model."""
+    inner = models.unwrapped(model)
+    check_vocabulary(inner, datasets)
+    if positions := Positions.of(inner):
+        for dataset in datasets:
+            positions.check_dataset(dataset)
 
 
 def unchecked_collator(
@@ -39,6 +54,8 @@ def unchecked_collator(
         "token_types": models.token_types(inner),
         "one_axis": models.takes(inner, "image_grid_thw") and not (models.rope_owner(inner) or "rope_index" in options),
         "longest_row": models.longest_exact_row(inner),
+        "embeddings": models.embedding_count(inner),
+        "positions": Positions.of(inner),
     }
     if (plan := getattr(dataset, "plan", None)) is not None:
         needs["align"] = plan.settings.align

@@ -1,6 +1,7 @@
 """The loss that honours a batch's `loss_weights`, which a transformers model's own loss ignores."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,17 @@ def weighted_loss(
     """
     targets, weights = targets_and_weights(batch)
     return weighted_mean(token_losses(logits, targets), weights, total_weight)
+
+
+def allow_batches_without_targets(model: Any) -> None:
+    """Makes a transformers model's own loss 0 on a stand-in, where it would be 0 / 0."""
+    if getattr(model.loss_function, "func", None) is not _zero_without_targets:
+        model.loss_function = partial(_zero_without_targets, model.loss_function)
+
+
+def _zero_without_targets(own: Callable[..., Any], logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+    loss = own(logits, labels, *args, **kwargs)
+    return loss if labels is None else torch.where((labels != IGNORE_INDEX).any().to(loss.device), loss, 0)
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -34,8 +34,7 @@ class MaskRule:
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self._build, self._arguments = build, arguments
-        device = arguments["device"] if "q_length" in arguments else arguments["cache_position"].device
-        self.positions = torch.arange(arguments["kv_length"], device=device)
+        self.positions = torch.arange(arguments["kv_length"], device=arguments["device"])
         self.window: int | None = arguments.get("local_size")
         # A model that adds a rule of its own gets vmap. We assume nothing about such a rule.
         self._is_standard = not arguments.get("use_vmap")
@@ -63,9 +62,7 @@ class MaskRule:
         return self._blocks[start]
 
     def part(self, start: int, stop: int) -> torch.Tensor:
-        square: dict[str, Any] = {"kv_length": stop - start, "kv_offset": start}
-        square |= {"q_length": stop - start, "q_offset": start, "cache_position": self.positions[start:stop]}
-        square = {name: value for name, value in square.items() if name in self._arguments}
+        square = {"q_length": stop - start, "q_offset": start, "kv_length": stop - start, "kv_offset": start}
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return self._build(**self._arguments | square | no_skips)
 
@@ -120,11 +117,6 @@ class LazyMask(torch.Tensor):
     def _dense(self) -> torch.Tensor:
         whole = self.rule.whole
         return self.rule.part(0, self.shape[-1]) if whole is None else whole
-
-
-def queries_of(arguments: dict[str, Any]) -> int:
-    """Before 5.4, transformers gave a mask function the queries' positions and not their number."""
-    return arguments["q_length"] if "q_length" in arguments else len(arguments["cache_position"])
 
 
 def seams_of(offsets: torch.Tensor | None, length: int) -> Seams:

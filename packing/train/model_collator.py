@@ -14,7 +14,9 @@ from packing.collate.pack_collator import PackCollator
 from packing.collate.positions import lacks_three_axes
 from packing.collate.unpacking import sequences_in
 from packing.samples import Pack, is_group
+from packing.train.positions import Positions
 from packing.train.probes import Sample, ids_of
+from packing.train.vocabulary import check_id
 
 
 @dataclass
@@ -28,6 +30,8 @@ class ModelCollator(PackCollator):
         refuse_images: Several ranks train, and no stand-in was found.
         single_samples: Each batch is one sample, as the model would get it without packing.
         longest_row: The model computes wrongly on several samples in a row longer than this.
+        embeddings: How many the model has, which no token id may reach.
+        positions: The model's, which no sequence may outrun.
     """
 
     _: KW_ONLY
@@ -37,6 +41,8 @@ class ModelCollator(PackCollator):
     refuse_images: bool = False
     single_samples: bool = False
     longest_row: int | None = None
+    embeddings: int | None = None
+    positions: Positions | None = None
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         if not any(map(is_pack, check_batch(packs))):
@@ -85,6 +91,10 @@ class ModelCollator(PackCollator):
 
     def _check_row(self, batch: Mapping[str, Any]) -> None:
         lengths = batch.get("sequence_lengths", batch["cu_seq_lens_q"].diff())
+        if self.embeddings:
+            check_id(int(batch["input_ids"].max()), self.embeddings, "the model", "the batch")
+        if self.positions:
+            self.positions.check(int(lengths.max()), "the batch")
         if lengths.count_nonzero() < 2:
             return
         if self.single_samples:

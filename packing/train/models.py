@@ -31,6 +31,19 @@ def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def is_pretrained(model: Any) -> bool:
+    """A model made from a pretrained one's config has its name too, but only `from_pretrained` sets this attribute."""
+    return bool(model.name_or_path) and hasattr(model, "_weight_conversions")
+
+
+def name_of(model: Any) -> str:
+    return f"the model {model.name_or_path!r}" if is_pretrained(model) else type(model).__name__
+
+
+def embedding_count(model: Any) -> int:
+    return len(model.get_input_embeddings().weight) or text_config(model).vocab_size  # ZeRO-3 empties the weight.
+
+
 def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 

@@ -1,7 +1,6 @@
 """The arguments under which a transformers Trainer follows a plan."""
 
 import os
-import warnings
 from collections.abc import Sized
 from typing import Any
 
@@ -14,19 +13,17 @@ def trainer_arguments(dataset: Sized, *, global_batch_size: int | None = None) -
     """Keyword arguments for `TrainingArguments` that serve each pack once, in order, one to a forward pass.
 
     Args:
-        dataset: The packs. Those that cannot be shared evenly among the ranks are left out, with a warning.
+        dataset: The packs. The ranks must be able to share them evenly.
         global_batch_size: Packs in an optimizer step, over all ranks. By default one for each rank.
     """
     if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":  # From `accelerate launch`.
         raise ValueError(CONTEXT_PARALLEL)
     ranks = rank_and_count()[1]
     passes = 1 if global_batch_size is None else passes_in_step(global_batch_size, ranks)
-    if len(dataset) < ranks:
-        raise ValueError(f"there are {len(dataset)} packs for {ranks} ranks; add data or lower max_length.")
-    if remainder := len(dataset) % ranks:
-        warnings.warn(
-            f"the last {remainder} of {len(dataset):,} packs are left out, so that all {ranks} ranks take equal steps.",
-            stacklevel=2,
+    if len(dataset) % ranks:
+        raise ValueError(
+            f"{ranks} ranks cannot share {len(dataset):,} packs evenly, so Trainer would drop or repeat some; "
+            f"plan with multiple_of={ranks}, or train with PackTrainer."
         )
     return {
         "num_train_epochs": 1,  # The plan holds the epochs.
@@ -34,8 +31,6 @@ def trainer_arguments(dataset: Sized, *, global_batch_size: int | None = None) -
         "per_device_train_batch_size": 1,
         "per_device_eval_batch_size": 1,
         "gradient_accumulation_steps": passes,
-        # Otherwise the first packs are served again to fill the last round.
-        "dataloader_drop_last": remainder > 0,
     }
 
 

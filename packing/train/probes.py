@@ -41,7 +41,7 @@ def made_up_probes(model: Any) -> Probes:
 
 def dataset_probes(model: Any, dataset: Any) -> Probes:
     """Text alone and, if the dataset has images, one of them before text and after it."""
-    found = [sample for sample in _samples_at(dataset, [0]) if not has_image(sample)]
+    found = [sample for sample in sequences_at(dataset, [0]) if not has_image(sample)]
     texts = [cut(sample, _TEXT_TOKENS - 5 * number) for number, sample in enumerate(found[:3])]
     probes = {"text": texts + made_up_text(model)[len(texts) :]}
     if (image := image_sample(model, dataset)) is not None:
@@ -61,7 +61,7 @@ def image_sample(model: Any, dataset: Any) -> Sample | None:
         packs = []  # A plan made from token stores counts their images, if they have any.
     else:
         packs = np.linspace(0, len(dataset) - 1, min(len(dataset), _PACKS_LOOKED_AT), dtype=int).tolist()
-    sample = min(filter(has_image, _samples_at(dataset, packs)), key=length_of, default=None)
+    sample = min(filter(has_image, sequences_at(dataset, packs)), key=length_of, default=None)
     if sample is None:
         return None
     places = np.flatnonzero(ids_of(sample) == getattr(model.config, "image_token_id", None))
@@ -96,11 +96,7 @@ def cut(sample: Sample, tokens: int) -> Sample:
     return {key: start_of(key, value) for key, value in sample.items()}
 
 
-def without_loss(sample: Sample) -> Sample:
-    return {**sample, "loss_mask": np.zeros(length_of(sample), dtype=bool)}
-
-
-def _samples_at(dataset: Any, packs: list[Any]) -> Iterator[Sample]:
+def sequences_at(dataset: Any, packs: list[Any]) -> Iterator[Sample]:
     if not len(dataset):
         raise ValueError("the dataset is empty; give one with packs, or none.")
     for number in packs:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from packing.collate.groups import sequences_of
 from packing.collate.joined import is_pack
 from packing.collate.placement import round_up
-from packing.samples import Pack, is_group
-from packing.train.probes import without_loss
+from packing.loader.stand_ins import stand_in_for
+from packing.samples import Pack
 
 
 @dataclass(eq=False)
@@ -37,11 +36,5 @@ class Rounds(torch.utils.data.Dataset[Any]):
         item = self.packs[min(number, len(self.packs) - 1)]
         pack = item if is_pack(item) else [item]
         if number >= len(self.packs):
-            return Pack([_silenced(pack[0])], [-1])
+            return stand_in_for(pack)
         return pack if hasattr(self.packs, "plan") or isinstance(pack, Pack) else Pack(pack, [-1] * len(pack))
-
-
-def _silenced(sample: Any) -> Any:
-    if is_group(sample):
-        return {**sample, "sequences": [without_loss(sequence) for sequence in sequences_of(sample)]}
-    return without_loss(sample)

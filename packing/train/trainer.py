@@ -8,29 +8,31 @@ from typing import Any
 
 import torch
 
+from packing.collate.guards import CONTEXT_PARALLEL, DATA_PARALLEL
 from packing.collate.pack_collator import PackCollator
 from packing.core.extras import require
-from packing.loader.batch_sampler import check_balancing
+from packing.loader.batch_sampler import check_balancing, check_between_balanced_steps
 from packing.loader.identity import check_resume, check_same_plan, identity_of
 from packing.loader.ranks import together
 from packing.plan import StepShape
+from packing.samples import IGNORE_INDEX
 from packing.train import models
 from packing.train.attention import use_packed_attention
-from packing.train.collator_for import has_single_samples, unchecked_collator
+from packing.train.collator_for import check_data, has_single_samples, unchecked_collator
 from packing.train.isolation import check_model
-from packing.train.loss import targets_and_weights, token_losses, weighted_mean
+from packing.train.loss import LOSS_KEYS, targets_and_weights, token_losses, weighted_mean
 from packing.train.plan_order import passes_in_step
 from packing.train.rounds import Rounds
 from packing.train.source_losses import SourceLosses
-from packing.train.weighted_trainer import WeightedLossTrainer
 
 transformers = require("transformers", "PackTrainer")
+Trainer: Any = transformers.Trainer
 
 STATE_FILE = "packplan.json"
 _TOLD_TO_DEEPSPEED = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
-class PackTrainer(WeightedLossTrainer):
+class PackTrainer(Trainer):
     """Trains on each pack of a plan once, in order, on a model that it has checked. Other arguments are Trainer's.
 
     It applies loss weights, logs the loss of each source, and resumes only on data that starts with the same packs.
@@ -69,8 +71,8 @@ class PackTrainer(WeightedLossTrainer):
             raise ValueError("PackTrainer has a loss function of its own; subclass it and override compute_loss.")
         given = args or transformers.TrainingArguments("tmp_trainer")
         args = _following_the_plan(given)
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **options)
-        self.compute_loss_func = self._loss
+        parts = model, args, data_collator, train_dataset, eval_dataset, *others
+        super().__init__(*parts, compute_loss_func=self._loss, **options)
         self._ranks = args.world_size // self.get_tp_size()
         if global_batch_size is not None:
             self._accumulate(passes_in_step(global_batch_size, self._ranks, args.per_device_train_batch_size))
@@ -84,11 +86,17 @@ class PackTrainer(WeightedLossTrainer):
         self._datasets = [dataset for dataset in (train_dataset, *evaluated) if dataset is not None]
         self._probed = self._datasets[0] if self._datasets else None
         self.data_collator = self._collator(data_collator or getattr(self._probed, "collate_fn", None))
+        check_data(self.model, self._datasets)
         self._checked_model: Any = None
         # A sharded model can run only once Trainer has wrapped it, so that is checked just before its first batch.
         self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or models.is_sharded(self.model)
         if not self._is_sharded and self.place_model_on_device:
             self._check_model()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_rows_stay_whole(self.args.parallelism_config)
+        super().create_accelerator_and_postprocess()
+        _check_rows_stay_whole(getattr(self.accelerator, "parallelism_config", None))  # The launcher may set one.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.train_dataset is None:
@@ -107,7 +115,14 @@ class PackTrainer(WeightedLossTrainer):
                 "raise the plan's epochs, or lower max_steps."
             )
         self._training_losses = self._losses = SourceLosses(self.train_dataset.source_names)
+        self._forget_evaluation()
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        # Trainer keeps `labels` from the model and hands it to the loss function, so the weights ride along in it.
+        for_loss = {key: value for key, value in inputs.items() if key in LOSS_KEYS}
+        for_model = {key: value for key, value in inputs.items() if key not in LOSS_KEYS}
+        return super().compute_loss(model, for_model | {"labels": for_loss}, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         # With persistent workers, Trainer keeps its first loader for any dataset that has no name.
@@ -145,11 +160,36 @@ class PackTrainer(WeightedLossTrainer):
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self._check_model()
+        is_own_loss = type(self).compute_loss is PackTrainer.compute_loss
+        if is_own_loss and "sample_index" in inputs and (inputs["sample_index"].diff() == 0).any():
+            raise ValueError(
+                "a sample has several sequences, as a preference pair does, and this loss would teach the model all "
+                "of them, the rejected too. Subclass the trainer and override compute_loss, with sequence_logprobs."
+            )
         return super()._prepare_inputs(inputs)
 
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
+        tokens = super()._get_num_items_in_batch(batch_samples, device)
+        if tokens is None:
+            return None
+        pairs = map(targets_and_weights, batch_samples)
+        sums = torch.stack([torch.stack([w.sum(), (targets != IGNORE_INDEX).float().sum()]) for targets, w in pairs])
+        totals = self.accelerator.reduce(sums.sum(dim=0).to(device), "sum")
+        # Scaling Trainer's count by the mean weight keeps its corrections for ranks that share a batch.
+        return tokens * totals[0] / totals[1].clamp(min=1)
+
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        if not any(dataset is checked for checked in self._datasets):
+            check_data(self.model, [dataset])
         rounds = Rounds(dataset, self._ranks * batch_size, self._shift if kwargs.get("is_training") else 0)
         return super()._get_dataloader(rounds, description, batch_size, *args, **kwargs)
+
+    def _forget_evaluation(self) -> None:
+        """`evaluate` marks the model as prepared. Training would then go without DDP, and each rank its own way."""
+        is_plain = self.model_wrapped is self.model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        if is_plain and self.args.world_size > 1 and getattr(self.model, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
 
     def _step_size(self) -> int:
         return self._ranks * self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
@@ -217,22 +257,34 @@ class PackTrainer(WeightedLossTrainer):
         check_resume(plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
         if consumed > len(plan):
             raise ValueError(f"the checkpoint was saved after {consumed:,} packs, and the plan has only {len(plan):,}.")
-        if plan.provenance.balanced and consumed % size and consumed < len(plan):
-            raise ValueError(
-                f"the checkpoint was saved after {consumed:,} packs, inside a balanced step of {size}, "
-                "so some packs would be repeated and others skipped. Resume on the plan as it was before balancing."
-            )
+        check_between_balanced_steps(plan, consumed, size)
         return skipped - consumed
 
 
-def _following_the_plan(given: Any) -> Any:
-    """A copy of the arguments. Trainer's defaults of three epochs and eight samples a batch are read as not set."""
-    args, defaults = copy.copy(given), transformers.TrainingArguments
-    if args.num_train_epochs not in (1, defaults.num_train_epochs):
+def _check_rows_stay_whole(parallelism: Any) -> None:
+    if getattr(parallelism, "cp_enabled", False):
+        raise ValueError(CONTEXT_PARALLEL)
+    if getattr(parallelism, "sp_enabled", False):
         raise ValueError(
-            f"num_train_epochs is {args.num_train_epochs}, and PackTrainer goes through its plan once; "
-            "set the epochs in the plan or recipe, which shuffles and packs each anew."
+            "under DeepSpeed's sequence parallelism Trainer computes a loss of its own, which ignores loss weights. "
+            "Set sp_size=1, or train with Megatron-Bridge, whose context parallelism takes packs and their weights."
         )
+
+
+def _following_the_plan(given: Any) -> Any:
+    """A copy of the arguments. Trainer's default of eight samples a batch is read as not set."""
+    args, defaults = copy.copy(given), transformers.TrainingArguments
+    # Only an unset value is the default's own float object. A 3 or 3.0 that the user wrote is another.
+    is_unset = args.num_train_epochs is defaults.num_train_epochs
+    if not (is_unset or args.num_train_epochs == 1 or args.max_steps > 0):
+        raise ValueError(
+            f"num_train_epochs is {args.num_train_epochs:g}, and PackTrainer goes through its plan once; set it to 1, "
+            "and set the epochs in the plan or in the recipe's sources, which shuffles and packs each anew."
+        )
+    if args.label_smoothing_factor:
+        raise ValueError("PackTrainer does not smooth labels; set label_smoothing_factor=0.")
+    if args.n_gpu > 1:
+        raise ValueError(DATA_PARALLEL)
     for name in "ignore_data_skip", "auto_find_batch_size":
         if getattr(args, name):
             raise ValueError(f"{name} would change which packs a step holds; set it to False.")

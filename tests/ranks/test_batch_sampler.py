@@ -10,7 +10,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
 
-from packing import MixedPackedDataloader, PackBatchSampler
+from packing import MixedPackedDataloader, NextTokenSample, PackBatchSampler, PackCollator, pack_samples
 from packing.loader import batch_sampler
 from tests.ranks.launch import on_ranks
 
@@ -44,9 +44,97 @@ def test_each_rank_takes_a_micro_batch_in_turn():
     assert len(samplers[0]) == 4
 
 
-def test_eleven_packs_give_four_ranks_equal_steps_and_the_remainder_is_reported():
-    with pytest.warns(UserWarning, match="the last 3 of 11 packs"):
-        assert [list(sampler_of(dataset_of(11), rank, 4)) for rank in range(4)] == [[[r], [r + 4]] for r in range(4)]
+def tokens_of(count, epochs=(1,), **options):
+    """Pack i holds sample i alone, whose tokens are all i."""
+    samples = [{"input_ids": [i] * 5} for i in range(count)]
+    return MixedPackedDataloader([samples], list(epochs), 8, dataset_sampling="sequential", **options)
+
+
+def learnt(loader):
+    """For each batch, the packs that have loss."""
+    return [batch["labels"][batch["labels"] != -100].unique().tolist() for batch in loader]
+
+
+def served(dataset, sampler):
+    return learnt(DataLoader(dataset, batch_sampler=sampler, collate_fn=PackCollator()))
+
+
+@pytest.mark.parametrize("count", [1, 3, 8, 9, 11, 23])
+@pytest.mark.parametrize(("ranks", "micro"), [(1, 1), (1, 4), (2, 2), (4, 1)])
+def test_every_pack_is_learnt_once_and_the_ranks_take_equal_passes(count, ranks, micro):
+    dataset = tokens_of(count)
+    samplers = [sampler_of(dataset, rank, ranks, global_batch_size=8, micro_batch_size=micro) for rank in range(ranks)]
+    passes = list(zip(*(served(dataset, sampler) for sampler in samplers), strict=True))
+    assert [pack for batches in passes for batch in batches for pack in batch] == list(range(count))
+    assert len(passes) == len(samplers[0]) == -(-count // (ranks * micro))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        {"input_ids": [1, 2, 3], "labels": [1, 2, 3], "loss_weights": [1, 2, 0.5]},
+        {"sequences": [{"input_ids": [1, 2]}, {"input_ids": [3, 4]}]},
+    ],
+)
+def test_a_stand_in_has_no_target_and_no_weight(sample):
+    dataset = MixedPackedDataloader([[sample]], [1], 8)
+    collator = PackCollator(loss_weighting="sample", source_ids=True)
+    (batch,) = DataLoader(dataset, batch_sampler=sampler_of(dataset, 1), collate_fn=collator)
+    assert [batch[key].unique().tolist() for key in ("labels", "loss_weights", "source_ids")] == [[-100], [0], [-1]]
+
+
+def test_a_stand_in_goes_through_the_transform():
+    sample = NextTokenSample(tokens=torch.arange(5), loss_mask=torch.ones(5), image_paths=[])
+    dataset = MixedPackedDataloader([[sample]], [1], 64, transform=pack_samples)
+    (real,), (stand_in,) = (next(iter(sampler_of(dataset, rank))) for rank in (0, 1))
+    assert (dataset[real]["loss_masks"].sum(), dataset[stand_in]["loss_masks"].sum()) == (4, 0)
+
+
+def test_samples_that_give_no_stand_in_are_refused_at_the_start_and_the_remedy_works():
+    def texts(**options):
+        return MixedPackedDataloader([["abcd"] * 10], [1], 8, **options)
+
+    with pytest.raises(ValueError, match=r"no 'input_ids'.*multiple_of"):
+        iter(sampler_of(texts()))
+    even = texts(multiple_of=4)
+    assert sum(len(even[pack]) for rank in (0, 1) for (pack,) in sampler_of(even, rank)) == 10
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(2, 4), (1, 4), (3, 6)])
+def test_a_finished_run_resumes_to_nothing_or_to_what_the_plan_has_gained(ranks, size):
+    def resumed(dataset, state):
+        samplers = [sampler_of(dataset, rank, ranks, global_batch_size=size) for rank in range(ranks)]
+        for sampler in samplers:
+            sampler.load_state_dict(json.loads(json.dumps(state)))
+        passes = zip(*samplers, strict=True)
+        return samplers[0], [pack for batches in passes for (pack,) in batches if pack < len(dataset)]
+
+    first, longer = sampler_of(tokens_of(9)), tokens_of(9, [[1], [1]])
+    assert len(list(first)) == 5
+    state = first.state_dict()
+    assert state == first.state_dict(steps_done=3)
+    assert resumed(tokens_of(9), state)[1] == []
+    sampler, packs = resumed(longer, state)
+    assert packs == list(range(9, 18))
+    assert resumed(longer, sampler.state_dict(steps_done=-(-9 // size) + 1))[1] == list(range(9 + size, 18))
+    assert resumed(longer, sampler.state_dict())[1] == []
+    with pytest.raises(ValueError, match="before balancing"):
+        resumed(longer.plan.balanced(global_batch_size=size, data_parallel_size=ranks), state)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("stop", [4, 5])
+def test_a_stateful_loader_resumes_before_and_after_the_stand_in(num_workers, stop):
+    def loader():
+        options = {"num_workers": num_workers, "collate_fn": PackCollator()}
+        return StatefulDataLoader(dataset, batch_sampler=sampler_of(dataset, 1), **options)
+
+    dataset = tokens_of(9)
+    first, second = loader(), loader()
+    before = learnt(islice(iter(first), stop))
+    second.load_state_dict(first.state_dict())
+    assert before + learnt(second) == learnt(second) == [[1], [3], [5], [7], []]
 
 
 def test_the_rank_comes_from_torch_distributed_or_the_launcher(monkeypatch):
@@ -209,12 +297,11 @@ def test_mistakes_are_named():
         (lambda: sampler_of(dataset, ranks=3), "multiple of 3"),
         (lambda: sampler_of(dataset, rank=2), "data_parallel_rank is 2"),
         (lambda: sampler_of(dataset, rank=None), "both or neither"),
-        (lambda: sampler_of(dataset, global_batch_size=32), "24 packs, fewer than"),
         (lambda: sampler_of(balanced, global_batch_size=8), "was balanced for"),
         (lambda: sampler_of(dataset).state_dict(7), "steps_done is 7"),
         (lambda: sampler_of(dataset).load_state_dict({}), "state_dict returned"),
         (lambda: sampler_of(dataset).load_state_dict(state | {"consumed_packs": 28}), "has only 24"),
-        (lambda: sampler_of(dataset).load_state_dict(state | {"plan": {"version": 2}}), "cannot read"),
+        (lambda: sampler_of(dataset).load_state_dict(state | {"plan": {"version": 99}}), "cannot read"),
     ]:
         with pytest.raises(ValueError, match=told):
             mistake()

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from packing.collate import InputProcessor, PackCollator, check_isolation, weighted_loss
+from packing import InputProcessor, PackCollator, check_isolation, weighted_loss
 from tests.collate.tiny_models import build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
 
 SAMPLES = random_samples([7, 12, 2, 5])

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import json
 
 import pytest
@@ -5,20 +7,27 @@ import torch
 from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState
 from torch.testing import assert_close
-from transformers import Trainer
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+from trl import SFTConfig
 
 from packing import (
     MixedPackedDataloader,
     PackCollator,
     PackTrainer,
-    WeightedLossTrainer,
     sequence_logprobs,
     trainer_arguments,
 )
-from packing.collate.guards import WEIGHING_TRAINERS
 from tests.collate.tiny_models import llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, qwen2_vl, typed
-from tests.train.trainer_runs import STEP, arguments, nine_packs, steps_of, trained_sample_by_sample, two_sources
+from tests.train.trainer_runs import (
+    DESCENT,
+    STEP,
+    arguments,
+    nine_packs,
+    steps_of,
+    trained_sample_by_sample,
+    two_sources,
+)
 
 
 @pytest.mark.parametrize("weighting", ["token", "sample"])
@@ -163,8 +172,6 @@ def test_preference_pairs_need_a_loss_of_ones_own(tmp_path):
     dataset = MixedPackedDataloader([pairs], [1], 24)
     with pytest.raises(ValueError, match=r"the rejected too.*override compute_loss"):
         PackTrainer(llama(), arguments(tmp_path), train_dataset=dataset).train()
-    with pytest.raises(ValueError, match="the rejected too"):
-        WeightedLossTrainer(llama(), arguments(tmp_path), PackCollator(), dataset).train()
     collator = PackCollator(loss_weighting="sample")
     trainer = Preferring(llama(), arguments(tmp_path), collator, dataset, global_batch_size=len(dataset))
     trainer.train()
@@ -188,6 +195,7 @@ def test_a_model_from_model_init_is_switched_too(tmp_path):
     ("settings", "options", "told"),
     [
         ({"num_train_epochs": 2}, {}, "set the epochs in the plan"),
+        ({"label_smoothing_factor": 0.1}, {}, "does not smooth labels"),
         ({"max_steps": 10}, {}, "the plan lasts 9 steps"),
         ({"ignore_data_skip": True}, {}, "ignore_data_skip would change"),
         ({"accelerator_config": {"split_batches": True}}, {}, "split_batches would cut"),
@@ -202,14 +210,13 @@ def test_mistakes_are_named(tmp_path, settings, options, told):
         PackTrainer(llama(), arguments(tmp_path, **settings), **{"train_dataset": nine_packs()} | options).train()
 
 
-@pytest.mark.parametrize("trainer_class", [PackTrainer, WeightedLossTrainer])
-def test_rows_cut_among_ranks_are_refused(tmp_path, trainer_class):
+def test_rows_cut_among_ranks_are_refused(tmp_path):
     for parallelism, told in [
         (ParallelismConfig(cp_size=2), "context parallelism drops the attention mask"),
         (ParallelismConfig(sp_size=2), "computes a loss of its own"),
     ]:
         with pytest.raises(ValueError, match=told):
-            trainer_class(llama(), arguments(tmp_path, parallelism_config=parallelism))
+            PackTrainer(llama(), arguments(tmp_path, parallelism_config=parallelism))
 
 
 def test_a_plain_trainer_is_refused_under_context_parallelism(tmp_path, monkeypatch):
@@ -225,13 +232,23 @@ def test_a_plain_trainer_is_refused_under_context_parallelism(tmp_path, monkeypa
         trainer_arguments(nine_packs())
 
 
-def test_a_plain_trainer_is_told_that_it_ignores_loss_weights(tmp_path, recwarn):
-    WEIGHING_TRAINERS.clear()
-    parts = arguments(tmp_path, max_steps=1), PackCollator(loss_weighting="sample"), nine_packs()
-    with pytest.warns(UserWarning, match="loss_weights, which Trainer and a model's own loss ignore"):
-        Trainer(llama(), *parts).train()
-    PackTrainer(llama(), *parts).train()
-    assert not [warning for warning in recwarn if "loss_weights" in str(warning.message)]
+@pytest.mark.parametrize("kind", [TrainingArguments, SFTConfig])
+def test_three_epochs_written_out_are_told_from_the_default(tmp_path, kind):
+    def parsed(*flags):
+        return HfArgumentParser(kind).parse_args_into_dataclasses(["--use_cpu", "--bf16", "false", *flags])[0]
+
+    def made(**options):
+        return kind(str(tmp_path), **DESCENT, bf16=False, **options)
+
+    for written in made(num_train_epochs=3), made(num_train_epochs=3.0), parsed("--num_train_epochs", "3"):
+        with pytest.raises(ValueError, match=r"num_train_epochs is 3,.*set it to 1"):
+            PackTrainer(llama(), written, train_dataset=nine_packs())
+    for unset in parsed(), copy.deepcopy(made()), dataclasses.replace(made(), seed=1):
+        assert PackTrainer(llama(), unset, train_dataset=nine_packs()).args.num_train_epochs == 1
+    thrice = two_sources(epochs=[3, 3])
+    trainer = PackTrainer(llama(), made(num_train_epochs=1), train_dataset=thrice, global_batch_size=len(thrice))
+    assert trainer.train().global_step == 1
+    assert PackTrainer(llama(), made(num_train_epochs=3, max_steps=2), None, thrice).train().global_step == 2
 
 
 def test_under_autocast_the_check_allows_for_its_rounding(tmp_path):

@@ -1,14 +1,10 @@
-import warnings
-
 import pytest
-import torch
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
-from packing import MixedPackedDataloader
-from packing.collate import PackCollator, WeightedLossTrainer, trainer_arguments
+from packing import MixedPackedDataloader, PackCollator, PackTrainer, trainer_arguments
 from tests.collate.tiny_models import llama, loss_alone, random_samples
-from tests.train.trainer_runs import nine_packs, steps_of, train, trained_sample_by_sample
+from tests.train.trainer_runs import arguments, nine_packs, steps_of, train, trained_sample_by_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
@@ -30,35 +26,32 @@ def test_a_default_trainer_strips_nothing_from_a_pack(tmp_path):
     assert batch["labels"].tolist() == [[-100, -100, 3, -100, 5]]
 
 
-@pytest.mark.parametrize(
-    ("trainer_class", "weighting"),
-    [(Trainer, "token"), (WeightedLossTrainer, "token"), (WeightedLossTrainer, "sample")],
-)
-def test_following_the_plan_gives_the_weights_of_training_sample_by_sample(tmp_path, trainer_class, weighting):
-    trainer, packs = train(tmp_path, trainer_class, weighting), list(nine_packs())
+def test_following_the_plan_gives_the_weights_of_training_sample_by_sample(tmp_path):
+    trainer, packs = train(tmp_path, nine_packs()), list(nine_packs())
     assert (len(packs), trainer.state.global_step) == (9, 3)
-    assert_close(trainer.model.state_dict(), trained_sample_by_sample(steps_of(packs), weighting == "sample"))
-    expected = loss_alone(trainer.model, packs[1], weighting == "sample").item()
+    assert_close(trainer.model.state_dict(), trained_sample_by_sample(steps_of(packs)))
+    expected = loss_alone(trainer.model, packs[1]).item()
     assert trainer.evaluate([packs[1]])["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_epochs_beside_trainer_arguments_are_an_error_or_are_followed(tmp_path):
+    in_order = trainer_arguments(nine_packs(), global_batch_size=9)
+    with pytest.raises(TypeError, match="num_train_epochs"):
+        arguments(tmp_path, num_train_epochs=3, **in_order)
+    args = arguments(tmp_path, **in_order | {"num_train_epochs": 3})
+    assert Trainer(llama(), args, PackCollator(), nine_packs()).train().global_step == 3
 
 
 def test_a_step_that_the_ranks_cannot_share_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ValueError, match="give a multiple of 4"):
         trainer_arguments(range(12), global_batch_size=6)
-    with pytest.raises(ValueError, match="3 packs for 4 ranks"):
+    with pytest.raises(ValueError, match=r"4 ranks cannot share 3 packs.*multiple_of=4"):
         trainer_arguments(range(3))
 
 
-def test_one_process_with_several_gpus_is_told_to_start_one_for_each(tmp_path, monkeypatch):
-    arguments = TrainingArguments(str(tmp_path), use_cpu=True)
-    arguments._n_gpu = 2
+def test_one_process_with_several_gpus_is_told_to_start_one_for_each(tmp_path):
+    args = arguments(tmp_path)
+    args._n_gpu = 2
     with pytest.raises(ValueError, match=r"DataParallel.*torchrun"):
-        WeightedLossTrainer(llama(), arguments)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.delenv("LOCAL_RANK", raising=False)
-    with pytest.warns(UserWarning, match=r"DataParallel.*torchrun"):
-        PackCollator()
-    monkeypatch.setenv("LOCAL_RANK", "0")
-    with warnings.catch_warnings(action="error"):
-        PackCollator()
+        PackTrainer(llama(), args)

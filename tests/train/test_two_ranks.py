@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.collate.tiny_models import llama, loss_alone
 from tests.train.architectures import llava, text_and_images
-from tests.train.trainer_runs import nine_packs, steps_of, trained_sample_by_sample, two_sources
+from tests.train.trainer_runs import LEARNING_RATE, nine_packs, steps_of, trained_sample_by_sample, two_sources
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 fsdp_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 in this torch does not run on a CPU")
@@ -30,10 +30,22 @@ def results(tmp_path_factory, request):
     return of
 
 
-def test_the_weighted_trainer_weighs_a_whole_step_and_reports_the_remainder(results):
-    for weights, told in results("weighted_trainer"):
-        assert any("the last 1 of 9 packs are left out" in warning for warning in told)
-        assert_close(weights, trained_sample_by_sample(steps_of(list(nine_packs())[:8]), per_sample=True))
+def test_a_plain_trainer_loses_no_pack_once_the_ranks_can_share_them(results):
+    assert_close(results("plain_trainer"), [trained_sample_by_sample(steps_of(nine_packs(multiple_of=2)))] * 2)
+
+
+def test_a_stand_in_adds_nothing_to_a_models_own_loss(results):
+    model, packs, expected = llama(), list(nine_packs()), []
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for start in range(0, 9, 2):
+        losses = [loss_alone(model, pack) for pack in packs[start : start + 2]]
+        (sum(losses) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected += [loss.item() for loss in losses]
+    for rank, (weights, losses) in enumerate(results("plain_loop")):
+        assert losses == pytest.approx([*expected, 0][rank::2], rel=1e-4)
+        assert_close(weights, model.state_dict(), **CLOSE)
 
 
 def test_the_pack_trainer_trains_on_every_pack_once_and_resumes(results):
@@ -66,15 +78,16 @@ def test_a_rank_without_an_image_keeps_in_step_under_the_trainer(results, scenar
 
 @fsdp_on_cpu
 def test_a_rank_without_an_image_keeps_in_step_under_fsdp_in_a_plain_loop(results):
-    expected = trained_sample_by_sample(steps_of(text_and_images(), 2)[:3], model=llava())
+    expected = trained_sample_by_sample(steps_of(text_and_images(), 2), model=llava())
     assert_close(results("images_under_fsdp"), [expected] * 2, **CLOSE)
 
 
-def test_accelerate(results):
-    assert_close(results("with_accelerate"), [trained_sample_by_sample(steps_of(nine_packs())[:2])] * 2)
+@pytest.mark.parametrize("scenario", ["accumulating_loop", "with_accelerate", "with_accelerate_dealing"])
+def test_a_loop_learns_the_short_last_step(results, scenario):
+    assert_close(results(scenario), [trained_sample_by_sample(steps_of(nine_packs()))] * 2)
 
 
-def test_lightning_resumes_exactly(results):
-    for weights, resumed in results("with_lightning"):
-        assert_close(weights, trained_sample_by_sample(steps_of(nine_packs(), 2)[:4]))
-        assert_close(resumed, weights, atol=0, rtol=0)
+def test_lightning_resumes_exactly_up_to_the_end(results):
+    for weights, *resumed in results("with_lightning"):
+        assert_close(weights, trained_sample_by_sample(steps_of(nine_packs(), 2)))
+        assert_close(resumed, [weights] * 3, atol=0, rtol=0)

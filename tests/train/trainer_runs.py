@@ -1,9 +1,8 @@
 """Small runs of a Trainer, and the same steps taken sample by sample."""
 
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-from packing import MixedPackedDataloader
-from packing.collate import PackCollator, WeightedLossTrainer, trainer_arguments
+from packing import MixedPackedDataloader, PackCollator, trainer_arguments
 from tests.collate.tiny_models import llama, loss_alone, random_samples
 
 LEARNING_RATE = 0.1
@@ -25,9 +24,9 @@ def arguments(folder, **options):
     return TrainingArguments(str(folder), **DESCENT | options)
 
 
-def nine_packs():
+def nine_packs(**options):
     samples = random_samples([16, 3, 4, 9, 14, 2, 6, 5, 5, 15, 8, 8, 3, 3, 10, 16, 12])
-    return MixedPackedDataloader([samples], [1], 16, dataset_sampling="sequential")
+    return MixedPackedDataloader([samples], [1], 16, dataset_sampling="sequential", **options)
 
 
 def two_sources(max_length=24, epochs=(1, 1), **options):
@@ -35,10 +34,9 @@ def two_sources(max_length=24, epochs=(1, 1), **options):
     return MixedPackedDataloader(sources, list(epochs), max_length, **options)
 
 
-def train(folder, trainer_class=WeightedLossTrainer, loss_weighting="sample"):
-    dataset = nine_packs()
+def train(folder, dataset):
     args = arguments(folder, **trainer_arguments(dataset, global_batch_size=STEP))
-    trainer = trainer_class(llama(), args, PackCollator(loss_weighting=loss_weighting), dataset)
+    trainer = Trainer(llama(), args, PackCollator(), dataset)
     trainer.train()
     return trainer
 

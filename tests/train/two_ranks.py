@@ -6,10 +6,11 @@ One fresh process forks them all: that imports once, and accelerate's and autogr
 import os
 import pickle
 import sys
-import warnings
+from itertools import islice
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
@@ -20,6 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -40,10 +42,39 @@ def weights(model):
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
-def weighted_trainer(folder):
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        return train(folder).model.state_dict(), [str(warning.message) for warning in told]
+def plain_trainer(folder):
+    with pytest.raises(ValueError, match="multiple_of=2"):
+        train(folder, nine_packs())
+    return train(folder, nine_packs(multiple_of=2)).model.state_dict()
+
+
+def plain_loop(folder):
+    """With the model's own loss, as in the README."""
+    model, dataset, losses = llama(), nine_packs(), []
+    use_packed_attention(model)
+    collator, sampler = PackCollator.for_model(model, dataset), PackBatchSampler(dataset, global_batch_size=2)
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=collator, num_workers=1):
+        losses.append(wrapped(**batch).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict(), [loss.item() for loss in losses]
+
+
+def accumulating_loop(folder):
+    model, dataset = llama(), nine_packs()
+    collator, sampler = PackCollator.for_model(model, dataset), PackBatchSampler(dataset, global_batch_size=STEP)
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    batches = iter(DataLoader(dataset, batch_sampler=sampler, collate_fn=collator))
+    while step := list(islice(batches, STEP // 2)):
+        targets = sum((batch["labels"] != -100).sum() for batch in step)
+        dist.all_reduce(targets)
+        for batch in step:
+            wrapped(**batch, num_items_in_batch=targets / 2).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
 
 
 def pack_trainer(folder):
@@ -104,18 +135,23 @@ def images_under_fsdp(folder):
     return weights(model)
 
 
-def with_accelerate(folder):
+def with_accelerate(folder, prepared=False):
     accelerator, model, dataset = Accelerator(cpu=True), llama(), nine_packs()
     use_packed_attention(model)
-    sampler = PackBatchSampler(dataset, global_batch_size=STEP, micro_batch_size=STEP // accelerator.num_processes)
+    whole = {"data_parallel_rank": 0, "data_parallel_size": 1} if prepared else {}
+    sampler = PackBatchSampler(dataset, global_batch_size=STEP, micro_batch_size=STEP // 2, **whole)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PackCollator.for_model(model, dataset))
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), LEARNING_RATE))
-    for batch in loader:
+    for batch in accelerator.prepare(loader) if prepared else loader:
         targets = accelerator.reduce((batch["labels"] != -100).sum().float(), "mean")
         accelerator.backward(weighted_loss(model(**batch).logits, batch, total_weight=targets))
         optimizer.step()
         optimizer.zero_grad()
     return accelerator.unwrap_model(model).state_dict()
+
+
+def with_accelerate_dealing(folder):
+    return with_accelerate(folder, prepared=True)
 
 
 class Tuner(lightning.LightningModule):
@@ -153,16 +189,19 @@ def with_lightning(folder):
         ).fit(tuner, ckpt_path=checkpoint)
         return tuner.model.state_dict()
 
-    return fit(), fit(folder / "step=2.ckpt")
+    return fit(), fit(folder / "step=2.ckpt"), fit(folder / "step=4.ckpt"), fit(folder / "step=5.ckpt")
 
 
 SCENARIOS = [
-    weighted_trainer,
+    plain_trainer,
+    plain_loop,
+    accumulating_loop,
     pack_trainer,
     images_under_trainer,
     images_under_trainer_with_fsdp,
     images_under_fsdp,
     with_accelerate,
+    with_accelerate_dealing,
     with_lightning,
 ]
 
