@@ -11,6 +11,7 @@ Nothing here writes to the user's copy, and what is in today's form already pass
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -41,12 +42,14 @@ def plan(manifest: Json) -> Json:
     totals = {"positions" if name == "room" else name: value for name, value in manifest["totals"].items()}
     metadata = manifest["metadata"]
     if "split" in metadata and isinstance(metadata.get("recipe"), dict):  # Otherwise it is an entry of the user's.
-        metadata = metadata | {"recipe": _recipe(metadata["recipe"])}
+        written = metadata["recipe"]
+        by_position = written.get("split_by", "content" if written.get("version") == 2 else "position") == "position"
+        metadata = metadata | {"recipe": _recipe(written), "split_by_position": by_position}
     return manifest | {"totals": totals, "metadata": metadata}
 
 
 def _recipe(written: Json) -> Json:
-    """With the defaults of its day written out. Which rows a split by position chose, the plan's views say."""
+    """With the defaults of its day written out."""
     defaults: Json = {"oversize_policy": "drop"}
     sources = [{"path": each} if isinstance(each, str) else each for each in written["sources"]]
     if written.get("version", 1) == 1:
@@ -72,10 +75,22 @@ def view(store: "TokenStore", part: Any) -> tuple[np.ndarray, str] | None:
         return None
     from samplers.shuffles import fill_independent
 
-    seed, start, stop = part
+    seed, start, stop, of_store = [*part, store.fingerprint][:4]
     order = np.empty(len(store), np.int32)
     fill_independent(order, len(store), seed, source=-1)
-    return np.sort(order[start:stop]), digest([store.fingerprint, part])
+    return np.sort(order[start:stop]), digest([of_store, [seed, start, stop]])
+
+
+def part(plan: "PackPlan", source: int, store: "TokenStore") -> list[Any] | None:
+    """For `view`, where a plan was saved without its stores. Only the source's fingerprint tells the stretch."""
+    facts, size = plan.provenance.sources[source], plan.settings.source_sizes[source]
+    if not (facts.key and plan.metadata.get("split_by_position") and key_for(facts.key, store) == store.key):
+        return None
+    seed, of_store, last = plan.metadata["recipe"].get("split_seed", 1234), digest_of(facts.key), len(store) - size
+    for start in chain([last], range(last)):
+        if digest([of_store, [seed, start, start + size]]) == facts.fingerprint:
+            return [seed, start, start + size, of_store]
+    return None
 
 
 # Token stores

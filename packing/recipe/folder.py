@@ -5,7 +5,6 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from packing.recipe.sources import HELD_OUT
 from packing.recipe.splits import prepare_split
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
+_CHANGED = "source {!r} has changed since the plan was built; restore it, or build a new plan. " + migrate.UPGRADE_STEP
 _LOCK = ".build.lock"
 _KEY_PARTS = {"data": "files or reading options", "options": "options", "ops": "operators"}
 
@@ -127,16 +127,21 @@ def _with_datasets(plan: PackPlan, image_root: ImageRoot) -> tuple[list[Dataset]
     datasets = _stored_datasets(plan, image_root)
     if not datasets and image_root is not None:
         raise ValueError("this plan has no token stores in its folder, so it takes no image_root; build it again.")
-    datasets = datasets or list(prepare_split(_recipe_of(plan), plan.provenance.split or "train").values())
-    plan = migrate.plan_for(plan, zip(plan.provenance.names, datasets, strict=False))
-    found = [(dataset.fingerprint, len(dataset)) for dataset in datasets]
-    for facts, size, now in zip_longest(plan.provenance.sources, plan.settings.source_sizes, found):
-        if facts and (facts.fingerprint, size) != now:
-            raise ValueError(
-                f"source {facts.name!r} has changed since the plan was built; restore it, or build a new plan. "
-                + migrate.UPGRADE_STEP
-            )
+    datasets = datasets or _prepared_again(plan)
+    plan = migrate.plan_for(plan, zip(plan.provenance.names, datasets, strict=True))
+    for facts, size, dataset in zip(plan.provenance.sources, plan.settings.source_sizes, datasets, strict=True):
+        if (dataset.fingerprint, len(dataset)) != (facts.fingerprint, size):
+            raise ValueError(_CHANGED.format(facts.name))
     return datasets, plan
+
+
+def _prepared_again(plan: PackPlan) -> list[Dataset]:
+    by_name = prepare_split(_recipe_of(plan), plan.provenance.split or "train")
+    if gone := [name for name in plan.provenance.names if name not in by_name]:
+        raise ValueError(_CHANGED.format(gone[0]))
+    datasets = [by_name[name] for name in plan.provenance.names]
+    parts = [migrate.part(plan, number, store_of(dataset)) for number, dataset in enumerate(datasets)]
+    return [open_view(store_of(each), part) if part else each for each, part in zip(datasets, parts, strict=True)]
 
 
 def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:

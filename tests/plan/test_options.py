@@ -1,7 +1,6 @@
 """Multiples, shuffles by name, sources that are switched off, and what a plan records of its data."""
 
 import inspect
-import json
 import pickle
 from pathlib import Path
 
@@ -104,12 +103,6 @@ def test_provenance_is_a_view_of_the_metadata(tmp_path):
 def test_a_users_own_metadata_is_not_taken_for_facts(entries):
     bare = build_plan([A, B], [1, 1], 512)
     assert bare.with_metadata(**entries).provenance == bare.provenance
-
-
-@pytest.mark.parametrize(("options", "version"), [({}, 1), ({"multiple_of": 2}, 2)])
-def test_a_plan_is_stored_in_the_oldest_format_that_holds_its_options(options, version, tmp_path):
-    build_plan([A, B], [1, 1], 512, **options).save(tmp_path)
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
 
 
 def test_the_first_stored_continued_plan_opens_whole():

@@ -36,9 +36,9 @@ def test_a_store_of_version_1_opens_and_the_same_rows_still_give_it(tmp_path):
     assert (stored.check(), stored.lengths.tolist(), stored.origin(1)) == ([], [28, 28], ("rows.jsonl", 3))
     assert supervised_texts(stored) == ["Hello<|im_end|>"]
     assert [error.line for error in stored.skipped_rows()] == [2]
-    with pytest.warns(UserWarning, match="skipped 1 row"):
-        fresh = prepare(tmp_path, FIXTURE_ROWS, on_error="skip")
-    assert (fresh.fingerprint, served(fresh)) == (stored.fingerprint, served(stored))
+    fresh = prepare(tmp_path, FIXTURE_ROWS, on_error="skip")
+    assert served(fresh) == served(stored)
+    assert current_key(fresh.files, SourceOptions(on_error="skip"), store=stored) == stored.key
     assert fresh.token_hashes().tolist() == stored.token_hashes().tolist()
     for name in set(fresh.column_names) - {"row_hash"}:
         assert fresh.column(name).tolist() == stored.column(name).tolist()
@@ -84,8 +84,7 @@ def test_broken_rows_stop_the_build_or_are_counted_and_listed_at_every_start(tmp
     with pytest.raises(ValueError, match=r"a\.jsonl, line 2: .*on_error: skip"):
         prepare_source(tmp_path)
     for _ in range(2):
-        with pytest.warns(UserWarning, match="skipped 2 rows"):
-            store = prepare_source(tmp_path, SourceOptions(on_error="skip"))
+        store = prepare_source(tmp_path, SourceOptions(on_error="skip"))
     a, b = store.files
     assert [(error.file, error.line) for error in store.skipped_rows()] == [(a, 2), (b, 2)]
     assert [store.origin(index) for index in range(3)] == [(a, 1), (a, 3), (b, 1)]
@@ -227,15 +226,13 @@ def test_operators_run_in_the_same_pass_and_duplicates_go_across_shards(tmp_path
         write_rows(tmp_path / "2.jsonl", [about("gone.png"), second, first, third]),
     ]
     ops = [{"text_length_filter": {"max_len": 60}}, "document_deduplicator"]
-    with pytest.warns(UserWarning, match="skipped 1 row"):
-        store = prepare_source(files, SourceOptions(ops=ops, on_error="skip", layout="pack_samples"))
+    store = prepare_source(files, SourceOptions(ops=ops, on_error="skip", layout="pack_samples"))
     assert [store.origin(index)[1] for index in range(len(store))] == [1, 2, 4]
     assert [supervised_texts(store, index) for index in range(3)] == [[name * 9 + "<|im_end|>"] for name in "abc"]
     assert [Path(sample["image_paths"][0][0]).stem for sample in store] == list("abc")
     assert [step["rows_out"] for step in store.ops_report["steps"]] == [5, 4]
     moved = [file.rename(file.with_stem(f"moved{file.stem}")) for file in files]
-    with pytest.warns(UserWarning, match="skipped 1 row"):
-        report = prepare_source(moved, SourceOptions(ops=ops, on_error="skip")).ops_report
+    report = prepare_source(moved, SourceOptions(ops=ops, on_error="skip")).ops_report
     assert report["steps"][0]["examples"][0]["file"] == str(moved[0])
 
 

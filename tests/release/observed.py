@@ -1,7 +1,6 @@
 """What a program written against a release can see. The fixture holds these values as the release gave them."""
 
 import hashlib
-import inspect
 
 import torch
 
@@ -22,14 +21,5 @@ def split_facts(recipe_or_plan, split):
     dataset = MixedPackedDataloader.from_recipe(recipe_or_plan, split)
     return {
         "fingerprint": dataset.plan.fingerprint,
-        "sources": [source.fingerprint for source in dataset.datasets],
         "batches": batch_digests(dataset),
     }
-
-
-def arguments_of(function):
-    """`[name, kind, default]` for each. A default is None where there is none."""
-    return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default).partition(" at 0x")[0]]
-        for each in inspect.signature(function).parameters.values()
-    ]

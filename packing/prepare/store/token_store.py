@@ -192,6 +192,13 @@ class TokenStore:
         hashes.flags.writeable = False
         return hashes
 
+    def image_hashes(self) -> NDArray[np.uint64]:
+        """For each sample, a hash of its image files' content; 0 where that is not known, or it has none."""
+        if not (self._has_images and self._stored.size("image_digests")):
+            return np.zeros(self._size, np.uint64)
+        sums = np.append(np.uint64(0), np.cumsum(self._stored.read("image_digests"), dtype=np.uint64))
+        return np.diff(sums[self._stored.read("first_images")])
+
     def repeats_images(self) -> bool:
         """Whether an image is used more than once."""
         return self._has_images and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
