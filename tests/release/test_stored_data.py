@@ -177,7 +177,7 @@ def test_a_plan_and_a_checkpoint_know_a_store_that_is_prepared_again(release):
 @pytest.mark.parametrize("release", ["release_1"])
 class TestTheFirstRelease:
     def test_a_checkpoint_is_refused_on_a_recipe_whose_defaults_have_changed(self, release):
-        with pytest.raises(ValueError, match="strategy is 'steady', not 'lookahead'.* run `packplan build` with"):
+        with pytest.raises(ValueError, match=r"strategy is 'steady', not 'lookahead'.* run `packplan build` with"):
             resumed(from_recipe("mix.yaml"), release, "plan")
 
     def test_a_checkpoint_resumes_with_a_stage_appended(self, release):
