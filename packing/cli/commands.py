@@ -112,12 +112,18 @@ def diff(arguments: Namespace) -> int:
     if any(side.kind != PLAN for side in sides):
         for side in sides:  # The options describe what is planned now, not what it is compared with.
             side.options = {} if side.kind == PLAN else side.options
-    a, b = (side.plan(arguments.split) for side in sides)
+    a, b = _plans_to_compare(sides, arguments.split)
     found = diffs.difference(a, b, _shape(a, arguments) or _shape(b, arguments))
     if arguments.split == "train":
         found.data.extend(_held_out_differences(sides, (a, b)))
     print(diffs.as_text(found, terminal_width(), has_colour()))
     return 1 if found else 0
+
+
+def _plans_to_compare(sides: Sequence[Inputs], split: str) -> tuple[PackPlan, PackPlan]:
+    from packing.recipe.folder import comparable
+
+    return comparable(*(side.plan(split) for side in sides))
 
 
 def _held_out_differences(sides: Sequence[Inputs], plans: Sequence[PackPlan]) -> Iterator[str]:
@@ -127,7 +133,7 @@ def _held_out_differences(sides: Sequence[Inputs], plans: Sequence[PackPlan]) ->
     for split in dict.fromkeys(of_a + of_b):
         if split not in of_a or split not in of_b:
             yield f"the {split} split is only in {'A' if split in of_a else 'B'}"
-        elif diffs.difference(sides[0].plan(split), sides[1].plan(split), None).data:
+        elif diffs.difference(*_plans_to_compare(sides, split), None).data:
             yield f"the {split} split differs: see --split {split}"
 
 

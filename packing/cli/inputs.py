@@ -48,7 +48,7 @@ class Inputs:
             return self._of_lengths(split)
         from packing.recipe import plan_split
 
-        return plan_split(self.recipe(), split, cache_plan=False, insights=insights)[1]
+        return plan_split(self.recipe(), split, cache_plan=False, insights=insights, for_training=False)[1]
 
     def change_run(self, continue_from: dict[str, Any] | None, exclude: list[str] | None) -> None:
         """Rows to `exclude` are added to those that a recipe names."""
@@ -111,11 +111,11 @@ class Inputs:
         if split != "train":
             raise ValueError(f"files of lengths have no {split} split; leave --split out.")
         given: dict[str, Any] = PLAN_DEFAULTS | self.options | {"epochs": self._epochs(), "dataset_sampling": "random"}
-        settings = Settings.checked(source_sizes=[1] * len(self.paths), **given)  # Before the files are read.
         files = list(map(Path, self.paths))
-        lengths = [read_lengths(file) for file in files]
         stems = [file.name.partition(".")[0] or file.name for file in files]
         names = [stem if stems.count(stem) == 1 else str(path) for stem, path in zip(stems, self.paths, strict=True)]
+        settings = Settings.checked(source_sizes=[1] * len(files), source_names=names, **given)  # Before any is read.
+        lengths = [read_lengths(file) for file in files]
         sizes, earlier = [len(each) for each in lengths], self._changes.get("continue_from")
         past = past_of(earlier and (earlier["plan"], earlier["packs"]), sizes, names)
         settings = settings.changed(source_sizes=sizes, continued_at=past.packs if past else 0)

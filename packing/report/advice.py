@@ -1,6 +1,6 @@
 """What in a plan deserves a second look, in plain words and each time with the fix."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from packing.plan import PackPlan
@@ -23,7 +23,8 @@ Figures = dict[str, Any]
 
 
 def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
-    found = {
+    found: dict[str, Iterable[str]] = {
+        "refused": [f"Training and `build` would be refused: {report['refusal']}"] if report["refusal"] else [],
         "dropped": _by_source(report, _dropped),
         "extended": _extended(report),
         "repeats": _by_source(report, _repeats),
@@ -123,10 +124,13 @@ def _contaminated(source: Figures, report: Figures) -> tuple[float, str] | None:
 
 
 def _trained_held_out(report: Figures) -> Iterator[str]:
-    fix = "Remove them from the held-out files or from the training data."
+    """Only a continued run or a stored plan can have any, so the training data is past changing."""
     for split, rows in (report["trained_held_out"] or {}).items():
         if rows:
-            yield f"Training has copies of {counted(rows, f'{split} row')}, so that loss will look too good. {fix}"
+            yield (
+                f"Training has copies of {counted(rows, f'{split} row')}, so that loss will look too good. "
+                "Remove them from the held-out files."
+            )
 
 
 def _drift(report: Figures) -> Iterator[str]:
@@ -148,8 +152,8 @@ def _remainder(steps: Figures) -> Iterator[str]:
     if steps["remainder"] and not steps["assumed"]:
         size = steps["global_batch_size"]
         yield (
-            f"Most trainers leave out the {counted(steps['remainder'], 'pack')} after the last whole step of {size:,}. "
-            f"Set multiple_of to {size} to train on every sample."
+            f"PackTrainer and PackBatchSampler make a shorter step of the {counted(steps['remainder'], 'pack')} after "
+            f"the last whole step of {size:,}; other loaders may not. Set multiple_of to {size} for whole steps."
         )
 
 

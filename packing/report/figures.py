@@ -39,6 +39,7 @@ def describe(
         "fingerprint": plan.fingerprint,
         "split": known.split,
         "tokenizer": known.tokenizer,
+        "refusal": known.refusal,
         "continues": [{"fingerprint": each.fingerprint, "packs": each.packs} for each in known.ancestors],
         "settings": {name: getattr(plan.settings, name) for name in SETTINGS},
         "packs": len(plan),

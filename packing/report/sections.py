@@ -8,10 +8,11 @@ from packing.report.words import brief, clipped, counted, decimal, percent, quot
 
 Figures = dict[str, Any]
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
-_NOTES = "without_loss", "skipped_rows", "data"  # The kinds of advice that only inform.
+_NOTES = "not_served", "without_loss", "skipped_rows", "data"  # The kinds of advice that only inform.
 _LEFT_OUT = {
     "beyond_rows": "beyond `rows`",
-    "held_out_elsewhere": "held out through another source",
+    "held_out_elsewhere": "copied in held-out data",
+    "served": "already trained on",
     "withheld": "held out or skipped earlier",
     "contaminated": "with text from a benchmark",
 }

@@ -38,6 +38,7 @@ def recipe(packplan):
         tokenizer: bytes
         chat_template: none
         max_length: 48
+        oversize_policy: drop
         strategy: next_fit
         sampling: sequential
         num_workers: 0

@@ -24,7 +24,7 @@ def served(folder):
 
 def recipe_with(source, **keys):
     Path("mix.yaml").write_text(
-        json.dumps({"version": 2, "tokenizer": "bytes", "max_length": 96, **keys, "sources": [source]})
+        json.dumps({"tokenizer": "bytes", "max_length": 96, **keys, "sources": [source]})
     )
 
 
@@ -104,11 +104,13 @@ def test_what_was_noted_of_files_and_held_out_rows_reaches_the_json_and_the_page
     write_rows(Path("notes.jsonl"), [row | {"licence": "open"} for row in notes(range(30))])
     write_rows(Path("held.jsonl"), notes([3, 4, 99]))
     Path("empty.jsonl").touch()
-    recipe_with({"path": ["notes.jsonl", "empty.jsonl"], "validation": "held.jsonl"}, version=1)
+    recipe_with({"path": ["notes.jsonl", "empty.jsonl"], "validation": "held.jsonl"})
     result = packplan("inspect mix.yaml --json --html page.html")
     report, page = json.loads(result.out), Path("page.html").read_text()
     assert report["sources"][0]["unread_columns"] == ["licence"]
-    assert report["trained_held_out"] == {"validation": 2}
-    for told in "licence", "have no rows", "copies of 2 validation rows":
-        assert told in result.out and told in page
-    assert packplan("inspect mix.yaml").out.count("version 1") == 1
+    assert report["trained_held_out"] == {"validation": 0}
+    assert report["sources"][0]["left_out"] == {"held_out_elsewhere": 2}
+    text = packplan("inspect mix.yaml").out
+    for told in "licence", "have no rows":
+        assert told in result.out and told in page and told in text
+    assert "2 copied in held-out data" in text

@@ -24,7 +24,8 @@ def lengths(packplan):
 def test_lengths_are_planned_with_the_commands_defaults(packplan, lengths):
     np.save("b.npy", [3, 3, 3])
     report = json.loads(packplan("inspect a.txt b.npy --max-length 10 --epochs 1 2 --json").out)
-    plan = build_plan([[6, 4, 6, 4, 5, 11], [3, 3, 3]], [1, 2], 10, "drop", mixing="exact", strategy="lookahead")
+    defaults = {"mixing": "exact", "strategy": "steady", "shuffle_by": "name", "names": ["a", "b"]}
+    plan = build_plan([[6, 4, 6, 4, 5, 11], [3, 3, 3]], [1, 2], 10, "drop", **defaults)
     assert report["fingerprint"] == plan.fingerprint
     assert [(source["name"], source["samples"]) for source in report["sources"]] == [("a", 5), ("b", 6)]
 

@@ -83,8 +83,9 @@ def merge(
         manifest = merger.finish()
     records = np.frombuffer(merger.image_records, RECORD)
     key = source.identity | {"images": hashlib.sha256(records["digest"].tobytes()).hexdigest()}
-    about = {"key": key, "tokenizer": source.tokenizer_entry(), "tokenizer_files": list(side_files)}
-    FORMAT.write(folder, about | {"serving": source.serving(), "ops_report": ops_report} | manifest)
+    about = {"key": key, "made_from": source.made_from(), "serving": source.serving(), "ops_report": ops_report}
+    tokenizer = {"tokenizer": source.tokenizer_entry(), "tokenizer_files": list(side_files)}
+    FORMAT.write(folder, about | tokenizer | manifest)
     return records
 
 

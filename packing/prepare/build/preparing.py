@@ -101,7 +101,7 @@ def current_key(
     Nothing is tokenized. The images that are looked at are those which the rows of `store` name.
     """
     source = KeyedSource(paths, options, cache_folder(cache_dir))
-    key = store.key | source.identity
+    key = source.key_beside(store.key)
     if len(source.rows.files) == len(store.files):
         key["images"] = ImageCheck(store.folder, source.image_paths, source.cache).digest()
     return key
