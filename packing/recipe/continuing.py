@@ -1,6 +1,5 @@
 """`continue_from`: what an earlier plan did with the rows of today's sources, and its packs in today's numbering."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,16 +9,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from packing import migrate
 from packing.core.checks import MAX_COUNT
 from packing.plan import PackPlan
 from packing.prepare import TokenStore
 from packing.prepare.store.views import Dataset, StoreView, as_view, entries_of, stretches
-from packing.recipe.matching import Copies, Match, among, match_samples
-from packing.recipe.sides import History, Side
+from packing.recipe.matching import Copies, Match, match_samples, row_numbers
+from packing.recipe.schema import SPLIT_SEED
+from packing.recipe.sides import History, Side, tickets_of
 from packing.recipe.sources import HELD_OUT
 
 Opened = tuple[list[Dataset], PackPlan]
 _MANY_UNMATCHED = 0.05
+_SAME_SOURCE = 0.1  # A source is an earlier one if it has more than this share of the rows that were used of that.
 
 
 class Renumbered(NamedTuple):
@@ -38,14 +40,21 @@ class _OldSource:
     view: StoreView
     places: NDArray[np.intp]  # Where its samples are among those served.
     served: NDArray[np.int32]  # Their indices in the view.
-    skipped: NDArray[np.int32]
+    skipped: NDArray[np.int32]  # Samples of its store.
     also_seen: NDArray[np.int32]  # Those that were served in another form, which a further part holds.
     held_out: dict[str, StoreView] = field(default_factory=dict)  # Views of the same store.
 
     def kept_from_training(self) -> NDArray[np.int32]:
         """Samples of its store: the withheld, the skipped and the held out."""
         held_out = (view.rows for view in self.held_out.values())
-        return np.unique(np.concatenate([self.view.withheld, self.view.rows[self.skipped], *held_out]))
+        return np.unique(np.concatenate([self.view.withheld, self.skipped, *held_out]))
+
+    def used(self) -> NDArray[np.bool_]:
+        """For each sample of its store, whether it was served or kept from training."""
+        used = np.zeros(len(self.view.store), np.bool_)
+        used[self.view.rows[self.served]] = used[self.view.rows[self.also_seen]] = True
+        used[self.kept_from_training()] = True
+        return used
 
     def closed_to(self, split: str) -> NDArray[np.int32]:
         """Samples of its store that the split may not take. Only a new split takes any that are to be trained on."""
@@ -73,7 +82,7 @@ class EarlierRun:
                 as_view(dataset),
                 at,
                 served.indices[at],
-                skipped.indices[out],
+                _whole_rows(dataset, skipped.indices[out]),
                 also_seen[also],
             )
             for facts, dataset, at, out, also in zip(self.plan.provenance.sources, datasets, *groups, strict=True)
@@ -82,15 +91,36 @@ class EarlierRun:
         for old in self._old:
             self._by_name[old.name].append(old)
         self._matches: dict[str, dict[_OldSource, Match]] = {}
-        barred = []
+        held = []
         for split in splits.keys() - {"train"}:
             for name, view in zip(splits[split][1].provenance.names, map(as_view, splits[split][0]), strict=True):
-                barred.append((view.store, view.rows))
+                held.append((view.store, view.rows))
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
-        barred += [(old.view.store, old.kept_from_training()) for old in self._old]
+        self.held_out = Copies(held)
+        self.served = Copies((old.view.store, old.view.rows[old.served]) for old in self._old)
+        barred = held + [(old.view.store, old.kept_from_training()) for old in self._old]
         self.barred = Copies(barred, self.plan.provenance.absent_held_out)  # From training.
+        recorded = self.plan.provenance.excluded
+        self.excluded = Copies((), recorded) if recorded else Copies(self._excluded_samples(splits))
         self._closed = {split: Copies((o.view.store, o.closed_to(split)) for o in self._old) for split in HELD_OUT}
+
+    def _excluded_samples(self, splits: Mapping[str, Opened]) -> Iterator[tuple[TokenStore, NDArray[np.intp]]]:
+        """They are still in the plan's stores: in no split, and left out for no other reason."""
+        by_store: defaultdict[tuple[str | None, str], list[tuple[StoreView, int]]] = defaultdict(list)
+        for datasets, plan in splits.values():
+            for facts, view in zip(plan.provenance.sources, map(as_view, datasets), strict=True):
+                by_store[facts.name, view.store.fingerprint].append((view, (facts.left_out or {}).get("excluded", 0)))
+        seed = (self.plan.provenance.recipe or {}).get("split_seed", SPLIT_SEED)
+        for parts in by_store.values():
+            if excluded := sum(number for _, number in parts):
+                store = parts[0][0].store
+                explained = store.column("contaminated") | self.barred.in_store(store)
+                placed = np.zeros(len(store), np.bool_)
+                for view, _ in parts:
+                    placed[view.rows] = placed[view.withheld] = True
+                # Those that `rows` leaves out have the highest tickets.
+                yield store, np.lexsort([tickets_of(store, seed, "rows"), explained, placed])[:excluded]
 
     def history(self, name: str, store: TokenStore, splits: Iterable[str]) -> History:
         """`splits` are those that take a fraction of the source now."""
@@ -111,17 +141,45 @@ class EarlierRun:
                 sides[rows[held.rows]] = Side[split]
             sides[rows[view.withheld]] = Side.withheld
         for old in self._by_name.get(name, []):
-            sides[self._match(old, store).rows[old.view.rows[old.skipped]]] = Side.withheld
-        barred = np.ones(size, np.bool_)
+            sides[self._match(old, store).rows[old.skipped]] = Side.withheld
+        untrained = np.ones(size, np.bool_)
         for old in self._by_name.get(name, []):
             if not old.is_earlier:
-                barred[self._match(old, store).rows[old.view.rows]] = False
-        barred = barred[:-1] & (barred[:-1].any() and self.barred.in_store(store))
+                untrained[self._match(old, store).rows[old.view.rows]] = False
+        barred = untrained[:-1] & (untrained[:-1].any() and self.barred.in_store(store))
+        unplaced = untrained & ~np.isin(sides, [Side[split] for split in HELD_OUT])
+        excluded = unplaced[:-1] & self.excluded.in_store(store)
         # Contaminated rows were in no dataset, so they look new every time.
         closed = {
             each: served[:-1] | store.column("contaminated") | self._closed[each].in_store(store) for each in splits
         }
-        return History(sides[:-1], served[:-1], barred, closed, cuts[:-1])
+        return History(sides[:-1], served[:-1], barred, excluded, closed, cuts[:-1])
+
+    def check_same_rows(self, name: str, store: TokenStore) -> list[str]:
+        """Rows that go while others come may be the same ones in another form. Gives notes for the report."""
+        if name not in self._by_name:
+            return []
+        old = self._by_name[name][0]
+        before, rows, used = old.view.store, self._match(old, store).rows, old.used()
+        lost, fresh = np.count_nonzero(used & (rows < 0)), len(store) - np.count_nonzero(rows >= 0)
+        finding = (
+            f"source {name!r}: {lost:,} of the {used.sum():,} samples that were served or held out are no longer "
+            f"found, and {fresh:,} are new."
+        )
+        risk = "If they are the same rows in another form, served ones would come again and held-out ones be trained on"
+        changed = {part for part, value in migrate.key_for(before.key, store).items() if store.key.get(part) != value}
+        if lost and fresh and not before.has_row_hashes and changed > {"data"}:
+            raise ValueError(
+                f"{finding} {risk}. That plan knows them only by their tokens or their lines; change either the files "
+                "or the tokenizing, and the other in a second continuation at the same step."
+            )
+        if lost and min(lost, fresh) >= (1 - _SAME_SOURCE) * used.sum():
+            raise ValueError(
+                f"{finding} {risk}: restore the files, and rewrite the rows with `ops`. If they are other rows, give "
+                "the source a new `name`."
+            )
+        is_many = min(lost, fresh) > _MANY_UNMATCHED * used.sum()
+        return [f"{finding} A row that was edited counts as a new one."] if is_many else []
 
     def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
         """`datasets` are today's training sources."""
@@ -133,7 +191,7 @@ class EarlierRun:
             {},
         )
         numbers = {name: number for number, name in enumerate(datasets)}
-        self._warn_of_renaming(datasets)
+        self._check_not_renamed(datasets)
         for old in self._old:
             today, same = np.full(len(old.served), -1), np.zeros(len(old.served), np.bool_)
             if old.name in datasets:
@@ -153,22 +211,19 @@ class EarlierRun:
                 result.earlier[name] = old.name, entries_of(old.view, gone, withheld)
         return result
 
-    def _warn_of_renaming(self, datasets: Mapping[str, Dataset]) -> None:
-        gone = [old for old in self._old if old.name not in datasets and len(old.served)]
+    def _check_not_renamed(self, datasets: Mapping[str, Dataset]) -> None:
         added = {name: as_view(dataset) for name, dataset in datasets.items() if name not in self._by_name}
-        if not (gone and added):
-            return
-        hashes = [old.view.store.token_hashes()[old.view.rows[old.served]] for old in gone]
-        served = np.sort(np.concatenate(hashes))
-        for name, view in added.items():
-            own = view.store.token_hashes()[view.rows]
-            if len(again := own[among(own, served)]):
-                was = next(old.name for old, theirs in zip(gone, hashes, strict=True) if again[0] in theirs)
-                warnings.warn(
-                    f"source {name!r} is new, but {len(again):,} of its samples have been served, some as {was!r}, and "
-                    f"will come again. Sources are matched by name; if it is the same one, give it `name: {was}`.",
-                    stacklevel=2,
-                )
+        for old in (parts[0] for name, parts in self._by_name.items() if name not in datasets):
+            served = np.unique(old.view.rows[old.served])
+            copies = Copies([(old.view.store, served)])
+            for name, view in added.items():
+                again = np.count_nonzero(copies.in_store(view.store)[np.unique(view.rows)])
+                if again > _SAME_SOURCE * len(served):
+                    raise ValueError(
+                        f"source {name!r} is new, but {again:,} of its samples have been served as {old.name!r}, and "
+                        f"would come again. If it is the same source, give it `name: {old.name}`; if they are to come "
+                        f"again, keep {old.name!r} in the recipe with `epochs: 0`."
+                    )
 
     def _entries_today(self, old: _OldSource, view: StoreView) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """For each sample served, its index in `view` or -1, and whether that is the very same sample."""
@@ -189,35 +244,20 @@ def _matched(parts: list[_OldSource], store: TokenStore) -> Iterator[tuple[_OldS
     """Two served copies must not both stand for one sample, or it counts twice and another loses its turn."""
     room = np.ones(len(store) + 1, np.int32)  # How many further parts may claim each. The last entry is for -1.
     for old in parts:
-        wanted, also_seen = np.zeros(len(old.view.store), np.bool_), old.view.rows[old.also_seen]
-        wanted[old.view.rows[old.served]] = wanted[also_seen] = wanted[old.kept_from_training()] = True
+        wanted = old.used()
         match = match_samples(old.view.store, store, wanted, room[:-1] > 0)
         room[match.rows[wanted]] -= 1
-        np.add.at(room, match.rows[also_seen], 1)
-        if old is parts[0]:
-            _warn_of_unmatched(old, store, match.rows, wanted)
+        np.add.at(room, match.rows[old.view.rows[old.also_seen]], 1)
         yield old, match
 
 
-def _warn_of_unmatched(old: _OldSource, store: TokenStore, rows: NDArray[np.intp], used: NDArray[np.bool_]) -> None:
-    """Rows that go while others come may be the same ones in another form."""
-    lost, fresh = np.count_nonzero(used & (rows < 0)), len(store) - np.count_nonzero(rows >= 0)
-    before = old.view.store
-    other_tokenizing = any(store.key.get(part) != value for part, value in before.key.items() if part != "data")
-    is_blind = not before.has_row_hashes and before.key["data"] != store.key["data"] and other_tokenizing
-    if min(lost, fresh) > (0 if is_blind else _MANY_UNMATCHED * used.sum()):
-        advice = (
-            "A folder of release 0.1 cannot follow rows through a change of both the files and the tokenizing; "
-            "change one, and the other in a second continuation at the same step."
-            if is_blind
-            else "To change rows and keep their place in the run, leave the files as they were and use `ops`."
-        )
-        warnings.warn(
-            f"source {old.name!r}: {lost:,} of the {used.sum():,} samples that were served or held out are no longer "
-            f"found, and {fresh:,} are new. If those are the same rows in another form, served ones will come again "
-            f"and held-out ones may be trained on. {advice}",
-            stacklevel=2,
-        )
+def _whole_rows(dataset: Dataset, indices: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The samples of its store that were made from the same rows as these."""
+    if not len(indices):
+        return indices
+    view = as_view(dataset)
+    rows = row_numbers(view.store)
+    return np.flatnonzero(np.isin(rows, rows[view.rows[indices]])).astype(np.int32)
 
 
 def _by_source(sources: NDArray[np.uint16], count: int) -> list[NDArray[np.intp]]:

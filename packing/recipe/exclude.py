@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -54,11 +53,13 @@ class Exclusions:
         unused = {(file, line) for file, lines in self._named.items() for line in lines}
         for store in stores:
             unused -= {store.origin(row) for row in self.rows_of(store).tolist()}
+            if store.ops_report or store.skipped:  # The row may be there, and left out already.
+                filtered = set(store.files)
+                unused = {(file, line) for file, line in unused if file not in filtered}
         if unused:
-            warnings.warn(
-                "`exclude` names {:,} lines at which no sample starts, first {}:{}. Either an operator removes those "
-                "rows already, or the file has changed and its lines have moved.".format(len(unused), *min(unused)),
-                stacklevel=2,
+            raise ValueError(
+                "`exclude` names {:,} line(s) at which no row starts, first {}:{}, so the rows meant may have moved "
+                "and would be trained on. Correct or remove those entries.".format(len(unused), *min(unused))
             )
 
     def rows_of(self, store: TokenStore) -> NDArray[np.intp]:

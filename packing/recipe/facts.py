@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan import PackPlan
-from packing.prepare.store.views import Dataset, as_view, entries_of, store_of
-from packing.recipe.matching import Hashes, among
+from packing.prepare.store.views import Dataset, as_view, content_of, entries_of, store_of
+from packing.recipe.matching import Hashes, among, row_contents
 from packing.recipe.splits import Splits
 
 
@@ -16,10 +16,13 @@ def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArra
     """With `kept`, which marks the samples that fit a pack, also the facts that take longer to find."""
     recipe, datasets = splits.recipe, splits.with_earlier_rows(split)
     earlier = splits.renumbered.earlier if split == "train" and splits.renumbered else {}
+    if kept is not None:
+        for each in recipe.splits[1:] if split == "train" else ():  # For what they have to note.
+            splits.datasets(each)
     facts = [
         _of_earlier_rows(dataset, earlier[name][0])
         if name in earlier
-        else _of_source(dataset, splits.left_out[split, name])
+        else _of_source(dataset, splits.left_out[split, name], splits.notes[name] if split == "train" else [])
         for name, dataset in datasets.items()
     ]
     if kept is not None:
@@ -34,6 +37,8 @@ def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArra
                 plan = plan.with_source_facts(also_trained=counts[split])
     if split == "train" and (absent := splits.absent_held_out()):
         plan = plan.with_provenance(absent_held_out=absent)
+    if split == "train" and (excluded := splits.ever_excluded()):
+        plan = plan.with_provenance(excluded=excluded)
     stores = [store_of(dataset) for dataset in datasets.values()]
     lists = {key: [entry.get(key) for entry in facts] for key in dict.fromkeys(key for entry in facts for key in entry)}
     return plan.with_source_facts(name=list(datasets), **lists).with_provenance(
@@ -46,15 +51,15 @@ def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArra
 
 def _identity(dataset: Dataset) -> dict[str, Any]:
     store = store_of(dataset)
-    return {"fingerprint": dataset.fingerprint, "key": store.key, "content_digest": store.content_digest}
+    return {"fingerprint": dataset.fingerprint, "key": store.key, "content": content_of(dataset)}
 
 
-def _of_source(dataset: Dataset, left_out: dict[str, int]) -> dict[str, Any]:
+def _of_source(dataset: Dataset, left_out: dict[str, int], notes: list[str]) -> dict[str, Any]:
     store = store_of(dataset)
     without_loss = int((dataset.supervised == 0).sum())
     rows = {"read": store.rows_read, "skipped": store.skipped, "without_loss": without_loss, "warnings": store.warnings}
-    notes = {name: getattr(store, name) for name in ("file_warnings", "unread_columns")}
-    return _identity(dataset) | notes | {"rows": rows, "left_out": left_out, "origin": store.about or None}
+    said = {"file_warnings": [*store.file_warnings, *notes], "unread_columns": store.unread_columns}
+    return _identity(dataset) | said | {"rows": rows, "left_out": left_out, "origin": store.about or None}
 
 
 def _of_earlier_rows(dataset: Dataset, source: str) -> dict[str, Any]:
@@ -84,11 +89,11 @@ def _trained_hashes(splits: Splits) -> Hashes:
     for source in np.flatnonzero(~np.any([stage.takes_part for stage in splits.recipe.stages], axis=0)):
         indices = served.indices[served.sources == source] if served else np.empty(0, np.intp)
         datasets[source] = entries_of(as_view(datasets[source]), indices, None)
-    return np.sort(np.concatenate([store_of(each).column("row_hash")[as_view(each).rows] for each in datasets]))
+    return np.sort(np.concatenate([row_contents(store_of(each))[as_view(each).rows] for each in datasets]))
 
 
 def _count_among(dataset: Dataset, hashes: Hashes) -> int:
     """Counts a row once, however many pieces it has."""
     view = as_view(dataset)
     rows = view.rows if view.starts is None else view.rows[view.starts == 0]
-    return int(among(view.store.column("row_hash")[rows], hashes).sum())
+    return int(among(row_contents(view.store)[rows], hashes).sum())

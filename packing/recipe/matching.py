@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from packing import migrate
 from packing.prepare import TokenStore
 from samplers.splitmix import splitmix
 
@@ -23,9 +24,7 @@ class Match(NamedTuple):
 class Copies:
     """Some samples of several stores, to be recognized in any other. `stored` names further ones."""
 
-    def __init__(
-        self, parts: Iterable[tuple[TokenStore, NDArray[np.int32]]], stored: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, parts: Iterable[tuple[TokenStore, np.ndarray]], stored: Mapping[str, str] | None = None) -> None:
         self._parts, self._stored = list(parts), stored or {}
 
     def in_store(self, store: TokenStore) -> NDArray[np.bool_]:
@@ -34,14 +33,15 @@ class Copies:
             found |= among(store.column("row_hash") if kind == "rows" else store.token_hashes(), hashes)
         return found
 
-    def stored_without(self, other: "Copies") -> dict[str, str]:
-        """Those that `other` lacks, in a form that JSON can hold."""
-        left = {kind: np.setdiff1d(own, other._hashes.get(kind, own[:0])) for kind, own in self._hashes.items()}
+    def stored(self, without: "Copies | None" = None) -> dict[str, str]:
+        """In a form that JSON can hold."""
+        known = without._hashes if without else {}
+        left = {kind: np.setdiff1d(own, known.get(kind, own[:0])) for kind, own in self._hashes.items()}
         return {kind: b64encode(own.astype("<u8").tobytes()).decode() for kind, own in left.items() if len(own)}
 
     @cached_property
     def _hashes(self) -> dict[str, Hashes]:
-        """In order, by what they are of: "rows", or "tokens" for stores that have no others."""
+        """In order, by what they are of: "rows", or "tokens" for stores that hold no rows, as of Megatron's files."""
         hashes = defaultdict(
             list, {kind: [np.frombuffer(b64decode(text), "<u8")] for kind, text in self._stored.items()}
         )
@@ -59,7 +59,7 @@ def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_], f
     origins = []  # What stays the same when a row is read or tokenized otherwise.
     if old.has_row_hashes and new.has_row_hashes:
         origins.append((old.column("row_hash"), new.column("row_hash")))
-    if old.key["data"] == new.key["data"]:
+    if migrate.key_for(old.key, new)["data"] == new.key["data"]:
         origins.append((_lines(old), _lines(new)))
     rounds = [*((old_tokens + a, new_tokens + b) for a, b in origins[:1]), (old_tokens, new_tokens), *origins]
     rows, free = np.full(len(old), -1), free.copy()
@@ -73,6 +73,21 @@ def match_samples(old: TokenStore, new: TokenStore, wanted: NDArray[np.bool_], f
 def among(hashes: Hashes, in_order: Hashes) -> NDArray[np.bool_]:
     """`np.isin` that does not sort its second argument again for every source."""
     return np.searchsorted(in_order, hashes, "left") < np.searchsorted(in_order, hashes, "right")
+
+
+def row_contents(store: TokenStore) -> Hashes:
+    """A row's hash knows images by name alone, and train/0.png is no copy of test/0.png."""
+    return store.column("row_hash") + store.image_hashes()
+
+
+def token_contents(store: TokenStore) -> Hashes:
+    return store.token_hashes() + store.image_hashes()
+
+
+def row_numbers(store: TokenStore) -> NDArray[np.intp]:
+    """For each sample, the row that it was made from. A chat may give a sample for each turn."""
+    keys = _lines(store) + store.column("row_hash")
+    return np.cumsum(np.diff(keys, prepend=keys[:1]) != 0)
 
 
 def _lines(store: TokenStore) -> Hashes:

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from packing.core.cache import cache_folder
 from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
 from packing.prepare.store.views import Dataset, costs_of, lengths_of
 from packing.recipe.facts import with_facts
 from packing.recipe.mix import Spent, resolve_epochs
+from packing.recipe.oversize import kept_samples, refusal_of_recipe
 from packing.recipe.schema import COSTS, Recipe
 from packing.recipe.served_shares import with_served
 from packing.recipe.splits import Splits
@@ -30,13 +30,22 @@ def plan_split(
     """Safe to call on every rank at once: the work is shared through the cache folder.
 
     `passes` repeats the run, freshly shuffled. `insights` records what each operator and the oversize drop removed,
-    and how many held-out rows are also trained on. `preparing` goes to `prepare_source`.
+    and how many held-out rows are also trained on. Unless the plan is `for_training`, it records why training would be
+    refused, in place of raising that. `preparing` goes to `prepare_source`.
     """
     splits = Splits(recipe, **preparing)
+    refusals = splits.stores.refusals()
+    if refusals and for_training:  # Before anything is tokenized.
+        raise ValueError("\n".join(refusals))
     by_name = splits.with_earlier_rows(split)
     names, datasets = list(by_name), list(by_name.values())
     lengths, costs = lengths_of(datasets, recipe.settings.align), _costs(datasets, recipe.settings)
-    kept = [_kept(source, lengths, costs, recipe.settings) for source in range(len(datasets))]
+    kept = kept_samples(lengths, costs, recipe.settings)
+    if split == "train" and (refusal := refusal_of_recipe(recipe, datasets, lengths, costs, kept)):
+        # With nothing left there is no plan to report on either.
+        if for_training or not any(mask.any() for mask in kept):
+            raise ValueError(refusal)
+        refusals.append(refusal)
 
     changes: dict[str, Any] = {"source_sizes": [len(dataset) for dataset in datasets], "source_names": names}
     past = asked = None
@@ -76,6 +85,8 @@ def plan_split(
         raise ValueError(f"in the {split} split, {error}") from None
     if asked:
         plan = plan.with_provenance(asked=asked)
+    if refusals:
+        plan = plan.with_provenance(refusal="\n".join(refusals))
     return datasets, with_facts(plan, splits, split, kept if insights else None)
 
 
@@ -84,12 +95,6 @@ def _costs(datasets: Sequence[Dataset], settings: Settings) -> Costs:
     with_images = any(dataset.images.any() for dataset in datasets)
     names = [*(name for name in COSTS if with_images or name in settings.limits), "supervised_tokens"]
     return {name: costs_of(datasets, name) for name in names}
-
-
-def _kept(source: int, lengths: Sequence[np.ndarray], costs: Costs, settings: Settings) -> NDArray[np.bool_]:
-    if settings.oversize_policy != "drop":
-        return np.ones(len(lengths[source]), np.bool_)
-    return ~settings.problem(lengths[source], {name: arrays[source] for name, arrays in costs.items()}).oversize()
 
 
 def _spent(splits: Splits) -> list[Spent]:

@@ -16,6 +16,7 @@ from packing.recipe.mix import SHARE_KEYS, Stage
 from packing.recipe.numbers import with_numbers
 from packing.recipe.sources import HELD_OUT, INHERITED, SOURCE_KEYS, parse_exclude, parse_source
 
+SPLIT_SEED = 1234
 COSTS = ("images", "image_tokens")
 PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {
     "oversize_policy": "drop",
@@ -63,7 +64,7 @@ class Recipe:
         self.names_tokenizer = "tokenizer" in top
         self.exclude = parse_exclude(top)
         self.continue_from = _parse_continue_from(top["continue_from"], self.root) if "continue_from" in top else None
-        self.split_seed = check_whole("split_seed", top.get("split_seed", 1234), low=0, high=2**63 - 1)
+        self.split_seed = check_whole("split_seed", top.get("split_seed", SPLIT_SEED), low=0, high=2**63 - 1)
         self.cache_dir = _local_path(top["cache_dir"], self.root, "cache_dir") if "cache_dir" in top else None
         self.num_workers = check_whole("num_workers", top["num_workers"], 0, 1024) if "num_workers" in top else None
         planning = {key: top[key] for key in PLAN_DEFAULTS}

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from packing.core.digests import digest
 from packing.prepare import TokenStore
+from packing.recipe.matching import row_numbers
 from packing.recipe.sources import HELD_OUT, RecipeSource
 from samplers.splitmix import splitmix
 
@@ -20,10 +21,11 @@ class Side(IntEnum):
     test = 2
     beyond_rows = 3  # Left out by `rows`.
     excluded = 4
-    held_out_elsewhere = 5  # A copy of a row that another source holds out.
+    held_out_elsewhere = 5  # A copy of a row that a file or another source holds out.
     withheld = 6  # Held out or skipped earlier in a continued run.
     contaminated = 7  # Marked by `decontaminate`.
-    new = 8  # Only in a `History`.
+    served = 8  # In a file that a continued run holds out only now, and so too late.
+    new = 9  # Only in a `History`.
 
 
 class History(NamedTuple):
@@ -32,6 +34,7 @@ class History(NamedTuple):
     sides: Sides
     served: NDArray[np.bool_]
     barred: NDArray[np.bool_]  # Samples that were not being trained on, and are copies of held-out or skipped ones.
+    excluded: NDArray[np.bool_]  # Samples that were in no split, and are copies of excluded ones.
     closed: dict[str, NDArray[np.bool_]]  # By split, the samples that it may not take, and their copies.
     cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
 
@@ -43,16 +46,19 @@ def choose_sides(source: RecipeSource, store: TokenStore, seed: int, history: Hi
         used_first = (
             [] if history is None else [history.sides == Side.new, ~history.served & (history.sides == Side.train)]
         )
-        order = np.lexsort([_tickets(store, seed, "rows"), *reversed(used_first)])
-        sides[order[source.rows :]] = Side.beyond_rows
+        order = np.lexsort([tickets_of(store, seed, "rows"), *reversed(used_first)])
+        # What `convert` makes of one row counts as several.
+        rows = np.arange(len(store)) if source.options.convert else row_numbers(store)
+        rows_in_order = rows[order[np.sort(np.unique(rows[order], return_index=True)[1])]]
+        sides[np.isin(rows, rows_in_order[source.rows :])] = Side.beyond_rows
     if source.fractions:
-        _by_content(sides, source, _tickets(store, seed, "split"))
+        _by_content(sides, source, tickets_of(store, seed, "split"))
     if history is not None:
         _as_before(sides, source, history)
     return sides
 
 
-def _tickets(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64]:
+def tickets_of(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64]:
     """For each sample a number in [0, 1) that depends on the seed and on its row's content alone."""
     salt = np.uint64(int(digest([purpose, seed])[:16], 16))
     return (splitmix(store.column("row_hash") ^ salt) >> np.uint64(11)) * 2.0**-53

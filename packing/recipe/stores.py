@@ -1,6 +1,7 @@
 """A recipe's token stores, and the check that no file is both trained on and held out."""
 
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from packing.core.cache import cache_folder
 from packing.core.paths import resolved
 from packing.prepare import TokenStore, prepare_source
 from packing.prepare.options import reading_options
-from packing.prepare.readers import RowSource, open_source
+from packing.prepare.readers import open_source
+from packing.prepare.readers.finding import FoundFiles
 from packing.prepare.readers.names import looks_like_hub
 from packing.recipe.document import InMemory
 from packing.recipe.schema import Recipe
@@ -21,6 +23,7 @@ class Stores:
     def __init__(self, recipe: Recipe, preparing: dict[str, Any]) -> None:
         self.recipe, self._preparing = recipe, preparing
         self._prepared: dict[tuple[str, str], TokenStore] = {}
+        self._found = cache(FoundFiles)
         for source in recipe.sources:
             _check_not_hub(source, recipe.root)
         if recipe.splits != ["train"]:
@@ -35,9 +38,14 @@ class Stores:
     def all_of(self, source: RecipeSource) -> list[TokenStore]:
         return [self.of(source, split) for split in ("train", *source.held_out)]
 
+    def refusals(self) -> list[str]:
+        """Why the files that the sources' paths lead to are not to be trained on as they are."""
+        listed = [source for source in self.recipe.sources if source.paths]
+        return [f"source {s.name!r}: {each}" for s in listed for each in self._found(tuple(s.paths)).refusals]
+
     def _prepare(self, source: RecipeSource, split: str) -> TokenStore:
         recipe, (given, options) = self.recipe, source.data_of(split)
-        if source.decontaminated and split == "train" and self._opened(source, split).holds_tokens:
+        if source.decontaminated and split == "train" and self._holds_tokens(source):
             raise ValueError(
                 f"source {source.name!r} holds tokens, in which `decontaminate` finds no words; "
                 "give this source `decontaminate: false`."
@@ -52,16 +60,16 @@ class Stores:
             )
         return store
 
-    def _opened(self, source: RecipeSource, split: str) -> RowSource:
-        given, options = source.data_of(split)
-        return open_source(_data_at(given, source.name), reading_options(options), cache_folder(self.recipe.cache_dir))
+    def _holds_tokens(self, source: RecipeSource) -> bool:
+        data, options = _data_at(source.given, source.name), reading_options(source.options)
+        return open_source(data, options, cache_folder(self.recipe.cache_dir)).holds_tokens
 
     def _files(self, source: RecipeSource, split: str) -> tuple[str, ...]:
         given = source.data_of(split)[0]
         if not isinstance(given, list):
             data = _data_at(given, source.name)
             return (f"the dataset at {id(data):#x}" if isinstance(given, InMemory) else str(data),)
-        return tuple(map(resolved, self._opened(source, split).files))
+        return tuple(map(resolved, self._found(tuple(given)).files))
 
     def _check_files_apart(self) -> None:
         """Copies are known by their content, and a file that is read in two ways has two."""

@@ -16,7 +16,8 @@ def write_recipe(tmp_path):
 
     def write(a=(), b=(), **keys):
         sources = [{"path": "a.jsonl", **dict(a)}, {"path": "b.jsonl", **dict(b)}]
-        recipe = {"tokenizer": "bytes", "max_length": 64, "cache_dir": "cache", "sources": sources} | keys
+        recipe = {"tokenizer": "bytes", "max_length": 64, "cache_dir": "cache", "sources": sources}
+        recipe |= {"oversize_policy": "drop"} | keys
         (tmp_path / "mix.yaml").write_text(yaml.safe_dump(recipe))
         return tmp_path / "mix.yaml"
 
@@ -24,7 +25,7 @@ def write_recipe(tmp_path):
 
 
 class Project:
-    """A folder of text files, and recipes of version 2 over them."""
+    """A folder of text files, and recipes over them."""
 
     def __init__(self, root):
         self.root = root
@@ -33,9 +34,12 @@ class Project:
         for name, texts in files.items():
             (self.root / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
+    def write_rows(self, name, rows):
+        (self.root / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
     def recipe(self, *sources, **keys):
         listed = [{"path": f"{each}.jsonl"} if isinstance(each, str) else each for each in sources]
-        fixed = {"version": 2, "root": self.root, "tokenizer": "bytes", "cache_dir": "cache", "num_workers": 0}
+        fixed = {"root": self.root, "tokenizer": "bytes", "cache_dir": "cache", "num_workers": 0}
         return fixed | {"max_length": 64, "sources": listed} | keys
 
     def serve(self, *sources, split="train", **keys):

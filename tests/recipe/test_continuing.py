@@ -15,9 +15,7 @@ from packing.recipe import Recipe, build_folder
 from tests.release.observed import batch_digests
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:the last .* fill no step", "ignore:no row of source", "ignore:source .* are no longer found"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:the last .* fill no step")
 
 
 def continued(project, old, packs, *sources, folder="second", skip=None, **keys):
@@ -29,12 +27,11 @@ def continued(project, old, packs, *sources, folder="second", skip=None, **keys)
     return after
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("change", ["append", "add a source", "lower epochs"])
-def test_no_row_is_repeated_and_none_is_missed(project, version, change):
+def test_no_row_is_repeated_and_none_is_missed(project, change):
     a, b, c = project.rows("a", 2000), project.rows("b", 2000), project.rows("c", 500)
     project.write(a=a, b=b, c=c)
-    half = len(project.build("first", "a", "b", version=version, max_length=512)) // 2
+    half = len(project.build("first", "a", "b", max_length=512)) // 2
     sources, expected = ["a", "b"], a + b
     if change == "append":
         project.write(a=a + c[:10])
@@ -43,7 +40,7 @@ def test_no_row_is_repeated_and_none_is_missed(project, version, change):
         sources, expected = ["c", "a", "b"], a + b + c
     else:
         sources[0] = {"path": "a.jsonl", "epochs": 0.75}
-    served = Counter(project.texts(continued(project, "first", half, *sources, version=version, max_length=512)))
+    served = Counter(project.texts(continued(project, "first", half, *sources, max_length=512)))
     if change == "lower epochs":
         assert (len(served), max(served.values()), served.keys() >= set(b)) == (3500, 1, True)
     else:
@@ -54,7 +51,7 @@ def test_no_row_is_repeated_and_none_is_missed(project, version, change):
 def test_any_changes_again_and_again(project, seed):
     chance = random.Random(seed)
     files = {name: project.rows(name, 60) for name in "abc"}
-    names, keys = ["a", "b"], {"validation": 0.15, "version": 1 + seed % 2}
+    names, keys = ["a", "b"], {"validation": 0.15}
     project.write(**files)
     plan, packs, ever_held = project.build("0", *names, **keys), 0, set()
     for turn in range(1, 4):
@@ -97,11 +94,13 @@ def test_unseen_rows_come_first_and_the_plan_is_pinned(project):
     assert plan.plan.fingerprint[:16] == "66dfec1ecb8abca8"
 
 
-def test_a_renamed_source_is_pointed_out(project):
+def test_a_renamed_source_is_refused_with_remedies_that_work(project):
     project.write(a=project.rows("a", 50), b=project.rows("a", 50))
     project.build("first", "a")
-    with pytest.warns(UserWarning, match="source 'b' is new, .* give it `name: a`"):
+    with pytest.raises(ValueError, match=r"source 'b' is new, .* give it `name: a`.* `epochs: 0`"):
         continued(project, "first", 3, "b")
+    again = continued(project, "first", 3, "b", {"path": "a.jsonl", "epochs": 0})
+    assert sorted(project.texts(again, 3)) == sorted(project.rows("a", 50))
     renamed = continued(project, "first", 3, {"path": "b.jsonl", "name": "a"})
     assert sorted(project.texts(renamed)) == sorted(project.rows("a", 50))
 
@@ -136,14 +135,38 @@ def test_skipped_and_excluded_rows_never_come_back(project):
     expected = {row: 1 if row == served else 2 for row in rows if row not in skipped}
     assert Counter(project.texts(second)) == expected
     project.write(a=[*rows, *skipped])
-    assert Counter(project.texts(continued(project, "second", 20, twice, folder="third", exclude=exclude))) == expected
+    assert Counter(project.texts(continued(project, "second", 20, twice, folder="third"))) == expected
 
 
-def test_an_exclusion_that_lapses_is_pointed_out(project):
-    project.write(a=project.rows("a", 50))
-    project.build("first", "a", exclude="a.jsonl:7")
-    with pytest.warns(UserWarning, match=r"excludes \['a.jsonl:7'\], and this recipe does not"):
-        assert len(project.texts(continued(project, "first", 3, "a"))) == 50
+@pytest.mark.parametrize("source", [{}, {"validation": 0.3}, {"rows": 40}])
+def test_excluded_rows_stay_out_wherever_they_move(project, source):
+    rows, source = project.rows("a", 60), {"path": "a.jsonl"} | source
+    project.write(a=rows)
+
+    def everything(folder):
+        splits = ["train", *project.open(folder).plan.provenance.splits]
+        return [sorted(project.texts(project.open(folder, split))) for split in splits]
+
+    project.build("0", source, exclude=[f"a.jsonl:{line}" for line in range(1, 16)])
+    assert set(rows[:15]).isdisjoint(text for split in everything("0") for text in split)
+    for turn, now in enumerate([rows[::-1], sum(everything("0"), []), rows[30:] + rows[:30]], 1):
+        project.write(a=now)
+        plan = continued(project, str(turn - 1), turn, source, folder=str(turn))
+        assert everything(str(turn)) == everything("0")
+    assert plan.plan.provenance.sources[0].left_out["excluded"] > 0
+    project.write(b=[*rows[:15], "fresh"] if "rows" not in source else ["fresh"])
+    plan = continued(project, "3", 4, source, "b", folder="4")
+    assert sorted(project.texts(plan)) == sorted([*everything("0")[0], "fresh"])
+
+
+def test_a_served_row_that_is_excluded_stays_out_and_a_copy_that_was_kept_stays_in(project):
+    rows, twice = project.rows("a", 50), {"path": "a.jsonl", "epochs": 2, "test": "dev.jsonl"}
+    project.write(a=[*rows, "double", "double"], dev=["bad", "good"])
+    bad = next(text for text in project.texts(project.build("first", twice), 0, 3) if text in rows)
+    continued(project, "first", 3, twice, exclude=[f"a.jsonl:{rows.index(bad) + 1}", "a.jsonl:52", "dev.jsonl:1"])
+    counts = Counter(project.texts(continued(project, "second", 4, twice, folder="third")))
+    assert counts == dict.fromkeys([*rows, "double"], 2) | {bad: 1}
+    assert project.texts(project.open("third", "test")) == ["good"]
 
 
 def test_held_out_rows_are_not_trained_on_wherever_they_turn_up(project):
@@ -156,17 +179,16 @@ def test_held_out_rows_are_not_trained_on_wherever_they_turn_up(project):
         assert sorted(served) == sorted({*project.rows("a", 100), "fresh"} - set(held))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_source_that_comes_back_goes_on_where_it_stopped(project, version):
+def test_a_source_that_comes_back_goes_on_where_it_stopped(project):
     project.write(a=project.rows("a", 100), b=project.rows("b", 100))
-    keys = {"validation": 0.2, "version": version}
+    keys = {"validation": 0.2}
     first = project.build("first", "a", "b", **keys)
     continued(project, "first", 10, "b", **keys)
     third = continued(project, "second", 15, "a", "b", folder="third", **keys)
     held = set(project.texts(project.open("first", "validation")))
     held_now = set(project.texts(project.open("third", "validation")))
     assert sorted(project.texts(third)) == sorted(set(project.texts(first)) - held_now)
-    assert held_now == held or version == 1
+    assert held_now == held
 
 
 def test_a_new_split_takes_no_row_that_was_served(project):
@@ -253,7 +275,7 @@ def test_a_folder_and_a_checkpoint_of_the_first_release_are_continued(tmp_path, 
     released, chats = json.loads(Path("released.json").read_text()), Path("data/chats.jsonl")
     added = {"messages": [{"role": "user", "content": "New?"}, {"role": "assistant", "content": "Yes."}]}
     chats.write_text("\n".join([*reversed(chats.read_text().splitlines()), json.dumps(added)]))
-    build_folder(Recipe.load("mix.yaml", version=2, continue_from={"plan": "plan", "packs": 4}), "next")
+    build_folder(Recipe.load("mix.yaml", continue_from={"plan": "plan", "packs": 4}), "next")
 
     def served(folder, split="train"):
         packs = MixedPackedDataloader.from_recipe(folder, split)

@@ -40,14 +40,14 @@ class Wish:
     excluded: set = field(default_factory=set)
 
 
-def wish_by_chance(chance, project, turn, version):
+def wish_by_chance(chance, project, turn):
     files = {}
     for number, name in enumerate("abc", 1):
         rows = [row for row in range(number * 1000, number * 1000 + 100 + 10 * turn) if chance.random() < 0.9]
         files[name] = chance.sample(rows, len(rows))
         lines = (json.dumps({"input_ids": tokens_of(row)}) + "\n" for row in files[name])
         (project.root / f"{name}.jsonl").write_text("".join(lines))
-    keys = {"version": version, "seed": chance.randrange(3), "max_length": 48 + 8 * (turn // 2)}
+    keys = {"seed": chance.randrange(3), "max_length": 48 + 8 * (turn // 2)}
     keys |= {"multiple_of": chance.choice([1, STEP]), "strategy": chance.choice(["steady", "next_fit", "best_fit"])}
     names = chance.sample("abc", chance.choice([1, 2, 2, 3]))
     wish = Wish({name: files[name] for name in names}, [], keys)
@@ -97,7 +97,7 @@ def test_no_token_is_lost_or_repeated(project, seed):
     chance, before, folder, packs, done = random.Random(seed), None, None, [], 0
     held, never, built = {}, set(), 0
     for turn in range(6):
-        wish, skip = wish_by_chance(chance, project, turn, 1 + seed % 2), chance.choice([0, 0, STEP])
+        wish, skip = wish_by_chance(chance, project, turn), chance.choice([0, 0, STEP])
         if before:
             done = STEP * chance.randint(max(done // STEP - 2, 0), min(done // STEP + 8, len(packs) // STEP - 1))
             wish.keys["continue_from"] = {"plan": folder, "packs": done, "skip": skip}
@@ -127,5 +127,6 @@ def test_no_token_is_lost_or_repeated(project, seed):
         for split in held:  # Also the long rows, which a split holds though its plan drops them.
             for view in project.open(folder, split).datasets:
                 never |= {int(view[index]["input_ids"][0]) // 1000 for index in range(len(view))}
-        check_counts(wish, packs, done, never | wish.excluded)
+        never |= wish.excluded
+        check_counts(wish, packs, done, never)
     assert built >= 3

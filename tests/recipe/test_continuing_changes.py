@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from packing.recipe import Recipe, plan_split
+from packing.recipe import Recipe, build_folder, plan_split
 from tests.recipe.test_continuing import RELEASE, continued
-
-pytestmark = pytest.mark.filterwarnings("error:source .* are no longer found")
 
 
 def test_a_copy_that_was_served_and_removed_costs_no_other_row_its_turn(project):
@@ -24,21 +22,20 @@ def test_a_copy_that_was_served_and_removed_costs_no_other_row_its_turn(project)
     assert Counter(project.texts(third)) == Counter(project.texts(second))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_copy_of_a_training_row_is_not_held_out(project, version):
+def test_a_copy_of_a_training_row_is_not_held_out(project):
     rows = project.rows("a", 200)
     project.write(a=rows, b=rows + project.rows("b", 50))
-    project.build("first", "a", validation=0.1, version=version)
-    trained = project.texts(continued(project, "first", 20, "a", "b", validation=0.4, version=version))
+    project.build("first", "a", validation=0.1)
+    trained = project.texts(continued(project, "first", 20, "a", "b", validation=0.4))
     held = set(project.texts(project.open("second", "validation")))
     assert not held & set(trained)
     assert held | set(trained) == {*rows, *project.rows("b", 50)}
 
 
-def test_skipping_leaves_a_split_by_position_alone(project):
+def test_skipping_leaves_the_held_out_rows_alone(project):
     project.write(a=project.rows("a", 200))
-    project.build("first", "a", validation=0.2, version=1)
-    continued(project, "first", 5, "a", skip=20, validation=0.2, version=1)
+    project.build("first", "a", validation=0.2)
+    continued(project, "first", 5, "a", skip=20, validation=0.2)
     assert project.packs(project.open("second", "validation")) == project.packs(project.open("first", "validation"))
 
 
@@ -51,24 +48,31 @@ def test_rows_of_the_same_files_count_as_seen_however_they_are_read(project):
     assert sorted(text.lower() for text in project.texts(plan)) == sorted(rows)
 
 
-def test_many_served_rows_without_a_match_are_pointed_out(project):
+def test_many_served_rows_without_a_match_are_noted_and_nearly_all_are_refused(project):
     rows = project.rows("a", 100)
     project.write(a=rows)
     served = len(project.texts(project.build("first", "a"), 0, 10))
     project.write(a=rows[:30])
     continued(project, "first", 10, "a")
     project.write(a=[row.upper() for row in rows])
-    with pytest.warns(UserWarning, match=f"{served} of the {served} samples .* no longer found, and 100 are new"):
+    with pytest.raises(ValueError, match=f"{served} of the {served} samples .* no longer found, and 100 are new"):
         continued(project, "first", 10, "a")
+    assert len(project.texts(continued(project, "first", 10, {"path": "a.jsonl", "name": "new"}), 10)) == 100
+    project.write(a=rows[:50] + [row.upper() for row in rows[50:]])
+    (note,) = continued(project, "first", 10, "a").plan.provenance.sources[0].file_warnings
+    assert "no longer found, and 50 are new" in note
 
 
-def test_a_released_folder_says_that_it_cannot_follow_two_changes(tmp_path, monkeypatch):
+def test_a_folder_without_row_hashes_cannot_follow_two_changes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
     added = {"messages": [{"role": "user", "content": "New?"}, {"role": "assistant", "content": "Yes."}]}
     chats = Path("data/chats.jsonl")
     chats.write_text("\n".join([*chats.read_text().splitlines(), json.dumps(added)]))
-    with pytest.warns(UserWarning, match="cannot follow rows through a change of both"):
+    with pytest.raises(ValueError, match="change either the files or the tokenizing"):
         plan_split(Recipe.load("mix.yaml", loss="all", continue_from={"plan": "plan", "packs": 4}))
+    build_folder(Recipe.load("mix.yaml", continue_from={"plan": "plan", "packs": 4}), "between")
+    plan = plan_split(Recipe.load("mix.yaml", loss="all", continue_from={"plan": "between", "packs": 4}))[1]
+    assert plan.settings.continued_at == 4
 
 
 def test_rows_that_are_gone_count_towards_their_own_source(project):
@@ -93,12 +97,18 @@ def test_a_finished_stage_does_not_stand_in_the_way_of_an_exclusion(project):
     assert Counter(project.texts(plan)) == Counter(project.texts(first))
 
 
-def test_what_a_switched_off_source_has_served_counts_as_trained_on(project):
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_a_file_that_is_held_out_late_loses_its_served_rows_and_training_the_others(project, epochs):
     rows = project.rows("a", 100)
     project.write(a=rows, b=project.rows("b", 100), dev=rows[:50])
-    project.build("first", "a", "b")
-    plan = continued(project, "first", 20, {"path": "a.jsonl", "epochs": 0}, {"path": "b.jsonl", "test": "dev.jsonl"})
-    assert plan.plan.provenance.trained_held_out == {"test": len({*project.texts(plan)} & {*rows[:50]})} != {"test": 0}
+    late = {*project.texts(project.build("first", "a", "b"), 0, 20)} & {*rows[:50]}
+    sources = {"path": "a.jsonl", "epochs": epochs}, {"path": "b.jsonl", "test": "dev.jsonl"}
+    for old, new in ("first", "second"), ("second", "third"):
+        plan, held = continued(project, old, 20, *sources, folder=new), project.open(new, "test")
+        assert set(project.texts(plan, 20)).isdisjoint(rows[:50])
+        assert set(project.texts(held)) == {*rows[:50]} - late
+        assert held.plan.provenance.sources[0].left_out == {"served": len(late)}
+        assert plan.plan.provenance.trained_held_out == {"test": 0}
 
 
 @pytest.mark.parametrize(("copies", "epochs", "third"), [(2, 1, 25), (1, 3, 45)])
@@ -115,16 +125,15 @@ def test_a_row_served_in_several_forms_counts_each_time_and_no_more(project, cop
     assert Counter(texts) == {row: max(epochs, seen[row]) for row in rows}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_held_out_row_that_leaves_and_comes_back_is_not_trained_on(project, version):
+def test_a_held_out_row_that_leaves_and_comes_back_is_not_trained_on(project):
     rows, dev = project.rows("a", 100), project.rows("dev", 5)
     project.write(a=rows, dev=dev)
-    first = project.build("0", {"path": "a.jsonl", "validation": 0.2, "test": "dev.jsonl"}, version=version)
+    first = project.build("0", {"path": "a.jsonl", "validation": 0.2, "test": "dev.jsonl"})
     project.write(a=project.texts(first))
-    continued(project, "0", 3, "a", folder="1", version=version)
-    continued(project, "1", 4, "a", folder="2", version=version)
+    continued(project, "0", 3, "a", folder="1")
+    continued(project, "1", 4, "a", folder="2")
     project.write(a=rows + dev)
-    last = continued(project, "2", 5, "a", folder="3", version=version)
+    last = continued(project, "2", 5, "a", folder="3")
     assert sorted(project.texts(last)) == sorted(project.texts(first))
     assert last.plan.provenance.absent_held_out is None
 
@@ -156,6 +165,6 @@ def test_shares_of_tokens_hold_when_the_rows_to_come_are_unlike_those_served(pro
 def test_a_share_that_is_passed_is_refused_also_where_many_rows_are_dropped(project):
     project.write(a=[f"a{i:08}" * (1 + i % 2 * 9) for i in range(2000)], b=[f"b{i:08}" for i in range(2000)])
     a, b = ({"path": f"{name}.jsonl", "weight": 1} for name in "ab")
-    project.build("first", a, b, total_samples=1600)
+    project.build("first", a, b, total_samples=1600, oversize="keep")
     with pytest.raises(ValueError, match=r"'a' is to have 25.0% of the whole run, .* give it 3[678]\.\d%"):
-        continued(project, "first", 200, a, b | {"weight": 3}, total_samples=1600)
+        continued(project, "first", 200, a, b | {"weight": 3}, total_samples=1600, oversize="keep")

@@ -24,13 +24,21 @@ def test_a_recipe_serves_its_files_with_its_own_defaults(write_recipe):
     dataset = from_recipe(write_recipe(a={"epochs": 2}))
     assert Counter(texts(dataset)) == {f"a{i:08}": 2 for i in range(100)} | {f"b{i:028}": 1 for i in range(50)}
     assert dataset.plan == build_plan(
-        [[10] * 100, [30] * 50 + [200]], [2, 1], 64, "drop", mixing="exact", strategy="lookahead"
+        [[10] * 100, [30] * 50 + [200]],
+        [2, 1],
+        64,
+        "drop",
+        mixing="exact",
+        strategy="steady",
+        names=["a", "b"],
+        shuffle_by="name",
     )
 
 
 def test_every_planning_option_reaches_the_plan_and_none_tokenizes_again(write_recipe):
     stores = [store.folder for store in from_recipe(write_recipe()).datasets]
     options = {"seed": 7, "mixing": "bridge", "strategy": "best_fit", "window": 9, "align": 4, "max_samples": 3}
+    options["shuffle_by"] = "position"
     dataset = from_recipe(
         write_recipe(b={"sampling": "sequential"}, max_length=99, oversize_policy="extend", **options)
     )
@@ -70,7 +78,8 @@ def test_further_passes_leave_the_first_alone(write_recipe):
 def test_splits_by_fraction_share_no_row_and_do_not_move_with_the_seed(write_recipe):
     path = write_recipe(b={"test": 0}, validation=0.1, test=0.05, oversize_policy="extend")
     train, validation, test = (texts(from_recipe(path, split)) for split in ("train", "validation", "test"))
-    assert (len(train), len(validation), len(test), len({*train, *validation, *test})) == (131, 15, 5, 151)
+    assert len(train + validation + test) == len({*train, *validation, *test}) == 151
+    assert all(text.startswith("a") for text in test)
     for keys, same in ({"seed": 9}, True), ({"split_seed": 9}, False):
         other = from_recipe(write_recipe(validation=0.1, oversize_policy="extend", **keys), "validation")
         assert (set(texts(pickle.loads(pickle.dumps(other)))) == set(validation)) == same
@@ -95,8 +104,8 @@ def test_a_split_that_loses_every_row_is_named(write_recipe, tmp_path):
     ("keys", "message"),
     [
         ({"a": {"validation": "b.jsonl"}}, "b.jsonl is validation data, and source 'b' also trains on it"),
-        ({"a": {"validation": 0.1}, "b": {"path": "*.jsonl"}}, "both read .*a.jsonl"),
-        ({"a": {"validation": 0.999}}, "would leave none for training"),
+        ({"a": {"validation": 0.1}, "b": {"path": "*.jsonl", "encoding": "latin-1"}}, "both read .*a.jsonl"),
+        ({"a": {"validation": 0.99999}}, "no row left for training"),
     ],
 )
 def test_held_out_rows_cannot_reach_training(write_recipe, keys, message):
@@ -161,8 +170,8 @@ def test_a_stage_does_not_vanish_when_max_epochs_is_used_up(write_recipe):
 
 def test_a_link_cannot_carry_held_out_rows_into_training(write_recipe, tmp_path):
     (tmp_path / "latest.jsonl").symlink_to("a.jsonl")
-    with pytest.raises(ValueError, match="twice, through a link"):
-        from_recipe(write_recipe(a={"path": ["a.jsonl", "latest.jsonl"]}, validation=0.1))
+    path = write_recipe(a={"path": ["a.jsonl", "latest.jsonl"]}, validation=0.1)
+    assert set(texts(from_recipe(path))).isdisjoint(texts(from_recipe(path, "validation")))
 
 
 def test_a_plan_is_not_built_into_a_folder_that_it_reads(write_recipe, tmp_path):

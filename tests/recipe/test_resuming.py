@@ -66,13 +66,6 @@ def test_balancing_does_not_hide_the_served_packs():
     assert resumes(new, identity_of(old), 800)
 
 
-def test_a_checkpoint_of_the_first_release_resumes_with_a_stage_appended():
-    old, longer = (build_plan(LENGTHS, [[1, 1, 0.5]] * stages, 64) for stages in (1, 2))
-    saved = {key: value for key, value in identity_of(old).items() if key != "prefixes"}
-    assert resumes(longer, saved, len(old))
-    assert not resumes(build_plan(LENGTHS, [[1, 1, 0.5]] * 2, 64, seed=1), saved, 10)
-
-
 def test_a_changed_source_is_refused_only_if_it_was_served():
     old = plan_of(FIRST_STAGE, [0, 0, 1]).with_source_facts(fingerprint=["a", "b", "c"])
     assert resumes(old.with_source_facts(fingerprint=["a", "b", "x"]), identity_of(old), 100)
@@ -89,22 +82,3 @@ def test_a_loader_continues_by_position_and_says_from_where():
     assert list(new.lasting(300))[: len(new)] == list(new)
     with pytest.raises(ValueError, match="has the first 20 packs of the checkpoint's; continue from 24 instead"):
         check_resume(new.plan, identity_of(old.plan), 24, allow_changed_data=False)
-
-
-@pytest.mark.parametrize(
-    "now",
-    [
-        {"fingerprint": ["other"], "key": [{"data": "1", "corrected": "2"}]},
-        {"content_digest": ["other"]},
-    ],
-)
-def test_a_refusal_says_when_a_correction_is_the_cause(now):
-    old = build_plan([[5] * 50], [1], 16).with_source_facts(
-        fingerprint=["f"], key=[{"data": "1"}], content_digest=["c"]
-    )
-    with pytest.raises(ValueError, match=r"corrects how some of its rows .* and resumes"):
-        check_resume(old.with_source_facts(**now), identity_of(old), 3, allow_changed_data=False)
-    with pytest.raises(ValueError, match=r"differs in its data\. .* Restore them"):
-        check_resume(
-            old.with_source_facts(fingerprint=["g"], key=[{"data": "2"}]), identity_of(old), 3, allow_changed_data=False
-        )

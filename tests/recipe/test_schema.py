@@ -77,6 +77,9 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"a": {"epochs": 0}, "b": {"weight": 0}}, "every source is switched off"),
         ({"a": {"epochs": 0}, "mixing": "bridge"}, "needs `mixing: exact`"),
         ({"a": {"max_samples": 9}}, "use `rows`"),
+        ({"version": 1}, "`version: 1` is no longer read.*remove the line.*packplan build"),
+        ({"split_by": "position"}, "`split_by: position` is no longer read.*remove the line.*packplan build"),
+        ({"split_by": "line"}, "split_by is 'line'"),
         ({"version": 3}, "upgrade packplan"),
         ({"a": {"hub": "some/name"}}, "`path` and `hub` are both given"),
         ({"a": {"split": "train"}}, "`split` chooses part of a `hub` dataset"),
@@ -124,11 +127,10 @@ def test_numbers_are_read_as_people_mean_them(tmp_path):
             load(f"max_length: 8\nsources:\n- path: a\n  epochs: {clock}")
 
 
-@pytest.mark.parametrize(("version", "seed"), [("", 8), ("version: 1", 8), ("version: 2", 10)])
-def test_a_released_seed_with_a_leading_zero_keeps_its_meaning(tmp_path, version, seed):
-    (tmp_path / "mix.yaml").write_text(f"{version}\nmax_length: 010\nseed: 010\nsplit_seed: 010\nsources: [a]")
+def test_a_seed_with_a_leading_zero_is_decimal(tmp_path):
+    (tmp_path / "mix.yaml").write_text("max_length: 010\nseed: 010\nsplit_seed: 010\nsources: [a]")
     recipe = Recipe.load(tmp_path / "mix.yaml")
-    assert (recipe.settings.max_length, recipe.settings.seed, recipe.split_seed) == (10, seed, seed)
+    assert (recipe.settings.max_length, recipe.settings.seed, recipe.split_seed) == (10, 10, 10)
 
 
 @pytest.mark.parametrize("where", ["path", "image_root", "validation", "exclude"])
@@ -139,5 +141,5 @@ def test_a_credential_in_a_url_is_refused_and_not_repeated(where):
 
 
 def test_a_source_is_named_after_its_file_or_folder():
-    paths = ["data/llama-3.1-chat.jsonl", "maths.csv.gz", "chats/*.json", "v1.5", ".hidden"]
+    paths = ["data/llama-3.1-chat.jsonl", "maths.csv.xz", "chats/*.json", "v1.5", ".hidden"]
     assert Recipe.for_files(paths, max_length=8).names == ["llama-3.1-chat", "maths", "chats", "v1.5", ".hidden"]

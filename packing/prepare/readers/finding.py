@@ -13,14 +13,15 @@ from typing import Any
 
 from packing.core import paths as places
 from packing.core.checks import nearest, shown
+from packing.core.stamps import stamps_of
 from packing.prepare.formats.images import IMAGE_NAME
 from packing.prepare.readers.names import format_of_name, looks_like_hub, split_ending, stem_and_ending
+from packing.prepare.readers.split_names import paths_by_split
 
 _PAPERWORK = re.compile(
     r"(?i)(?:readme|licen[cs]e|notice|changelog|citation)(?:\.(?:md|txt|rst|cff))?|dataset_infos?\.json"
     r"|_success|_(?:common_)?metadata|thumbs\.db|desktop\.ini|.*\.tar\.idx"  # The last is Energon's, not Megatron's.
 )
-_SPLIT = re.compile(r"(?i)(?<![a-z])(?:(train(?:ing)?)|test|val|valid|validation|dev|eval)(?![a-z])")
 _MAX_IN_BRACES = 1_000_000
 
 PathLike = str | os.PathLike[str]
@@ -43,6 +44,7 @@ class FoundFiles:
         if not isinstance(entries, list | tuple) or not entries or not all(map(is_path, entries)):
             raise ValueError(f"path is {shown(paths)}; give a file, a folder, a glob, or a list of them.")
         self.warnings: list[str] = []
+        self.refusals: list[str] = []  # Why a recipe must not train on these files, though they can be read.
         self.beside: dict[str, tuple[str, ...]] = {}  # For a caption's file: its image, and any JSON about that.
         # Links stay as they are: in Hugging Face's cache, their targets have lost their names and their neighbours.
         self.given = [places.absolute(entry) for entry in entries]
@@ -58,7 +60,7 @@ class FoundFiles:
         if places.is_file(path):
             return [_index_of(path)]
         if places.is_dir(path):
-            return self._data_files(path, list(self._walk(path, frozenset())))
+            return self._checked(path, self._data_files(path, list(self._walk(path, frozenset()))))
         if not places.is_url(path) and Path(path).exists():
             raise ValueError(f"{path} is not a regular file; it is read more than once, so save it to a file first.")
         if places.is_file(path + ".idx"):
@@ -73,8 +75,8 @@ class FoundFiles:
         tops = [match for match, _ in found if not folders or folders.isdisjoint(_above(match))]
         files = [file for top in tops for file in (self._walk(top, frozenset()) if top in folders else [top])]
         if folders or (path.endswith("*") and any(map(format_of_name, files))):
-            return self._data_files(path, files)
-        return _distinct(list(map(_index_of, files)))
+            return self._checked(path, self._data_files(path, files))
+        return self._checked(path, _distinct(list(map(_index_of, files))))
 
     def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
         if (real := places.resolved(folder)) in above:
@@ -98,7 +100,7 @@ class FoundFiles:
         if "train" not in splits:
             raise ValueError(f"{folder} has the splits {splits} and no 'train'; give the path of the one to read.")
         others = ", ".join(split for split in splits if split != "train")
-        self.warnings.append(f"{folder}: only the train split is read, not {others}. Its own path ends this warning.")
+        self.warnings.append(f"{folder}: only the train split is read, not {others}.")
         return "train"
 
     def _energon_shards(self, folder: str) -> list[str]:
@@ -116,9 +118,9 @@ class FoundFiles:
         except (yaml.YAMLError, KeyError, TypeError, AttributeError):
             raise ValueError(f"{file} does not list Energon's `split_parts`; give the tar files by a glob.") from None
         if samples := sorted(entry for entry in excluded if not entry.endswith(".tar")):
-            self.warnings.append(
-                f"{file} excludes {len(samples):,} single sample(s), such as {samples[0]}, which are read all the "
-                "same. Leave them out with the source's `exclude`."
+            self.refusals.append(
+                f"{file} excludes {len(samples):,} single sample(s), such as {samples[0]}, which would be trained on. "
+                "Give the training shards as `path`, and those samples under `exclude`."
             )
         shards = parts[self._training_split(folder, list(parts))]
         return [places.join(folder, shard) for shard in shards if shard not in excluded]
@@ -148,6 +150,12 @@ class FoundFiles:
         if not files:
             advice = f" It has {_some(left)}; to read those, give a glob and `format`." if left else ""
             raise ValueError(f"{source} has no JSON, CSV, TSV, Parquet, Arrow, text, tar or Megatron file.{advice}")
+        texts = [file for file in left if formats[file] == "lines"]
+        if len(texts) > len(files) and _size(texts) > _size(files):
+            self.refusals.append(
+                f"{source} has more in {len(texts):,} text files than in {_some(files)}, and only the latter would be "
+                f"read. Give a glob that chooses, such as `**/*{split_ending(texts[0])[1]}`."
+            )
         if left:
             self.warnings.append(
                 f"{source}: {len(left):,} file(s) are not read: {_some(left)}. List paths or globs to choose the files."
@@ -157,23 +165,28 @@ class FoundFiles:
         if wanted == {"lines"} and paired and (alone := [file for file in images if file not in read_along]):
             self.warnings.append(f"{source}: {len(alone):,} image(s) have no caption of their own: {_some(alone)}.")
         self.beside |= paired
-        self._check_overlap(source, files)
         return files
 
-    def _check_overlap(self, source: str, files: list[str]) -> None:
-        stems = [(places.parent(file), stem_and_ending(file)[0]) for file in files]
+    def _checked(self, source: str, files: list[str]) -> list[str]:
+        """`files` are what one folder or glob holds. Those that are listed one by one are meant."""
+        stems = [(places.parent(file), stem_and_ending(file)[0]) for file in files if format_of_name(file)]
         counts = Counter(stems)
-        if copies := [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]:
-            self.warnings.append(
-                f"{source}: {_some(copies)} may hold the same rows, and all are read. A glob chooses among them."
+        if copies := [places.join(*stem) + ".*" for stem, count in counts.items() if count > 1]:
+            self.refusals.append(
+                f"{source} has {_some(copies)} in several formats, and their rows would be trained on twice. Give a "
+                "glob that chooses one ending; if they hold different rows, list a glob for each."
             )
-        shared = len(os.path.commonpath([folder for folder, _ in counts]))
-        splits = {file: found for file in files if (found := _SPLIT.search(file[shared:]))}
-        held_out = [file for file, found in splits.items() if not found[1]]
-        if 0 < len(held_out) < len(splits):
-            self.warnings.append(
-                f"{source}: {_some(held_out)} would be trained on with the rest. A glob chooses the training files."
+        if splits := paths_by_split(files):
+            keys = ", ".join(
+                f"{'path' if split == 'train' else split}: {json.dumps(paths, ensure_ascii=False)}"
+                for split, paths in splits.items()
             )
+            self.warnings.append(f"{source} holds the files of several splits, and all are read.")
+            self.refusals.append(
+                f"{source} holds held-out files, which would be trained on. In a recipe, write `{keys}`. To train on "
+                "all of them, list those paths together."
+            )
+        return files
 
 
 def is_path(entry: object) -> bool:
@@ -186,6 +199,10 @@ def _distinct(files: list[str]) -> list[str]:
     longest_first = sorted(files, key=lambda file: -file.count("/"))
     kept = set({(real[places.parent(file)], file.rpartition("/")[2]): file for file in longest_first}.values())
     return [file for file in dict.fromkeys(files) if file in kept]
+
+
+def _size(files: list[str]) -> int:
+    return sum(stamp[0] for stamp in stamps_of(files))
 
 
 def _is_caption(file: str) -> bool:

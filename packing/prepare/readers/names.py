@@ -16,7 +16,6 @@ FORMAT_OF_ENDING = {
     ".csv": "csv",
     ".idx": "megatron",
 }
-# Only the first four are passed over in a store's fingerprint, which checkpoints hold.
 _COMPRESSED = (".gz", ".zst", ".zstd", ".gzip", ".bz2", ".xz")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
@@ -38,11 +37,6 @@ def stem_and_ending(file: str) -> tuple[str, str]:
 
 def format_of_name(file: str) -> str | None:
     return FORMAT_OF_ENDING.get(stem_and_ending(file)[1])
-
-
-def ending_in_identity(file: str) -> str:
-    stem, ending = split_ending(paths.name(file))
-    return (split_ending(stem)[1] if ending in _COMPRESSED[:4] else ending).lower()
 
 
 def default_name(path: str) -> str:

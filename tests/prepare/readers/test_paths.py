@@ -29,8 +29,7 @@ def test_lists_keep_their_order_and_globs_are_sorted(tmp_path, monkeypatch):
     ("names", "kept", "warning"),
     [
         ("a.jsonl b.xlsx notes.txt", 1, r"2 file\(s\) are not read: .*b\.xlsx, .*notes\.txt"),
-        ("a.jsonl a.jsonl.gz", 2, "same rows"),
-        ("test-0.jsonl train-0.jsonl", 2, r"test-0\.jsonl would be trained on"),
+        ("test-0.jsonl train-0.jsonl", 2, "several splits"),
     ],
 )
 def test_a_surprise_in_a_folder_is_named(tmp_path, names, kept, warning):

@@ -1,4 +1,4 @@
-"""The defaults of version 2, and the keys that choose among a source's rows."""
+"""The defaults, and the keys that choose among a source's rows."""
 
 import pickle
 from collections import Counter
@@ -9,18 +9,18 @@ from packing import MixedPackedDataloader
 from packing.cli import main
 from packing.recipe import Recipe, plan_split
 from packing.report import summary
+from tests.prepare.readers.helpers import png, write
 
 LONG_ONLY = [{"text_length_filter": {"min_len": 12}}]
 
 
-def test_a_version_only_chooses_defaults(project):
+@pytest.mark.parametrize("keys", [{}, {"version": 2}, {"split_by": "content"}])
+def test_there_is_one_set_of_defaults(project, keys):
     project.write(a=project.rows("a", 200), b=project.rows("b", 90))
-    spelled_out = {"strategy": "steady", "shuffle_by": "name", "split_by": "content", "ops_on_held_out": False}
-    plan = project.serve("a", "b", validation=0.1).plan
-    assert plan == project.serve("a", "b", validation=0.1, version=1, **spelled_out).plan
-    assert plan != project.serve("a", "b", validation=0.1, version=None).plan
-    assert plan.fingerprint[:16] == "db08a86cda0dd417"
-    assert project.serve("a", "b", validation=0.1, split="validation").plan.fingerprint[:16] == "8debd4a987f2085f"
+    plans = [project.serve("a", "b", validation=0.1, split=split, **keys).plan for split in ("train", "validation")]
+    assert [plan.fingerprint[:16] for plan in plans] == ["db08a86cda0dd417", "8debd4a987f2085f"]
+    of_files = Recipe.for_files([project.root / "a.jsonl", project.root / "b.jsonl"], max_length=64, validation=0.1)
+    assert plan_split(of_files)[1] == plans[0]
 
 
 def test_held_out_rows_stay_when_rows_are_added_moved_or_filtered(project):
@@ -51,20 +51,47 @@ def test_copies_in_another_source_are_never_trained_on(project, fraction):
     assert (facts.trained_held_out, bool(facts.sources[1].left_out)) == ({"validation": 0}, fraction < 0.2)
 
 
-def test_held_out_rows_that_are_trained_on_are_counted_in_any_version(project):
-    project.write(a=project.rows("a", 300), b=project.rows("a", 300, start=100), dev=project.rows("a", 20, start=395))
-    sources = "a", {"path": "b.jsonl", "test": "dev.jsonl"}
-    trained = set(project.texts(built := project.build("plan", *sources, validation=0.2, version=1)))
-    counts = {
-        split: sum(text in trained for text in project.texts(project.open("plan", split)))
-        for split in ("validation", "test")
-    }
-    assert built.plan.provenance.trained_held_out == counts
-    assert min(counts.values()) > 0
-    assert project.open("plan", "test").plan.provenance.sources[0].also_trained == counts["test"]
+@pytest.mark.parametrize("kind", ["file", "memory", "hub"])
+def test_copies_of_a_held_out_file_are_left_out_of_every_source_and_counted(project, kind):
+    pairs = [(f"q{i}", f"a{i}") for i in range(60)]
+    project.write_rows("a", ({"question": q, "answer": a, "id": q} for q, a in pairs[:40]))
+    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs[20:])
+    project.write_rows("b", ({"messages": each} for each in turns))
+    held = [{"prompt": q, "completion": a} for q, a in pairs[10:25]]
+    (project.root / "set").mkdir()
+    project.write_rows("set/test", held)
+    test = {"file": "set/test.jsonl", "memory": {"dataset": held}, "hub": {"hub": "set", "split": "test"}}[kind]
+    built = project.build("plan", {"path": "a.jsonl", "test": test}, "b")
+    evaluated = set(project.texts(project.open("plan", "test")))
+    assert (len(evaluated), evaluated & set(project.texts(built)), len(project.texts(built))) == (15, set(), 60)
+    facts = built.plan.provenance
+    assert [each.left_out for each in facts.sources] == [{"held_out_elsewhere": 15}, {"held_out_elsewhere": 5}]
+    assert facts.trained_held_out == {"test": 0}
 
 
-@pytest.mark.parametrize(("keys", "rows"), [({}, 2), ({"ops_on_held_out": True}, 1), ({"version": 1}, 1)])
+def test_a_copy_that_has_only_the_same_tokens_is_left_out_too(project):
+    project.write(a=["held   out", "kept"], dev=["held out"])
+    ops = [{"replace_content_mapper": {"pattern": " +", "repl": " "}}]
+    assert project.texts(project.serve({"path": "a.jsonl", "validation": "dev.jsonl"}, ops=ops)) == ["kept"]
+
+
+def test_a_held_out_file_without_copies_changes_nothing(project):
+    project.write(a=project.rows("a", 30), dev=["held out"])
+    with_file, without = project.serve({"path": "a.jsonl", "validation": "dev.jsonl"}), project.serve("a")
+    assert (with_file.plan, with_file.datasets[0].fingerprint) == (without.plan, without.datasets[0].fingerprint)
+
+
+def test_another_image_of_the_same_name_makes_no_copy(project):
+    for folder, colours in ("train", ["red", "blue"]), ("test", ["red", "green"]):
+        for number, colour in enumerate(colours):
+            write(project.root / folder / f"{number}.png", png(colour))
+        project.write_rows(f"{folder}/rows", ({"image": f"{number}.png", "caption": "A square"} for number in (0, 1)))
+    source = {"path": "train/rows.jsonl", "test": "test/rows.jsonl"}
+    (trained,) = project.serve(source, image_tokens=2, image_size=4, max_length=256).datasets
+    assert [trained.origin(index)[1] for index in range(len(trained))] == [2]
+
+
+@pytest.mark.parametrize(("keys", "rows"), [({}, 2), ({"ops_on_held_out": True}, 1)])
 def test_a_held_out_file_is_filtered_only_on_request(project, keys, rows):
     project.write(a=project.rows("a", 30), dev=["short", "long enough to be kept"])
     source = {"path": "a.jsonl", "validation": "dev.jsonl"}
@@ -73,8 +100,8 @@ def test_a_held_out_file_is_filtered_only_on_request(project, keys, rows):
 
 def test_a_source_too_small_for_its_fraction_is_named(project):
     project.write(a=project.rows("a", 300), tiny=["only"])
-    with pytest.warns(UserWarning, match="no row of source 'tiny' falls into the validation split"):
-        project.build("plan", "tiny", "a", validation=0.02)
+    told = " ".join(summary(project.build("plan", "tiny", "a", validation=0.02).plan).split())
+    assert "no row of source 'tiny' falls into the validation split" in told
     assert project.open("plan", "validation").source_names == ["a"]
     assert main(["verify", str(project.root / "plan")]) == 0
     with pytest.raises(ValueError, match="raise its fraction"):
@@ -108,12 +135,11 @@ def test_multiple_of_holds_for_every_split(project):
         project.serve("a", split="validation", validation=0.02, multiple_of=16)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_rows_caps_a_source_at_a_seeded_choice(project, version):
+def test_rows_caps_a_source_at_a_seeded_choice(project):
     project.write(a=project.rows("a", 500))
 
     def chosen(count, **keys):
-        source, keys = {"path": "a.jsonl", "rows": count}, keys | {"version": version, "validation": 0.2}
+        source, keys = {"path": "a.jsonl", "rows": count}, keys | {"validation": 0.2}
         return Counter(
             text
             for split in ("train", "validation")
@@ -125,15 +151,14 @@ def test_rows_caps_a_source_at_a_seeded_choice(project, version):
     assert len(chosen(9000)) == 500
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_exclude_leaves_out_rows_without_tokenizing_or_moving_the_split(project, version):
+def test_exclude_leaves_out_rows_without_tokenizing_or_moving_the_split(project):
     rows = project.rows("a", 100)
     project.write(a=rows, b=project.rows("b", 10))
     (project.root / "bad.txt").write_text(f"# Spam\r\na.jsonl:3  # why\r\n\r\n{project.root}/a.jsonl:4", "utf-16")
     source = {"path": "a.jsonl", "exclude": ["bad.txt", *(f"a.jsonl:{line}" for line in range(50, 81))]}
     for split in "train", "validation":
-        before = project.serve("a", split=split, validation=0.2, version=version)
-        after = project.serve(source, split=split, validation=0.2, version=version)
+        before = project.serve("a", split=split, validation=0.2)
+        after = project.serve(source, split=split, validation=0.2)
         assert set(project.texts(after)) == set(project.texts(before)) - {*rows[2:4], *rows[49:80]}
         assert after.datasets[0].store.folder == before.datasets[0].store.folder
         assert project.packs(pickle.loads(pickle.dumps(after))) == project.packs(after)
@@ -159,8 +184,10 @@ def test_an_exclusion_that_misses_says_so(project):
     ]:
         with pytest.raises(ValueError, match=message):
             project.serve({"path": "a.jsonl", "exclude": entry}, "b")
-    with pytest.warns(UserWarning, match=r"no sample starts, first .*a.jsonl:11"):
+    with pytest.raises(ValueError, match=r"no row starts, first .*a.jsonl:11"):
         project.serve("a", exclude=["a.jsonl:10", "a.jsonl:11"])
+    filtered = project.serve("a", ops=LONG_ONLY)
+    assert project.packs(project.serve("a", ops=LONG_ONLY, exclude="a.jsonl:1")) == project.packs(filtered)
 
 
 def test_a_damaged_view_is_not_served(project):
@@ -182,11 +209,10 @@ def test_decontaminate_cleans_training_data_and_not_held_out_files(project):
     assert len(project.texts(project.serve(source | {"decontaminate": False}, **keys))) == 2
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_decontaminate_leaves_a_held_out_fraction_as_it_is(project, version):
+def test_decontaminate_leaves_a_held_out_fraction_as_it_is(project):
     rows = [f"row {i} " + ("is a test item" if i % 3 else "is fine") for i in range(300)]
     project.write(a=rows, bench=["is a test item"])
-    source, keys = {"path": "a.jsonl", "rows": 250}, {"validation": 0.2, "version": version}
+    source, keys = {"path": "a.jsonl", "rows": 250}, {"validation": 0.2}
     cleaned = keys | {"decontaminate": {"against": "bench.jsonl", "ngram": 4}}
     before, held = (project.texts(project.serve(source, split=split, **keys)) for split in ("train", "validation"))
     first = project.build("first", source, **cleaned)
