@@ -1,6 +1,5 @@
 """What a Bridge checkpoint says about the data that it was trained on."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from megatron.bridge.training.utils.checkpoint_utils import (
     get_checkpoint_train_state_filename,
     is_checkpoint_iteration_directory,
 )
-
-logger = logging.getLogger("packplan")
+from megatron.core.msc_utils import MultiStorageClientFeature
 
 
 @dataclass(frozen=True)
@@ -24,30 +22,35 @@ class Checkpoint:
     plan_identity: Any = None
     consumed_train_samples: int = 0
     consumed_valid_samples: int = 0
+    stand_ins: int = 0  # Those among the consumed training samples.
+
+    @property
+    def consumed_packs(self) -> int:
+        return self.consumed_train_samples - self.stand_ins
 
 
-def read_checkpoint(resume_from: str | None) -> Checkpoint:
-    """Logs why, wherever there is nothing to compare. Bridge's own readers are collectives, and cache for good."""
-    if resume_from is None:
-        return _unchecked("resume_from is not set; give it the folder in checkpoint.load")
-    folder = _iteration_folder(str(Path(resume_from).expanduser()))
-    if folder is None:
-        return _unchecked(f"there is no checkpoint in {resume_from}, as is right for a new run")
-    path = Path(folder, CONFIG_FILE)
+def read_checkpoint(resume_from: str | None, allow_changed_data: bool) -> Checkpoint:
+    """Bridge's own readers are collectives, and cache for good."""
+    load = str(Path(resume_from).expanduser()) if resume_from and resume_from.startswith("~") else resume_from
+    if load is None or (folder := _iteration_folder(load)) is None:
+        return Checkpoint()
+    path = _path(folder) / CONFIG_FILE
     try:
         config = yaml.safe_load(path.read_bytes()) if path.exists() else {}
-        identity = (config.get("dataset") or {}).get("plan_identity")
+        provider = config.get("dataset") or {}
+        identity, stand_ins = provider.get("plan_identity"), provider.get("stand_ins")
     except (yaml.YAMLError, AttributeError) as error:
         raise ValueError(f"{path} is damaged ({error}); resume from an earlier checkpoint.") from error
-    if identity is None:
-        _unchecked(f"the checkpoint {folder} was not trained through MixedPackedDataProvider")
     state = _train_state(get_checkpoint_train_state_filename(folder))
-    return Checkpoint(identity, *(int(state.get(f"consumed_{split}_samples", 0)) for split in ("train", "valid")))
-
-
-def _unchecked(reason: str) -> Checkpoint:
-    logger.warning("If this run resumes, it goes unchecked whether its data has changed: %s.", reason)
-    return Checkpoint()
+    train, valid = (int(state.get(f"consumed_{split}_samples", 0)) for split in ("train", "valid"))
+    if identity is None and train and not allow_changed_data:
+        raise ValueError(
+            f"the checkpoint {folder} was trained on another dataset, and resuming it would skip the first {train:,} "
+            "packs. To start from its weights, give it as checkpoint.pretrained_checkpoint and another folder as "
+            "checkpoint.load. If it was trained on those very packs, set allow_changed_data=True."
+        )
+    passed = stand_ins["passed"] + max(train - stand_ins["start"], 0) if stand_ins else 0
+    return Checkpoint(identity, train, valid, passed)
 
 
 def _iteration_folder(load: str) -> str | None:
@@ -56,10 +59,20 @@ def _iteration_folder(load: str) -> str | None:
         return load
     if latest := _train_state(get_checkpoint_train_state_filename(load, prefix=TRACKER_PREFIX)):
         return get_checkpoint_name(load, int(latest["step"]))
-    tracker = Path(get_checkpoint_tracker_filename(load))
+    tracker = _path(get_checkpoint_tracker_filename(load))
     step = tracker.read_text().strip() if tracker.exists() else ""
     return get_checkpoint_name(load, int(step)) if step.isdecimal() else None
 
 
 def _train_state(path: str) -> dict[str, Any]:
-    return torch.load(path, map_location="cpu", weights_only=True) if Path(path).exists() else {}
+    if not _path(path).exists():
+        return {}
+    with _path(path).open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _path(path: str) -> Any:
+    """Megatron's checkpoints may lie in an object store."""
+    return (
+        MultiStorageClientFeature.import_package().Path(path) if MultiStorageClientFeature.is_enabled() else Path(path)
+    )

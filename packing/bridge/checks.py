@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from packing.bridge.context import Run
 from packing.collate.placement import round_up
+from packing.loader.served import SAME_VOCABULARY
 from packing.plan import PackPlan, chunks, pack_images
 from packing.prepare import TokenStore
 from packing.prepare.tokenize.tokenizer import vocabulary_digest
@@ -13,11 +15,6 @@ from packing.recipe import store_of
 
 if TYPE_CHECKING:
     from packing.bridge.splits import Split
-
-SAME_VOCABULARY = (
-    "Name the same tokenizer for the data and for the model. If the run's is only a placeholder, set up with "
-    "use_packplan, or give the provider vocab_size=cfg.model.vocab_size."
-)
 
 
 def stores_in(split: "Split") -> list[TokenStore]:
@@ -64,13 +61,23 @@ def check_width(split: "Split", seq_length: int, align: int) -> None:
         )
 
 
-def check_vocabulary(split: "Split", size: int, vocabulary: Mapping[str, int] | None) -> None:
+def check_positions(split: "Split", most: int) -> None:
+    """Positions restart at each sample, so only a sample has to fit, and a pack may be wider."""
+    longest = max(int(chunk.draws.lengths.max()) for chunk in chunks(split.plan))
+    if longest > most:
+        raise ValueError(
+            f"the {split.name} data has a sample of {longest:,} tokens, and the model was made for {most:,} positions. "
+            f"Give seq_length={most}, or max_positions={longest} to extend its context on purpose."
+        )
+
+
+def check_vocabulary(split: "Split", run: Run) -> None:
     """The run's tokenizer may have added tokens after the data's. Without its vocabulary only sizes are compared."""
     for store in {(store.vocab_digest, store.vocab_size): store for store in stores_in(split)}.values():
-        if store.vocab_size > size:
-            problem = f"it has {store.vocab_size:,} tokens, and the run only {size:,}"
-        elif vocabulary is not None and store.vocab_digest is not None and not _starts_like(vocabulary, store):
-            problem = "the run's tokenizer gives its ids to other tokens"
+        if run.vocab_size is not None and store.vocab_size > run.vocab_size:
+            problem = f"it has {store.vocab_size:,} tokens, and the run only {run.vocab_size:,}"
+        elif run.vocabulary is not None and store.vocab_digest is not None and not _starts_like(run.vocabulary, store):
+            problem = f"{run.vocabulary_of} gives its ids to other tokens"
         else:
             continue
         raise ValueError(

@@ -1,13 +1,9 @@
-"""use_packplan: the settings outside `cfg.dataset` that packs depend on, which a provider cannot see."""
+"""use_packplan: the settings outside `cfg.dataset` that packs depend on."""
 
-import logging
 import math
-from operator import attrgetter
 from typing import Any
 
-from megatron.bridge.training.utils.checkpoint_utils import get_checkpoint_name
-from megatron.bridge.utils.common_utils import get_rank_safe
-
+from packing.bridge.config import apply, fields_from, needed_settings, tell
 from packing.bridge.context import Run
 from packing.bridge.provider import MixedPackedDataProvider
 from packing.bridge.splits import open_splits
@@ -43,13 +39,7 @@ def use_packplan(cfg: Any, *, fit_train_iters: bool = False, **fields: Any) -> M
     if provider.step == "vlm" and type(cfg.model).__name__.startswith(("Qwen3", "Qwen4")):
         notes.append("Do not use qwen3_vl_step: it takes one sample a row, and refuses packs.")
     if fit_train_iters:
-        steps, left = _whole_steps(provider, cfg)
-        settings |= _run_length(cfg, steps)
-        if left:
-            notes.append(
-                f"The plan's last {left:,} packs fill no step and are left out; "
-                f"`multiple_of: {cfg.train.global_batch_size}` keeps their samples."
-            )
+        settings |= _run_length(cfg, _steps_of_plan(provider, cfg))
 
     # Nothing has changed so far, so a config that was refused is as it was.
     changes = [f"dataset: {type(cfg.dataset).__name__} -> {type(provider).__name__}"]
@@ -57,13 +47,7 @@ def use_packplan(cfg: Any, *, fit_train_iters: bool = False, **fields: Any) -> M
     shown = [*_chosen_fields(cfg, fields), "align", "eval_align"]
     changes += [f"dataset.{n}: {getattr(provider, n)!r}" for n in shown if getattr(provider, n) != getattr(defaults, n)]
     cfg.dataset = provider
-    for path, value in settings.items():
-        if (before := attrgetter(path)(cfg)) != value:
-            section, name = path.split(".")
-            setattr(getattr(cfg, section), name, value)
-            changes.append(f"{path}: {before!r} -> {value!r}")
-    if get_rank_safe() == 0:
-        logging.getLogger("packplan").warning("use_packplan set:\n  %s\n%s", "\n  ".join(changes), "\n".join(notes))
+    tell("use_packplan", changes + apply(cfg, settings), *notes)
     return provider
 
 
@@ -95,15 +79,11 @@ def _chosen_fields(cfg: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {
         "step": step,
         "seq_length": model.seq_length,
-        # Bridge's rule. Its vision-language configs hold a placeholder for a tokenizer.
-        "vocab_size": None if getattr(cfg.tokenizer, "use_tokenizer_vocab_size", False) else model.vocab_size,
-        "resume_from": _resumed_from(cfg),
+        **fields_from(cfg),
         "global_batch_size": cfg.train.global_batch_size if balance else None,
         "hidden_size": model.hidden_size or HIDDEN_SIZE,
         # These make the ranks wait for each other in every forward pass.
-        "by_forward_pass": cfg.ddp.use_megatron_fsdp
-        or cfg.dist.use_torch_fsdp2
-        or model.expert_model_parallel_size > 1,
+        "by_forward_pass": cfg.ddp.use_megatron_fsdp or model.expert_model_parallel_size > 1,
         "source_losses": step != "step37",
         "pad_to_max_length": graphs,
         "pad_cu_seqlens": graphs and step == "gpt",
@@ -120,14 +100,6 @@ def _step_of(cfg: Any) -> str:
         hasattr(cfg.dataset, "hf_processor_path") and cfg.tokenizer.tokenizer_type == "NullTokenizer"
     )
     return "vlm" if has_processor or getattr(cfg.model, "vision_config", None) is not None else "gpt"
-
-
-def _resumed_from(cfg: Any) -> str | None:
-    checkpoint = cfg.checkpoint
-    if checkpoint.load is None or (checkpoint.finetune and cfg.peft is None):  # Then only weights are loaded.
-        return None
-    step = checkpoint.ckpt_step
-    return checkpoint.load if step is None else get_checkpoint_name(str(checkpoint.load), step)
 
 
 def _align(provider: MixedPackedDataProvider, cfg: Any) -> None:
@@ -159,19 +131,10 @@ def _model_settings(cfg: Any, provider: MixedPackedDataProvider) -> dict[str, An
     settings = {"model.seq_length": provider.seq_length, "train.micro_batch_size": 1}
     if cfg.validation.eval_micro_batch_size is not None:
         settings["validation.eval_micro_batch_size"] = 1
-    if cfg.model.context_parallel_size > 1 or provider.loss_weighting == "sample":
-        settings |= {"model.calculate_per_token_loss": True, "ddp.average_in_collective": False}
-    if provider.step == "vlm":  # With this overlap, vlm_step passes on neither images nor boundaries.
-        for section in ("model", "comm_overlap"):
-            if getattr(getattr(cfg, section), "overlap_moe_expert_parallel_comm", False):
-                settings |= {
-                    f"{section}.overlap_moe_expert_parallel_comm": False,
-                    f"{section}.delay_wgrad_compute": False,
-                }
-    return settings
+    return settings | needed_settings(cfg, provider)
 
 
-def _whole_steps(provider: MixedPackedDataProvider, cfg: Any) -> tuple[int, int]:
+def _steps_of_plan(provider: MixedPackedDataProvider, cfg: Any) -> int:
     run = Run(context_parallel=cfg.model.context_parallel_size, tensor_parallel=cfg.model.tensor_model_parallel_size)
     packs, size = len(open_splits(provider, run, ["train"])["train"].plan), cfg.train.global_batch_size
     if packs < size:
@@ -179,7 +142,12 @@ def _whole_steps(provider: MixedPackedDataProvider, cfg: Any) -> tuple[int, int]
             f"the plan has {packs:,} packs, and one step takes {size:,}: train.global_batch_size now counts packs, "
             "not samples. Lower it, or raise the epochs."
         )
-    return divmod(packs, size)
+    if packs % size and provider.dataloader_type != "single":
+        raise ValueError(
+            f"the {provider.dataloader_type!r} loader would leave out the {packs % size:,} packs that fill no step; "
+            f'plan with `multiple_of: {size}`, or use dataloader_type="single".'
+        )
+    return math.ceil(packs / size)
 
 
 def _run_length(cfg: Any, steps: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """How many packs each of Bridge's loaders needs, and in which order it gets them."""
 
 import dataclasses
+import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -9,20 +10,23 @@ import numpy as np
 from packing.bridge.checkpoint import Checkpoint
 from packing.bridge.context import Run
 from packing.bridge.splits import Split
-from packing.loader.served import ServedPacks
+from packing.collate.placement import round_up
+from packing.loader.served import STAND_IN, ServedPacks
 from packing.plan import StepShape, balanced_order
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider
 
 
-def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> Split:
-    needed, packs = run.packs_needed["train"], len(train.plan)
+def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split, checkpoint: Checkpoint) -> Split:
+    needed, packs = run.packs_needed["train"] - checkpoint.stand_ins, len(train.plan)
     if packs >= needed or provider.fixed_pack_idx is not None:
         return train
     if provider.further_passes:
         return Split(train.name, train.packs.lasting(needed))
     size = run.global_batch_size or provider.global_batch_size
+    if provider.dataloader_type == "single" and needed - packs < (size or 1):  # Stand-ins fill the last step.
+        return train
     if provider.dataloader_type != "single" and packs >= (size or 1):  # These start over, so one step is enough.
         warnings.warn(
             f"the run needs {needed:,} packs and the plan has {packs:,}, so the {provider.dataloader_type!r} loader "
@@ -32,7 +36,8 @@ def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split) -> 
         return train
     shorter = "lower train_iters"
     if size:
-        shorter = f"{shorter} to {packs // size:,}" if packs >= size else f"lower global_batch_size from {size:,}"
+        steps = math.ceil((checkpoint.stand_ins + packs) / size)
+        shorter = f"{shorter} to {steps:,}" if packs >= size else f"lower global_batch_size from {size:,}"
     raise ValueError(
         f"the run needs {needed:,} packs (train_iters x global_batch_size), and the plan has {packs:,}. Either "
         f"{shorter}, raise the epochs, or set further_passes=True to go on with freshly shuffled passes. "
@@ -51,17 +56,21 @@ def in_training_order(
     stored_size = stored.global_batch_size if stored else None
     size = provider.global_batch_size or stored_size
     if provider.dataloader_type != "single":
-        _warn_of_shuffling(provider, staged=len(served.packs.plan.settings.epochs) > 1, balanced=size is not None)
+        _check_shuffling(provider, staged=len(train.plan.settings.epochs) > 1, balanced=size is not None)
         return served
-    if size is None:
-        return served
-    _check_step_size(size, run, stored_size, checkpoint)
-    shape = StepShape.checked(size, run.data_parallel)
-    costs = stored if stored and not provider.global_batch_size else provider
-    order = balanced_order(
-        served.packs.plan, shape, 0, served.size, costs.hidden_size, costs.image_cost, costs.by_forward_pass
-    )
-    return dataclasses.replace(served, order=order)
+    plan, order, passed = served.packs.plan, np.arange(served.size), checkpoint.stand_ins
+    if size is not None:
+        _check_step_size(size, run, stored_size, checkpoint)
+        shape = StepShape.checked(size, run.data_parallel)
+        costs = stored if stored and not provider.global_batch_size else provider
+        # Stand-ins that the run has passed move the steps against the plan.
+        start = min(round_up(plan.settings.continued_at, size) + -passed % size, served.size)
+        order[start:] = balanced_order(
+            plan, shape, start, served.size, costs.hidden_size, costs.image_cost, costs.by_forward_pass
+        )
+    missing = max(run.packs_needed["train"] - passed - served.size, 0)
+    order = np.pad(order, (passed, missing), constant_values=STAND_IN)
+    return dataclasses.replace(served, size=len(order), order=order)
 
 
 def for_evaluation(
@@ -74,13 +83,12 @@ def for_evaluation(
     return dataclasses.replace(served, size=max(needed, served.size))
 
 
-def _warn_of_shuffling(provider: "MixedPackedDataProvider", *, staged: bool, balanced: bool) -> None:
-    if undone := ["the order of the stages and passes"] * staged + ["the balancing"] * balanced:
-        warnings.warn(
-            f"dataloader_type={provider.dataloader_type!r} shuffles the packs, which undoes {' and '.join(undone)}; "
-            'use "single".',
-            stacklevel=3,
-        )
+def _check_shuffling(provider: "MixedPackedDataProvider", *, staged: bool, balanced: bool) -> None:
+    undoes = f"dataloader_type={provider.dataloader_type!r} shuffles the packs, which undoes"
+    if staged:
+        raise ValueError(f'{undoes} the order of the stages; use "single".')
+    if balanced:
+        warnings.warn(f'{undoes} the balancing; use "single".', stacklevel=3)
 
 
 def _check_step_size(size: int, run: Run, stored_size: int | None, checkpoint: Checkpoint) -> None:

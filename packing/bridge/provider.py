@@ -15,8 +15,10 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from packing.bridge import order, steps
 from packing.bridge.checkpoint import read_checkpoint
 from packing.bridge.checks import most_samples
+from packing.bridge.config import follow_config
 from packing.bridge.context import Run
 from packing.bridge.splits import Split, factory_name, open_splits
+from packing.core.callers import calling_instance
 from packing.core.checks import MAX_COUNT, check_choice, check_positive, check_whole, shown
 from packing.loader.identity import check_resume, check_same_plan, check_same_values, identity_of
 from packing.loader.ranks import together
@@ -36,7 +38,16 @@ _FLAGS = (
     "source_losses",
     "by_forward_pass",
 )
-_SIZES = ("vocab_size", "seq_length", "align", "eval_align", "global_batch_size", "hidden_size", "seqlen_divisible_by")
+_SIZES = (
+    "vocab_size",
+    "max_positions",
+    "seq_length",
+    "align",
+    "eval_align",
+    "global_batch_size",
+    "hidden_size",
+    "seqlen_divisible_by",
+)
 
 
 @dataclass(kw_only=True)
@@ -55,15 +66,20 @@ class MixedPackedDataProvider(DatasetProvider):
         further_passes: Goes on with freshly shuffled passes if the plan is shorter than the run.
         global_batch_size: The run's. Giving it balances each step, by the cost that `hidden_size` and
             `image_cost` describe, and with `by_forward_pass` each pass within it (see `PackPlan.balanced`).
-        resume_from: `cfg.checkpoint.load`. Resuming is refused if the data has changed, unless `allow_changed_data`.
+        resume_from: By default the checkpoint that Bridge resumes. That is refused if the data has changed, unless
+            `allow_changed_data`.
         fixed_pack_idx: Serves this one pack for the whole run, to overfit on.
         loss_weighting: "token", or "sample" to let each sample count equally.
         pad_to_max_length: Pads every pack to `seq_length`. Bridge turns it on for pipeline and expert parallelism.
         pad_cu_seqlens: Also fixes the shapes of the offsets, as CUDA graphs need.
-        vocab_size: The model's, to check the data against. By default that of the run's tokenizer.
+        vocab_size: The ids that the model takes. By default as Bridge reckons it.
+        pretrained_model: The Hugging Face model whose vocabulary and positions the data must keep to. By default the
+            one that the run fine-tunes.
+        max_positions: The longest sample allowed. By default what `pretrained_model` was made for.
         source_losses: Marks each held-out token with its source, for `forward_step` to report their losses apart.
         target_keys: The samples' per-token keys that shift with the labels, as for `PackCollator`.
         plan_identity: Filled in at set-up, and so saved with each checkpoint: the fingerprint, and what decided it.
+        stand_ins: Filled in likewise: how many packs without loss the run has `passed`, and where the next `start`.
     """
 
     recipe: Any = None
@@ -86,9 +102,12 @@ class MixedPackedDataProvider(DatasetProvider):
     pad_to_max_length: bool = False
     pad_cu_seqlens: bool = False
     vocab_size: int | None = None
+    pretrained_model: str | None = None
+    max_positions: int | None = None
     source_losses: bool = False
     target_keys: list[str] | None = None
     plan_identity: dict[str, Any] | None = None
+    stand_ins: dict[str, int] | None = None
 
     # Read by Bridge. Without the packing flags a middle pipeline stage would get no boundaries.
     dataloader_type: str = "single"
@@ -117,6 +136,9 @@ class MixedPackedDataProvider(DatasetProvider):
                 Recipe.load(self.recipe) if self.recipe else PackPlan.load(self.plan)
             ).settings.max_length
         self._make_plain()
+        # Bridge hands a provider nothing of the config, whose validation is what calls this.
+        if (cfg := calling_instance("ConfigContainer")) is not None and cfg.dataset is self:
+            follow_config(self, cfg)
 
     def build_datasets(
         self, context: DatasetBuildContext
@@ -124,12 +146,12 @@ class MixedPackedDataProvider(DatasetProvider):
         """Every rank calls this. They share the work, and fail together."""
         with together() as ranks:
             self.finalize()
-            run = Run.of(context, self.vocab_size)
+            run = Run.of(context, self)
             steps.check_parallelism(self, run)
-            checkpoint = ranks.from_first(partial(read_checkpoint, self.resume_from))
+            checkpoint = ranks.from_first(partial(read_checkpoint, self.resume_from, self.allow_changed_data))
             splits = open_splits(self, run)
             first_pass = splits["train"]
-            splits["train"] = order.long_enough(self, run, first_pass)
+            splits["train"] = order.long_enough(self, run, first_pass, checkpoint)
 
             # Further passes and balancing stay out of the identity: neither changes what an earlier step held.
             serving: dict[str, Any] = {"dataloader_type": self.dataloader_type, "fixed_pack_idx": self.fixed_pack_idx}
@@ -142,9 +164,9 @@ class MixedPackedDataProvider(DatasetProvider):
                 check_same_plan(ranks, split.plan, **balancing)
             if checkpoint.plan_identity is not None:
                 in_order = self.dataloader_type == "single" and self.fixed_pack_idx is None
-                consumed = checkpoint.consumed_train_samples if in_order and checkpoint.consumed_train_samples else None
-                allowed = self.allow_changed_data
-                check_resume(first_pass.plan, checkpoint.plan_identity, consumed, allow_changed_data=allowed, **serving)
+                consumed = checkpoint.consumed_packs if in_order and checkpoint.consumed_packs else None
+                options = {"allow_changed_data": self.allow_changed_data, "datasets": first_pass.packs.datasets}
+                check_resume(first_pass.plan, checkpoint.plan_identity, consumed, **options | serving)
 
             most = max(most_samples(split.plan) for split in splits.values()) if self.pad_cu_seqlens else None
             served = {name: steps.serve(self, run, split, most) for name, split in splits.items()}
@@ -155,6 +177,9 @@ class MixedPackedDataProvider(DatasetProvider):
             if ranks.rank == 0:
                 self._tell(run, splits)
         self.plan_identity = identity
+        if self.dataloader_type == "single" and self.fixed_pack_idx is None:
+            passed = checkpoint.stand_ins
+            self.stand_ins = {"passed": passed, "start": passed + len(splits["train"].plan)}
         return train, held_out.get("validation"), held_out.get("test")
 
     def _tell(self, run: Run, splits: dict[str, Split]) -> None:
@@ -162,7 +187,8 @@ class MixedPackedDataProvider(DatasetProvider):
         for split in splits.values():
             announced(split.plan)
         needed, packs = run.packs_needed["train"], len(splits["train"].plan)
-        logging.getLogger("packplan").info("The run takes %s packs, and the plan has %s.", f"{needed:,}", f"{packs:,}")
+        level = logging.WARNING if needed < packs and not self.further_passes else logging.INFO
+        logging.getLogger("packplan").log(level, f"The run takes {needed:,} packs, and the plan has {packs:,}.")
 
     def _make_plain(self) -> None:
         """Leaves only values that come through OmegaConf and YAML unharmed, and keeps Bridge's flags in step."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from packing.bridge.checks import SAME_VOCABULARY, check_vocabulary, check_width, drawn_sources, has_images, stores_in
+from packing.bridge.checks import check_positions, check_vocabulary, check_width, drawn_sources, has_images, stores_in
 from packing.bridge.context import Run
 from packing.bridge.padding import padding_for
 from packing.collate import pack_samples
@@ -53,11 +53,6 @@ def check_parallelism(provider: "MixedPackedDataProvider", run: Run) -> None:
 def advise(provider: "MixedPackedDataProvider", run: Run) -> None:
     logger = logging.getLogger("packplan")
     logger.info("The batches are for packing.bridge.forward_step, or %s.forward_step.", STEPS[provider.step].module)
-    if run.context_parallel > 1:
-        logger.warning(
-            "Under context parallelism a rank may get no token with loss. Unless use_packplan has set them, make "
-            "sure of model.calculate_per_token_loss=True and ddp.average_in_collective=False."
-        )
     if run.context_parallel == 1 and (provider.align or 1) > 1:
         logger.warning(
             "align=%s leaves gaps between samples, for which Transformer Engine may have no attention kernel on this "
@@ -74,8 +69,9 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
     if any(store.has_groups for store in stores):
         raise ValueError(NO_GROUPS)
     check_width(split, width, padding.planned)
-    if run.vocab_size is not None:
-        check_vocabulary(split, run.vocab_size, run.vocabulary)
+    check_vocabulary(split, run)
+    if run.max_positions is not None and run.max_positions < width:
+        check_positions(split, run.max_positions)
     if provider.step == "gpt" and has_images(plan):
         raise ValueError(
             f'the {split.name} data has images, which step="gpt" would not show the model; use step="vlm".'
@@ -89,7 +85,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
     if provider.step == "step37":
         multiple = width if provider.pad_to_max_length else provider.seqlen_divisible_by
         finish = partial(pack_samples, seqlen_divisible_by=multiple, max_length=width)
-        served = ServedPacks(split.packs, len(plan), only_pack, finish)
+        served = ServedPacks(split.packs, len(plan), partial(only_pack, vocab_size=run.vocab_size), finish)
     else:
         names = drawn_sources(plan) if provider.source_losses and split.name != "train" else {}
         collator = (TextCollator if provider.step == "gpt" else VisionCollator)(
@@ -103,14 +99,10 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
             target_keys=provider.target_keys,
             source_ids=len(names) > 1,
             source_names=names,
+            vocab_size=run.vocab_size,
         )
         served = ServedPacks(split.packs, len(plan), collator)
-    highest = int(served.collate_fn([served[0]])["tokens"].max())
-    if run.vocab_size is not None and highest >= run.vocab_size:
-        raise ValueError(
-            f"the first {split.name} pack has token id {highest:,}, and the run's vocabulary has only "
-            f"{run.vocab_size:,} tokens. {SAME_VOCABULARY}"
-        )
+    served.collate_fn([served[0]])
     return served
 
 

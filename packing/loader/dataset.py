@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packing import collate
+from packing import collate, migrate
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_per_source, check_whole, shown
 from packing.loader.identity import check_same_plan, check_same_values
@@ -145,6 +145,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         with together(distributed) as ranks:
             plan = plan if isinstance(plan, PackPlan) else PackPlan.load(plan)
             _check_callables(transform=transform, length_fn=length_fn)
+            check_datasets(datasets)
+            plan = migrate.plan_for(plan, zip(plan.provenance.names, datasets, strict=False))
             check_same_datasets(
                 datasets, plan.settings.source_sizes, [source.fingerprint for source in plan.provenance.sources]
             )

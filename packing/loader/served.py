@@ -11,12 +11,15 @@ import torch
 from packing.collate import PackCollator
 from packing.collate.placement import Placement
 from packing.loader.dataset import MixedPackedDataloader, Transform
+from packing.loader.stand_ins import StandIn
 from packing.plan import position
 
 NO_GROUPS = (
     "the data has groups of sequences, such as preference pairs, and Bridge's steps would train on all of them, "
     'rejected answers too. Collate groups with PackCollator("megatron"), for a step of your own.'
 )
+SAME_VOCABULARY = "Name the same tokenizer for the data and for the model."
+STAND_IN = -1  # In an order, a pack without loss.
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class ServedPacks(torch.utils.data.Dataset[Any]):
     order: np.ndarray | None = None
 
     def pack_number(self, index: int) -> int:
-        """Which pack of `packs.plan` is served at this index."""
+        """Which pack of `packs.plan` is served at this index, or `STAND_IN`."""
         index = position(index, self.size, "pack")
         return index % len(self.packs) if self.order is None else int(self.order[index % len(self.order)])
 
@@ -41,7 +44,8 @@ class ServedPacks(torch.utils.data.Dataset[Any]):
         return self.size
 
     def __getitem__(self, index: int) -> Any:
-        pack = self.packs[self.pack_number(index)]
+        number = self.pack_number(index)
+        pack = self.packs[StandIn(number) if number == STAND_IN else number]
         return pack if self.finish is None else self.finish(pack)
 
     def __iter__(self) -> Iterator[Any]:
@@ -53,11 +57,13 @@ class StepCollator(PackCollator):
     """For one of Megatron-Bridge's forward steps."""
 
     source_names: dict[int, str] = field(default_factory=dict)
+    vocab_size: int | None = None
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         batch = super().__call__(packs)
         if "sample_index" in batch:
             raise ValueError(NO_GROUPS)
+        _check_ids(batch, self.vocab_size)
         return batch | {"source_names": self.source_names} if self.source_ids else batch
 
 
@@ -82,8 +88,18 @@ class VisionCollator(StepCollator):
         return super()._megatron_boundaries(placement)
 
 
-def only_pack(batch: Sequence[Any]) -> Any:
+def only_pack(batch: Sequence[Any], vocab_size: int | None) -> Any:
     """The collate function for packs that are whole batches already."""
     if len(batch) != 1:
         raise ValueError(f"the micro batch has {len(batch)} packs, and each is a batch already; set its size to 1.")
+    _check_ids(batch[0], vocab_size)
     return batch[0]
+
+
+def _check_ids(batch: dict[str, Any], vocab_size: int | None) -> None:
+    """Under tensor parallelism Megatron embeds an unknown id as zeros, with no error."""
+    if vocab_size is not None and (highest := int(batch["tokens"].max())) >= vocab_size:
+        raise ValueError(
+            f"a pack has token id {highest:,}, and the run's vocabulary has only {vocab_size:,} tokens. "
+            f"{SAME_VOCABULARY}"
+        )

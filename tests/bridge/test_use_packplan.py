@@ -14,6 +14,7 @@ from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
 from packing.bridge import use_packplan
 from tests.bridge import harness
 from tests.bridge.harness import WIDTH, built, parallel, recipe_in
+from tests.bridge.test_images import save_tokenizer
 
 BASES = ["_pretrain_common", "_sft_common", "_peft_common", "_sft_common_vlm", "_peft_common_vlm"]
 
@@ -104,7 +105,7 @@ def test_samples_are_aligned_only_as_the_real_settings_need(tmp_path, tp, sequen
     train = built(use_packplan(cfg, recipe=recipe_in(tmp_path, **keys)), pg_collection=parallel(tp=tp, cp=cp))[0]
     assert (train.packs.plan.settings.align, train.collate_fn.align) == (planned, gaps)
     assert all(train.collate_fn([pack]) for pack in train)
-    assert (cfg.model.calculate_per_token_loss, cfg.ddp.average_in_collective) == (cp > 1, cp == 1)
+    assert (cfg.model.calculate_per_token_loss, cfg.ddp.average_in_collective) == (True, False)
 
 
 def test_evaluation_gets_the_alignment_of_its_own_context_parallel_size(tmp_path):
@@ -117,7 +118,7 @@ def test_evaluation_gets_the_alignment_of_its_own_context_parallel_size(tmp_path
 def test_each_change_is_logged_and_a_second_call_changes_nothing(tmp_path, caplog):
     cfg = base_config("_sft_common_vlm")
     cfg.comm_overlap = CommOverlapConfig(tp_comm_overlap=False, overlap_moe_expert_parallel_comm=True)
-    arguments = {"recipe": recipe_in(tmp_path), "seq_length": 32, "loss_weighting": "sample"}
+    arguments = {"recipe": recipe_in(tmp_path), "seq_length": 32}
     first = use_packplan(cfg, **arguments)
     for change in [
         "dataset.step: 'vlm'",
@@ -137,7 +138,7 @@ def test_each_change_is_logged_and_a_second_call_changes_nothing(tmp_path, caplo
     ("train", "before", "after"),
     [
         ({}, {}, {"lr_warmup_iters": 3, "lr_decay_iters": None}),
-        ({}, {"lr_warmup_iters": 20, "lr_decay_iters": 1000}, {"lr_warmup_iters": 20, "lr_decay_iters": 30}),
+        ({}, {"lr_warmup_iters": 20, "lr_decay_iters": 1000}, {"lr_warmup_iters": 20, "lr_decay_iters": 31}),
         ({}, {"lr_decay_iters": 500, "lr_wsd_decay_iters": 100}, {"lr_decay_iters": 15, "lr_wsd_decay_iters": 3}),
         ({"train_iters": None, "num_epochs": 2}, {}, {"lr_warmup_iters": 3}),
         (
@@ -147,7 +148,7 @@ def test_each_change_is_logged_and_a_second_call_changes_nothing(tmp_path, caplo
         ),
     ],
 )
-def test_the_run_is_fitted_to_the_plan_on_request(train, before, after, monkeypatch, caplog):
+def test_the_run_is_fitted_to_the_plan_on_request(train, before, after, monkeypatch):
     cfg = base_config()
     vars(cfg.train).update(train)
     vars(cfg.scheduler).update(before)
@@ -155,9 +156,8 @@ def test_the_run_is_fitted_to_the_plan_on_request(train, before, after, monkeypa
     arguments = {"count": 122, "length": WIDTH}
     use_packplan(cfg, factory="tests.bridge.own_data:mixed", factory_args=arguments, fit_train_iters=True)
     assert {name: getattr(cfg.scheduler, name) for name in after} == after
-    assert "last 2 packs fill no step" in caplog.text
     first_batch(cfg, monkeypatch)
-    assert cfg.train.train_iters == 30 and cfg.scheduler.lr_warmup_steps < cfg.scheduler.lr_decay_steps - 1
+    assert cfg.train.train_iters == 31 and cfg.scheduler.lr_warmup_steps < cfg.scheduler.lr_decay_steps - 1
 
 
 def test_the_checkpoint_to_compare_with_is_the_one_that_bridge_resumes(tmp_path):
@@ -166,6 +166,40 @@ def test_the_checkpoint_to_compare_with_is_the_one_that_bridge_resumes(tmp_path)
     assert use_packplan(cfg, recipe=recipe).resume_from == f"{cfg.checkpoint.load}/iter_0000007"
     cfg.checkpoint.finetune = True
     assert use_packplan(cfg, recipe=recipe).resume_from is None
+
+
+def fine_tuning(folder, **config):
+    """A config whose tokenizer is a placeholder, for the Hugging Face model in `folder`."""
+    transformers.Qwen3Config(**config).save_pretrained(folder)
+    cfg = base_config("_sft_common_vlm")
+    cfg.model.hf_model_id, cfg.checkpoint.pretrained_checkpoint = str(folder), "weights"
+    return cfg
+
+
+def test_a_sample_longer_than_the_pretrained_models_positions_is_refused(tmp_path):
+    def packs(positions, **fields):
+        cfg = fine_tuning(tmp_path / "model", max_position_embeddings=positions)
+        return built(use_packplan(cfg, recipe=recipe_in(tmp_path, oversize_policy="drop"), **fields))[0]
+
+    with pytest.raises(ValueError, match=r"sample of 20 tokens.*for 16 positions.*seq_length=16, or max_positions=20"):
+        packs(16)
+    assert packs(20) and packs(16, seq_length=16) and packs(16, max_positions=20)
+
+
+def test_a_placeholder_tokenizer_does_not_hide_the_pretrained_models_vocabulary(tmp_path):
+    (tmp_path / "text.jsonl").write_text("".join(f'{{"text": "Line {i}."}}\n' for i in range(40)))
+    cfg = fine_tuning(tmp_path / "model")
+    save_tokenizer(tmp_path / "model")
+
+    def packs(tokenizer):
+        recipe = {"tokenizer": tokenizer, "num_workers": 0, "sources": [{"path": str(tmp_path / "text.jsonl")}]}
+        return built(use_packplan(cfg, recipe=recipe), 1)[0]
+
+    with pytest.raises(ValueError, match=r"its tokenizer is 'bytes'.*the tokenizer of '.*model' gives its ids"):
+        packs("bytes")
+    assert packs(str(tmp_path / "model"))
+    cfg.checkpoint.pretrained_checkpoint = None
+    assert packs("bytes")
 
 
 def test_a_ramp_is_not_balanced_and_cuda_graphs_get_fixed_shapes(tmp_path):
@@ -181,6 +215,13 @@ def test_a_ramp_is_not_balanced_and_cuda_graphs_get_fixed_shapes(tmp_path):
         ("train", {"num_epochs": 2}, {}, "put the epochs in the recipe"),
         ("train", {"global_batch_size": 128}, {"fit_train_iters": True}, "one step takes 128.*counts packs"),
         ("train", {"rampup_batch_size": [2, 2, 9]}, {"fit_train_iters": True}, "needs one global batch size"),
+        (
+            "train",
+            {"global_batch_size": 7},
+            {"fit_train_iters": True, "step": "gpt", "dataloader_type": "batch"},
+            "multiple_of: 7",
+        ),
+        ("dist", {"use_torch_fsdp2": True}, {}, "set dist.use_megatron_fsdp=True"),
         ("model", {"context_parallel_size": 5}, {}, "only multiples of 10"),
         ("model", {}, {"recipe": None}, "give one of recipe, plan and factory"),
     ],

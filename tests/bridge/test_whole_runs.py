@@ -2,13 +2,14 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from megatron.bridge.recipes.common import _peft_common, _sft_common
 from megatron.bridge.training import gpt_step
 from megatron.bridge.training.finetune import finetune
 
-from packing.bridge import use_packplan
-from tests.bridge.harness import sources_in
+from packing.bridge import forward_step, use_packplan
+from tests.bridge.harness import built, provider_of, recipe_in, sources_in
 from tests.bridge.whole_runs import losses_of, stock_config
 
 
@@ -34,6 +35,26 @@ def test_pretrain_stops_and_resumes_to_every_digit_with_bridges_own_step_too(pre
     assert (first, rest) == (unbroken[:3], unbroken[3:])
     assert later_evaluations == evaluations[1:]
     assert len(unbroken) == 6 and unbroken[-1] < unbroken[0]
+
+
+def test_a_steps_gradient_does_not_depend_on_how_its_samples_fall_into_packs(tmp_path):
+    def one_step(name, size, by_hand=False, **keys):
+        recipe = recipe_in(tmp_path, rows=12, **keys)
+        cfg = stock_config(tmp_path / name)
+        cfg.train.train_iters, cfg.train.global_batch_size, cfg.validation.eval_iters = 1, size, 0
+        cfg.checkpoint.save, cfg.optimizer.clip_grad = None, 0.0
+        if by_hand:
+            cfg.dataset = provider_of(recipe=recipe)
+        else:
+            use_packplan(cfg, recipe=recipe)
+        (loss,), (gradient,) = losses_of(cfg, step=gpt_step.forward_step if by_hand else forward_step, gradients=True)
+        return np.append(gradient, loss)
+
+    packs = len(built(provider_of(recipe=recipe_in(tmp_path, rows=12)), 1)[0])
+    alone = one_step("alone", 12, max_samples=1)
+    assert packs < 6 and np.abs(alone[:-1]).max() > 1e-2
+    np.testing.assert_allclose(one_step("packed", packs), alone, atol=1e-5)
+    np.testing.assert_allclose(one_step("with stand-ins", packs + 2, by_hand=True), alone, atol=1e-5)
 
 
 def test_validation_reports_each_source(pretrained):

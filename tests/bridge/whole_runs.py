@@ -38,17 +38,19 @@ def stock_config(checkpoints, stop_at=None, base=_sft_common):
 
 class Losses(Callback):
     def __init__(self):
-        self.train, self.validation = [], []
+        self.train, self.validation, self.gradients = [], [], []
 
     def on_train_step_end(self, context):
         self.train.append(context.loss_dict["lm loss"].item())
+        trained = [each for each in context.model[0].parameters() if each.requires_grad]
+        self.gradients.append(torch.cat([each.main_grad.flatten() for each in trained]).numpy())
 
     def on_eval_end(self, context):
         self.validation.append({key: value.item() for key, value in context.total_loss_dict.items()})
 
 
-def losses_of(cfg, entry=pretrain, step=forward_step, failing=False):
-    """The loss of each step, and the losses of each evaluation."""
+def losses_of(cfg, entry=pretrain, step=forward_step, failing=False, gradients=False):
+    """The loss of each step, and the losses of each evaluation or else the gradients of each step."""
 
     def work(rank):
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
@@ -57,7 +59,7 @@ def losses_of(cfg, entry=pretrain, step=forward_step, failing=False):
         losses = Losses()
         with harness.CudaAsCpu(), contextlib.suppress(SystemExit):  # Bridge exits where it is told to stop.
             entry(cfg, step, callbacks=[losses])
-        return losses.train, losses.validation
+        return losses.train, losses.gradients if gradients else losses.validation
 
     return on_ranks(1, work, failing=failing)[0]
 
