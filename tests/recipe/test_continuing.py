@@ -149,7 +149,7 @@ def test_excluded_rows_stay_out_wherever_they_move(project, source):
 
     project.build("0", source, exclude=[f"a.jsonl:{line}" for line in range(1, 16)])
     assert set(rows[:15]).isdisjoint(text for split in everything("0") for text in split)
-    for turn, now in enumerate([rows[::-1], sum(everything("0"), []), rows[30:] + rows[:30]], 1):
+    for turn, now in enumerate([rows[::-1], rows[15:], rows[30:] + rows[:30]], 1):
         project.write(a=now)
         plan = continued(project, str(turn - 1), turn, source, folder=str(turn))
         assert everything(str(turn)) == everything("0")

@@ -32,7 +32,7 @@ def make(project, names):
 )
 def test_held_out_files_are_refused_with_keys_that_hold_them_out(project, path, train, validation, test):
     make(project, names := f"{train} {validation} {test}")
-    with pytest.raises(ValueError, match="source 'data': .* holds held-out files") as refusal:
+    with pytest.raises(ValueError, match=r"source 'data': .* holds held-out files") as refusal:
         project.serve({"path": path})
     assert not (project.root / "cache").exists()
     keys = yaml.safe_load("{" + re.search("`(.*)`", str(refusal.value))[1] + "}")
