@@ -118,7 +118,8 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         if not (isinstance(state, Mapping) and {"consumed_packs", "dealing", "plan"} <= state.keys()):
             raise ValueError(f"state is {shown(state)}; give what PackBatchSampler.state_dict returned.")
         consumed, dealing = check_whole("consumed_packs", state["consumed_packs"], low=0), state["dealing"]
-        check_resume(self._plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
+        allowed, datasets = self._allow_changed_data, getattr(self._dataset, "datasets", ())
+        check_resume(self._plan, state["plan"], consumed, allow_changed_data=allowed, datasets=datasets)
         if consumed > self._end:
             raise ValueError(f"the state was saved after {consumed:,} packs, and the run now has only {self._end:,}.")
         unfilled = check_whole("unfilled", state.get("unfilled", 0), low=0)

@@ -11,7 +11,7 @@ from packing.loader.ranks import rank_and_count
 from packing.loader.stand_ins import without_loss
 from packing.train import models
 from packing.train.isolation import NotIsolated, check_model
-from packing.train.loss import allow_batches_without_targets
+from packing.train.loss import mend_own_loss
 from packing.train.model_collator import ModelCollator
 from packing.train.positions import Positions
 from packing.train.probes import Sample, has_image, image_sample
@@ -29,7 +29,7 @@ def collator_for(model: torch.nn.Module, dataset: Any = None, **options: Any) ->
             raise
         collator = dataclasses.replace(collator, single_samples=True)
         check_model(model, collator, dataset)
-    allow_batches_without_targets(models.unwrapped(model))
+    mend_own_loss(models.unwrapped(model))
     return collator
 
 

@@ -39,7 +39,7 @@ def packed_batch(model: Any, collator: Collator, samples: Sequence[Sample]) -> d
     return {
         key: value.to(device) if torch.is_tensor(value) else value
         for key, value in batch.items()
-        if key != "source_ids"
+        if key not in ("source_ids", "loss_weights")
     }
 
 

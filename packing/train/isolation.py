@@ -198,11 +198,10 @@ def _leak(samples: list[Sample], batch: Mapping[str, Any], logits: torch.Tensor,
 
 
 def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any]) -> None:
-    unweighted = {key: value for key, value in batch.items() if key != "loss_weights"}
     # A mixture of experts may add a balancing term to its loss.
-    if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(unweighted)[1].any():
+    if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(batch)[1].any():
         return
-    own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), unweighted))
+    own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), batch))
     # Both come from the same logits, so the model's precision does not loosen this.
     tolerance = max(comparison.FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
     if not abs(own - expected) <= tolerance * max(expected, 1):

@@ -42,13 +42,16 @@ def weighted_loss(
     return weighted_mean(token_losses(logits, targets), weights, total_weight)
 
 
-def allow_batches_without_targets(model: Any) -> None:
-    """Makes a transformers model's own loss 0 on a stand-in, where it would be 0 / 0."""
-    if getattr(model.loss_function, "func", None) is not _zero_without_targets:
-        model.loss_function = partial(_zero_without_targets, model.loss_function)
+def mend_own_loss(model: Any) -> None:
+    """Makes a transformers model's own loss apply `loss_weights`, and be 0 on a stand-in, where it would be 0 / 0."""
+    if getattr(model.loss_function, "func", None) is not _mended:
+        model.loss_function = partial(_mended, model.loss_function)
 
 
-def _zero_without_targets(own: Callable[..., Any], logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+def _mended(own: Callable[..., Any], logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("loss_weights") is not None:
+        batch = {key: value for key, value in kwargs.items() if key in LOSS_KEYS and value is not None}
+        return weighted_loss(logits, batch | {"labels": labels}, total_weight=kwargs.get("num_items_in_batch"))
     loss = own(logits, labels, *args, **kwargs)
     return loss if labels is None else torch.where((labels != IGNORE_INDEX).any().to(loss.device), loss, 0)
 

@@ -253,8 +253,8 @@ class PackTrainer(Trainer):
                 "plan, at this batch size, set allow_changed_data=True."
             )
         state = json.loads((checkpoint / STATE_FILE).read_text())
-        consumed = state["consumed_packs"]
-        check_resume(plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data)
+        consumed, datasets = state["consumed_packs"], self.train_dataset.datasets
+        check_resume(plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data, datasets=datasets)
         if consumed > len(plan):
             raise ValueError(f"the checkpoint was saved after {consumed:,} packs, and the plan has only {len(plan):,}.")
         check_between_balanced_steps(plan, consumed, size)

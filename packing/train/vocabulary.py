@@ -66,12 +66,12 @@ def _difference(own: Any, store: TokenStore) -> str:
 
 
 def _vocabulary_of(store: TokenStore) -> dict[str, int] | None:
-    """From the store's own copy where it has one, as a built folder may have left its tokenizer behind."""
+    """From the store's own copy where it has one, or else a local folder. Nothing is fetched for this."""
     from tokenizers import Tokenizer
 
     if (file := store.folder / TOKENIZER_FILE).is_file() and file.stat().st_size:
         return Tokenizer.from_file(str(file)).get_vocab()
-    tokenizer = None if store.tokenizer_name == BYTES else _tokenizer_in(store.tokenizer_name)
+    tokenizer = _tokenizer_in(store.tokenizer_name) if Path(store.tokenizer_name).is_dir() else None
     return None if tokenizer is None else tokenizer.get_vocab()
 
 

@@ -93,8 +93,8 @@ def test_bytes_for_a_pretrained_model_is_refused_and_the_remedy_works(data, pret
 
 def test_a_built_folder_knows_its_vocabulary_without_the_tokenizer(tmp_path, recipe, pretrained, refused, trains):
     def built(name, tokenizer):
-        (tmp_path / "mix.json").write_text(json.dumps(recipe(saved(tmp_path / name, tokenizer))))
-        assert not main(["build", str(tmp_path / "mix.json"), "-o", str(tmp_path / f"{name}-plan")])
+        (tmp_path / "mix.yaml").write_text(json.dumps(recipe(saved(tmp_path / name, tokenizer))))
+        assert not main(["build", str(tmp_path / "mix.yaml"), "-o", str(tmp_path / f"{name}-plan")])
         shutil.rmtree(tmp_path / name)
         return MixedPackedDataloader.from_recipe(tmp_path / f"{name}-plan")
 

@@ -16,7 +16,7 @@ from packing import (
     unpack,
     use_packed_attention,
 )
-from tests.collate.tiny_models import TEXT, llama, loss_alone, random_samples
+from tests.collate.tiny_models import TEXT, gpt2, llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, qwen_omni, recent_masks, typed
 
 TEXTS = random_samples([9, 14, 5, 12, 7, 8])
@@ -32,6 +32,14 @@ def test_options_are_kept_and_the_plans_alignment_is_taken():
     collator = PackCollator.for_model(llama(), dataset, width=40, loss_weighting="sample", keep=["reward"])
     assert (collator.align, collator.seq_idx, collator.rope_index) == (4, False, None)
     assert {"loss_weights", "reward"} <= collator([dataset[0]]).keys()
+
+
+@pytest.mark.parametrize("make", [llama, gpt2, llava])
+def test_the_models_own_loss_then_applies_loss_weights(make):
+    model, dataset = make(), packs_of(TEXTS)
+    for _ in range(2):
+        batch = PackCollator.for_model(model, dataset, loss_weighting="sample")([dataset[0]])
+        assert_close(model(**batch).loss, loss_alone(make(), dataset[0], per_sample=True), **CLOSE)
 
 
 @pytest.mark.parametrize("model_type", ["granitemoehybrid", "lfm2", "qwen3_5_text"])

@@ -143,8 +143,8 @@ def with_accelerate(folder, prepared=False):
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PackCollator.for_model(model, dataset))
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), LEARNING_RATE))
     for batch in accelerator.prepare(loader) if prepared else loader:
-        targets = accelerator.reduce((batch["labels"] != -100).sum().float(), "mean")
-        accelerator.backward(weighted_loss(model(**batch).logits, batch, total_weight=targets))
+        weight = accelerator.reduce(batch.get("loss_weights", batch["labels"] != -100).sum().float(), "mean")
+        accelerator.backward(weighted_loss(model(**batch).logits, batch, total_weight=weight))
         optimizer.step()
         optimizer.zero_grad()
     return accelerator.unwrap_model(model).state_dict()
@@ -166,8 +166,8 @@ class Tuner(lightning.LightningModule):
         return StatefulDataLoader(self.dataset, batch_sampler=sampler, collate_fn=collator, num_workers=1)
 
     def training_step(self, batch):
-        targets = self.trainer.strategy.reduce((batch["labels"] != -100).sum().float(), reduce_op="mean")
-        return weighted_loss(self.model(**batch).logits, batch, total_weight=targets)
+        weight = self.trainer.strategy.reduce(batch.get("loss_weights", batch["labels"] != -100).sum().float())
+        return weighted_loss(self.model(**batch).logits, batch, total_weight=weight)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), LEARNING_RATE)
