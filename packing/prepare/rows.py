@@ -13,8 +13,9 @@ Whatever its file called them, a recognised row's fields take exactly one of the
 A `messages` row may add `images`, a list of absolute paths, URLs or encoded bytes, one for each
 image part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
 
-Any row may add `template_args`, `keep` (names to numbers) and `notes` (warnings that the store
-counts). A turn or a text part with `weight: 0` has no loss, nor has a completion beside `unlearnt`.
+Any row may add `template_args`, `keep` (names to numbers), `notes` (remarks that the store counts for `inspect`) and
+`refusals` (see formats/refusals.py). A turn or a text part with `weight: 0` has no loss, nor has any shape beside
+`unlearnt`.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple

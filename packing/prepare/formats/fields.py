@@ -10,9 +10,9 @@ from packing.prepare.formats import images
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.loss_flags import Message
+from packing.prepare.formats.markers import check_markers
 from packing.prepare.formats.messages import holds_turns, system_text, turns
 from packing.prepare.formats.tools import tool_list
-from packing.prepare.formats.unread import check_markers
 from packing.prepare.formats.values import as_list, as_object, as_text, exchange, is_empty
 
 Record = dict[str, Any]
@@ -31,7 +31,8 @@ class RowFormat:
     prompt: str = images.DEFAULT_PROMPT
     has_images: bool = False
     pair: tuple[str, ...] = ()  # The prompt and completion columns, where the first records have them.
-    reported: tuple[str, ...] = ()  # Unused columns that the user has been warned of.
+    classes: tuple[str, ...] = ()  # Columns such as `label` that number classes, so that their 0 is no verdict.
+    is_suspect: bool = True  # The file has images, or many first records seem to be placeholders or rendered chats.
     convert: Converter | None = None
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
@@ -62,9 +63,8 @@ def pair_fields(
         if all(is_empty(values[field]) or values[field] == "[]" for field in _BESIDE_A_CHAT if field in values):
             if not prompt or prompt.isspace():
                 context.notes.append(_NO_PROMPT)
-            if not _wants_images(exchange(prompt, completion), row_format, context):
-                check_markers(f"{prompt}\n{completion}", context)
-                return {"prompt": prompt, "completion": completion}
+            check_markers([("user", prompt), ("assistant", completion)], context)
+            return {"prompt": prompt, "completion": completion}
         messages = exchange(prompt, completion)
     return chat_fields(messages, columns, values, row_format, context, learns_history=learns_history)
 
@@ -92,13 +92,13 @@ def chat_fields(
     tools += [tool for tool in context.tools if tool not in tools]
     if tools:
         fields["tools"] = tools
-    if values.get("images") or _wants_images(messages, row_format, context):
+    if values.get("images") or any(map(_has_image_part, messages)):
         # A pair's images belong to its prompt, which follows any history.
         is_pair = "completion" in values or "history" in values
         placed = images.place_images(messages, values.get("images", []), asking=-1 if is_pair else 0)
         if placed:
             fields["images"] = [images.located(image, row_format.image_root) for image in placed]
-    _check_text(messages, context)
+    _check_text(messages, context, has_images="images" in fields)
     return fields
 
 
@@ -110,30 +110,18 @@ def template_arguments(name: str, value: Any) -> Record:
     return arguments
 
 
-def _check_text(messages: list[Message], context: Context) -> None:
+def _check_text(messages: list[Message], context: Context, *, has_images: bool) -> None:
+    texts = []
     for message in messages:
-        content = message["content"]
-        if not content and message["role"] == "user":
+        role, content = message["role"], message["content"]
+        if not content and role == "user":
             context.notes.append(_NO_PROMPT)
-        for text in [content] if isinstance(content, str) else [part.get("text", "") for part in content]:
-            if "<" in text:
-                check_markers(text, context)
+        texts.append((role, content if isinstance(content, str) else "".join(part.get("text", "") for part in content)))
+    check_markers(texts, context, has_images=has_images)
 
 
-def _wants_images(messages: list[Message], row_format: RowFormat, context: Context) -> bool:
-    for message in messages:
-        content = message["content"]
-        if not isinstance(content, str):
-            if any(part["type"] == "image" for part in content):
-                return True
-            content = "".join(part["text"] for part in content)
-        if (
-            images.PLACEHOLDER in content
-            and context.reads_images
-            and (row_format.has_images or images.looks_like_placeholder(content))
-        ):
-            return True
-    return False
+def _has_image_part(message: Message) -> bool:
+    return not isinstance(message["content"], str) and any(part["type"] == "image" for part in message["content"])
 
 
 def _is_chat(values: Record) -> bool:
@@ -149,6 +137,8 @@ def _is_chat(values: Record) -> bool:
 def _pair(columns: dict[str, str], values: Record) -> tuple[str, str]:
     prompt = as_text(columns["prompt"], values["prompt"]) if "prompt" in values else ""
     if "input" in values and not is_empty(more := values["input"]):
+        if isinstance(more, dict):  # The options of a question, by their letters.
+            more = [f"{key}: {as_text(columns['input'], each)}" for key, each in more.items()]
         lines = more if isinstance(more, list) else [more]
         more = "\n".join([as_text(columns["input"], line) for line in lines])
         prompt = f"{prompt}\n\n{more}" if prompt else more

@@ -101,11 +101,6 @@ def _allowed_url(url: str, root: str) -> str:
     return paths.absolute(url)
 
 
-def looks_like_placeholder(text: str) -> bool:
-    """Whether `<image>` stands where LLaVA puts it. Elsewhere, in a file without images, it is just a word."""
-    return text.startswith(PLACEHOLDER + "\n") or text.endswith("\n" + PLACEHOLDER)
-
-
 def place_images(messages: list[dict[str, Any]], images: list[Any], *, asking: int) -> list[Any]:
     """Turns each placeholder into an image part, in place, and returns one image for each part.
 

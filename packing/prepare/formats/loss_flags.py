@@ -1,4 +1,4 @@
-"""The ways in which rows, turns and parts say what is not to be learnt. Each becomes a `weight` of 0 or 1."""
+"""The ways in which rows, turns and parts say what is not to be learnt: flags, weights and verdicts."""
 
 from typing import Any
 
@@ -12,7 +12,16 @@ Message = dict[str, Any]
 FLAGS = ("weight", "loss", "loss_mask", "train", "training", "masked", "loss_weight", "loss_scale", "trainable")
 RANGES = ("train_detail", "training_detail")
 # Plain names of columns.
-ROW_FLAGS = frozenset(map(plain, (*FLAGS, "sample_weight", "mask")))
+WEIGHTS = frozenset(
+    f"{of}weight{s}" for of in ("", "loss", "sample", "example", "row", "doc", "train") for s in ("", "s")
+) | {"lossscale", "lossmask", "advantage", "advantages"}
+ROW_FLAGS = WEIGHTS - {"advantage", "advantages"} | {*map(plain, FLAGS), "mask"}
+VERDICTS = frozenset(
+    start + word
+    for start in ("", "is")
+    for word in ("correct", "correctness", "good", "desirable", "preferred", "passed", "success", "resolved")
+) | {"ischosen", "label", "labels", "ktotag", "ktolabel", "answercorrect", "thumbsup"}
+_BAD = ("bad", "wrong", "incorrect", "undesirable", "rejected", "fail", "failed")
 
 
 def take_weight(item: dict[str, Any], context: Context) -> int | None:
@@ -59,14 +68,14 @@ def is_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
         return True
     if name not in ROW_FLAGS or (number := as_number(value)) not in (0, 1):
         return False
-    return number != (name == "masked") or "text" not in fields  # A document may be "masked" in other ways.
+    return name != "masked" or not number or "text" not in fields  # A document may be "masked" in other ways.
 
 
 def _roles(value: Any) -> set[str]:
     return set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
 
 
-def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Context) -> bool:
+def apply_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
     """Masks what a column of the row masks. False if its value is none that we know."""
     name = plain(column)
     shapes = fields.get("sequences", [fields])
@@ -78,24 +87,23 @@ def apply_row_flag(column: str, value: Any, fields: dict[str, Any], context: Con
     if not is_row_flag(column, value, fields):
         return False
     for shape in shapes:
-        if value == "last_round" and "messages" in shape:
-            users = [number for number, turn in enumerate(shape["messages"]) if turn["role"] == "user"]
-            _mask(shape, max(users, default=0), context)
-        elif says_no_loss(column, value):
-            if "messages" in shape:
-                _mask(shape, len(shape["messages"]), context)
-            elif "prompt" in shape:
-                shape["unlearnt"] = True
-            else:
+        turns = shape.get("messages", [])
+        if value == "last_round":
+            _mask(turns[: max((number for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)])
+        elif as_number(value) == (name == "masked"):
+            shape["unlearnt"] = True
+            _mask(turns)
+            if "input_ids" in shape:
                 shape["loss_mask"] = [0] * len(shape["input_ids"])
     return True
 
 
-def says_no_loss(flag: str, value: Any) -> bool:
-    return as_number(value) == (plain(flag) == "masked")
-
-
-def _mask(fields: dict[str, Any], stop: int, context: Context) -> None:
-    for turn in fields["messages"][:stop]:
-        if turn["role"] == "assistant" and turn.get("weight", 1):
+def _mask(turns: list[Message]) -> None:
+    for turn in turns:
+        if turn["role"] == "assistant":
             turn["weight"] = 0
+
+
+def is_bad(verdict: Any) -> bool:
+    """Whether the value of a column such as `label` marks the answer as a bad one."""
+    return as_number(verdict) in (0, -1) or (isinstance(verdict, str) and verdict.strip().lower() in _BAD)

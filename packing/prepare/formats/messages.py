@@ -7,7 +7,7 @@ from typing import Any
 from packing.core.checks import nearest, shown
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.joining import joined, turn_of_parts
-from packing.prepare.formats.loss_flags import FLAGS, RANGES, Message, ranges_as_parts, take_weight
+from packing.prepare.formats.loss_flags import FLAGS, RANGES, Message, is_bad, ranges_as_parts, take_weight
 from packing.prepare.formats.parts import are_parts, is_item, read_parts
 from packing.prepare.formats.tools import tool_calls, written_calls
 from packing.prepare.formats.values import as_list, as_object, as_string, exchange, is_empty, unpacked
@@ -34,7 +34,8 @@ _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output")
 _TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
-_RARE_KEYS = _MEDIA_KEYS.union(FLAGS, RANGES)
+_VERDICTS = ("label", "kto_tag", "is_correct", "correct")
+_RARE_KEYS = _MEDIA_KEYS.union(FLAGS, RANGES, _VERDICTS)
 
 
 def is_turn(value: Any) -> bool:
@@ -42,6 +43,10 @@ def is_turn(value: Any) -> bool:
         return False
     keys = {_KEYS.get(name := str(key).strip().lower(), name) for key in value}
     return "role" in keys and not keys.isdisjoint(("content", "tool_calls", *_OTHER_CONTENT))
+
+
+def is_speaker(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in _SPEAKERS
 
 
 def holds_turns(name: str, value: Any) -> bool:
@@ -204,6 +209,13 @@ def _settle_extras(message: Message, context: Context) -> None:
         message["weight"] = weight
         if weight and message["role"] != "assistant":
             context.notes.append(f"a {message['role']} turn asks for loss, which it gets only under `loss: all`")
+    for key in _VERDICTS:
+        if is_bad(message.get(key)) and message["role"] == "assistant" and weight != 0 and not context.ignores(key):
+            context.refuse(
+                key,
+                f"a turn's {key!r} marks it as a bad answer, which would be learnt as a good one; give it `weight: 0` "
+                f"with a `convert` function, or to learn it anyway, set `ignore: [{key}]`",
+            )
     for key in RANGES:
         if not is_empty(ranges := message.pop(key, None)) and not context.ignores(key):
             message["content"] = ranges_as_parts(key, ranges, message.get("content"))

@@ -9,7 +9,7 @@ from packing.prepare.formats.columns import NAMES, PREFERENCE, shapes_for
 from packing.prepare.formats.convert import Converter, check_convert
 
 # Raise it whenever the same record comes to give another row. It belongs in a cache's key, and in no fingerprint.
-FORMATS_VERSION = 4
+FORMATS_VERSION = 5
 _FIELD_SPELLINGS = {"image": "images"}
 # A kept column is served beside these.
 _SERVED = ("input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "tokens", "images", "sequences")
@@ -20,7 +20,7 @@ class RowOptions:
     columns: Mapping[str, str | int | None] | None = None
     prompt: str | None = None
     convert: str | Callable[[Any], Any] | None = None
-    # A warning that is answered in mid-run must not change a fingerprint.
+    # A refusal that is answered in mid-run must not change a fingerprint.
     ignore: Sequence[str] | None = field(default=None, metadata={"changes": "warnings"})
     keep: Sequence[str] | None = None
     task: str | None = None

@@ -59,10 +59,10 @@ def _chats(columns: dict[str, str], values: Record, context: Context) -> list[li
     elif all(is_whole) and not prompt:
         return _sharing_a_start(sides, context)
     elif prompt and (role := prompt[-1]["role"]) in (chosen[0]["role"], rejected[0]["role"]):
-        context.notes.append(
-            f"{columns['prompt']} ends with a turn of the {role}, and an answer begins with another; if the answers "
-            "are whole chats, set `columns: {prompt: null}`"
-        )
+        found = f"{columns['prompt']} ends with a turn of the {role}, and an answer begins with another"
+        if role == "user":
+            raise ValueError(f"{found}; if the answers are whole chats, set `columns: {{prompt: null}}`")
+        context.notes.append(found)
     if not prompt and not values.get("images"):
         raise ValueError("the answers have no prompt; name its column, as in `columns: {prompt: NAME}`")
     return [_answered(prompt or [{"role": "user", "content": ""}], side) for side in sides]

@@ -1,6 +1,5 @@
 """Chooses how to read each record, and says what to do where no way fits."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +9,6 @@ from packing.core.checks import shown
 from packing.prepare.formats import images
 from packing.prepare.formats.columns import (
     CAPTION,
-    KNOWN_NAMES,
     NAMES,
     PAIR,
     PREFERENCE,
@@ -26,30 +24,16 @@ from packing.prepare.formats.fields import (
     Record,
     RowFormat,
 )
-from packing.prepare.formats.loss_flags import ROW_FLAGS
+from packing.prepare.formats.loss_flags import ROW_FLAGS, VERDICTS, WEIGHTS
 from packing.prepare.formats.messages import holds_chat
-from packing.prepare.formats.unread import suspicion_of_name
 from packing.prepare.formats.values import as_list, is_empty
 
 _FILE_NAMES = ("filename", "filenames")
-_CONTENT_NAMES = (KNOWN_NAMES - {*_FILE_NAMES, "tokens"}) | {"choices", "options"}
-_CONTENT_PATTERN = re.compile(
-    r"caption\d+|reasoning.*|think(?:ing)?|thoughts?|(?:complex)?cot|rationale|role|explanation|summary|code|answers"
-    r"|[a-d]|(?:op|option|choice)[a-d1-4]"  # The answers to choose from.
-    r"|message|hints?|passages?|documents|contexts"
-)
 _MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
-_VERDICTS = ("label", "iscorrect", "correct", "ktotag")
 _REPLIES = ("replies", "children")
 MAX_REMEMBERED = 1024  # Sets of keys.
-
-
-def _names_content(column: str) -> bool:
-    """Whether a column's name alone says that it holds something to train on."""
-    name = plain(column)
-    return name in _CONTENT_NAMES or _CONTENT_PATTERN.fullmatch(name) is not None
 
 
 def with_convert(reason: str) -> str:
@@ -86,10 +70,9 @@ class Reading:
     match: Match
     unused: list[str]  # These become the row's `meta`.
     unread: list[str]  # Those of them that the user has not accounted for.
-    flags: list[str]  # Unread columns that may say what is not to be learnt.
+    flags: list[str]  # Columns that may say what is not to be learnt.
     verdicts: list[str]  # Unread columns that may mark the answer as a bad one, as in KTO's data.
     refused: list[str]  # Unread columns without which the row would mean something else.
-    unreported: list[str]
     is_chosen: bool  # The user picked the columns, and so knows that the others are left.
     file_names: bool  # The images come from a column that may as well name documents.
 
@@ -174,16 +157,16 @@ class Readings:
         if shape is TEXT and "role" in map(plain, names) and not is_chosen:
             suspects += _REPLIES
         refused = [name for name in unread if plain(name) in suspects]
-        content = [name for name in unread if _names_content(name) and not suspicion_of_name(name)]
-        has_one_answer = shape not in (TEXT, PREFERENCE)
+        # Beside a document or a pair of answers, a `label` is a class.
+        classes = {*map(plain, self._format.classes), *(("label", "labels") if shape in (TEXT, PREFERENCE) else ())}
+        weights = WEIGHTS.intersection(map(plain, self._format.keep))  # A kept weight of 0 still means no loss.
         return Reading(
             match,
             unused,
             unread,
-            flags=[name for name in unread if plain(name) in ROW_FLAGS],
-            verdicts=[name for name in unread if plain(name) in _VERDICTS and has_one_answer and not is_chosen],
+            flags=[name for name in unused if plain(name) in (ROW_FLAGS if name in unread else ROW_FLAGS & weights)],
+            verdicts=[name for name in unread if plain(name) in VERDICTS - classes],
             refused=refused,
-            unreported=[] if is_chosen else [name for name in content if name not in refused],
             is_chosen=is_chosen,
             file_names="images" not in chosen and plain(match.columns.get("images", "")) in _FILE_NAMES,
         )

@@ -1,17 +1,9 @@
 """Gives each record's fields, and accounts for the columns that are left unused."""
 
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import (
-    TEXT,
-    TOKENS,
-    Match,
-    find_column,
-    match_columns,
-)
+from packing.prepare.formats.columns import TEXT, TOKENS, Match, find_column, plain
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.fields import (
     Record,
@@ -22,24 +14,18 @@ from packing.prepare.formats.fields import (
     template_arguments,
 )
 from packing.prepare.formats.kept import kept_value
-from packing.prepare.formats.loss_flags import apply_row_flag, says_no_loss
+from packing.prepare.formats.loss_flags import apply_row_flag, is_bad
+from packing.prepare.formats.markers import check_document
 from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.preference import preference_fields
 from packing.prepare.formats.readings import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
 from packing.prepare.formats.tokens import tokenized
-from packing.prepare.formats.unread import check_column, check_document, check_markers, suspicion_of_name
+from packing.prepare.formats.unread import check_column
 from packing.prepare.formats.usual import ShortCut, short_cut
-from packing.prepare.formats.values import as_number, as_string, is_empty
+from packing.prepare.formats.values import as_string, is_empty
 
 _MAKERS = {"messages": messages_fields, "prompt": pair_fields, "images": caption_fields, "chosen": preference_fields}
 _NOT_USUAL: tuple[None, ShortCut] = None, lambda record: None
-# An unused column with more characters than this is taken for content, not for a label.
-_LONG_TEXT = 200
-_BAD_ANSWER = (
-    "{} is false or 0, and the row is learnt like the rest (filter it out if it is a bad answer, or carry the column "
-    "along for KTO with `keep: [{}]`)"
-)
-_FLAGGED_DOCUMENT = "a document is learnt although its {} seems to ask for no loss (`convert` can drop such rows)"
 
 
 def as_record(value: Any) -> Record:
@@ -57,26 +43,14 @@ def as_record(value: Any) -> Record:
     return {str(position): item for position, item in enumerate(value)}
 
 
-def _is_long(value: Any) -> bool:
-    return isinstance(value, str) and len(value) > _LONG_TEXT and not value.startswith(("http", "{"))
-
-
-def unused_warning(file: str, columns: Sequence[str]) -> str:
-    pairs = "To train on the pairs, set `task: preference`. " if match_columns(columns, {}, "preference") else ""
-    return (
-        f"{file}: nothing is learnt from the column(s) {', '.join(map(shown, columns))}. {pairs}"
-        "Name the columns to read with `columns`, or list these in `ignore`; either ends this warning."
-    )
-
-
 class Recogniser:
     """Gives the fields of one file's records."""
 
-    def __init__(self, file: str, row_format: RowFormat) -> None:
-        self._file, self._format = file, row_format
-        self._context = Context(row_format.ignore, reads_images=("images", None) not in row_format.columns)
+    def __init__(self, row_format: RowFormat) -> None:
+        self._format = row_format
+        reads_images = ("images", None) not in row_format.columns
+        self._context = Context(row_format.ignore, reads_images=reads_images, is_suspect=row_format.is_suspect)
         self._readings = Readings(row_format, self._context)
-        self._reported = set(row_format.reported)
         self._usual: dict[tuple[str, ...], tuple[Reading | None, ShortCut]] = {}
 
     def __call__(self, record: Record) -> Record:
@@ -85,15 +59,13 @@ class Recogniser:
         if reading is not None and (fields := shorter(record)):
             if not reading.unused:
                 return fields
-            context.notes = []
+            context.notes, context.refusals = [], {}
         else:
-            context.notes, context.tools = [], []
+            context.notes, context.refusals, context.tools = [], {}, []
             record = self.completed(record)
             reading = self._readings.choose(record)
             for column in reading.refused:
                 check_harmless(column, record[column])
-            if reading.unreported:
-                self._report(reading, record)
             fields = self._fields(reading, record)
             if names not in self._usual and len(names) == len(record):
                 self._learn_short_cut(names, reading)
@@ -102,25 +74,29 @@ class Recogniser:
             self._account_for(reading, meta, fields)
         if context.notes:
             fields["notes"] = list(dict.fromkeys(context.notes))
+        if context.refusals:
+            fields["refusals"] = context.refusals
         return fields
 
     def _learn_short_cut(self, names: tuple[str, ...], reading: Reading) -> None:
-        if reading.refused or reading.unreported or self._readings.nested or self._format.keep:
+        if reading.refused or self._readings.nested or self._format.keep:
             return
         if self._readings.is_settled(names) and len(self._usual) < MAX_REMEMBERED:
             self._usual[names] = (reading, shorter) if (shorter := short_cut(reading.match)) else _NOT_USUAL
 
     def _account_for(self, reading: Reading, meta: Record, fields: Record) -> None:
-        context, shape = self._context, reading.match.shape
+        applied = [name for name in reading.flags if name in meta and apply_row_flag(name, meta[name], fields)]
         for column in reading.unread:
-            if (value := meta.get(column)) is None:
+            if (value := meta.get(column)) is None or column in applied:
                 continue
-            if column in reading.flags and shape is TEXT and says_no_loss(column, value):
-                context.note_unread(column, _FLAGGED_DOCUMENT.format(shown(column)))
-            elif column in reading.verdicts and as_number(value) == 0:
-                context.note_unread(column, _BAD_ANSWER.format(shown(column), column))
-            elif not (column in reading.flags and apply_row_flag(column, value, fields, context)):
-                check_column(column, value, context, shape)
+            if column in reading.verdicts and _has_a_bad_answer(column, value, fields):
+                self._context.refuse(
+                    column,
+                    f"its {shown(column)} is {shown(value)}, and it would be learnt as a good answer. For KTO add "
+                    f"`keep: [{column}]`; to learn such rows too, add `ignore: [{column}]`",
+                )
+            else:
+                check_column(column, value, fields, self._context, reading.match, is_chosen=reading.is_chosen)
 
     def _fields(self, reading: Reading, record: Record) -> Record:
         (shape, columns), context = reading.match, self._context
@@ -128,10 +104,7 @@ class Recogniser:
         fields: Record
         if shape is TEXT:
             fields = {"text": (text := as_string(columns["text"], record[columns["text"]]))}
-            if "<" in text:
-                check_markers(text, context)
-            if not reading.is_chosen:
-                check_document(text, context)
+            check_document(text, context)
         else:
             values = {field: record[column] for field, column in columns.items()}
             if "images" in values:
@@ -169,21 +142,15 @@ class Recogniser:
     def match(self, record: Record) -> Match:
         return self._readings.choose(record).match
 
-    def left_out(self, record: Record) -> list[str]:
-        """The unread columns that seem, by name or by length, to hold content."""
-        reading = self._readings.choose(record)
-        if reading.is_chosen:
-            return []
-        long = [name for name in reading.unread if _is_long(record[name]) and not suspicion_of_name(name)]
-        return [name for name in reading.unreported + long if not is_empty(record[name])]
 
-    def _report(self, reading: Reading, record: Record) -> None:
-        """Warns of a column that first turns up after the records that planning looked at."""
-        new = [name for name in reading.unreported if name not in self._reported and not is_empty(record[name])]
-        if new:
-            warnings.warn(unused_warning(self._file, new), stacklevel=2)
-            self._reported.update(new)
-        reading.unreported = [name for name in reading.unreported if name not in self._reported]
+def _has_a_bad_answer(column: str, value: Any, fields: Record) -> bool:
+    if not is_bad(value) or "unlearnt" in fields:
+        return False
+    if "input_ids" in fields and "loss_mask" not in fields:  # A document.
+        return not plain(column).startswith("label")
+    # The label of a question that is answered with yes or no is that answer.
+    answer = fields["messages"][-1]["content"] if "messages" in fields else fields.get("completion")
+    return not (plain(column) == "label" and str(value).lower() == "no" == str(answer)[:2].lower())
 
 
 def _kept(name: str, record: Record) -> float | list[float]:

@@ -23,7 +23,7 @@ def rows_of(
     file: str, row_format: RowFormat, records: Iterable[tuple[int, Any] | RowError]
 ) -> Iterator[Row | RowError]:
     """The rows of records, each given as its line and value. A broken one is yielded as its error."""
-    recognise = Recogniser(file, row_format)
+    recognise = Recogniser(row_format)
     for record in records:
         if isinstance(record, RowError):
             yield record

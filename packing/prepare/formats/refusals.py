@@ -12,6 +12,10 @@ from packing.prepare.rows import Row
 RENDERED_CHAT = "a rendered chat"
 
 
+def is_about_text(subject: str) -> bool:
+    return subject == RENDERED_CHAT or subject.startswith("<")
+
+
 def withdraw_refusals(rows: Iterable[Row], reads: Collection[str]) -> None:
     """An operator that names a column in its `reads` takes care of what that column says."""
     for row in rows:
@@ -26,7 +30,7 @@ def check_refusals(fields: dict[str, Any], loss: str) -> None:
     def holds(subject: str) -> bool:
         if subject == RENDERED_CHAT:
             return loss != "all" and "text" in fields
-        return not subject.startswith("<") or subject in spelled(fields)
+        return not is_about_text(subject) or subject in spelled(fields)
 
     if reasons := [reason for subject, reason in fields.get("refusals", {}).items() if holds(subject)]:
         raise ValueError(". Also, ".join(dict.fromkeys(reasons)))

@@ -1,6 +1,7 @@
 """What the first records of a file say about all of them."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,15 +10,19 @@ from typing import Any
 
 from packing.core.checks import nearest, shown
 from packing.prepare.formats import images
-from packing.prepare.formats.columns import PAIR, TEXT, TOKENS, Match, find_column, plain
+from packing.prepare.formats.columns import PAIR, TOKENS, Match, find_column, plain
 from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.fields import Record, RowFormat
+from packing.prepare.formats.loss_flags import VERDICTS
 from packing.prepare.formats.options import RowOptions
 from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.formats.records import images_of
+from packing.prepare.formats.refusals import is_about_text
 from packing.prepare.formats.usual import short_cut
+from packing.prepare.formats.values import as_number
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
+_RARE = 0.1
 
 
 def survey_records(
@@ -41,7 +46,7 @@ def survey_records(
         keep=tuple(options.keep or ()),
         task=options.task,
     )
-    recogniser = Recogniser(file, row_format)
+    recogniser = Recogniser(row_format)
     records = [recogniser.completed(record) for record in records]
     matched: list[tuple[Record, Match]] = []
     faults = []
@@ -54,15 +59,22 @@ def survey_records(
         _check_named(file, row_format, records, is_fatal=not matched)
         if not matched:
             raise ValueError(f"{file}: {faults[0]}.")
-    unused = dict.fromkeys(name for record, _ in matched for name in recogniser.left_out(record))
     pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
-    if pairs or unused:
-        row_format = replace(row_format, pair=pairs[0] if pairs else (), reported=tuple(unused))
+    if pairs:
+        row_format = replace(row_format, pair=pairs[0])
     richer = [record for record, match in matched if not _is_plain(record, match)]
-    paths = _image_paths(Recogniser(file, row_format), richer) if richer else []
+    rows = _readable(Recogniser(row_format), richer) if richer else []
+    paths = [image for row in rows for image in images_of(row)]
     has_images = bool(paths) or any(plain(match.columns.get("images", "")).startswith("image") for _, match in matched)
     root = find_root([str(path) for path in paths if isinstance(path, str)])
-    return replace(row_format, image_root=root, has_images=has_images)
+    suspects = sum(any(map(is_about_text, row.get("refusals", ()))) for row in rows)
+    is_suspect = has_images or suspects > _RARE * len(records)
+    return replace(row_format, image_root=root, has_images=has_images, classes=_classes(records), is_suspect=is_suspect)
+
+
+def _classes(records: Sequence[Record]) -> tuple[str, ...]:
+    verdicts = [name for name in dict.fromkeys(itertools.chain(*records)) if plain(name) in VERDICTS]
+    return tuple(name for name in verdicts if any((as_number(record.get(name)) or 0) >= 2 for record in records))
 
 
 def _name_of(file: str, column: str | int | None, records: Sequence[Record]) -> str | None:
@@ -83,19 +95,20 @@ def _check_named(file: str, row_format: RowFormat, records: Sequence[Record], *,
                 f"{file}: `columns` reads {field} from {shown(column)}, but the first rows have only "
                 f"{', '.join(map(shown, names[:20]))}.{nearest(column, names)}"
             )
-            if is_fatal:
+            # A column may first turn up in later rows, unless it is a slip for one that is there.
+            if is_fatal or nearest(column, [name for name in names if name not in row_format.ignore]):
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
 
 
 def _is_plain(record: Record, match: Match) -> bool:
-    """Whether it is plain to see that a record has no image."""
-    return match.shape in (TEXT, TOKENS) or bool((shorter := short_cut(match)) and shorter(record))
+    """Whether it is plain to see that a record has no image and no marker."""
+    return match.shape is TOKENS or bool((shorter := short_cut(match)) and shorter(record))
 
 
-def _image_paths(recogniser: Recogniser, records: Sequence[Record]) -> list[str | bytes]:
-    found = []
+def _readable(recogniser: Recogniser, records: Sequence[Record]) -> list[Record]:
+    rows = []
     for record in records:
         with suppress(ValueError):  # Reading the row reports it.
-            found += images_of(recogniser(record))
-    return found
+            rows.append(recogniser(record))
+    return rows

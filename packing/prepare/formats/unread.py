@@ -1,23 +1,41 @@
-"""Signs that something in a row matters and is not read: its other columns, and markers in its text."""
+"""Columns that nothing reads. A row that means something else without one is refused; other likely ones are noted."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import CAPTION, TEXT, TOKENS, Shape
+from packing.prepare.formats.columns import CAPTION, CHAT, NAMES, PAIR, TEXT, TOKENS, Match, plain
 from packing.prepare.formats.context import Context
-from packing.prepare.formats.messages import holds_chat
+from packing.prepare.formats.hashing import spelled
+from packing.prepare.formats.loss_flags import WEIGHTS
+from packing.prepare.formats.messages import holds_chat, is_speaker, is_turn
+from packing.prepare.formats.values import as_number
 
-_LOSS = "weights or a mask for the loss", "a number, or one for each token, can be carried along with `keep`"
+Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.
+_CONVERT = "use it in a `convert` function"
+_LOSS = "weights or a mask for the loss", "carry it along for a loss of your own with `keep: [NAME]`"
 _INSTRUCTIONS = "instructions", "read it with `columns: {system: NAME}`"
 _TOOLS = "tools", "read it with `columns: {tools: NAME}`"
 _IMAGES = "an image", "read it with `columns: {images: NAME}`"
-_MEDIA = "audio or video", "only text and images are trained on"
+_MEDIA = "audio or video", "only text and images can be trained on"
 _TARGETS = "the targets or where they start", "name it in `columns` as `labels`, or make a `loss_mask` with `convert`"
-_TURNS = "turns of a chat", "read it with `columns` or `convert`"
-Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.
+_TURNS = "turns of a chat", "read it with `columns: {history: NAME}`"
+_REASONING = "reasoning", _CONVERT
+_QUESTION = "a part of the question", "read it with `columns: {input: NAME}`"
+_OPTION = "one of the answers to choose from", _CONVERT
+_ANSWER = "the answer", "read it with `columns: {completion: NAME}`"
+_CHOSEN = "the better answer of a pair", "set `task: preference`"
+_SPEAKER = "the speaker, so that each turn would be a document", "join the turns of each chat into one row first"
 
+_BY_NAME = {
+    "(?:answer)?(?:choices|options)|passages?|documents|contexts?": _QUESTION,
+    "c|(?:op|option|choice)[c3]": _OPTION,
+    "|".join(NAMES["completion"]): _ANSWER,
+    "|".join(map(plain, NAMES["chosen"])): _CHOSEN,
+    "role": _SPEAKER,
+}
 _BY_WORD = {
     word: suspicion
     for words, suspicion in {
@@ -26,11 +44,18 @@ _BY_WORD = {
         "tool tools functions": _TOOLS,
         "image images img imgs picture pictures photo photos screenshot screenshots": _IMAGES,
         "audio audios speech wav video videos frames": _MEDIA,
+        "reasoning thinking cot rationale": _REASONING,
     }.items()
     for word in words.split()
 }
 # Beside token ids, as in `label_ids`, `output_ids`, `prompt_length` and `answer_start_idx`.
 _OF_TARGETS = re.compile(r"(?i)label|target|output|response|completion|answer|prompt")
+_A_PLACE = re.compile(r"(?i)len|start|offset")
+_SYSTEM_PROMPT = re.compile(r"sys(?:tem)?(?:prompt|msg|message|text|content|instruction)?s?|taskinstructions?")
+_OF_MEDIA = re.compile(r"image|img|picture|photo|screenshot|audio|video")
+_EARLIER = re.compile(r"history|earlier|prev|prior|context")
+_OTHER_MASKS = re.compile(r"attention|special|pad|image")
+_TOOL_NAME = re.compile(r"""["']name["']: ?["']([^"']+)""")
 # A column whose name ends so describes the thing, and is not the thing.
 _ABOUT = re.compile(r"ids?|idx|index|key|hash|count|size|width|height|type|source|category|name|format")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -39,50 +64,102 @@ _BY_ENDING = {
     **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", "webm", ".wav", ".mp3", "flac", ".ogg", ".m4a"), _MEDIA),
 }
 
-MARKER = re.compile(
-    r"<(?:(?:\|?(?:__dj__)?(?:image|video|audio|speech)(?:[ _]?\d+|_pad|_placeholder)?\|?|bbox|ref-object)>"
-    r"|(img|box)>[^<>]{1,500}</\1>)"
-)
-# The opening of a turn under the usual templates.
-RENDERED = re.compile(
-    r"\s*+(?=[<\[#HB])(?:<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*+"
-    r"(?:<\|(?:im_start|start_header_id|start|system|user|prompter)\|>|<start_of_turn>|<｜User｜>"
-    r"|\[INST\]|(?:### )?Human:|### (?:Instruction|User):|Below is an instruction that describes a task)"
-)
-
 
 @lru_cache(4096)
-def suspicion_of_name(column: str) -> Suspicion | None:
-    words = [word.lower() for word in _WORD.findall(column)]
+def _suspicion_of_name(column: str) -> Suspicion | None:
+    if whole := next((each for names, each in _BY_NAME.items() if re.fullmatch(names, plain(column))), None):
+        return whole
+    words = [word.lower() for word in _WORD.findall(column.replace("CoT", "Cot"))]
     if not words or _ABOUT.fullmatch(words[-1]):
         return None
-    if words[:2] in (["train", "on"], ["train"], ["training"]):
+    if words[:2] in (["train", "on"], ["train"], ["training"]) or plain(column) in WEIGHTS:
         return _LOSS
     found = [_BY_WORD[word] for word in words if word in _BY_WORD]
     return _LOSS if _LOSS in found else next(iter(found), None)
 
 
-def check_column(column: str, value: Any, context: Context, shape: Shape) -> None:
-    """Notes an unread column whose name or value suggests that the row means something else with it."""
-    suspicion, kind = suspicion_of_name(column), type(value)
-    if suspicion is None:
-        if shape is TOKENS and _OF_TARGETS.search(column) and _is_numbers(value):
-            suspicion = _TARGETS
-        elif kind is str:
-            # Beside a document, a file's name only says where the text came from.
-            suspicion = None if shape is TEXT else _BY_ENDING.get(value[-4:].lower())
-        elif kind is list or kind is dict or kind is bytes:
+def check_column(
+    column: str, value: Any, fields: dict[str, Any], context: Context, match: Match, *, is_chosen: bool
+) -> None:
+    """`is_chosen`: the user named the columns, and so knows that other text is left."""
+    suspicion, kind, shape = _suspicion_of_name(column), type(value), match.shape
+    if shape is TOKENS and suspicion is not _LOSS and _OF_TARGETS.search(column) and _is_numbers(value):
+        suspicion = _TARGETS
+    elif suspicion is None:
+        # Beside a document, a file's name only says where the text came from.
+        if kind is list or kind is dict or kind is bytes or (kind is str and shape is not TEXT):
             suspicion = _suspicion_of_value(value)
-        if suspicion is None:
-            return
     elif (kind in (int, float, bool) and suspicion is not _LOSS) or value in ("", "[]", [], {}):
         return
-    if suspicion is not _IMAGES or context.reads_images:
-        what, remedy = suspicion
-        if "NAME" in remedy and (shape in (TEXT, TOKENS) or (shape is CAPTION and suspicion is _TOOLS)):
-            remedy = "a `convert` function can make a chat with it"
-        remedy = remedy.replace("NAME", column)
-        context.note_unread(column, f"the column {shown(column)} is not read, and seems to hold {what} ({remedy})")
+    if suspicion is None or (suspicion is _IMAGES and not context.reads_images):
+        return
+    is_text = suspicion in _BY_NAME.values()
+    is_missed = not (is_text and is_chosen) and _is_missed(suspicion, plain(column), value, fields, match)
+    if is_text and not is_missed:
+        return
+    what, remedy = suspicion
+    if "`columns: " in remedy and (
+        shape in (TEXT, TOKENS)
+        or (shape is CAPTION and suspicion is _TOOLS)
+        or (shape is not PAIR and suspicion is _TURNS)
+        or (suspicion is _QUESTION and ("input" in match.columns or plain(column) == "context"))
+    ):
+        remedy = _CONVERT
+    found = f"the column {shown(column)} is not read, and seems to hold {what}; {remedy.replace('NAME', column)}"
+    if is_missed:
+        context.refuse(column, f"{found}. To learn the rows without it, set `ignore: [{column}]`")
+    else:
+        context.notes.append(found)
+
+
+def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: dict[str, Any], match: Match) -> bool:
+    """Whether the row teaches something else without the column."""
+    shape, first = match.shape, fields.get("sequences", [fields])[0]
+    if suspicion is _LOSS:
+        if isinstance(value, list):
+            is_idle = "loss_mask" in first or _OTHER_MASKS.search(name) or not any(each == 0 for each in value)
+            return as_number(value[0]) is not None and (name in WEIGHTS or not is_idle)
+        is_weight = name in WEIGHTS and (as_number(value) is not None or name == "lossscale")
+        return is_weight or (name == "masked" and as_number(value) == 1)
+    if suspicion is _TARGETS:
+        return "loss_mask" not in first and (isinstance(value, list) or bool(_A_PLACE.search(name)))
+    if shape is TEXT:
+        is_a_turn = suspicion is _SPEAKER and is_speaker(value) and value != "developer"  # That is also a job.
+        return is_a_turn or (suspicion is _CHOSEN and _is_new(value, first))
+    if suspicion in (_IMAGES, _MEDIA):
+        if isinstance(value, str) and value.startswith(("http", "data:")):  # It may be an avatar, or a source.
+            return bool(_OF_MEDIA.match(name)) and "images" not in first
+        # A sentence may end in a file's name.
+        is_prose = isinstance(value, str) and value.count(" ") > 3
+        return _suspicion_of_value(value) in (_IMAGES, _MEDIA) and not is_prose and "images" not in first
+    turns = first.get("messages", ())
+    if suspicion in (_ANSWER, _CHOSEN):
+        return shape is CHAT and turns[-1]["role"] != "assistant"
+    if suspicion is _TOOLS:
+        tool = _TOOL_NAME.search(str(value)) if "parameters" in str(value) else None
+        asked = "".join(str(turn["content"]) for turn in turns if turn["role"] in ("system", "developer", "user"))
+        return bool(tool and "tools" not in first and tool[1] not in first.get("prompt", asked))
+    if suspicion is _INSTRUCTIONS:
+        is_prompt = _SYSTEM_PROMPT.fullmatch(name) or (shape is PAIR and name == "instruction")
+        has_one = any(turn["role"] in ("system", "developer") for turn in turns)
+        return bool(is_prompt) and shape is not TOKENS and not has_one and _is_new(value, first)
+    is_asked = suspicion in (_QUESTION, _OPTION) or (suspicion is _TURNS and _EARLIER.search(name))
+    return shape is PAIR and bool(is_asked) and _is_new(value, first)
+
+
+def _is_new(value: Any, fields: dict[str, Any]) -> bool:
+    """Whether a column says something that the row does not say already."""
+    said = spelled(fields)
+    return any(text.strip() not in said for text in _texts(value))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            if not (is_turn(value) and is_speaker(each)):
+                yield from _texts(str(each) if isinstance(value, list) and type(each) in (int, float) else each)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -102,18 +179,3 @@ def _suspicion_of_value(value: Any) -> Suspicion | None:
     if first.get("type") == "function" or {"name", "parameters"} <= first.keys():
         return _TOOLS
     return _TURNS if holds_chat(value) else None
-
-
-def check_markers(text: str, context: Context) -> None:
-    for found in MARKER.finditer(text):
-        marker = f"<{found[1]}>" if found[1] else re.sub(r"\d+", "1", found[0])
-        if found[1] or f"</{marker[1:]}" not in text:  # With a closing tag, `<video>` is HTML.
-            context.note_unread(marker, f"the marker {marker} stands for nothing in the row, and is trained on as text")
-
-
-def check_document(text: str, context: Context) -> None:
-    if RENDERED.match(text):
-        context.notes.append(
-            "a document is a chat that is already rendered, and all of it is learnt, the questions too; give its turns "
-            "as `messages`, perhaps with `convert`, or end this warning by naming the column in `columns`"
-        )

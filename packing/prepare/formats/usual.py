@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Match
 from packing.prepare.formats.fields import Record
+from packing.prepare.formats.markers import MARKER, OPENS_A_CHAT
 from packing.prepare.formats.messages import plain_start
-from packing.prepare.formats.unread import MARKER, RENDERED
 
 ShortCut = Callable[[Record], Record | None]
 
@@ -16,7 +16,7 @@ def short_cut(match: Match) -> ShortCut | None:
 
     def document(record: Record) -> Record | None:
         text = record[first]
-        if type(text) is not str or ("<" in text and MARKER.search(text)) or RENDERED.match(text):
+        if type(text) is not str or ("<" in text and MARKER.search(text)) or OPENS_A_CHAT.match(text):
             return None
         return {"text": text}
 

@@ -86,7 +86,7 @@ def as_text(name: str, value: Any) -> str:
 def as_number(value: Any) -> float | None:
     """A finite number or a truth value, also as a table spells it. None for anything else."""
     if isinstance(value, str):
-        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+        value = {"true": 1, "yes": 1, "false": 0, "no": 0}.get(value.strip().lower(), value)
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

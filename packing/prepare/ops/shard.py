@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from packing.core.checks import shown
-from packing.prepare.formats.fields import as_prompt
 from packing.prepare.formats.hashing import ORIGIN
 from packing.prepare.formats.records import FURTHER, NO_ROWS
+from packing.prepare.formats.refusals import withdraw_refusals
 from packing.prepare.ops import insight
 from packing.prepare.ops.base import KEPT, Filter, Mapper, Operator, first_rejections
 from packing.prepare.ops.batch import (
@@ -41,7 +41,7 @@ EXAMPLES = 3
 TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.
 _LEAST_SAMPLE = 32
 _EXCERPT = 200
-_FIELDS = (*CONTENT_COLUMNS, "meta", "notes", ORIGIN)
+_FIELDS = (*CONTENT_COLUMNS, "meta", "notes", "refusals", ORIGIN)
 _SHAPES: tuple[dict[str, type], ...] = (
     {"text": str},
     {"prompt": str, "completion": str},
@@ -62,6 +62,7 @@ def is_compared(ops: Sequence[Operator]) -> bool:
 class ShardRun:
     def __init__(self, ops: Sequence[Operator], rows: Sequence[Row], shard: int) -> None:
         self.ops, self.rows = ops, rows
+        withdraw_refusals(rows, {name for op in ops for name in op.reads or ()} - set(CONTENT_COLUMNS))
         # The number, within the shard, of each row of `batch`.
         self.alive = np.flatnonzero([NO_ROWS not in row.fields for row in rows])
         self.batch = with_own_stats(from_rows([rows[row].fields for row in self.alive.tolist()]))
@@ -101,8 +102,6 @@ class ShardRun:
         if not any(isinstance(op, Mapper) for op in self.ops) and "input_ids" not in self.batch:
             return [self.rows[row] for row in self.alive.tolist()], self.summary
         fields = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
-        if "unlearnt" in self.batch or SEQUENCES in self.batch:
-            fields = list(map(_still_unlearnt, fields))
         left = (self.rows[row] for row in self.alive.tolist())
         return [Row(row.file, row.line, each) for row, each in zip(left, fields, strict=True)], self.summary
 
@@ -237,18 +236,6 @@ class ShardRun:
     def _error(self, step: int, position: int, reason: str) -> OperatorError:
         file, line, _ = self.rows[self.alive[position]]
         return OperatorError(f"{file}, line {line}: operator {self.ops[step].name} (step {step + 1}) failed: {reason}")
-
-
-def _still_unlearnt(fields: dict[str, Any]) -> dict[str, Any]:
-    """A mapper may have given another shape to a prompt and completion whose row asks for no loss."""
-    if SEQUENCES in fields:
-        return fields | {SEQUENCES: list(map(_still_unlearnt, fields[SEQUENCES]))}
-    if not fields.get("unlearnt") or "prompt" in fields:
-        return fields
-    if "messages" in fields:
-        return fields | {"messages": as_prompt(fields["messages"])}
-    note = "the row asks for no loss, but a mapper has made it a document or ids, which are learnt; filter it out"
-    return fields | {"notes": [*fields.get("notes", ()), note]}
 
 
 def _has_one_shape(fields: dict[str, Any]) -> bool:

@@ -10,14 +10,13 @@ from packing.prepare.readers.megatron import MegatronDataset, is_megatron
 from packing.prepare.readers.megatron_source import open_tokens as open_tokens
 from packing.prepare.readers.opening import open_source as open_source
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.reading import READER_VERSION, plan_shards, read_rows, read_shard
+from packing.prepare.readers.reading import plan_shards, read_rows, read_shard
 from packing.prepare.readers.shard import Shard
 from packing.prepare.readers.source import RowSource as RowSource
 from packing.prepare.readers.source import SourceShard as SourceShard
 from packing.prepare.rows import AbsolutePath
 
 __all__ = [
-    "READER_VERSION",
     "AbsolutePath",
     "Hub",
     "MegatronDataset",

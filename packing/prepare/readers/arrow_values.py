@@ -1,13 +1,11 @@
 """Arrow's record batches as the JSON records that they were written from."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import xxhash
 
-from packing.core.checks import shown
 from packing.core.extras import require
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
 from packing.prepare.formats.records import rows_of
@@ -68,7 +66,6 @@ class _Converters:
         if len(set(schema.names)) < len(schema.names):
             raise ValueError(f"{file} has two columns of one name among {schema.names}; rename one.")
         self._file, self._types = file, require("pyarrow", "Reading Arrow").types
-        self._retyped: set[str] = set()
         self.by_column = {field.name: convert for field in schema if (convert := self._of(field.type, (field.name,)))}
 
     def _of(self, kind: Any, path: tuple[str, ...]) -> Convert | None:
@@ -77,7 +74,7 @@ class _Converters:
             return parse_json
         if not kind.num_fields:
             is_argument = any(name in _ARGUMENTS for name in path[1:-1])
-            return self._watching(path[-1] or path[-2]) if is_argument and types.is_floating(kind) else None
+            return _as_written if is_argument and types.is_floating(kind) else None
         if len(path) >= MAX_DEPTH:
             raise ValueError(f"{self._file}: {TOO_DEEP}.")
 
@@ -97,18 +94,10 @@ class _Converters:
         convert_each = inner(kind.value_type, "") if hasattr(kind, "value_type") else None
         return convert_each and (lambda value: list(map(convert_each, value)))
 
-    def _watching(self, name: str) -> Convert:
-        def watch(value: float) -> float:
-            if value.is_integer() and name not in self._retyped:
-                self._retyped.add(name)
-                warnings.warn(
-                    f"{self._file} has one type for the tool argument {shown(name)} in all rows, so it has retyped any "
-                    "whole number: 3 is learnt as 3.0. Save the arguments as JSON text to keep them as they were.",
-                    stacklevel=2,
-                )
-            return value
 
-        return watch
+def _as_written(argument: float) -> float:
+    """One 0.5 among a tool's arguments makes floats of them all. As 3.0, a 3 would teach calls that tools refuse."""
+    return int(argument) if argument.is_integer() and abs(argument) < 2**53 else argument
 
 
 def label_names(schema: Any) -> Labels:

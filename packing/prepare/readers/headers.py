@@ -81,11 +81,8 @@ def find_table(window: Window, options: ReadOptions, usual: str) -> Table | None
     if found or options.header or (options.convert and options.header is None and not by_position):
         _check_title(window, sample, index)
         if options.delimiter is None and _is_one_bare_column(sample, index):
-            warnings.warn(
-                f"{window.file}: the header names one column, so each {sample.delimiter!r} below it is read as text. "
-                "Setting `delimiter` ends this warning.",
-                stacklevel=2,
-            )
+            message = f"{window.file}: the header names one column, so each {sample.delimiter!r} below it is text."
+            warnings.warn(message, stacklevel=2)
             table = table._replace(delimiter=NO_DELIMITER)
         return _with_header(window, table, sample.rows[index])
     return _without_header(window.file, table, sample, options)
@@ -127,7 +124,7 @@ def _check_title(window: Window, sample: Sample, index: int) -> None:
         )
     warnings.warn(
         f"{window.file}: the header is on line {line}, so the {index} line(s) above it, from "
-        f"{shown(sample.rows[0].cells[0])}, are left out. `header: {line}` ends this warning.",
+        f"{shown(sample.rows[0].cells[0])}, are left out.",
         stacklevel=2,
     )
 
@@ -178,11 +175,7 @@ def _without_header(file: str, table: Table, sample: Sample, options: ReadOption
             raise ValueError(
                 f"{file}: {unknown_columns(rows[0], options.task)}. If that is a row, set `header: false`."
             )
-        if any(plain(cell) in KNOWN_NAMES for cell in rows[0]) or sum(map(_is_names, rows)) <= len(rows) / 2:
-            raise ValueError(
-                f"{file}: {shown(rows[0])} may be a header or a row; set `header: true` or `header: false`."
-            )
-        warnings.warn(f"{file}: {shown(rows[0])} is read as a row. `header: false` ends this warning.", stacklevel=2)
+        raise ValueError(f"{file}: {shown(rows[0])} may be a header or a row; set `header: true` or `header: false`.")
     if chosen:
         return numbered
     # Ids, labels and scores are short or unspaced, and must not pass for prompts.
@@ -195,8 +188,7 @@ def _without_header(file: str, table: Table, sample: Sample, options: ReadOption
     names = ("text",) if width == 1 else ("prompt", "completion")
     setting = ", ".join(f"{name}: {position}" for position, name in enumerate(names))
     warnings.warn(
-        f"{file} has no header, so it is read as `columns: {{{setting}}}`, from the row {shown(rows[0])} on. "
-        "Setting `columns` ends this warning.",
+        f"{file} has no header, so it is read as `columns: {{{setting}}}`, from the row {shown(rows[0])} on.",
         stacklevel=2,
     )
     return table._replace(names=names)

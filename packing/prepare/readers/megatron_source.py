@@ -1,6 +1,5 @@
 """Megatron's pairs as a source. Its store keeps the lengths, and serves the tokens from the pairs."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -46,11 +45,10 @@ class MegatronSource(RowSource):
     def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
         grouped = [pair for pair in self._pairs.values() if 0 < pair.documents < pair.sequences]
         if grouped and self._whole_documents is None:
-            warnings.warn(
+            raise ValueError(
                 f"{grouped[0].file} has {grouped[0].sequences:,} sequences in {grouped[0].documents:,} document(s), "
-                "and each sequence, often one sentence, is read as a sample. Set `whole_documents: true` to read "
-                "documents, or `whole_documents: false` to end this warning.",
-                stacklevel=2,
+                "so each sequence, often one sentence, would be learnt without those before it. Set "
+                "`whole_documents: true` to read documents, or `whole_documents: false` to read sequences."
             )
         with unchanged(dict(zip(_with_bins(self.files), self._stamps, strict=True))):
             for pair in self._pairs.values():

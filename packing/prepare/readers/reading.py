@@ -10,7 +10,7 @@ from typing import Any
 from packing.core import paths as places
 from packing.core.checks import check_whole
 from packing.prepare.formats.fields import RowFormat
-from packing.prepare.formats.recognise import as_record, unused_warning
+from packing.prepare.formats.recognise import as_record
 from packing.prepare.formats.records import NO_ROWS, rows_of
 from packing.prepare.formats.survey import survey_records
 from packing.prepare.image_places import checked_root, find_root
@@ -23,9 +23,6 @@ from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard, Sizes
 from packing.prepare.readers.streams import as_utf8, blocks, decompressed, encoding_of
 from packing.prepare.readers.window import Window
 from packing.prepare.rows import Row, RowError
-
-# It is part of every store's fingerprint, and so stays. `source.CORRECTIONS` is the number to raise.
-READER_VERSION = 1
 
 _SURVEYED_ROWS = 100
 _SMALLER_WITH_IMAGES = 8  # A row that names an image is short, and slow.
@@ -105,7 +102,6 @@ class Planner:
         self._root = options.image_root and checked_root(options.image_root)
         self._has_short_rows = False  # Whether the last file's first shard held all the records that are looked at.
         self._empty: list[str] = []
-        self.reported: set[str] = set()  # The unread columns that have been warned of.
         self.has_rows = False
         self.roots: dict[str, tuple[str, list[str], str]] = {}  # By folder: its first file, images, and their root.
 
@@ -150,11 +146,7 @@ class Planner:
                 self.roots.setdefault(folder, (file, names, root.removeprefix(self._root or folder)))
             return root
 
-        row_format = survey_records(file, records, self._options, root_of)
-        if not self.reported.issuperset(row_format.reported):
-            warnings.warn(unused_warning(file, row_format.reported), stacklevel=2)
-            self.reported.update(row_format.reported)
-        return row_format
+        return survey_records(file, records, self._options, root_of)
 
     def _first_records(self, shards: Iterable[Shard]) -> tuple[list[Shard], list[tuple[int, Any]], list[RowError]]:
         taken: list[Shard] = []

@@ -36,6 +36,6 @@ def read_together(pieces: Sequence[Shard], options: ReadOptions, planner: Planne
     rows = [row for row in rows_of(file, row_format, numbered) if isinstance(row, Row) and not images_of(row.fields)]
     if len(rows) < len(records):  # Images start in each file's own folder.
         return None
-    if any("meta" in row.fields for row in rows):
-        planner.row_format(file, numbered, paths.parent(file))  # For its warnings about what is not read.
+    if row_format.classes or any("refusals" in row.fields or "notes" in row.fields for row in rows):
+        return None  # These depend on each file's own first records.
     return [Row(*places[row.line], row.fields) for row in rows]

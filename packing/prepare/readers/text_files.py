@@ -2,6 +2,7 @@
 
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,9 +17,9 @@ _PARAGRAPH = re.compile(rb"(?m)(?:^[ \t]*+[^\n].*+\n?)++")
 
 
 def plan_lines(window: Window, container: str) -> Iterator[Shard]:
-    """Cuts at the first line end past the goal. A line over the limit gets a shard that only says so."""
+    """Cuts at a line end soon after the goal. A line over the limit gets a shard that only says so."""
     while window.has(1):
-        at = window.goal - 1 if window.has(window.goal) else len(window.data) - 1
+        at = _landmark(window) if window.has(window.goal) else len(window.data) - 1
         start = max(window.data.rfind(b"\n", 0, at), window.data.rfind(b"\r", 0, at)) + 1
         end = window.end_of(_REST_OF_LINE, at)
         if end is not None and end - start <= MAX_ROW_BYTES:
@@ -30,6 +31,13 @@ def plan_lines(window: Window, container: str) -> Iterator[Shard]:
         while window.has(1) and b"\n" not in window.data and b"\r" not in window.data:
             window.drop(len(window.data))
         window.drop(window.end_of(_REST_OF_LINE, _first_line_end(window.data)) or 0)
+
+
+def _landmark(window: Window) -> int:
+    """A place near the goal that the lines themselves choose, so that mending a row moves no later cut."""
+    at, reach = window.goal - 1, window.goal // 16
+    lines = bytes(window.data[at : at + reach]).split(b"\n")[1:-1] if window.has(at + reach) else []
+    return window.data.index(b"\n%b\n" % min(lines, key=zlib.crc32), at) + 1 if lines else at
 
 
 def _first_line_end(data: bytearray) -> int:

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 
 from tests.prepare.readers.conftest import no_unexpected_warning  # noqa: F401
@@ -10,9 +8,3 @@ from tests.prepare.readers.helpers import fields, jsonl, write
 def recognise(tmp_path):
     """The fields of the last of some records, read from a JSONL file."""
     return lambda *records, **options: fields(write(tmp_path / "rows.jsonl", jsonl(records)), **options)[-1]
-
-
-@pytest.fixture
-def quietly(no_unexpected_warning):  # noqa: F811
-    """For builds whose warnings are read from the store."""
-    warnings.simplefilter("ignore", UserWarning)

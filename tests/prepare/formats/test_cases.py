@@ -81,7 +81,6 @@ def test_what_is_not_learnt_still_reaches_the_prompt(name, shown):
     assert re.search(shown, whole(build(name)), re.DOTALL)
 
 
-@pytest.mark.usefixtures("quietly")
 def test_a_row_of_weight_0_is_not_learnt():
     assert learnt(build("row-weight.jsonl")) == [[]]
 
@@ -93,31 +92,22 @@ def test_a_rows_template_arguments_stand_above_the_sources():
 
 
 @pytest.mark.parametrize(
-    ("name", "named", "rows"),
+    ("name", "named", "options"),
     [
-        ("boxes.jsonl", ["<bbox>", "<ref-object>"], 1),
-        ("img-tag.jsonl", ["<img>"], 1),
-        ("video-column.jsonl", ["<video>", "video_path"], 1),
-        ("rendered-chat.jsonl", ["already rendered"], 1),
-        ("empty-prompts.csv", ["prompt is empty"], 2),
+        ("boxes.jsonl", "<ref-object>.*<bbox>", {"ignore": ["<bbox>", "<ref-object>"]}),
+        ("img-tag.jsonl", "<img>", {"ignore": ["<img>"]}),
+        ("video-column.jsonl", "<video>.*video_path", {"ignore": ["<video>", "video_path"]}),
+        ("rendered-chat.jsonl", "already rendered", {"loss": "all"}),
     ],
 )
-@pytest.mark.usefixtures("quietly")
-def test_what_may_be_wrong_is_named_and_counted(name, named, rows):
-    found = notes(build(name))
-    assert [[count for message, count in found.items() if each in message] for each in named] == [[rows]] * len(named)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("boxes.jsonl", {"ignore": ["<bbox>", "<ref-object>"]}),
-        ("video-column.jsonl", {"ignore": ["<video>", "video_path"]}),
-        ("rendered-chat.jsonl", {"columns": {"text": "text"}}),
-    ],
-)
-def test_a_warning_ends_as_it_says(name, options):
+def test_all_that_is_wrong_with_a_row_is_named_at_once(name, named, options):
+    with pytest.raises(ValueError, match=named):
+        build(name)
     assert not notes(build(name, **options))
+
+
+def test_empty_prompts_are_counted():
+    assert [rows for message, rows in notes(build("empty-prompts.csv")).items() if "prompt is empty" in message] == [2]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +153,6 @@ def test_a_list_of_options_follows_the_question():
     [
         ("squad.json", "squad", [["Aby"], ["six"]]),
         ("coco.json", "coco", [["A red square."], ["Plain red."]]),
-        ("reasoning.jsonl", "each_turn", [["<think>Add.</think>\n4"], ["<think>Again.</think>\n6"]]),
     ],
 )
 def test_the_documented_convert_functions_work(tmp_path, name, function, targets):

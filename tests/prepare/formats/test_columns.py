@@ -50,22 +50,19 @@ def test_a_table_of_several_formats_reads_each_row_in_its_own(tmp_path):
 @pytest.mark.parametrize("lost", [{"output": None}, {}])
 def test_a_pair_that_lost_its_answer_does_not_pass_as_text(tmp_path, lost):
     records = [{"instruction": "Q", "output": "A", "text": "QA"}, {"instruction": "Q", **lost, "text": "Q"}]
-    with pytest.warns(UserWarning, match="nothing is learnt from the column.*'text'"):
-        rows = read(write(tmp_path / "a.jsonl", jsonl(records)))
+    rows = read(write(tmp_path / "a.jsonl", jsonl(records)))
     assert outline(rows)[1] == (2, None)
     assert "output" in rows[1].reason
 
 
-@pytest.mark.parametrize("extra", [{"reasoning": "R"}, {"choices": ["x", "y"]}, {"notes": "word " * 50}])
-def test_content_that_is_left_out_is_named_unless_the_user_chose(recognise, extra):
-    with pytest.warns(UserWarning, match=repr(*extra)):
-        recognise({**PAIR, **extra})
-    recognise({**PAIR, **extra}, columns={"prompt": "prompt", "completion": "completion"})
+def test_text_that_a_question_needs_may_be_left_out_by_naming_the_columns(recognise):
+    with pytest.raises(ValueError, match="'choices' is not read"):
+        recognise(PAIR | {"choices": ["x", "y"]})
+    assert recognise(PAIR | {"choices": ["x", "y"]}, columns={"prompt": "prompt"})["prompt"] == "Q"
 
 
-def test_content_that_first_appears_late_is_named_too(recognise):
-    with pytest.warns(UserWarning, match="'reasoning'"):
-        recognise(*[PAIR] * 150, {**PAIR, "reasoning": "R"})
+def test_reasoning_that_is_left_out_is_noted_however_late(recognise):
+    assert "'Complex_CoT'" in recognise(*[PAIR] * 150, PAIR | {"Complex_CoT": "R"})["notes"][0]
 
 
 def test_a_row_about_a_video_is_refused(recognise):
@@ -81,8 +78,10 @@ def test_unknown_columns_stop_the_file_and_are_listed(tmp_path):
 def test_a_mistyped_column_gets_the_nearest_name(recognise):
     with pytest.raises(ValueError, match="Did you mean 'body'"):
         recognise({"body": "T"}, columns={"text": "bdoy"})
-    with pytest.warns(UserWarning, match="Did you mean 'rules'"):
+    with pytest.raises(ValueError, match="Did you mean 'rules'"):
         recognise({**PAIR, "rules": "S"}, columns={"system": "rulse"})
+    with pytest.warns(UserWarning, match="the first rows have only"):
+        assert "messages" in recognise(*[PAIR] * 100, {**PAIR, "rules": "S"}, columns={"system": "rules"})
 
 
 def test_positions_count_in_the_first_row_whatever_the_order_of_later_keys(recognise):
@@ -101,25 +100,6 @@ def test_two_spellings_of_one_name_are_ambiguous(recognise):
     with pytest.raises(ValueError, match="have the same name"):
         recognise({"text": "a", "Text": "b"})
     assert recognise({"text": "a", "Text": "b"}, columns={"text": "Text"})["text"] == "b"
-
-
-@pytest.mark.parametrize("column", ["Complex_CoT", "A", "option_1", "opa", "summary"])
-def test_short_content_is_known_by_its_columns_name(recognise, column):
-    with pytest.warns(UserWarning, match=f"nothing is learnt from .*'{column}'"):
-        recognise({"question": "Q", "answer": "A", column: "x"})
-
-
-def test_answers_marked_as_bad_are_not_learnt_without_a_word(recognise):
-    good, bad = ({"prompt": "Q", "completion": "A", "label": label} for label in (True, False))
-    assert "notes" not in recognise(good)
-    for row in bad, bad | {"label": 0}:
-        assert "'label' is false" in recognise(*[good] * 200, row)["notes"][0]
-    assert "notes" not in recognise(bad, keep=["label"])
-
-
-def test_pairs_beside_a_chat_are_told_how_to_be_read(recognise):
-    with pytest.warns(UserWarning, match="set `task: preference`"):
-        recognise({"messages": ["Q", "A"], "chosen": "B", "rejected": "C"})
 
 
 def test_preference_data_is_told_how_to_be_read(recognise):

@@ -82,7 +82,6 @@ def test_a_function_that_fails_stops_the_build_even_where_rows_are_skipped(tmp_p
         built(tmp_path, f"def words(row):\n    return {body}\n", ["a", "b"], on_error="skip")
 
 
-@pytest.mark.usefixtures("quietly")
 def test_a_broken_row_among_those_made_is_broken_alone(tmp_path):
     store = built(tmp_path, "def words(row):\n    return [{'text': 5}, {'text': 'T'}]\n", ["a"], on_error="skip")
     assert texts(store) == ["T"]

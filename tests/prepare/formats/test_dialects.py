@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from packing.prepare.corrections import correction_in
-
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 FUNCTION = {"name": "tide", "parameters": SCHEMA}
 ARGUMENTS = {"port": "Aby"}
@@ -194,24 +192,6 @@ def test_a_masked_call_takes_its_text_along_and_says_so(recognise):
     row = recognise({"messages": [ANSWER, {"role": "tool_call", "content": CALL, "loss": False}]})
     assert (row["messages"][0]["content"], row["messages"][0]["weight"]) == ("A", 0)
     assert any("without loss too" in note for note in row["notes"])
-
-
-@pytest.mark.parametrize(
-    ("record", "is_corrected"),
-    [
-        ({"messages": [USER, ANSWER | {"loss_weight": 0}]}, True),
-        ({"messages": [USER, turn("assistant", text("A", train=False), text("B"))]}, True),
-        ({"messages": [USER, ANSWER], "weight": 0}, True),
-        ({"input_ids": [1, 2], "loss_weight": "0"}, True),
-        ({"messages": [USER, ANSWER | {"weight": 0}], "weight": 0}, False),
-        ({"messages": [USER, turn("assistant", text("A")) | {"train": False}]}, False),
-        ({"messages": [USER | {"loss_weight": 0}, ANSWER | {"loss_weight": 1}]}, False),
-        ({"messages": [USER, ANSWER], "loss_scale": "last_round", "mask": "User", "weight": 1}, False),
-        ({"prompt": [USER, ANSWER | {"loss_weight": 0}, USER], "completion": "A"}, False),
-    ],
-)
-def test_only_a_mask_that_differs_from_the_first_releases_is_marked(recognise, record, is_corrected):
-    assert [bool(correction_in(note)) for note in recognise(record).get("notes", [])] == [True] * is_corrected
 
 
 def test_ignoring_a_flag_lets_fractions_pass_and_still_honours_zero(recognise):

@@ -32,8 +32,8 @@ def test_placeholders_become_parts_in_order(recognise, tmp_path):
     ("record", "counts"),
     [
         (llava("<image><image>", image="a.png"), "2 image placeholder.* 1 image"),
-        (llava("what is <image> here", image=None), "1 image placeholder.* 0 image"),
-        (llava("<image>\nQ"), "1 image placeholder.* 0 image"),
+        (llava("what is <image> here", image=None), "nothing in the row fills its <image>"),
+        (llava("<image>\nQ"), "nothing in the row fills its <image>"),
     ],
 )
 def test_placeholders_and_images_must_agree_in_number(recognise, record, counts):
@@ -98,8 +98,7 @@ def test_the_prompt_and_the_image_folder_can_be_given(recognise, tmp_path):
 
 
 def test_further_captions_are_not_dropped_quietly(recognise):
-    with pytest.warns(UserWarning, match="'caption_1'"):
-        recognise({"file_name": "a.jpg", "caption_0": "C", "caption_1": "D"})
+    assert recognise({"file_name": "a.jpg", "caption_0": "C", "caption_1": "D"})["meta"] == {"caption_1": "D"}
     with pytest.raises(ValueError, match=r"2 captions.*captions\.0"):
         recognise({"image": "a.jpg", "captions": ["C", "D"]})
 

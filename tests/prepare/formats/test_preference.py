@@ -163,7 +163,8 @@ def test_a_prompt_beside_whole_chats_is_neither_lost_nor_doubled(recognise):
     with pytest.raises(ValueError, match="repeats some turns of prompt and lacks others"):
         recognise(whole | {"prompt": [said("system", "Be brief."), *PROMPT]}, task="preference")
     other = whole | {"prompt": "Sums"}
-    assert "ends with a turn of the user" in recognise(other, task="preference")["notes"][0]
+    with pytest.raises(ValueError, match="ends with a turn of the user"):
+        recognise(other, task="preference")
     followed = recognise(other, task="preference", columns={"prompt": None})
     assert followed["sequences"] == recognise(whole, task="preference")["sequences"]
 

@@ -14,25 +14,39 @@ PAIR = {"question": "Q", "answer": "A"}
 @pytest.mark.parametrize(
     ("column", "value", "what"),
     [
-        ("sample_weight", 0.3, "loss"),
-        ("loss_scale", "hermes", "loss"),
-        ("advantages", [0.5], "loss"),
-        ("train", "no", "loss"),
         ("train_on_inputs", True, "loss"),
-        ("taskInstruction", "Be brief.", "instructions"),
+        ("guidelines", "Be brief.", "instructions"),
         ("available_tools", "[{}]", "tools"),
-        ("apis", [{"name": "f", "parameters": {}}], "tools"),
         ("img", "x", "an image"),
         ("image_url", "x", "an image"),
-        ("figure", "a/b.PNG", "an image"),
-        ("clip", ["a.mp4"], "audio or video"),
-        ("earlier", [{"role": "user", "content": "Q"}], "turns"),
+        ("other", [{"role": "user", "content": "Q"}], "turns"),
     ],
 )
 def test_a_column_that_seems_to_matter_is_noted_until_it_is_ignored(recognise, column, value, what):
     (note,) = recognise(PAIR | {column: value}, columns={"prompt": "question"})["notes"]
     assert repr(column) in note
     assert what in note
+    assert "notes" not in recognise(PAIR | {column: value}, ignore=[column])
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "what"),
+    [
+        ("sample_weight", 0.3, "loss"),
+        ("loss_scale", "hermes", "loss"),
+        ("advantages", [0.5], "loss"),
+        ("turn_mask", [0, 1], "loss"),
+        ("taskInstruction", "Be brief.", "instructions"),
+        ("available_tools", '[{"name": "tide", "parameters": {}}]', "tools"),
+        ("figure", "a/b.PNG", "an image"),
+        ("image_url", "https://example.com/7", "an image"),
+        ("clip", ["a.mp4"], "audio or video"),
+        ("earlier", [{"role": "user", "content": "Hello"}], "turns"),
+    ],
+)
+def test_a_column_that_the_row_needs_is_refused_until_it_is_ignored(recognise, column, value, what):
+    with pytest.raises(ValueError, match=f"{column!r} is not read, and seems to hold [^;]*{what}"):
+        recognise(PAIR | {column: value}, columns={"prompt": "question"})
     assert "notes" not in recognise(PAIR | {column: value}, ignore=[column])
 
 
@@ -46,7 +60,8 @@ def test_a_column_that_only_describes_the_row_is_not(recognise, more):
 @pytest.mark.parametrize("column", ["decoded_image", "image_1", "figure"])
 def test_an_embedded_image_is_named_and_the_advice_reads_it(tmp_path, column):
     pq.write_table(pa.Table.from_pylist([PAIR | {column: {"bytes": b"PNG", "path": "a"}}]), tmp_path / "a.parquet")
-    assert f"`columns: {{images: {column}}}`" in fields(tmp_path / "a.parquet")[0]["notes"][0]
+    with pytest.raises(ValueError, match=f"`columns: {{images: {column}}}`"):
+        fields(tmp_path / "a.parquet")
     assert fields(tmp_path / "a.parquet", columns={"images": column})[0]["images"] == [b"PNG"]
 
 
@@ -54,17 +69,6 @@ def test_a_key_of_a_part_that_nothing_reads_is_noted(recognise):
     record = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q", "lang": "en"}]}]}
     assert "'lang'" in recognise(record)["notes"][0]
     assert recognise(record, ignore=["lang"]) == {"messages": [{"role": "user", "content": "Q"}]}
-
-
-@pytest.mark.parametrize(
-    ("text", "marker"),
-    [("See <image 2>.", "<image 1>"), ("<|audio|>", "<|audio|>"), ("<video>x</video>", None), ("<img src=a>", None)],
-)
-def test_media_markers_are_told_from_html(recognise, text, marker):
-    for record in ({"text": text}, PAIR | {"answer": text}, {"messages": ["Q", text]}):
-        assert [note.split(" stands")[0] for note in recognise(record).get("notes", [])] == [
-            f"the marker {marker}"
-        ] * bool(marker)
 
 
 def test_an_ignored_column_is_not_read_even_under_a_known_name(recognise):
@@ -85,16 +89,17 @@ def test_a_truth_value_is_an_answer_and_a_list_is_not(recognise):
     assert recognise(PAIR | {"answer": ["A", "B"]}, columns={"completion": "answer.0"})["completion"] == "A"
 
 
-def test_a_flag_that_is_honoured_is_not_listed_as_unread(tmp_path, quietly):
-    rows = [{"prompt": "Q", "completion": "A", "train": n, "weight": 1 / (n + 1), "id": n} for n in (0, 1)]
-    assert sorted(prepare(tmp_path, rows).unread_columns) == ["id", "weight"]
+def test_a_flag_that_is_honoured_is_not_listed_as_unread(tmp_path):
+    rows = [{"prompt": "Q", "completion": "A", "train": n, "loss": 2.5, "id": n} for n in (0, 1)]
+    assert sorted(prepare(tmp_path, rows).unread_columns) == ["id", "loss"]
 
 
 @pytest.mark.parametrize(
     "more", [{"label_ids": [-100, 2]}, {"output_ids": [3]}, {"prompt_length": 1}, {"answer_start_idx": 1}]
 )
 def test_targets_beside_token_ids_are_not_passed_over(recognise, more):
-    assert "the targets" in recognise({"input_ids": [1, 2]} | more)["notes"][0]
+    with pytest.raises(ValueError, match="the targets"):
+        recognise({"input_ids": [1, 2]} | more)
     assert "notes" not in recognise({"text": "T"} | more)
 
 
@@ -105,11 +110,6 @@ def test_advice_names_only_a_field_that_the_shape_has(recognise):
         with pytest.raises(ValueError, match=r"`columns: \{rejected: rejected.0\}`"):
             recognise(pair | {"prompt": prompt}, task="preference")
     assert recognise(pair, task="preference", columns={"rejected": "rejected.0"})["sequences"][1]["completion"] == "B"
-
-
-@pytest.mark.parametrize("flag", [{"train": False}, {"weight": 0}, {"masked": True}])
-def test_a_document_that_asks_for_no_loss_is_noted(recognise, flag):
-    assert "is learnt although" in recognise({"text": "T"} | flag)["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -123,13 +123,13 @@ def test_a_document_that_asks_for_no_loss_is_noted(recognise, flag):
         ({"chosen": "Q A", "rejected": "Q B"}, "preference"),
     ],
 )
-def test_a_row_of_weight_0_has_no_loss_with_or_without_a_template(tmp_path, quietly, row, task, more):
+def test_a_row_of_weight_0_has_no_loss_with_or_without_a_template(tmp_path, row, task, more):
     store = prepare(tmp_path, [row | {"weight": 0}, row | {"weight": 1}], task=task, **more)
     assert store.tokens(0)[0].tolist() == store.tokens(1)[0].tolist()
     assert (store.tokens(0)[1].any(), store.tokens(1)[1].any(), store.unread_columns) == (False, True, [])
 
 
-def test_a_preference_between_chats_may_have_weight_0(tmp_path, quietly):
+def test_a_preference_between_chats_may_have_weight_0(tmp_path):
     chats = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
     rows = [{"prompt": "Q", **chats, "weight": weight} for weight in (0, 1)]
     assert (prepare(tmp_path, rows, task="preference").supervised > 0).tolist() == [False, True]

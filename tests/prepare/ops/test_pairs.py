@@ -80,6 +80,5 @@ class AsChat(Mapper):
 )
 def test_a_row_of_weight_0_stays_without_loss_in_the_shape_that_a_mapper_gives_it(tmp_path, row, task):
     rows = [{"prompt": "Q", "weight": weight, **row} for weight in (0, 1)]
-    with pytest.warns(UserWarning, match="nothing to learn from in 1 row"):
-        store = prepare(tmp_path, rows, task=task, ops=[f"{__name__}.AsChat"])
+    store = prepare(tmp_path, rows, task=task, ops=[f"{__name__}.AsChat"])
     assert (store.supervised > 0).tolist() == [False, True]

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from packing.core.cache import cache_folder
+from packing.prepare.formats.refusals import check_refusals
 from packing.prepare.images import decode_image
 from packing.prepare.readers import ReadOptions, open_source, plan_shards, read_shard
 from packing.prepare.rows import RowError
@@ -34,6 +35,7 @@ def fields(file, **options):
     for row in rows:
         if isinstance(row, RowError):
             raise row
+        check_refusals(row.fields, "assistant")
     return [row.fields for row in rows]
 
 

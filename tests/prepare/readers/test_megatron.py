@@ -80,11 +80,11 @@ def served(source):
     return samples
 
 
-def test_sentences_are_warned_of_and_can_be_read_as_documents(tmp_path):
+def test_sentences_are_read_as_documents_or_alone_only_on_request(tmp_path):
     sentences = [[1, 2], [3], [4, 5], [6], [7]]
     file = megatron_pair(tmp_path / "a", sentences, documents=[0, 2, 2, 3, 5])
-    with pytest.warns(UserWarning, match="5 sequences in 4 document.*whole_documents: true"):
-        assert served(opened(file)) == sentences
+    with pytest.raises(ValueError, match=r"5 sequences in 4 document.*whole_documents: true"):
+        served(opened(file))
     assert served(opened(file, whole_documents=False)) == sentences
     assert served(opened(file, whole_documents=True)) == [[1, 2, 3], [], [4, 5], [6, 7]]
 

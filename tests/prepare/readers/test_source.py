@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import logging
-import warnings
 
 import datasets
 import numpy as np
@@ -108,10 +107,10 @@ def test_rows_that_name_images_get_smaller_shards(tmp_path):
 def test_the_ending_under_any_compression_is_in_the_key(tmp_path):
     text, table = (opened(write(tmp_path / name, bz2.compress(b"text\na\n"))) for name in ("d.txt.bz2", "d.csv.bz2"))
     assert text.key() != table.key()
-    assert text.identity() == table.identity()  # As released.
+    assert text.identity() != table.identity()
 
 
-def test_default_names_of_version_1_stay():
+def test_default_names_stay():
     names = ["data/maths.jsonl.gz", "chats/*.json", "a.csv.bz2", "s3://bucket/web/part-{00..12}.tar"]
     assert [default_name(name, 1) for name in names] == ["maths", "chats", "a.csv.bz2", "web"]
     assert [default_name(name, 2) for name in names] == ["maths", "chats", "a", "web"]
@@ -181,17 +180,14 @@ def test_a_class_label_is_learnt_by_its_name_and_otherwise_stays_a_number(tmp_pa
     for given in (rows, tmp_path / "a.parquet"):
         row, unlabelled = all_rows(opened(given))
         assert (row.fields["completion"], row.fields["meta"]) == ("yes", {"label": 0})
-        of_false_label, of_name = row.fields["notes"]
-        assert "'label' is false or 0" in of_false_label and "ClassLabel" in of_name
         assert "missing or null" in unlabelled.reason
 
 
-def test_tool_arguments_that_the_file_has_retyped_are_named(tmp_path):
+def test_whole_tool_arguments_stay_whole_in_a_column_of_floats(tmp_path):
     def record(number):
         call = {"type": "function", "function": {"name": "f", "arguments": {"n": number}}}
         return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [call]}]}
 
-    with pytest.warns(UserWarning, match="argument 'n' in all rows, so it has retyped"):
-        all_rows(opened(as_parquet(tmp_path, [record(3), record(0.5)])))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        all_rows(opened(as_parquet(tmp_path, [record(1.5), record(0.5)])))
+    rows = all_rows(opened(as_parquet(tmp_path, [record(3), record(0.5)])))
+    calls = [row.fields["messages"][1]["tool_calls"][0] for row in rows]
+    assert [repr(call["function"]["arguments"]["n"]) for call in calls] == ["3", "0.5"]
