@@ -9,6 +9,7 @@ Nothing here writes to the user's copy, and what is in today's form already pass
 """
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
@@ -211,6 +212,23 @@ def plan_for(plan: "PackPlan", datasets: Named) -> "PackPlan":
     if (sources := _sources(recorded, datasets)) == recorded:
         return plan
     return plan.with_source_facts(fingerprint=[s["fingerprint"] for s in sources], key=[s["parts"] for s in sources])
+
+
+def plans_alike(*given: tuple["PackPlan", Named]) -> list["PackPlan"]:
+    """`plan_for` each. One may be the other's ancestor, so its new fingerprints replace the old there too."""
+    plans = [plan_for(*each) for each in given]
+    renamed = {
+        old.fingerprint: new.fingerprint
+        for (before, _), after in zip(given, plans, strict=True)
+        for old, new in zip(before.provenance.sources, after.provenance.sources, strict=True)
+        if old.fingerprint != new.fingerprint
+    }
+
+    def respelt(ancestor: Any) -> Any:
+        sources = [s | {"fingerprint": renamed.get(s["fingerprint"], s["fingerprint"])} for s in ancestor.sources]
+        return dataclasses.replace(ancestor, sources=sources)
+
+    return [each.with_provenance(ancestors=list(map(respelt, each.provenance.ancestors))) for each in plans]
 
 
 # Resume states

@@ -152,15 +152,14 @@ def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
             yield from zip(plan.provenance.names, datasets, strict=True)
 
 
-def comparable(a: PackPlan, b: PackPlan) -> tuple[PackPlan, PackPlan]:
+def comparable(a: PackPlan, b: PackPlan) -> list[PackPlan]:
     """The two, so that a source which is the same in both has one key and one fingerprint."""
 
-    def beside(plan: PackPlan, other: PackPlan) -> PackPlan:
+    def stored(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
         with contextlib.suppress(OSError, ValueError):
-            return migrate.plan_for(plan, zip(other.provenance.names, _stored_datasets(other), strict=False))
-        return plan
+            yield from zip(plan.provenance.names, _stored_datasets(plan), strict=False)
 
-    return beside(a, b), beside(b, a)
+    return migrate.plans_alike((a, stored(b)), (b, stored(a)))
 
 
 def changed_sources(plan: PackPlan) -> list[str]:
