@@ -32,7 +32,7 @@ OPENS_A_CHAT = re.compile(
 _ANSWER = re.compile(
     r"(?P<token>(?i:(?:[|｜_]>|_turn>|<\|turn>|<extra_id_1>) ?(?:assistant|model)\b"
     r"|[<\[][|｜](?:im_)?(?:assistant|bot|model|chatbot_token)[|｜][>\]])|\[/INST\])"
-    r"""|(?:Assistant|ASSISTANT|\nassistant|\nAI|\nBot|\nGPT)(?:\*\*)? ?[:：]|<(?:bot|assistant)>"""
+    r"""|(?:Assistant|ASSISTANT|\nassistant|\nResponse|\nAI|\nBot|\nGPT)(?:\*\*)? ?[:：]|<(?:bot|assistant)>"""
     r"""|## ?(?:Response|Assistant)|: ?["'](?:assistant|gpt)["']"""
 )
 

@@ -29,9 +29,9 @@ from packing.prepare.formats.messages import holds_chat
 from packing.prepare.formats.values import as_list, is_empty
 
 _FILE_NAMES = ("filename", "filenames")
-_MEDIA = ("audio", "audios", "video", "videos")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
+_VERDICTS_ON_DOCUMENTS = frozenset(("iscorrect", "correct", "ktotag"))  # Their `label` is a class.
 _REPLIES = ("replies", "children")
 MAX_REMEMBERED = 1024  # Sets of keys.
 
@@ -152,20 +152,20 @@ class Readings:
         unread = [name for name in unused if plain(name) not in accounted and not self._context.ignores(name)]
         is_chosen = any(field in chosen for field in shape.needs)
         suspects: tuple[str, ...] = _PACKED if shape is TOKENS else ()
-        if shape is not TEXT and not is_chosen:
-            suspects += _MEDIA + (_PIXELS if shape is TOKENS else ())
+        if shape is TOKENS and not is_chosen:
+            suspects += _PIXELS
         if shape is TEXT and "role" in map(plain, names) and not is_chosen:
             suspects += _REPLIES
         refused = [name for name in unread if plain(name) in suspects]
-        # Beside a document or a pair of answers, a `label` is a class.
-        classes = {*map(plain, self._format.classes), *(("label", "labels") if shape in (TEXT, PREFERENCE) else ())}
+        verdicts = _VERDICTS_ON_DOCUMENTS if shape is TEXT else frozenset() if shape is PREFERENCE else VERDICTS
+        verdicts -= set(map(plain, self._format.classes))
         weights = WEIGHTS.intersection(map(plain, self._format.keep))  # A kept weight of 0 still means no loss.
         return Reading(
             match,
             unused,
             unread,
             flags=[name for name in unused if plain(name) in (ROW_FLAGS if name in unread else ROW_FLAGS & weights)],
-            verdicts=[name for name in unread if plain(name) in VERDICTS - classes],
+            verdicts=[name for name in unread if plain(name) in verdicts],
             refused=refused,
             is_chosen=is_chosen,
             file_names="images" not in chosen and plain(match.columns.get("images", "")) in _FILE_NAMES,

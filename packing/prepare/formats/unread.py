@@ -10,6 +10,7 @@ from packing.prepare.formats.columns import CAPTION, CHAT, NAMES, PAIR, TEXT, TO
 from packing.prepare.formats.context import Context
 from packing.prepare.formats.hashing import spelled
 from packing.prepare.formats.loss_flags import WEIGHTS
+from packing.prepare.formats.markers import MARKER
 from packing.prepare.formats.messages import holds_chat, is_speaker, is_turn
 from packing.prepare.formats.values import as_number
 
@@ -123,9 +124,11 @@ def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: dict[str, An
         return is_weight or (name == "masked" and as_number(value) == 1)
     if suspicion is _TARGETS:
         return "loss_mask" not in first and (isinstance(value, list) or bool(_A_PLACE.search(name)))
-    if shape is TEXT:
+    if shape is TEXT and not (suspicion in (_IMAGES, _MEDIA) and MARKER.search(first["text"])):
         is_a_turn = suspicion is _SPEAKER and is_speaker(value) and value != "developer"  # That is also a job.
         return is_a_turn or (suspicion is _CHOSEN and _is_new(value, first))
+    if name in ("audio", "audios", "video", "videos"):
+        return True
     if suspicion in (_IMAGES, _MEDIA):
         if isinstance(value, str) and value.startswith(("http", "data:")):  # It may be an avatar, or a source.
             return bool(_OF_MEDIA.match(name)) and "images" not in first

@@ -66,7 +66,7 @@ def test_reasoning_that_is_left_out_is_noted_however_late(recognise):
 
 
 def test_a_row_about_a_video_is_refused(recognise):
-    with pytest.raises(ValueError, match="'video' cannot be read"):
+    with pytest.raises(ValueError, match="'video' is not read"):
         recognise({"messages": TURNS, "video": "a.mp4"})
 
 

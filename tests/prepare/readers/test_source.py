@@ -110,10 +110,9 @@ def test_the_ending_under_any_compression_is_in_the_key(tmp_path):
     assert text.identity() != table.identity()
 
 
-def test_default_names_stay():
+def test_a_sources_default_name_is_its_files_or_its_folders():
     names = ["data/maths.jsonl.gz", "chats/*.json", "a.csv.bz2", "s3://bucket/web/part-{00..12}.tar"]
-    assert [default_name(name, 1) for name in names] == ["maths", "chats", "a.csv.bz2", "web"]
-    assert [default_name(name, 2) for name in names] == ["maths", "chats", "a", "web"]
+    assert [default_name(name) for name in names] == ["maths", "chats", "a", "web"]
 
 
 def test_a_file_that_changes_after_it_was_keyed_is_named(tmp_path):
