@@ -28,7 +28,6 @@ class SourceFacts:
     measured_by: str | None  # "given", "length_fn" or "len".
     file_warnings: Any
     unread_columns: Any
-    content_digest: str | None
     content: str | None  # A digest of the samples themselves, whatever options gave them.
     origin: Json | None  # Such as the commit of a hub dataset.
     left_out: dict[str, int] | None  # Rows, by the reason.

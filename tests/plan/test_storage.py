@@ -106,7 +106,7 @@ def test_a_missing_array_an_edited_manifest_and_a_newer_format_are_refused(tmp_p
     next(tmp_path.glob("offsets.*")).unlink()
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     edited = manifest | {"settings": manifest["settings"] | {"max_length": 9}}
-    for content, message in (manifest, "is missing"), (edited, "altered"), (manifest | {"version": 3}, "upgrade"):
+    for content, message in (manifest, "is missing"), (edited, "altered"), (manifest | {"version": 4}, "upgrade"):
         (tmp_path / "manifest.json").write_text(json.dumps(content))
         with pytest.raises(ValueError, match=message):
             PackPlan.load(tmp_path)

@@ -81,7 +81,7 @@ def test_a_store_holds_no_file_descriptor(tmp_path):
 def test_broken_rows_stop_the_build_or_are_counted_and_listed_at_every_start(tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"text": "a"}, "{oops", {"text": "b"}])
     write_rows(tmp_path / "b.jsonl", [{"text": "c"}, {"text": None}])
-    with pytest.raises(ValueError, match=r"a\.jsonl, line 2: .*on_error: skip"):
+    with pytest.raises(ValueError, match=r"(?s)a\.jsonl, line 2: .*on_error: skip"):
         prepare_source(tmp_path)
     for _ in range(2):
         store = prepare_source(tmp_path, SourceOptions(on_error="skip"))
@@ -96,13 +96,12 @@ def test_a_source_with_no_usable_row_says_why(tmp_path):
         prepare(tmp_path, [about("gone.png")], on_error="skip")
 
 
-def test_a_readers_warning_is_repeated_at_a_warm_start(tmp_path):
+def test_a_readers_note_is_kept_for_a_warm_start_and_follows_the_file(tmp_path):
     (tmp_path / "a.tsv").write_text("What is two and two?\tIt makes four.\nAnd three and three?\tThat makes six.\n")
     for _ in range(2):
-        with pytest.warns(UserWarning, match="no header"):
-            prepare_source(tmp_path / "a.tsv")
-    with pytest.warns(UserWarning, match=r"b\.tsv.*no header"):
-        store = prepare_source((tmp_path / "a.tsv").rename(tmp_path / "b.tsv"))
+        assert "no header" in prepare_source(tmp_path / "a.tsv").file_warnings[0]
+    store = prepare_source((tmp_path / "a.tsv").rename(tmp_path / "b.tsv"))
+    assert "b.tsv" in store.file_warnings[0]
     assert store.copy_to(tmp_path / "copy").file_warnings == store.file_warnings
 
 
