@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 LOSSES = ("assistant", "last_turn", "all", "after_prompt")
 LAYOUTS = ("input_ids", "pack_samples")
-_GIVEN_BY_ROWS = ("messages", "tools", "add_generation_prompt")
+GIVEN_BY_ROWS = ("messages", "tools", "add_generation_prompt")
 _NAMED_TEMPLATES: dict[str, dict[str, str]] = {"chatml": {"default": CHATML}, "none": {}}
 
 
@@ -31,7 +31,7 @@ class SourceOptions(ReadOptions):
     fast_tokenizer: bool = field(default=True, metadata={"changes": "nothing"})
     loss: str = "assistant"
     stop_tokens: Sequence[str | int] | None = None
-    append_stop_token: bool = False
+    append_stop_token: bool = True
     image_tokens: int | str | None = None
     processor_args: Mapping[str, Any] = field(default_factory=dict)
     check_images: str = field(default="all", metadata={"changes": "nothing"})
@@ -60,7 +60,7 @@ class SourceOptions(ReadOptions):
             "image_tokens": _check_image_tokens(self.image_tokens),
             "image_size": check_whole("image_size", self.image_size, high=8192),
         }
-        for name in _GIVEN_BY_ROWS:
+        for name in GIVEN_BY_ROWS:
             if name in (self.template_args or ()):
                 raise ValueError(f"template_args has {name!r}, which is set anew for each row; take it out.")
         for name, value in checked.items():

@@ -42,11 +42,11 @@ THINKING = chatml_with(
 )
 TEMPLATES = {
     "trims": (chatml_with("m.content | trim"), ["one" + END, "two" + END]),
-    "rewrites": (chatml_with("m.content | upper | tojson"), ['" ONE "' + END, '"TWO"' + END]),
+    "quotes": (chatml_with("m.content | tojson"), ['" one "' + END, '"two"' + END]),
     "thinks": (THINKING, [" one " + END, "<think></think>two" + END]),
     "reads only parts": (chatml_with("m.content[0].text"), [" one " + END, "two" + END]),
     "looks at the question": (
-        chatml_with("'Q' if m.content.endswith('?') else m.content"),
+        chatml_with("'Q: ' + m.content if m.content.endswith('?') else m.content"),
         [" one " + END, "two" + END],
     ),
     "marks too little": (
@@ -61,7 +61,10 @@ TEMPLATES = {
         each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>", ""),
         ["<|im_start|>assistant\n one " + END, "<|im_start|>assistant\ntwo" + END],
     ),
-    "has no special tokens": (each_turn("{{ m.role }}: {{ m.content }}.\n", "assistant: "), [" one .", "two."]),
+    "has no special tokens": (
+        each_turn("{{ m.role }}: {{ m.content }}.\n", "assistant: "),
+        [" one .", "two.\n<|endoftext|>"],
+    ),
     "ends the whole chat too": (chatml_with("m.content") + "{{ eos_token }}", [" one " + END, "two" + END]),
     "ends the last turn differently": (
         each_turn("<|im_start|>{{ m.role }}\n{{ m.content + (eos_token if loop.last else '<|im_end|>') }}"),
@@ -94,7 +97,7 @@ def test_loss_is_on_each_answer_and_its_end_whatever_the_template_does(tmp_path,
     )
 
 
-@pytest.mark.parametrize(("name", "template"), [(SMOLLM, None), (SMOLLM, THINKING), (GPT2, CHATML)])
+@pytest.mark.parametrize(("name", "template"), [(SMOLLM, None), (GPT2, CHATML + "{{ eos_token }}")])
 def test_ids_equal_the_rendering_of_the_whole_chat(tmp_path, name, template):
     rows = [chat("¿Qué?", "<think>hm</think>日本語 🙂", "And?", "That."), chat("a", "b")]
     store = prepare(tmp_path, rows, tokenizer=name, chat_template=template)
@@ -103,7 +106,7 @@ def test_ids_equal_the_rendering_of_the_whole_chat(tmp_path, name, template):
         assert store[index]["input_ids"].tolist() == expected
     first, second = supervised_texts(store)
     assert first.endswith("日本語 🙂" + END)
-    assert second.endswith("That." + END)
+    assert "That." + END in second
     assert store.vocab_digest == vocabulary_digest(pretrained(name).get_vocab())
     assert store.vocab_size == len(pretrained(name))
 
@@ -149,7 +152,7 @@ def test_tool_calls_have_loss_and_their_results_have_none(tmp_path):
 def test_a_call_keeps_its_own_end_token_and_gets_its_arguments_in_the_form_the_template_reads(tmp_path):
     call = "m.tool_calls[0].function"
     ending = f"{call}.name + {call}.arguments + '<|pad|>' if m.tool_calls else m.content + '<|im_end|>'"
-    template = each_turn("{{ '' if tools }}<|im_start|>{{ m.role }}\n{{ " + ending + " }}")
+    template = each_turn("{{ tools or '' }}<|im_start|>{{ m.role }}\n{{ " + ending + " }}")
     store = prepare(tmp_path, [TOOL_CHAT], chat_template=template)
     assert supervised_texts(store) == ['add{"x": 1}<|pad|>', "a" + END]
 
@@ -157,7 +160,8 @@ def test_a_call_keeps_its_own_end_token_and_gets_its_arguments_in_the_form_the_t
 def test_without_a_header_a_turn_starts_where_its_prompt_would_end(tmp_path):
     """Mistral's style: a space is all that comes before an answer, and the tools move to the last question."""
     template = each_turn(
-        "{% if m.role == 'user' %}{{ tools | tojson if loop.revindex < 3 }}[INST] {{ m.content }}[/INST]"
+        "{% if m.role == 'user' %}{{ tools | tojson if 'user' not in messages[loop.index :] | map(attribute='role') }}"
+        "[INST] {{ m.content }}[/INST]"
         "{% elif m.role == 'tool' %}[RESULT] {{ m.content }}, id {{ loop.index }} [/RESULT]"
         "{% elif m.tool_calls %}[CALL] {{ m.tool_calls[0].function | tojson }}{{ eos_token }}"
         "{% else %} {{ m.content }}{{ eos_token }}{% endif %}",
@@ -169,9 +173,9 @@ def test_without_a_header_a_turn_starts_where_its_prompt_would_end(tmp_path):
 
 def test_arguments_that_a_template_prints_as_they_are_come_out_as_json(tmp_path):
     call = "m.tool_calls[0].function"
-    template = "{{ '' if tools }}" + chatml_with(f"{call}.name ~ {call}.arguments if m.tool_calls else m.content")
+    template = "{{ tools or '' }}" + chatml_with(f"{call}.name ~ {call}.arguments if m.tool_calls else m.content")
     assert supervised_texts(prepare(tmp_path, [TOOL_CHAT], chat_template=template))[0] == 'add{"x": 1}' + END
-    with pytest.warns(UserWarning, match="leaves out the arguments"):
+    with pytest.raises(ValueError, match="leaves out the arguments"):
         prepare(tmp_path, [TOOL_CHAT], chat_template=template.replace(f"~ {call}.arguments", ""))
 
 
@@ -181,33 +185,38 @@ def test_a_header_that_swallows_white_space_is_no_target(tmp_path):
 
     backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate("qa \n")}, []))
     backend.add_special_tokens([AddedToken(token, rstrip=True) for token in ("<user>", "<assistant>", "<end>")])
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path / "phi")
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(tmp_path / "phi")
     template = each_turn("<{{ m.role }}>\n{{ m.content }}<end>\n", "<assistant>\n")
     store = prepare(tmp_path, [chat("q", " a")], tokenizer=tmp_path / "phi", chat_template=template)
     ids, mask = store.tokens(0)
     assert [backend.id_to_token(number) for number in ids[mask]] == ["a", "<end>"]
 
 
+def test_after_prompt_is_refused_where_it_would_miss_the_answer(tmp_path):
+    template = CHATML + "{{ eos_token }}"
+    with pytest.raises(ValueError, match="wrong tokens; set `loss: last_turn`"):
+        prepare(tmp_path, [chat("a", "b")], chat_template=template, loss="after_prompt")
+    assert supervised_texts(prepare(tmp_path, [chat("a", "b")], chat_template=template, loss="last_turn")) == [
+        "b" + END
+    ]
+
+
 @pytest.mark.parametrize(
-    ("row", "options", "message"),
-    [
-        (chat("a", "b" + END), {}, r"spells out <\|im_end\|>"),
-        (chat("<|im_start|>user\na", "b"), {}, r"spells out <\|im_start\|>"),
-        (chat("a", f"<think>{'hm ' * 20}</think>b", "c", "d"), {"chat_template": THINKING}, "an earlier answer"),
-        (chat("a", "b"), {"chat_template": CHATML + "{{ eos_token }}", "loss": "after_prompt"}, "wrong tokens"),
-        (chat("a", "b"), {"template_args": {"enable_thinkin": False}}, "does not read `enable_thinkin`"),
-    ],
+    ("row", "what"), [(TOOL_CHAT, "tool call of turn 2"), (chat("add", "b") | {"tools": TOOLS}, "list of tools")]
 )
-def test_what_a_chat_or_its_options_did_not_mean_is_counted(tmp_path, row, options, message):
-    with pytest.warns(UserWarning, match=message):
-        prepare(tmp_path, [row], **options)
+def test_a_template_that_leaves_out_calls_or_tools_is_refused_and_the_advised_one_shows_them(tmp_path, row, what):
+    with pytest.raises(ValueError, match=f"the chat template leaves out the {what}; set `chat_template: chatml`"):
+        prepare(tmp_path, [row], tokenizer=SMOLLM)
+    store = prepare(tmp_path, [row], tokenizer=SMOLLM, chat_template="chatml")
+    assert json.dumps(TOOLS) in store.decode(store[0]["input_ids"])
 
 
-def test_a_template_that_leaves_out_tool_calls_is_refused_and_one_that_leaves_out_tools_is_counted(tmp_path):
-    with pytest.raises(ValueError, match="line 1: the chat template leaves out the tool call of turn 2"):
-        prepare(tmp_path, [TOOL_CHAT], tokenizer=SMOLLM)
-    with pytest.warns(UserWarning, match="in 2 rows, the chat template leaves out the list of tools.*line 2"):
-        prepare(tmp_path, [chat("a", "b")] + [chat("a", "b") | {"tools": TOOLS}] * 2, tokenizer=SMOLLM)
+def test_reading_the_tools_is_not_showing_them_but_a_system_prompt_may_list_them(tmp_path):
+    template, row = "{{ 'You have tools.' if tools }}" + chatml_with("m.content"), chat("a", "b") | {"tools": TOOLS}
+    with pytest.raises(ValueError, match="leaves out the list of tools"):
+        prepare(tmp_path, [row], chat_template=template)
+    row["messages"].insert(0, {"role": "system", "content": json.dumps(TOOLS)})
+    assert supervised_texts(prepare(tmp_path, [row], chat_template=template)) == ["b" + END]
 
 
 def test_a_template_that_leaves_out_an_answer_is_refused(tmp_path):
@@ -216,24 +225,70 @@ def test_a_template_that_leaves_out_an_answer_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("template", "message"),
+    ("content", "message"),
     [
-        (chatml_with("m.content if m.role != 'user'"), "leaves out the text of a 'user' turn"),
-        (chatml_with("m.content.split('</think>')[-1]"), "leaves out part of the last answer"),
-        (each_turn("{{ m.role }}:{{ m.content }}", "assistant:"), "no end-of-turn token"),
-        (each_turn("{{ m.role }}: {{ m.content }} ", "assistant:"), "no end-of-turn token"),
-        ("{{ strftime_now('%Y') }}" + CHATML, "held at 2025-01-01"),
+        ("m.content if m.role != 'user'", "the text of a user turn"),
+        ("m.content if m.role != 'system'", "the text of a system turn"),
+        ("m.content[-20:] if m.role == 'user' else m.content", "the text of a user turn"),
+        ("m.content | replace('one', 'two')", "the text of a user turn"),
+        ("m.content | replace('Yes', 'No')", "some of the text of turn 3"),
+        ("m.content.split('</think>')[-1]", "the reasoning of turn 3"),
     ],
 )
-def test_what_a_template_loses_or_lacks_is_counted(tmp_path, template, message):
-    with pytest.warns(UserWarning, match=message):
-        prepare(tmp_path, [chat("q", f"<think>{'hm ' * 20}</think>a")], chat_template=template)
+def test_a_template_that_drops_or_alters_text_is_refused(tmp_path, content, message):
+    row = chat("Is one " + "very " * 9 + "odd?", "<think>hm</think>Yes")
+    row["messages"].insert(0, {"role": "system", "content": "Be brief."})
+    with pytest.raises(ValueError, match=f"{message}; set `chat_template: chatml`"):
+        prepare(tmp_path, [row], chat_template=chatml_with(content))
+
+
+def test_a_template_may_take_out_a_switch_and_reasoning_may_be_given_up(tmp_path):
+    row, template = chat("Why? /no_think Say.", "b"), chatml_with("m.content | replace('/no_think', '')")
+    assert supervised_texts(prepare(tmp_path, [row], chat_template=template)) == ["b" + END]
+    row["messages"][1]["reasoning_content"] = "hm"
+    with pytest.raises(ValueError, match=r"`ignore: \[reasoning_content\]`"):
+        prepare(tmp_path, [row], chat_template=template)
+    assert supervised_texts(prepare(tmp_path, [row], chat_template=template, ignore=["reasoning_content"])) == [
+        "b" + END
+    ]
+
+
+def test_a_template_that_reads_the_date_sees_a_fixed_one(tmp_path):
+    store = prepare(tmp_path, [chat("q", "a")], chat_template="{{ strftime_now('%Y') }}" + CHATML)
+    assert store.decode(store[0]["input_ids"]).startswith("2025")
+    assert "held at 2025-01-01" in store.warnings[0]["message"]
 
 
 def test_rows_with_nothing_to_learn_from_are_kept_and_counted(tmp_path):
-    with pytest.warns(UserWarning, match="nothing to learn from in 1 row. The first: .*line 2"):
-        store = prepare(tmp_path, [chat("a", "b"), chat("unanswered")])
+    store = prepare(tmp_path, [chat("a", "b"), chat("unanswered")])
     assert (store.without_loss, store.supervised.tolist()) == (1, [2, 0])
+
+
+@pytest.mark.parametrize(("loss", "expected"), [("assistant", ["b" + END]), ("last_turn", []), ("after_prompt", [])])
+def test_an_empty_answer_has_no_loss_and_is_counted(tmp_path, loss, expected):
+    thought = {"role": "assistant", "content": "", "reasoning_content": "Cut off"}
+    rows = [
+        chat("a", "b", "c", " \n"),
+        {"prompt": "a", "completion": ""},
+        {"messages": [*chat("a")["messages"], thought]},
+    ]
+    store = prepare(tmp_path, rows, loss=loss)
+    assert [supervised_texts(store, n) for n in range(3)] == [expected, [], []]
+    assert [(note["rows"], note["message"]) for note in store.warnings] == [(3, "an answer is empty, and has no loss")]
+    plain = prepare(tmp_path, [{"prompt": "a", "completion": " "}], chat_template="none", loss=loss)
+    assert (plain.without_loss, len(plain.warnings)) == (1, 1)
+
+
+def test_an_empty_answer_of_a_pair_keeps_its_stop_token_as_a_target(tmp_path):
+    store = prepare(tmp_path, [{"prompt": "a", "chosen": "b", "rejected": ""}], task="preference")
+    assert supervised_texts(store) == ["b" + END, END]
+
+
+def test_a_call_under_a_key_of_the_templates_own_is_no_empty_answer(tmp_path):
+    row = chat("a", "")
+    row["messages"][1]["function_calls"] = "add(x=1)"
+    store = prepare(tmp_path, [row], chat_template=chatml_with("m.content ~ m.function_calls"))
+    assert supervised_texts(store) == ["add(x=1)" + END]
 
 
 def test_there_is_one_start_token_when_both_template_and_tokenizer_add_it(tmp_path):
@@ -266,7 +321,7 @@ def test_a_tokenizer_without_offsets_works_too(tmp_path):
 
     ByT5Tokenizer().save_pretrained(tmp_path / "byt5")
     store = prepare(tmp_path, [chat("a", "é", "c", "d")], tokenizer=tmp_path / "byt5", chat_template="chatml")
-    assert supervised_texts(store) == ["é" + END, "d" + END]
+    assert supervised_texts(store) == ["é" + END, f"d{END}</s>"]
 
 
 def test_targets_are_shifted_once_and_a_real_zero_is_a_target(tmp_path):

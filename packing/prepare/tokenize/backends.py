@@ -77,6 +77,13 @@ class ByteTokenizer:
         wanted = byte_spans(texts, spans, [len(each) for each in encoded])
         return Tokens(ids, counts, overlapping(byte_places(self._widths, ids), wanted) if len(wanted) else wanted)
 
+    def added_tokens(self) -> list[str]:
+        return list(BYTE_SPECIALS)
+
+    def plain_ids(self, text: str) -> list[int]:
+        """With no added token among them."""
+        return list(text.encode())
+
     def decode(self, ids: Sequence[int]) -> str:
         pieces = (self._spellings[n] if n < len(self._spellings) else b"<%d>" % n for n in ids)
         return b"".join(pieces).decode(errors="replace")
@@ -119,6 +126,14 @@ class FileTokenizer:
         added = {number: token.content for number, token in self._backend.get_added_tokens_decoder().items()}
         return self._backend.get_vocab(with_added_tokens=False), added
 
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in self._backend.get_added_tokens_decoder().values()]
+
+    def plain_ids(self, text: str) -> list[int]:
+        bare = type(self._backend)(self._backend.model)
+        bare.normalizer, bare.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        return bare.encode(text).ids
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
@@ -145,6 +160,12 @@ class PythonTokenizer:
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **self._arguments)["input_ids"]
+
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in self._tokenizer.added_tokens_decoder.values()]
+
+    def plain_ids(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,13 +27,13 @@ KEPT = "keep."  # Starts the name of a column that the rows brought along.
 
 
 class Encoded(NamedTuple):
-    positions: NDArray[np.int64]  # Of the rows that became samples.
+    positions: NDArray[np.int64]  # Each sample's row. A chat may give several samples, one after the other.
     per_token: Columns
     per_sequence: Columns
     per_sample: Columns
     images: list[Any]  # Of all samples, in order.
     errors: list[RowError]
-    notes: dict[str, list[int]]  # Each warning's samples.
+    notes: dict[str, list[int]]  # For each note, the first sample of each row that has it.
 
 
 @functools.lru_cache(maxsize=1)
@@ -63,14 +63,14 @@ class Encoder:
     def encode(self, rows: Sequence[Row]) -> Encoded:
         """A fault of one row is listed. One that no row could get past is raised."""
         faults: dict[int, str] = {}
-        drafted = dict(self._drafted(rows, faults))
-        drafts = list(chain.from_iterable(drafted.values()))
+        owners, samples = self._drafted(rows, faults)
+        drafts = list(chain.from_iterable(samples))
         tokens, loss, lengths = self._tokenized(drafts)
         per_sequence = self._counted(drafts, tokens, loss, lengths)
-        sizes = np.fromiter(map(len, drafted.values()), np.int32, len(drafted))
+        sizes = np.fromiter(map(len, samples), np.int32, len(samples))
         per_sample: Columns = {name: _sums(values, sizes) for name, values in per_sequence.items()}
-        positions = np.fromiter(drafted, np.int64, len(drafted))
-        fields = [rows[position].fields for position in drafted]
+        positions = np.array(owners, np.int64)
+        fields = [rows[position].fields for position in owners]
 
         kept, kept_faults = kept_columns([each.get("keep") for each in fields], per_sample["lengths"])
         late = kept_faults | dict.fromkeys(np.flatnonzero(_sums(lengths == 0, sizes)).tolist(), "it has no tokens")
@@ -80,35 +80,44 @@ class Encoder:
         per_sample |= {KEPT + name: values for name, values in kept.per_sample.items()}
         per_sample |= {"sequences": sizes, "is_document": np.fromiter(map(_is_document, fields), bool, len(fields))}
         if late:
-            good = np.ones(len(positions), bool)
-            good[list(late)] = False
+            good = ~np.isin(positions, positions[list(late)])
+            samples = list(compress(samples, good))
             per_token = _selected(per_token, np.repeat(good, per_sample["lengths"]))
             per_sequence = _selected(per_sequence, np.repeat(good, sizes))
             per_sample, positions = _selected(per_sample, good), positions[good]
 
         images: list[Any] = []
         notes: dict[str, list[int]] = {}
-        for sample, position in enumerate(positions.tolist()):
-            own, its_drafts = rows[position].fields, drafted[position]
+        previous = first = -1
+        for sample, (position, its_drafts) in enumerate(zip(positions.tolist(), samples, strict=True)):
+            own = rows[position].fields
+            previous, first = position, first if position == previous else sample
             if len(its_drafts) > 1 or its_drafts[0].notes or its_drafts[0].images or "notes" in own:
-                images += [image for shape in own.get("sequences", [own]) for image in shape.get("images", ())]
-                for note in dict.fromkeys(chain(own.get("notes", ()), *(draft.notes for draft in its_drafts))):
-                    notes.setdefault(note, []).append(sample)
+                for shape, draft in zip(own.get("sequences", [own]), its_drafts, strict=True):
+                    images += shape.get("images", ())[: draft.images]
+                for note in chain(own.get("notes", ()), *(draft.notes for draft in its_drafts)):
+                    if (noted := notes.setdefault(note, []))[-1:] != [first]:
+                        noted.append(first)
         errors = [RowError(rows[at].file, rows[at].line, reason) for at, reason in sorted(faults.items())]
         return Encoded(positions, per_token, per_sequence, per_sample, images, errors, notes)
 
-    def _drafted(self, rows: Sequence[Row], faults: dict[int, str]) -> Iterator[tuple[int, list[Draft]]]:
+    def _drafted(self, rows: Sequence[Row], faults: dict[int, str]) -> tuple[list[int], list[list[Draft]]]:
+        """Each sample's row, and its drafts."""
         drafter = self._drafter
+        owners: list[int] = []
+        samples: list[list[Draft]] = []
         for position, row in enumerate(rows):
             for shape in row.fields.get("sequences") or (row.fields,):
                 if "messages" in shape:
                     drafter.check_setup(row, shape)
             try:
-                yield position, drafter.drafts(row.fields)
+                made = drafter.drafts(row.fields)
             except ValueError as error:
                 faults[position] = str(error)
-                if self._options.on_error == "stop":
-                    return
+            else:
+                samples += made
+                owners += [position] * len(made)
+        return owners, samples
 
     def _tokenized(self, drafts: list[Draft]) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[np.int32]]:
         """All the drafts' ids and loss, and each one's length."""

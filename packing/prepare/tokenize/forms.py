@@ -50,8 +50,8 @@ class Forms:
             return None
         ends = list(accumulate(map(len, pieces)))
         return [
-            Answer(turn, ends[2 * turn] + start, ends[2 * turn + 1] + end, ends[2 * turn], True)
-            for turn, start, end, _, _ in form.answers
+            Answer(turn, ends[2 * turn] + start, ends[2 * turn + 1] + end, ends[2 * turn])
+            for turn, start, end, _ in form.answers
         ]
 
     def _blank_form(self, *blanks: _Blank) -> _Form | None:

@@ -67,7 +67,7 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
 def serialized(tokenizer: Any) -> bytes | None:
     """The tokenizer as one file, unless its class has a say in how text is encoded."""
     standard = require("transformers", "A tokenizer").PreTrainedTokenizerFast
-    methods = ("__call__", "_encode_plus", "_batch_encode_plus")
+    methods = ("__call__", "_encode_plus")
     if (
         not isinstance(tokenizer, standard)
         or tokenizer.split_special_tokens

@@ -6,14 +6,18 @@ message ends, whatever the template did on the way. No prefix of the chat has to
 the cost is linear in the number of turns.
 """
 
+import json
+import re
 from typing import Any, NamedTuple
 
-from packing.prepare.tokenize.template import REASONING_KEYS, Message, Template
+from packing.prepare.tokenize.template import OTHER_TEMPLATE, REASONING_KEYS, Message, Template
 
 MARK = "~7391^"  # Unchanged by JSON escaping, trimming and changes of case.
 ID_ADVICE = "the chat template writes a call's id in place of its name, so give ids such as 'functions.NAME:0'"
 THOUGHT_END = "</think>"
-_OTHER_TEMPLATE = "give a chat_template that renders it, such as the built-in 'chatml'"
+_TOOL = "tool"  # The label of the markers in the list of tools.
+# A template may take out tags and switches that it acts on, such as `</think>` and `/no_think`.
+_WORD = re.compile(r"<[^<>\s]*>|(?<!\S)/\w+|(\w+)")
 
 
 class Stretch(NamedTuple):
@@ -26,8 +30,9 @@ class Stretch(NamedTuple):
 
 class Placed(NamedTuple):
     stretches: list[Stretch]  # In order.
-    notes: list[str]  # On what the template left out.
-    lost_reasoning: list[int]  # The turns whose reasoning it left out.
+    unseen: set[int]  # The turns whose text the template left out.
+    lost_reasoning: set[int]
+    tools_at: int | None  # Where it has named all the tools, if it has.
 
 
 class Answer(NamedTuple):
@@ -35,7 +40,6 @@ class Answer(NamedTuple):
     start: int
     end: int
     said: int  # Where the message's own text starts.
-    is_whole: bool  # The template has left out nothing of it.
 
 
 def find_stretches(
@@ -47,18 +51,21 @@ def find_stretches(
         mark = f"~7{mark[1:]}"
     for level in range(4):  # Fewer markers each time, for templates that look at what the messages say.
         marked, expected = _marked(messages, mark, level, by_id)
+        marked_tools = [_marked_tool(tool, mark) for tool in tools] if tools and level < 3 else tools
         try:
-            pieces = template.render(marked, tools, prompt=prompt).split(mark)
+            pieces = template.render(marked, marked_tools, prompt=prompt).split(mark)
         except ValueError:
             continue
         if "".join(pieces[::2]) == text:
             break
     else:
-        raise ValueError(f"the chat template rewrites an answer so that it cannot be found; {_OTHER_TEMPLATE}")
+        raise ValueError(f"the chat template rewrites an answer so that it cannot be found; {OTHER_TEMPLATE}")
     stretches: list[Stretch] = []
-    end = 0
+    end, named = 0, []
     for i in range(1, len(pieces), 2):
         end += len(pieces[i - 1])
+        if pieces[i] == _TOOL:
+            named.append(end)
         turn = expected.pop(pieces[i], None)
         if turn is None:  # Reasoning, or a second mention, such as of a tool's name above its result.
             continue
@@ -67,11 +74,44 @@ def find_stretches(
         else:
             said = text_of(messages[turn])
             stretches.append(Stretch(turn, end - len(said) if text.endswith(said, 0, end) else end, end))
-    notes = [note for label, turn in expected.items() for note in _left_out(messages[turn], label, turn, by_id)]
+    for label, turn in expected.items():
+        _refuse_if_needed(messages[turn], label, turn, by_id)
     labels = set(pieces[1::2])
-    thoughts = ((turn, _reasoning(message)) for turn, message in enumerate(messages))
-    lost = [turn for turn, said in thoughts if said and (said not in text if level else f"r{turn}" not in labels)]
-    return Placed(stretches, notes, lost)
+    thoughts = ((turn, reasoning_of(message)) for turn, message in enumerate(messages))
+    lost = {turn for turn, said in thoughts if said and (said not in text if level else f"r{turn}" not in labels)}
+    names = tool_names(tools)
+    if level == 3:
+        named = sorted(text.index(name) for name in names if name in text)
+    tools_at = None if len(named) < len(names) else named[len(names) - 1] if names else 0
+    return Placed(stretches, {turn for turn in expected.values() if text_of(messages[turn])}, lost, tools_at)
+
+
+def shows(text: str, said: str) -> bool:
+    """Whether all the words that were said are in the text, in order. A template may respace or quote them."""
+    return said.strip() in text or _has_words(text, said) or _has_words(text, json.dumps(said))
+
+
+def _has_words(text: str, said: str) -> bool:
+    at = 0
+    for word in filter(None, _WORD.findall(said)):
+        if (at := text.find(word, at)) < 0:
+            return False
+        at += len(word)
+    return True
+
+
+def tool_names(tools: Any) -> list[str]:
+    return [name for tool in tools or () if (name := _name_of(tool))]
+
+
+def _name_of(tool: Any) -> str | None:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return name if isinstance(function, dict) and isinstance(name := function.get("name"), str) else None
+
+
+def texts_of(message: Message) -> list[str]:
+    content = message["content"]
+    return [content] if isinstance(content, str) else [part.get("text", "") for part in content]
 
 
 def text_of(message: Message) -> str:
@@ -80,10 +120,10 @@ def text_of(message: Message) -> str:
     return (content if isinstance(content, str) else content[-1].get("text", "") if content else "").strip()
 
 
-def _reasoning(message: Message) -> str:
+def reasoning_of(message: Message) -> str:
     content = message["content"]
     if "reasoning_content" in message:
-        return str(message["reasoning_content"]).strip()
+        return str(message["reasoning_content"] or "").strip()
     if message["role"] == "assistant" and isinstance(content, str) and THOUGHT_END in content:
         return content.partition(THOUGHT_END)[0].rpartition("<think>")[2].strip()
     return ""
@@ -99,7 +139,7 @@ def _marked(messages: list[Message], mark: str, level: int, by_id: bool) -> tupl
         calls = message.get("tool_calls")
         if level < 3 or message["role"] == "assistant":
             message = message.copy()
-            if level == 0 and _reasoning(message):
+            if level == 0 and reasoning_of(message):
                 _mark_reasoning(message, f"{mark}r{turn}{mark}")
             if (level < 2 and not calls) or text_of(message):
                 expected[label := str(turn)] = turn
@@ -125,6 +165,13 @@ def _marked_call(call: Message, marker: str, by_id: bool) -> Message:
     if by_id:
         return {**call, "id": _Name(str(call["id"]), marker)} if call.get("id") else call
     return {**call, "function": {**call["function"], "name": _Name(call["function"]["name"], marker)}}
+
+
+def _marked_tool(tool: Any, mark: str) -> Any:
+    if not (name := _name_of(tool)):
+        return tool
+    marked = {"name": _Name(name, f"{mark}{_TOOL}{mark}")}
+    return tool | ({"function": tool["function"] | marked} if "function" in tool else marked)
 
 
 class _Name(str):
@@ -156,13 +203,11 @@ def _with_marker(content: Any, marker: str) -> Any:
     return [*content, {"type": "text", "text": marker}]
 
 
-def _left_out(message: Message, label: str, turn: int, by_id: bool) -> list[str]:
+def _refuse_if_needed(message: Message, label: str, turn: int, by_id: bool) -> None:
+    """For a marker that the template has left out: a turn cannot be found without its call or its answer."""
     if "." in label:
         if by_id:
             raise ValueError(f"a tool call of turn {turn + 1} has no `id`; {ID_ADVICE}")
-        raise ValueError(f"the chat template leaves out the tool call of turn {turn + 1}; {_OTHER_TEMPLATE}")
-    if not text_of(message):
-        return []
-    if message["role"] == "assistant" and not message.get("tool_calls"):
-        raise ValueError(f"the chat template leaves out the answer of turn {turn + 1}; {_OTHER_TEMPLATE}")
-    return [f"the chat template leaves out the text of a {message['role']!r} turn"]
+        raise ValueError(f"the chat template leaves out the tool call of turn {turn + 1}; {OTHER_TEMPLATE}")
+    if message["role"] == "assistant" and text_of(message) and not message.get("tool_calls"):
+        raise ValueError(f"the chat template leaves out the answer of turn {turn + 1}; {OTHER_TEMPLATE}")

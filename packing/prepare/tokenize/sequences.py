@@ -3,15 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+from packing.prepare.formats.refusals import check_refusals
 from packing.prepare.options import SourceOptions
 from packing.prepare.rows import Row
 from packing.prepare.tokenize.backends import Reference
-from packing.prepare.tokenize.chats import Chats
+from packing.prepare.tokenize.chats import EMPTY, NO_LOSS, Chats
 from packing.prepare.tokenize.drafts import Draft
 from packing.prepare.tokenize.placeholders import Placeholders
 from packing.prepare.tokenize.tokenizer import BYTES, TokenizerFacts, shared_length
 
 Fields = dict[str, Any]
+
+_UNCUT = (
+    "the chat template shows all of an answer only while it is the latest, and {} cannot be cut into turns; "
+    "set `loss: last_turn`"
+)
 
 
 class Drafter:
@@ -33,39 +39,54 @@ class Drafter:
         if problem:
             raise ValueError(f"{row.file}, line {row.line} {problem}")
 
-    def drafts(self, fields: Fields) -> list[Draft]:
-        """One for each of a row's sequences."""
+    def drafts(self, fields: Fields) -> list[list[Draft]]:
+        """For each of a row's samples, one for each of its sequences."""
         loss, arguments = self._options.loss, fields.get("template_args")
+        if "refusals" in fields:
+            check_refusals(fields, loss)
         if "sequences" not in fields:
-            return [self._draft(fields, arguments, loss)]
+            drafts = self._drafts(fields, arguments, loss, False)
+            if len(drafts) == 1:
+                return [drafts]
+            if any(isinstance(value, list) for value in fields.get("keep", {}).values()):
+                raise ValueError(_UNCUT.format("a row that keeps a number for each token"))
+            return [[draft] for draft in drafts]
         shapes = _without_loss_on_shared_turns(fields["sequences"])
-        return [self._draft(shape, arguments, "assistant" if loss == "all" else loss) for shape in shapes]
+        sides = [self._drafts(shape, arguments, "assistant" if loss == "all" else loss, True) for shape in shapes]
+        if any(len(side) > 1 for side in sides):
+            raise ValueError(_UNCUT.format("a pair"))
+        return [[side[0] for side in sides]]
 
-    def _draft(self, shape: Fields, arguments: Fields | None, loss: str) -> Draft:
+    def _drafts(self, shape: Fields, arguments: Fields | None, loss: str, in_pair: bool) -> list[Draft]:
+        """In a pair an empty answer is a verdict on saying nothing, and keeps the loss on its stop token."""
+        loss = NO_LOSS if shape.get("unlearnt") else loss
         if "messages" in shape:
-            draft = self._chats.draft(shape["messages"], shape.get("tools"), shape.get("images", ()), arguments, loss)
+            turns, images = shape["messages"], shape.get("images", ())
+            drafts = self._chats.drafts(turns, shape.get("tools"), images, arguments, loss, in_pair)
         elif "input_ids" in shape:
-            return self._tokenized(shape["input_ids"], None if loss == "all" else shape.get("loss_mask"))
+            ids = shape["input_ids"]
+            mask = [0] * len(ids) if loss == NO_LOSS else None if loss == "all" else shape.get("loss_mask")
+            return [self._tokenized(ids, mask)]
         elif "text" in shape:
             text = shape["text"]
-            draft = Draft(text, None if text and not text.isspace() else [], (), True, True)
+            drafts = [Draft(text, None if text and not text.isspace() and loss != NO_LOSS else [], (), True, True)]
         elif self._has_template and not shape.get("plain"):
             turns = [
                 {"role": "user", "content": shape["prompt"]},
-                {"role": "assistant", "content": shape["completion"]}
-                | ({"weight": 0} if shape.get("unlearnt") else {}),
+                {"role": "assistant", "content": shape["completion"]},
             ]
-            draft = self._chats.draft(turns, None, (), arguments, loss)
+            drafts = self._chats.drafts(turns, None, (), arguments, loss, in_pair)
         else:
             text, completion = shape["prompt"] + shape["completion"], shape["completion"]
-            is_learnt = completion and not shape.get("unlearnt")
-            spans = None if loss == "all" else [(len(text) - len(completion), len(text))] if is_learnt else []
-            draft = Draft(text, spans, [] if completion else ["a completion is empty"], True, True)
-        if not draft.images:
-            self._placeholders.check_none_in(draft.text)
-        if not draft.text.isascii():
-            _check_unicode(draft.text)
-        return draft
+            is_empty = not (completion if in_pair else completion.strip()) and loss != "all"
+            spans = [] if is_empty or loss == NO_LOSS else [(len(text) - len(completion), len(text))]
+            drafts = [Draft(text, None if loss == "all" else spans, [EMPTY] if is_empty else (), True, True)]
+        for draft in drafts:
+            if not draft.images:
+                self._placeholders.check_none_in(draft.text)
+            if not draft.text.isascii():
+                _check_unicode(draft.text)
+        return drafts
 
     def _tokenized(self, ids: list[int], mask: list[int] | None) -> Draft:
         # Under the default tokenizer such rows are taken on trust: their own is not known.
@@ -100,9 +121,4 @@ def _stop_tokens(options: SourceOptions, facts: TokenizerFacts, tokenizer: Refer
         if isinstance(given, int) and given >= facts.vocab_size:
             raise ValueError(f"stop_tokens has the id {given:,}, but the tokenizer has {facts.vocab_size:,} tokens.")
         stops.append(tokenizer.decode([given]) if isinstance(given, int) else given)
-    if options.append_stop_token and not (stops and len(tokenizer.encode(stops[:1], [()]).ids) == 1):
-        problem = f"{stops[0]!r} is not one token of" if stops else "no stop token is known for"
-        raise ValueError(
-            f"append_stop_token is set, but {problem} {options.tokenizer!r}; start stop_tokens with one that is."
-        )
     return stops

@@ -19,6 +19,7 @@ Message = dict[str, Any]
 # No clock reading may enter a store: shards made on different days would disagree.
 TODAY = datetime.datetime(2025, 1, 1)
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+OTHER_TEMPLATE = "set `chat_template: chatml`, or give another template that takes it whole"
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -26,10 +27,8 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 class Template:
     def __init__(self, source: str, tokens: Mapping[str, Any], arguments: Mapping[str, Any] | None = None) -> None:
         arguments = arguments or {}
-        self._compiled, read = _compiled(source)
-        self.reads_tools = "tools" in read
-        self.unread = ", ".join(f"`{name}`" for name in sorted(arguments.keys() - read))
-        self.reads_reasoning = any(key in source for key in REASONING_KEYS)
+        self._compiled, self.reads = _compiled(source)
+        self.unread = sorted(arguments.keys() - self.reads)
         self.reads_date = "strftime_now" in source
         self._variables = {**self._compiled.environment.globals, "documents": None, **tokens, **arguments}
 
@@ -39,7 +38,7 @@ class Template:
         try:
             return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"the chat template refuses this chat ({error})") from error
+            raise ValueError(f"the chat template refuses this chat ({error}); {OTHER_TEMPLATE}") from error
 
 
 @functools.lru_cache(maxsize=16)

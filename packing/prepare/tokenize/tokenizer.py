@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Span = tuple[int, int]
 
 # Raise it whenever the same rows would give other tokens or another mask. It is in a cache's key, and no fingerprint.
-ENCODING_VERSION = 2
+ENCODING_VERSION = 3
 BYTES = "bytes"
 TOKENIZER_FILE = "tokenizer.json"
 FIXED_IMAGE_TOKENS = ("<im_start>", "<im_patch>", "<im_end>")
@@ -54,7 +54,6 @@ class TokenizerFacts:
     templates: dict[str, str]  # "default", and for some models "tool_use".
     fixed_image_ids: list[int]  # Of FIXED_IMAGE_TOKENS; empty where one is missing.
     processor: dict[str, Any] = field(default_factory=dict)
-    # The fields above make a store's fingerprint, and must keep their values. New ones go below.
     stop_tokens: list[str] = field(default_factory=list)  # At which generation ends.
     sanitized_tokens: list[str] = field(default_factory=list)  # That may be plain text when a chat spells them out.
     image_ids: list[int] = field(default_factory=list)  # In whose place a processor's model puts an image's features.

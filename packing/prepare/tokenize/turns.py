@@ -8,17 +8,35 @@ import contextlib
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from packing.prepare.tokenize.forms import Forms
-from packing.prepare.tokenize.markers import ID_ADVICE, MARK, Answer, Placed, Stretch, find_stretches, text_of
-from packing.prepare.tokenize.template import Message, Template
+from packing.prepare.tokenize.markers import (
+    ID_ADVICE,
+    MARK,
+    THOUGHT_END,
+    Answer,
+    Placed,
+    Stretch,
+    find_stretches,
+    reasoning_of,
+    shows,
+    texts_of,
+    tool_names,
+)
+from packing.prepare.tokenize.template import OTHER_TEMPLATE, Message, Template
 from packing.prepare.tokenize.tokenizer import any_of, shared_length
 
-SPELLS_OUT = "a turn's text spells out"
+REASONING = "the reasoning"
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
 _TRIAL_TOOL = {"name": "trial", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
-_REWORDING = 32  # Characters that an answer may lose, such as a tag that the generation prompt already holds.
+
+
+class Rendering(NamedTuple):
+    text: str
+    answers: list[Answer]
+    lost: dict[int, str]  # What some of the assistant's turns lack here. They may have it as the last of a chat.
 
 
 class TurnFinder:
@@ -27,7 +45,6 @@ class TurnFinder:
     ) -> None:
         self.template = template
         self._special = any_of(special_tokens)
-        self._structure = any_of([eos_token] if eos_token else [])
         self._eos, self.stops = eos_token, tuple(stop_tokens)
         self._stop = any_of(stop_tokens)
         self._stop_follows = re.compile(rf"(?:\s|{self._special.pattern})*?(?:{self._stop.pattern})")
@@ -35,7 +52,9 @@ class TurnFinder:
         self.takes_parts = self._shows([{"type": "text", "text": _TRIAL[0]}])
         self._needs_parts = self.takes_parts and not self._shows(_TRIAL[0])
         self._needs_argument_text, self._shows_arguments, self._by_id = False, True, False
-        self._unprompted_after_result = False
+        self._unprompted_after_result = self._stops_only_at_end = False
+        # What the template writes of its own for plain turns, and for a call without and with its result.
+        self.around_turns = self.around_call = self.around_result = ""
         self._forms = Forms(template, self._needs_parts, self._answers)
         self._headers: list[str] = []
         self._enders: list[str] = []
@@ -44,6 +63,10 @@ class TurnFinder:
         # A template may refuse a trial chat, say for want of a system turn. `find` then asks it turn by turn.
         with contextlib.suppress(ValueError):
             self._learn_turns()
+        for roles in (("user", "assistant", "user"), ("system", "user", "assistant"), ("developer", "user"), ("user",)):
+            with contextlib.suppress(ValueError):
+                chat = [{"role": role, "content": _TRIAL[0]} for role in roles]
+                self.around_turns += self._trial(chat, prompt=roles[-1] == "user")
         for as_text in (False, True):
             with contextlib.suppress(ValueError):
                 self._learn_calls(as_text)
@@ -58,25 +81,19 @@ class TurnFinder:
             message = {**message, "tool_calls": [_with_argument_text(call) for call in message["tool_calls"]]}
         return message
 
-    def find(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Answer], list[str]]:
-        """The rendering, its answers, and notes on it."""
+    def find(self, messages: list[Message], tools: Any = None) -> Rendering:
+        """Refuses a chat of which the template leaves out more than a part of an answer."""
         text = self.template.render(messages, tools)
-        notes: list[str] = []
-        if (answers := self._forms.answers(messages, text)) is None:
-            stretches, notes, lost = self._placed(messages, tools, text)
-            notes += self._notes_on_calls(messages)
-            answers = _with_losses(messages, self._answers(messages, text, stretches, tools), lost)
-            if not all(messages[each.turn].get("tool_calls") or text_of(messages[each.turn]) for each in answers):
-                notes.append("an assistant turn is empty")
-        for message in messages:
-            if spelled := self._structure.search(str(message["content"])):
-                notes.append(f"{SPELLS_OUT} {spelled.group()}, which the model will take for the template's own")
-        return text, answers, notes
-
-    def special_ending(self, text: str, answer: Answer) -> str | None:
-        """The special token that an answer ends with, if any."""
-        tokens = self._special.findall(text, max(answer.start, answer.end - 100), answer.end)
-        return tokens[-1] if tokens and text.endswith(tokens[-1], 0, answer.end) else None
+        lost: dict[int, str] = {}
+        if tools or (answers := self._forms.answers(messages, text)) is None:
+            placed = self._placed(messages, tools, text)
+            self._check_calls(messages)
+            answers = self._answers(messages, text, placed.stretches, tools)
+            lost = _losses(messages, tools, text, placed, answers)
+        if self._stops_only_at_end:
+            unstopped = (each.turn for each in answers if not text.endswith(self.stops, 0, each.end))
+            lost = {turn: "the stop token" for turn in unstopped if turn < len(messages) - 1} | lost
+        return Rendering(text, answers, lost)
 
     def stop_after(self, message: Message) -> str:
         """The stop token that the template writes when another turn follows this one, or else the first."""
@@ -94,20 +111,18 @@ class TurnFinder:
             start = self._start(messages, tools, text, own, floor, previous)
             ceiling = stretches[n + 1].start if n + 1 < len(stretches) else len(text)
             floor = self._end(messages, tools, text, own, ceiling)
-            answers.append(Answer(own.turn, start, floor, own.start, True))
+            answers.append(Answer(own.turn, start, floor, own.start))
         return answers
 
     def _placed(self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False) -> Placed:
         return find_stretches(self.template, messages, tools, text, prompt=prompt, by_id=self._by_id)
 
-    def _notes_on_calls(self, messages: list[Message]) -> list[str]:
+    def _check_calls(self, messages: list[Message]) -> None:
         calls = [call for message in messages for call in message.get("tool_calls", ())]
-        notes = (
-            ["the chat template leaves out the arguments of a tool call"] if calls and not self._shows_arguments else []
-        )
+        if not self._shows_arguments and any(call["function"].get("arguments") for call in calls):
+            raise ValueError(f"the chat template leaves out the arguments of a tool call; {OTHER_TEMPLATE}")
         if self._by_id and any(call["function"]["name"] not in str(call["id"]) for call in calls):
-            notes.append(f"a tool call does not say which tool it calls; {ID_ADVICE}")
-        return notes
+            raise ValueError(f"a tool call does not say which tool it calls; {ID_ADVICE}")
 
     def _goes_on(self, messages: list[Message], turn: int) -> bool:
         """Whether this answer follows a tool's result unprompted, and so writes its own header."""
@@ -188,11 +203,11 @@ class TurnFinder:
             headers |= {*wholes, *(whole[closed:] for whole in wholes)}
         # White space alone would also be found inside a tool's call or result.
         self._headers = sorted(filter(str.strip, headers), key=lambda header: (-len(header), header))
-        used = self._special.findall(self._trial(chat))
-        self._structure = any_of([*used, self._eos] if self._eos else used)
 
         between, final = self._after(chat, 1), self._after(chat, 3)
         self._next[False] = between
+        # As under gpt-oss, which swaps the stop token for another once a turn is history.
+        self._stops_only_at_end = final.lstrip().startswith(self.stops) and not self._stop.search(between)
         enders = [self._ender(final[: shared_length(between, final)])]
         if not self._special.search(enders[0]) and not (enders[0].strip() and enders[0] == final.rstrip()):
             # The last turn ends in another way than the others, or the next role's token is what ends a turn.
@@ -217,6 +232,7 @@ class TurnFinder:
             raise ValueError("the template does not read arguments in this form")
         final = self._after(chat[:2], 1).rstrip()
         between = self._next[True] = self._after(chat, 1)
+        self.around_call, self.around_result = text, self._trial(chat)
         if between.startswith(final) and not any(ender in final for ender in self._call_enders):
             closing = [token for token in self._special.findall(final)[-1:] if final.endswith(token)]
             next_role = self._special.match(between[len(final) :].lstrip())
@@ -235,15 +251,38 @@ class TurnFinder:
         return tail.rstrip() or tail
 
 
-def _with_losses(messages: list[Message], answers: list[Answer], lost: list[int]) -> list[Answer]:
-    """Marks the answers of the `lost` turns, and those that have come out shorter than their messages are."""
-    missing = {
-        turn: len(text_of(messages[turn])) + len(str(messages[turn].get("reasoning_content", "")).strip())
-        for turn in {answer.turn for answer in answers}
-    }
+def _losses(messages: list[Message], tools: Any, text: str, placed: Placed, answers: list[Answer]) -> dict[int, str]:
+    tools_at = placed.tools_at
+    if tools_at is None:
+        prompt = "".join(texts_of(messages[0])) if messages[0]["role"] in ("system", "developer") else ""
+        if not all(name in prompt for name in tool_names(tools)):  # Some datasets list them there too.
+            raise ValueError(f"the chat template leaves out the list of tools; {OTHER_TEMPLATE}")
+        tools_at = 0
+    verbatim = {each.turn for each in placed.stretches if each.start < each.end}
+    generated: dict[int, str] = {}
     for answer in answers:
-        missing[answer.turn] -= answer.end - answer.start
-    return [each._replace(is_whole=missing[each.turn] <= _REWORDING and each.turn not in lost) for each in answers]
+        generated[answer.turn] = generated.get(answer.turn, "") + text[answer.start : answer.end]
+    lost = {}
+    for turn, message in enumerate(messages):
+        said, shown = texts_of(message), generated.get(turn, text)
+        if turn in placed.lost_reasoning or (turn in generated and not shows(shown, reasoning_of(message))):
+            lost[turn] = REASONING
+            said = said if "reasoning_content" in message else [each.partition(THOUGHT_END)[2] for each in said]
+        elif turn in verbatim and len(said) == 1 and turn not in placed.unseen:
+            continue
+        if turn in placed.unseen or not all(shows(shown, each) for each in said):
+            if message["role"] != "assistant":
+                what = f"the text of a {message['role']} turn"
+                raise ValueError(f"the chat template leaves out or alters {what}; {OTHER_TEMPLATE}")
+            lost[turn] = "some of the text"
+    for one, other in pairwise(answers):
+        # Gemma 4's puts a call's text after the result, as the final answer. That is wrong where another follows.
+        later = (messages[turn]["role"] for turn in range(one.turn + 1, len(messages)))
+        if one.turn == other.turn and next((role for role in later if role != "tool"), None) == "assistant":
+            lost[one.turn] = "some of the text"
+    # Mistral's templates name the tools before the last question, and so after any earlier call.
+    early = (each.turn for each in answers if each.start < tools_at and "tool_calls" in messages[each.turn])
+    return lost | dict.fromkeys(early, "the list of tools")
 
 
 def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _STOPS = {
     "smolvlm": ["<end_of_utterance>"],
 }
 _TOKEN = re.compile(r"<[|｜][^<>\s'\"]+?>|<[a-z_]+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
-_OPENING = re.compile(r"(<think>\n|<\|channel>thought\n)?\Z")
+_OPENING = re.compile(r"(<think>\n?|<\|channel>thought\n)?\Z")
 
 
 def stops_of(name):
@@ -71,7 +71,9 @@ def generated(tokenizer, template, messages, texts, stops, **arguments):
         agreed = os.path.commonprefix([prompt[before:], whole[after:]])  # noqa: RUF071
         start = after + len(re.sub(r"<[^<>]*$", "", agreed))  # Not in the middle of a tag.
         # Some prompts close the reasoning at once. An answer with reasoning has no true prompt then, and may open it.
-        opening = "" if agreed == prompt[before:] else _OPENING.search(whole[:start]).group()
+        # So may one whose own text opens it.
+        opens = agreed != prompt[before:] or texts[turn].startswith("<think>")
+        opening = _OPENING.search(whole[:start]).group() if opens else ""
         following = (
             whole.find(text, start) for text, later in zip(texts, messages, strict=True) if later["role"] != "assistant"
         )

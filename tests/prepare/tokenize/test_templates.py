@@ -1,7 +1,6 @@
 """Stop tokens, and small templates that go wrong as real ones do."""
 
 import json
-import warnings
 
 import pytest
 
@@ -9,8 +8,6 @@ from packing.prepare.tokenize.tokenizer import CHATML
 from tests.prepare.support import GPT2, chat, prepare, supervised_texts
 from tests.prepare.tokenize.oracle import control_tokens
 from tests.prepare.tokenize.processors import byte_tokenizer, trl_templates
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 END = "<|im_end|>"
 ASK, ANSWER = chat("Q", "A")["messages"]
@@ -32,6 +29,10 @@ def calling(name="f", **more):
     }
 
 
+def notes(store):
+    return " | ".join(f"{note['rows']}: {note['message']}" for note in store.warnings)
+
+
 def real(name, folder, stops):
     """A folder as a model has it: one of trl's templates, and its stop tokens in generation_config.json."""
     template = trl_templates()[name]
@@ -45,7 +46,7 @@ def real(name, folder, stops):
 SECOND_STOP = turns(TURN + "{% if m.role=='assistant' %}<im_end>{% endif %}") + PROMPT
 THINKS = "{% if m.reasoning_content %}<|im_start|>think:{{m.reasoning_content}}<|im_end|>{% endif %}"
 SAYS = "<|im_start|>{{m.role}}:{% if m.role=='assistant' %}[say]{% endif %}{{m.content}}<|im_end|>"
-CORRECTED = {
+UNUSUAL = {
     "second stop": (SECOND_STOP, {"messages": [ASK, ANSWER]}, {"stop_tokens": "<im_end>"}, f"A{END}<im_end>"),
     "no prompt": (
         turns(THINKS + TURN),
@@ -55,7 +56,10 @@ CORRECTED = {
     ),
     "prompt always": (turns(SAYS) + "<|im_start|>assistant:", {"messages": [ASK, ANSWER]}, {}, f"[say]A{END}"),
     "needs tools": (
-        "{% for t in tools %}{% endfor %}" + turns(TURN) + "<|im_start|>system:Use tools.<|im_end|>" + PROMPT,
+        "{% for t in tools %}{{ t.name }}{% endfor %}"
+        + turns(TURN)
+        + "<|im_start|>system:Use tools.<|im_end|>"
+        + PROMPT,
         {"messages": [ASK, ANSWER], "tools": [{"name": "f"}]},
         {},
         f"A{END}",
@@ -63,23 +67,12 @@ CORRECTED = {
 }
 
 
-@pytest.mark.parametrize("case", CORRECTED)
-def test_all_that_the_model_would_generate_has_loss_and_the_store_says_that_it_is_corrected(tmp_path, case):
-    template, row, options, expected = CORRECTED[case]
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_all_that_the_model_would_generate_has_loss(tmp_path, case):
+    template, row, options, expected = UNUSUAL[case]
     store = prepare(tmp_path, [row], chat_template=template, **options)
     assert supervised_texts(store) == [expected]
-    assert store.corrections
-    assert not prepare(tmp_path, [row], chat_template=template, loss="all", **options).corrections
-
-
-def test_an_ordinary_chat_is_not_marked_as_corrected(tmp_path):
-    assert not prepare(tmp_path, [chat(*"abcd"), {"messages": [ASK, calling(), RESULT, ANSWER]}]).corrections
-
-
-def test_a_loss_flag_is_no_correction_where_the_loss_option_makes_it_idle(tmp_path):
-    row = {"messages": [ASK, ANSWER | {"loss_scale": 0}, ASK, ANSWER]}
-    marked = [bool(prepare(tmp_path, [row], loss=loss).corrections) for loss in ("assistant", "last_turn", "all")]
-    assert marked == [True, False, False]
+    assert not store.warnings
 
 
 def test_stop_tokens_come_from_the_generation_config(tmp_path):
@@ -88,41 +81,46 @@ def test_stop_tokens_come_from_the_generation_config(tmp_path):
     assert supervised_texts(prepare(tmp_path, [chat("Q", "A")], tokenizer=folder)) == expected
 
     (folder / "generation_config.json").unlink()
-    with pytest.warns(UserWarning, match=r"ends with <\|end_message\|>, but generation stops at </s>.*stop_tokens"):
-        prepare(tmp_path, [chat("Q", "A")], tokenizer=folder)
+    store = prepare(tmp_path, [chat("Q", "A")], tokenizer=folder)
+    assert supervised_texts(store) == ["<|content_text|>A<|end_message|></s>"]
+    assert "</s> is added" in notes(store)
     number = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
     number = next(token["id"] for token in number if "end_sampling" in token["content"])
     assert supervised_texts(prepare(tmp_path, [chat("Q", "A")], tokenizer=folder, stop_tokens=[number])) == expected
 
 
-def test_where_the_next_role_ends_a_turn_the_advised_option_appends_that_role(tmp_path):
+def test_where_the_next_role_ends_a_turn_that_role_is_appended(tmp_path):
     folder = real("glm4moe", tmp_path, ["<|user|>", "<|observation|>"])
     rows = [chat(*"abcd"), {"messages": [ASK, calling()]}]
-    with pytest.warns(UserWarning, match="in 2 rows, .*no end-of-turn token.*append_stop_token: true"):
-        plain = prepare(tmp_path, rows, tokenizer=folder)
-    store = prepare(tmp_path, rows, tokenizer=folder, append_stop_token=True)
+    plain = prepare(tmp_path, rows, tokenizer=folder, append_stop_token=False)
+    assert notes(plain).startswith("2: the last answer ends with no stop token")
+    store = prepare(tmp_path, rows, tokenizer=folder)
     for index, stop in enumerate(["<|user|>", "<|observation|>"]):
         *earlier, last = supervised_texts(plain, index)
         assert supervised_texts(store, index) == [*earlier, last + stop]
     assert store.lengths.tolist() == (plain.lengths + 1).tolist()
 
 
-def test_chatml_on_a_tokenizer_without_its_tokens_is_warned_of_and_can_be_given_an_end(tmp_path):
-    with pytest.warns(UserWarning, match="append_stop_token: true"):
-        prepare(tmp_path, [chat("Q", "A")], tokenizer=GPT2, chat_template="chatml")
-    store = prepare(tmp_path, [chat("Q", "A")], tokenizer=GPT2, chat_template="chatml", append_stop_token=True)
+def test_chatml_on_a_tokenizer_without_its_tokens_is_given_the_tokenizers_end(tmp_path):
+    store = prepare(tmp_path, [chat("Q", "A")], tokenizer=GPT2, chat_template="chatml")
     assert supervised_texts(store) == [f"A{END}\n<|endoftext|>"]
     assert store[0]["input_ids"][-1] == 50256
 
 
 def test_nothing_is_appended_to_an_answer_that_stops(tmp_path):
-    assert supervised_texts(prepare(tmp_path, [chat("Q", "A")], append_stop_token=True)) == ["A" + END]
+    assert supervised_texts(prepare(tmp_path, [chat("Q", "A")])) == ["A" + END]
+
+
+def test_the_stop_token_follows_the_last_answer_that_has_loss(tmp_path):
+    rows = [chat("Q", "A", "unanswered"), {"messages": [ASK, ANSWER, ASK, ANSWER | {"weight": 0}]}]
+    store = prepare(tmp_path, rows, stop_tokens="<|endoftext|>")
+    assert [supervised_texts(store, n) for n in range(2)] == [[f"A{END}<|endoftext|>"]] * 2
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"stop_tokens": ["STOP"], "append_stop_token": True}, "'STOP' is not one token"),
+        ({"stop_tokens": ["STOP"]}, "'STOP' is not one token"),
         ({"stop_tokens": [263]}, "has the id 263"),
         ({"stop_tokens": []}, "list the tokens or ids"),
         ({"stop_tokens": [True]}, "list the tokens or ids"),
@@ -134,13 +132,13 @@ def test_wrong_stop_tokens_are_refused(tmp_path, options, message):
 
 
 @pytest.mark.parametrize("turn", [calling() | {"reasoning_content": "f"}, ANSWER | {"content": "<think>A</think>A"}])
-def test_lost_reasoning_is_warned_of_however_short(tmp_path, turn):
+def test_lost_reasoning_is_noticed_however_short(tmp_path, turn):
     shown = "{{m.reasoning_content if loop.last}}{{m.content if loop.last else m.content.split('</think>')[-1]}}"
     template = turns("<|im_start|>{{m.role}}:" + shown + CALLS + END) + PROMPT
     rows = [{"messages": [ASK, turn, RESULT, ANSWER]}, {"messages": [ASK, turn]}]
-    with pytest.warns(UserWarning, match="in 1 row, .* an earlier answer that has loss, such as its reasoning.*line 1"):
-        prepare(tmp_path, rows, chat_template=template)
-    prepare(tmp_path, rows, chat_template=template, loss="last_turn")
+    store = prepare(tmp_path, rows, chat_template=template)
+    assert [store.origin(n)[1] for n in range(len(store))] == [1, 1, 2]
+    assert len(prepare(tmp_path, rows, chat_template=template, loss="last_turn")) == 2
 
 
 def test_llamas_builtin_tools_are_called_in_their_own_way(tmp_path):
@@ -162,7 +160,7 @@ def test_a_template_may_write_a_calls_id_in_place_of_its_name_as_kimis_does(tmp_
         '<im_start>functions.add:0:{"x": "y"}<im_end>' + END,
         "A" + END,
     ]
-    with pytest.warns(UserWarning, match="does not say which tool it calls"):
+    with pytest.raises(ValueError, match="does not say which tool it calls"):
         built(id="call_1")
     with pytest.raises(ValueError, match="has no `id`"):
         built()
@@ -171,21 +169,30 @@ def test_a_template_may_write_a_calls_id_in_place_of_its_name_as_kimis_does(tmp_
 def test_a_key_of_a_turn_that_nothing_reads_is_counted(tmp_path):
     rows = [{"messages": [ASK | {"name": "Ann", "mood": ""}, calling(), RESULT | {"name": "f", "tool_call_id": "1"}]}]
     # The template has the word `name`, but asks no turn for it.
-    with pytest.warns(UserWarning, match="a turn has the key 'name'.*`ignore`") as caught:
-        prepare(tmp_path, rows, chat_template=CHATML + "{{ name }}")
-    assert len(caught) == 1
-    prepare(tmp_path, rows, ignore=["name"])
+    [note] = prepare(tmp_path, rows, chat_template=CHATML + "{{ name }}").warnings
+    assert note["message"].startswith("a turn has the key 'name'")
+    assert not prepare(tmp_path, rows, ignore=["name"]).warnings
     for reading in ("m.name", "m['name']", "m.get('name', '')", "m | tojson | length > 0"):
-        prepare(tmp_path, rows, chat_template=turns("{{ " + reading + " }}") + CHATML)
+        assert not prepare(tmp_path, rows, chat_template=turns("{{ " + reading + " }}") + CHATML).warnings
 
 
 def test_a_rows_template_arguments_override_the_sources(tmp_path):
     rows = [chat("Q", "A") | {"chat_template_kwargs": {"greeting": "Yo"}}, chat("Q", "A")]
     store = prepare(tmp_path, rows, chat_template="{{ greeting }}" + CHATML, template_args={"greeting": "Hi"})
     assert [store.decode(store[n]["input_ids"])[:2] for n in range(2)] == ["Yo", "Hi"]
-    assert [note["rows"] for note in store.corrections] == [1]
-    with pytest.warns(UserWarning, match="in 1 row, the chat template does not read `greeting`"):
-        assert not prepare(tmp_path, rows).corrections
+    assert notes(prepare(tmp_path, rows)).startswith("1: the chat template does not read `greeting`")
+
+
+def test_a_rows_instructions_that_the_template_does_not_read_are_refused_unless_ignored(tmp_path):
+    rows = [chat("Q", "A") | {"chat_template_kwargs": {"custom_instructions": "Speak French."}}]
+    with pytest.raises(ValueError, match=r"'custom_instructions'.*`ignore: \[chat_template_kwargs\]`"):
+        prepare(tmp_path, rows)
+    assert supervised_texts(prepare(tmp_path, rows, ignore=["chat_template_kwargs"])) == ["A" + END]
+
+
+def test_a_misspelt_template_argument_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"does not read 'enable_thinkin'.*Did you mean 'enable_thinking'"):
+        prepare(tmp_path, [chat("Q", "A")], chat_template=trl_templates()["qwen3"], template_args={"enable_thinkin": 0})
 
 
 @pytest.mark.parametrize(
@@ -206,7 +213,9 @@ def test_a_part_of_weight_zero_has_no_loss(tmp_path, weights, expected):
         == expected
     )
     with pytest.raises(ValueError, match="its part without loss cannot be found"):
-        prepare(tmp_path, [row], chat_template=turns(TURN.replace("content", "content|upper")) + PROMPT)
+        prepare(
+            tmp_path, [row], chat_template=turns(TURN.replace("content", "content|replace('o t', 'o, t')")) + PROMPT
+        )
 
 
 def test_spelled_out_control_tokens_are_plain_text_where_the_tokenizer_says_so(tmp_path):
@@ -223,5 +232,5 @@ def test_spelled_out_control_tokens_are_plain_text_where_the_tokenizer_says_so(t
 
 
 def test_a_template_that_is_not_jinja_is_no_fault_of_a_row(tmp_path):
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match=r"^The chat template is not valid"):
+    with pytest.raises(ValueError, match=r"^The chat template is not valid"):
         prepare(tmp_path, [chat("Q", "A")], chat_template="{% if %}", on_error="skip")
