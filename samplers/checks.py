@@ -46,14 +46,14 @@ def as_number(value: Any) -> float:
         return math.nan
 
 
-def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def check_positive(name: str, value: object, *, or_zero: bool = False) -> float:
     number = as_number(value)
     if 0 < number < math.inf or (or_zero and number == 0):
         return abs(number)
     raise ValueError(f"{name} is {shown(value)}; give {'0 or ' if or_zero else ''}a positive number, such as 1 or 0.5.")
 
 
-def check_whole(name: str, value: Any, low: int = 1, high: int = MAX_COUNT) -> int:
+def check_whole(name: str, value: object, low: int = 1, high: int = MAX_COUNT) -> int:
     """Accepts 2048 and 2048.0 alike."""
     number = as_number(value)
     if number.is_integer():
@@ -102,28 +102,24 @@ def check_per_source(name: str, values: Any, count: int | None = None) -> list[A
     return entries
 
 
-def check_lengths(lengths: Any) -> list[NDArray[np.int32]]:
+def check_lengths(lengths: object) -> list[NDArray[np.int32]]:
     """One array of sample lengths a source, none of them empty."""
     if isinstance(lengths, np.ndarray) and lengths.ndim == 1 and lengths.dtype.kind != "O":
         raise ValueError("lengths is one flat array; give one array for each dataset, such as [lengths].")
     arrays = [check_counts(f"lengths[{i}]", each) for i, each in enumerate(check_per_source("lengths", lengths))]
     for source, array in enumerate(arrays):
-        if not 0 < len(array) <= MAX_COUNT:
-            raise ValueError(
-                f"lengths[{source}] is empty; leave dataset {source} out of the mix."
-                if len(array) == 0
-                else f"lengths[{source}] has {len(array):,} samples; the limit is {MAX_COUNT:,}. Split the dataset."
-            )
+        if not len(array):
+            raise ValueError(f"lengths[{source}] is empty; leave dataset {source} out of the mix.")
+        if (size := len(array)) > MAX_COUNT:
+            raise ValueError(f"lengths[{source}] has {size:,} samples; the limit is {MAX_COUNT:,}. Split the dataset.")
     return arrays
 
 
-def check_costs(name: str, costs: Any, sizes: Iterable[int]) -> list[NDArray[np.int32]]:
+def check_costs(name: str, costs: object, sizes: Iterable[int]) -> list[NDArray[np.int32]]:
     """One array a source with a further number for each sample, such as its images."""
     rows = list(sizes)
     arrays = [check_counts(f"{name}[{i}]", each) for i, each in enumerate(check_per_source(name, costs, len(rows)))]
-    for source, (array, size) in enumerate(zip(arrays, rows, strict=True)):
-        check_size(f"{name}[{source}]", array, size)
-    return arrays
+    return [check_size(f"{name}[{source}]", array, rows[source]) for source, array in enumerate(arrays)]
 
 
 def check_size(name: str, array: NDArray[np.int32], size: int) -> NDArray[np.int32]:

@@ -1,11 +1,10 @@
 """Turns shares and a budget into epochs."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from samplers.checks import check_choice, check_costs, check_lengths, check_per_source, check_positive, check_whole
 
@@ -14,14 +13,14 @@ Numbers = NDArray[np.float64]
 
 
 def epochs_for(
-    lengths: Any,
-    weights: Any = None,
+    lengths: Iterable[ArrayLike],
+    weights: Iterable[float] | None = None,
     *,
     temperature: float | None = None,
     unit: str = "samples",
     total_samples: float | None = None,
     total_tokens: float | None = None,
-    supervised: Any = None,
+    supervised: Iterable[ArrayLike] | None = None,
     max_length: int | None = None,
     max_epochs: float | Sequence[float | None] | None = None,
 ) -> list[float]:
@@ -77,7 +76,7 @@ def epochs_for(
     return np.minimum(epochs * scale, caps).tolist()
 
 
-def amounts_per_epoch(lengths: Any, supervised: Any, max_length: int | None) -> dict[str, Numbers]:
+def amounts_per_epoch(lengths: object, supervised: object, max_length: int | None) -> dict[str, Numbers]:
     """What one epoch of each source serves, in every unit."""
     arrays = check_lengths(lengths)
     limit = math.inf if max_length is None else check_whole("max_length", max_length)
@@ -89,7 +88,7 @@ def amounts_per_epoch(lengths: Any, supervised: Any, max_length: int | None) -> 
     return dict(zip(UNITS, np.array(rows, dtype=np.float64).T, strict=True))
 
 
-def _shares(amounts: Numbers, weights: Any, temperature: float | None) -> Numbers:
+def _shares(amounts: Numbers, weights: Iterable[float] | None, temperature: float | None) -> Numbers:
     if weights is not None and temperature is not None:
         raise ValueError("weights and temperature are both given; each decides the shares, so give one of them.")
     if weights is None:
@@ -104,10 +103,10 @@ def _shares(amounts: Numbers, weights: Any, temperature: float | None) -> Number
     return raw / raw.sum() if raw.any() else raw
 
 
-def _caps(max_epochs: Any, count: int) -> Numbers:
+def _caps(max_epochs: float | Sequence[float | None] | None, count: int) -> Numbers:
     if max_epochs is None:
         return np.full(count, math.inf)
-    if np.ndim(max_epochs) == 0:
+    if np.asarray(max_epochs).ndim == 0:
         return np.full(count, check_positive("max_epochs", max_epochs))
     entries = enumerate(check_per_source("max_epochs", max_epochs, count))
     return np.array([math.inf if cap is None else check_positive(f"max_epochs[{i}]", cap) for i, cap in entries])

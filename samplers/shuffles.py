@@ -1,4 +1,4 @@
-"""Each source's own stream of indices, pass after pass."""
+"""Each source's own stream of shuffled indices, pass after pass."""
 
 import hashlib
 import json
@@ -6,18 +6,14 @@ import json
 import numpy as np
 from numpy.typing import NDArray
 
+from samplers.endless import torch_permutation
 from samplers.jit import compiled
-from samplers.looped import torch_permutation
 from samplers.splitmix import splitmix
 
 # From this size on torch.randperm switches to another algorithm, which we leave to torch.
 _TORCH_LARGE_SIZE = (2**32 - 1) // 20
 _BLOCK, _LAG = 624, 397  # The Mersenne Twister's words, and how far ahead it looks.
 _splitmix = compiled(splitmix)
-
-
-def fill_sequential(stream: NDArray[np.int32], size: int) -> None:
-    np.remainder(np.arange(len(stream), dtype=np.int32), size, out=stream)
 
 
 def fill_like_torch(stream: NDArray[np.int32], size: int, seed: int) -> None:

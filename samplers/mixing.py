@@ -1,14 +1,89 @@
-"""Merges the sources' steady beats into one order, at a cost that does not grow with their number."""
+"""The source of each draw: just as Megatron-Bridge's loader picks it, or always within one draw of each share.
+
+Either way each source has a steady beat, and the beats are merged at a cost that does not grow with their number.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplers.endless import score_steps
 from samplers.jit import compiled
 
 _FEW = 4
 
 
-def interleave(steps: NDArray[np.float64], draws: int, phase: float | None = None) -> NDArray[np.uint16]:
+def bridge_sources(sizes: Sequence[int], epochs: Sequence[float]) -> NDArray[np.uint16]:
+    weights, draws = np.multiply(epochs, sizes), bridge_draws(sizes, epochs)
+    if weights.all():
+        return _interleave(score_steps(weights), draws)
+    present = np.flatnonzero(weights).astype(np.uint16)  # Only a continued plan switches sources off.
+    return present[_interleave(score_steps(weights[present]), draws)]
+
+
+def bridge_draws(sizes: Sequence[int], epochs: Sequence[float]) -> int:
+    return int(compensated_sum(np.multiply(epochs, sizes).tolist()))
+
+
+def compensated_sum(values: Sequence[float]) -> float:
+    """Neumaier's sum, which is Python's own from 3.12 on. Bridge runs there, and the last bit can add a draw."""
+    total = lost = 0.0
+    for value in values:
+        small, large = (total, value) if abs(total) < abs(value) else (value, total)
+        total = large + small
+        lost += (large - total) + small
+    return total + lost
+
+
+def exact_counts(sizes: Sequence[int], stages: Sequence[Sequence[float]]) -> NDArray[np.int64]:
+    """Draws by [stage, source]: epochs times size, to the nearest, halves up.
+
+    The running total is what is rounded, so stages that add up to an epoch draw every sample once.
+    """
+    wanted = np.cumsum(np.array(stages, dtype=np.float64), axis=0) * np.array(sizes, dtype=np.float64)
+    # 100 * 0.145 is a hair under 14.5 in floats, and the user meant a half.
+    totals = np.floor(wanted * (1 + 1e-14) + 0.5).astype(np.int64)
+    return np.diff(totals, axis=0, prepend=0)
+
+
+def exact_sources(counts: NDArray[np.int64]) -> NDArray[np.uint16]:
+    """Orders `counts[i]` draws of each source i by Tijdeman's chairman assignment.
+
+    With m sources and d = 1 / (2m - 2), draw k of a source may come once its share has reached
+    k - 1 + d, and is due when the share reaches k - d. Taking the draws by due date and giving each the
+    first free place that it may have meets every date, so no source strays more than 1 - d from its share.
+    """
+    present = np.flatnonzero(counts).astype(np.uint16)
+    draws, parts = int(counts.sum()), max(2 * len(present) - 2, 2)
+    by_due_date = _interleave(1 / counts[present], draws, phase=1 - 1 / parts)
+    result = np.empty(draws, np.uint16)
+    earliest = np.full(len(present), max(draws // parts - 1, 0), np.int64)
+    _place(by_due_date, present, counts[present], earliest, np.arange(draws + 1, dtype=np.uint32), result)
+    return result
+
+
+@compiled
+def _place(
+    by_due_date: NDArray[np.uint16],
+    present: NDArray[np.uint16],
+    counts: NDArray[np.int64],
+    earliest: NDArray[np.int64],
+    next_free: NDArray[np.uint32],
+    result: NDArray[np.uint16],
+) -> None:
+    """`earliest` is each source's first allowed place times its count, which keeps the arithmetic whole."""
+    for source in by_due_date:
+        place = np.uint32(earliest[source] // counts[source])
+        earliest[source] += len(result)
+        while next_free[place] != place:  # Union-find with path halving.
+            next_free[place] = next_free[next_free[place]]
+            place = next_free[place]
+        next_free[place] = place + 1
+        result[place] = present[source]
+
+
+def _interleave(steps: NDArray[np.float64], draws: int, phase: float | None = None) -> NDArray[np.uint16]:
     """The sources of the first `draws` beats, ties going to the lower source.
 
     Source i beats at `(k + phase) * steps[i]` for k from 0. Without a phase it beats at 0 and then
