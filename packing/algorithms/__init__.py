@@ -1,7 +1,19 @@
 """Lengths in, groups out: the packing strategies and their lower bounds."""
 
-from packing.algorithms.problem import Groups, Problem
-from packing.algorithms.spread import spread as spread
-from packing.algorithms.strategies import STRATEGIES, check_strategy, pack_lengths, pack_problem
+from packing.algorithms.problem import Groups, Problem, cut_to_multiple, in_units
+from packing.algorithms.rank_shares import rank_loads, shared_out
+from packing.algorithms.strategies import STRATEGIES, check_strategy, checked_problem, pack_lengths, pack_problem
 
-__all__ = ["STRATEGIES", "Groups", "Problem", "check_strategy", "pack_lengths", "pack_problem"]
+__all__ = [
+    "STRATEGIES",
+    "Groups",
+    "Problem",
+    "check_strategy",
+    "checked_problem",
+    "cut_to_multiple",
+    "in_units",
+    "pack_lengths",
+    "pack_problem",
+    "rank_loads",
+    "shared_out",
+]

@@ -6,14 +6,12 @@ than all that left before, so the groups with room form a stack whose top is alw
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from packing.algorithms.bounds import histogram_bound
-from packing.algorithms.deal import deal
-from packing.algorithms.histogram import Histogram, histogram
-from packing.algorithms.patterns import Patterns
-from packing.algorithms.problem import Counts, Groups, Problem
+from packing.algorithms.histogram import Histogram, Patterns, histogram, histogram_bound
+from packing.algorithms.problem import Counts, Groups, Ints, Problem
+from packing.algorithms.unsorting import unsorted
 from samplers.jit import compiled
+from samplers.schedule import starts_of
 
 # A group: its free room, samples in each pack, number of packs and latest step.
 _ROOM, _HELD, _PACKS, _STEP = range(4)
@@ -24,7 +22,7 @@ _EARLIER, _SIZE, _COPIES = range(3)
 def best_fit(problem: Problem) -> Groups:
     counted = histogram(problem.sizes, problem.capacity)
     bound = histogram_bound(counted, problem.capacity, problem.max_samples)
-    return deal(problem, counted, completed(Patterns.none(), counted, problem.capacity, problem.max_samples), bound)
+    return unsorted(problem, counted, completed(Patterns.none(), counted, problem.capacity, problem.max_samples), bound)
 
 
 def completed(started: Patterns, counted: Histogram, capacity: int, max_samples: int) -> Patterns:
@@ -43,7 +41,7 @@ def completed(started: Patterns, counted: Histogram, capacity: int, max_samples:
         queue = np.empty(len(groups), np.int64)
         count = _place(left.sizes, left.counts, capacity, max_samples, spread_empty, groups, first, steps, queue)
         most_steps *= 4
-    offsets = np.concatenate(([0], np.cumsum(groups[:count, _HELD], dtype=np.int64)))
+    offsets = starts_of(groups[:count, _HELD])
     sizes = np.empty(offsets[-1], np.int32)
     _spell_out(groups, steps, started.sizes, started.offsets, sizes, offsets)
     return Patterns(sizes, offsets, groups[:count, _PACKS].astype(np.int64))
@@ -51,15 +49,15 @@ def completed(started: Patterns, counted: Histogram, capacity: int, max_samples:
 
 @compiled
 def _place(
-    sizes: NDArray[np.int64],
-    counts: NDArray[np.int64],
+    sizes: Ints,
+    counts: Ints,
     capacity: int,
     max_samples: int,
     spread_empty: bool,
     groups: Counts,
     group_count: int,
     steps: Counts,
-    queue: NDArray[np.int64],
+    queue: Ints,
 ) -> int:
     """Returns the number of groups, or -1 if `steps` is too short. The heap and the stack share `queue`."""
     waiting, top, step_count, packs = 0, len(queue), 0, 0
@@ -114,7 +112,7 @@ def _place(
 
 
 @compiled
-def _push(heap: NDArray[np.int64], at: int, key: int) -> None:
+def _push(heap: Ints, at: int, key: int) -> None:
     while at and heap[(at - 1) >> 1] < key:
         heap[at] = heap[(at - 1) >> 1]
         at = (at - 1) >> 1
@@ -122,7 +120,7 @@ def _push(heap: NDArray[np.int64], at: int, key: int) -> None:
 
 
 @compiled
-def _pop(heap: NDArray[np.int64], last: int) -> int:
+def _pop(heap: Ints, last: int) -> int:
     largest, at = heap[0], 0
     while 2 * at + 1 < last:
         child = 2 * at + 1
@@ -139,9 +137,9 @@ def _spell_out(
     groups: Counts,
     steps: Counts,
     started_sizes: Counts,
-    started_offsets: NDArray[np.int64],
+    started_offsets: Ints,
     sizes: Counts,
-    offsets: NDArray[np.int64],
+    offsets: Ints,
 ) -> None:
     for group in range(len(offsets) - 1):
         end, step = offsets[group + 1], groups[group, _STEP]

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from packing.algorithms.bounds import lower_bound
-from packing.algorithms.inline import signed
+from packing.algorithms.histogram import lower_bound
 from packing.algorithms.problem import Counts, Groups, Problem
-from samplers.jit import compiled
+from samplers.jit import compiled, signed
 
 
 def next_fit(problem: Problem) -> Groups:

@@ -10,13 +10,11 @@ import math
 import numpy as np
 
 from packing.algorithms.best_fit import completed
-from packing.algorithms.bounds import histogram_bound
-from packing.algorithms.deal import deal
-from packing.algorithms.histogram import Histogram, histogram
+from packing.algorithms.histogram import Histogram, Patterns, histogram, histogram_bound
+from packing.algorithms.linear_program import Relaxation
 from packing.algorithms.lookahead import lookahead
-from packing.algorithms.patterns import Patterns
 from packing.algorithms.problem import Groups, Problem
-from packing.algorithms.relaxation import Relaxation
+from packing.algorithms.unsorting import unsorted
 
 # The most rows and work (of which 10**9 is under half a second) for each try. With many distinct sizes, a rough
 # program that is solved to the end often beats a fine one that is cut short. With few, the second try starts
@@ -32,10 +30,10 @@ def optimal(problem: Problem) -> Groups:
     search = _Search(counted, problem.capacity, problem.max_samples)
     by_best_fit = search.best
     search.improve()
-    groups = deal(problem, counted, search.best, search.bound)
+    groups = unsorted(problem, counted, search.best, search.bound)
     took_spare_packs = len(groups) - groups.lower_bound > search.best.packs - search.bound
     if took_spare_packs and search.best is not by_best_fit:
-        return min(groups, deal(problem, counted, by_best_fit, search.bound), key=len)
+        return min(groups, unsorted(problem, counted, by_best_fit, search.bound), key=len)
     return groups
 
 
@@ -47,9 +45,8 @@ class _Search:
 
     def improve(self) -> None:
         # Empty samples take no room, so best fit adds them at no loss.
-        positive = Histogram(
-            self._counted.sizes[self._counted.sizes > 0], self._counted.counts[self._counted.sizes > 0]
-        )
+        takes_room = self._counted.sizes > 0
+        positive = Histogram(self._counted.sizes[takes_room], self._counted.counts[takes_room])
         # These win a tie: best fit crowds the short samples into a few packs, which no order can hide.
         mixed = completed(_filled(positive, *self._limits, _MODEL_SAMPLES), self._counted, *self._limits)
         self.best = min(mixed, self.best, key=lambda found: found.packs)
@@ -64,7 +61,8 @@ class _Search:
     def _dive(self, counted: Histogram, rows: int, work: int) -> None:
         relaxation = Relaxation(counted, *self._limits, rows)
         rounded, limits = relaxation.rounded, (relaxation.room, self._limits[1])
-        if histogram_bound(rounded, *limits) > self.best.packs * (1 + _NEGLIGIBLE) and self._is_close():
+        is_close = self.best.packs <= self.bound * 1.001 + 1
+        if histogram_bound(rounded, *limits) > self.best.packs * (1 + _NEGLIGIBLE) and is_close:
             return  # Rounding the sizes loses more than there is to gain.
         relaxation.start_with(completed(Patterns.none(), rounded, *limits))
         model = min(len(rounded.sizes) * -(-counted.samples // self.bound), _MODEL_SAMPLES)
@@ -88,9 +86,6 @@ class _Search:
             self._consider(fixed + _filled(left, *self._limits, _MODEL_SAMPLES))
             solution = relaxation.solve(left, gap, work) if 0 < left.samples < before else None
 
-    def _is_close(self) -> bool:
-        return self.best.packs <= self.bound * 1.001 + 1
-
 
 def _filled(counted: Histogram, capacity: int, max_samples: int, model: int, seed: int = 0) -> Patterns:
     """Packs a scale model of the histogram with `lookahead`, scales up its tighter packs, and goes on with the rest."""
@@ -106,7 +101,7 @@ def _filled(counted: Histogram, capacity: int, max_samples: int, model: int, see
         sizes = np.repeat(counted.sizes, counts).astype(np.int32)
         sizes = sizes[np.argsort(np.random.PCG64(seed).random_raw(len(sizes)), kind="stable")]
         groups = lookahead(Problem(sizes, capacity, max_samples=max_samples), thorough=True)
-        packs = Patterns.of(sizes[groups.order], np.diff(groups.offsets), np.full(len(groups), scale))
+        packs = Patterns.of(sizes[groups.order], groups.held, np.full(len(groups), scale))
         if scale > 1:
             packs = packs.used(scale * (packs.loads >= np.sort(packs.loads)[len(groups) // 20]))
         result += packs
@@ -133,9 +128,8 @@ def _occupied(slots: Patterns, counted: Histogram) -> Patterns:
         own = starts[slots.offsets[pattern] : slots.offsets[pattern + 1]]
         # The pattern splits wherever one of its stretches passes to another size.
         firsts, lasts = np.searchsorted(ends, own, side="right"), np.searchsorted(ends, own + count)
-        cuts = np.unique(
-            np.concatenate([[0], *(ends[a:b] - start for a, b, start in zip(firsts, lasts, own, strict=True))])
-        )
+        changes = (ends[a:b] - start for a, b, start in zip(firsts, lasts, own, strict=True))
+        cuts = np.unique(np.concatenate([[0], *changes]))
         taken = sizes[np.searchsorted(ends, cuts[:, None] + own, side="right")]
         contents.append(taken[taken > 0])
         held.append(np.count_nonzero(taken, axis=1))

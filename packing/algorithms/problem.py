@@ -8,11 +8,8 @@ from numpy.typing import NDArray
 from packing.core.checks import MAX_COUNT
 
 Counts = NDArray[np.int32]
-
-
-def aligned(lengths: NDArray[np.integer], align: int) -> NDArray[np.int64]:
-    """The room that samples take when each is padded to a multiple of `align`."""
-    return (lengths.astype(np.int64) + (align - 1)) // align * align
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -68,13 +65,51 @@ class Groups:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def held(self) -> Counts:
+        """The number of samples in each pack."""
+        return np.diff(self.offsets)
+
     def joined(self, extra: "Groups") -> "Groups":
         """With further packs at even distances along the run. The bounds add up."""
         if not len(extra):
             return self
         before = (2 * np.arange(len(extra)) + 1) * (len(self) + 1) // (2 * len(extra))
-        held = np.diff(extra.offsets)
-        order = np.insert(self.order, np.repeat(self.offsets[before], held), extra.order)
+        order = np.insert(self.order, np.repeat(self.offsets[before], extra.held), extra.order)
         offsets = np.zeros(len(self) + len(extra) + 1, np.int32)
-        np.cumsum(np.insert(np.diff(self.offsets), before, held), out=offsets[1:])
+        np.cumsum(np.insert(self.held, before, extra.held), out=offsets[1:])
         return Groups(order, offsets, self.lower_bound + extra.lower_bound)
+
+
+def cut_to_multiple(groups: Groups, multiple_of: int, packs_before: int = 0) -> Groups:
+    """The fewest packs that, with `packs_before` others, make a multiple.
+
+    Some packs are cut between their samples. These keep their order, so whatever a strategy promises still holds.
+    """
+    extra = -(packs_before + len(groups)) % multiple_of
+    bound = groups.lower_bound + -(packs_before + groups.lower_bound) % multiple_of
+    if len(groups) + extra > len(groups.order):
+        raise ValueError(
+            f"multiple_of={multiple_of:,} needs {len(groups) + extra:,} packs, but there are only "
+            f"{len(groups.order):,} samples to fill them and no pack may be empty. "
+            "Lower multiple_of, or add samples."
+        )
+    if not extra:
+        return Groups(groups.order, groups.offsets, bound)
+    held = groups.held
+    packs, cuts = np.unique(_packs_to_cut(held, extra), return_counts=True)
+    of_cut = np.repeat(np.arange(len(packs)), cuts)
+    number = np.arange(extra) - (np.cumsum(cuts) - cuts)[of_cut] + 1
+    places = groups.offsets[packs][of_cut] + held[packs][of_cut] * number // (cuts[of_cut] + 1)
+    return Groups(groups.order, np.insert(groups.offsets, packs[of_cut] + 1, places), bound)
+
+
+def _packs_to_cut(held: Counts, cuts: int) -> Ints:
+    """A pack for each cut, at even distances along the run. None is cut again while another has been cut less."""
+    chosen: list[Ints] = []
+    able = np.flatnonzero(held > 1)
+    while cuts > len(able):
+        chosen.append(able)
+        cuts -= len(able)
+        able = able[held[able] > len(chosen) + 1]
+    return np.concatenate([*chosen, able[(2 * np.arange(cuts) + 1) * len(able) // (2 * cuts)]])

@@ -1,16 +1,15 @@
 """The strategies by name, and packing for those who have only lengths."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from packing.algorithms.best_fit import best_fit
 from packing.algorithms.lookahead import lookahead, steady
 from packing.algorithms.next_fit import next_fit
 from packing.algorithms.optimal import optimal
-from packing.algorithms.problem import Counts, Groups, Problem, in_units
-from packing.algorithms.spread import spread
+from packing.algorithms.problem import Counts, Groups, Ints, Problem, cut_to_multiple, in_units
 from packing.core.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
 from packing.core.extras import require
 
@@ -43,13 +42,13 @@ def pack_problem(problem: Problem, strategy: str) -> Groups:
 
 
 def pack_lengths(
-    lengths: Any,
+    lengths: ArrayLike,
     max_length: int,
     strategy: str = "best_fit",
     *,
     align: int = 1,
     max_samples: int | None = None,
-    limits: Mapping[str, tuple[Any, int]] | None = None,
+    limits: Mapping[str, tuple[ArrayLike, int]] | None = None,
     window: int = 4096,
     seed: int = 1234,
     multiple_of: int = 1,
@@ -69,18 +68,18 @@ def pack_lengths(
     """
     multiple_of = check_whole("multiple_of", multiple_of)
     problem = checked_problem(lengths, max_length, strategy, align, max_samples, limits, window, seed)
-    return spread(pack_problem(problem, strategy), multiple_of)
+    return cut_to_multiple(pack_problem(problem, strategy), multiple_of)
 
 
 def checked_problem(
-    lengths: Any,
-    max_length: Any,
-    strategy: Any,
-    align: Any,
-    max_samples: Any,
-    limits: Any,
-    window: Any = 4096,
-    seed: Any = 1234,
+    lengths: ArrayLike,
+    max_length: int,
+    strategy: str,
+    align: int,
+    max_samples: int | None,
+    limits: Mapping[str, tuple[ArrayLike, int]] | None,
+    window: int = 4096,
+    seed: int = 1234,
 ) -> Problem:
     """From the arguments of `pack_lengths`."""
     counts = np.require(check_counts("lengths", lengths), requirements="W")  # Numba compiles anew for read-only ones.
@@ -111,7 +110,7 @@ def checked_problem(
     return problem
 
 
-def _check_limits(limits: Any, samples: int) -> tuple[Counts, Counts]:
+def _check_limits(limits: object, samples: int) -> tuple[Counts, Counts]:
     example = '{"images": (one cost for each sample, 8)}'
     if limits is None:
         limits = {}
@@ -134,5 +133,5 @@ def _check_limits(limits: Any, samples: int) -> tuple[Counts, Counts]:
     return costs, budgets
 
 
-def _others(offenders: np.ndarray) -> str:
+def _others(offenders: Ints) -> str:
     return f" (the first of {len(offenders):,} such samples)" if len(offenders) > 1 else ""

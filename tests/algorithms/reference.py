@@ -16,6 +16,18 @@ def packs_of(groups):
     return [groups.order[start:end].tolist() for start, end in pairwise(groups.offsets)]
 
 
+def generated(kind, count=20_000):
+    rng = np.random.default_rng(0)
+    return {
+        "chat": (rng.lognormal(6, 0.8, count).clip(1, 2048), 2048),
+        "long tail": (rng.lognormal(9, 1, count).clip(1, 131_072), 131_072),
+        "questions": (rng.gamma(9, 19, count).clip(36, 384), 384),
+        "captions": (rng.integers(190, 231, count), 2048),
+        "bell": (rng.normal(210, 7, count), 2048),
+        "threes": (rng.integers(125, 225, count), 512),
+    }[kind]
+
+
 def passes(lengths, count, capacity, shuffled=True, **options):
     """The problem of serving one source several times."""
     rng = np.random.default_rng(5)

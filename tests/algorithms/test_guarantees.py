@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packing import MixedPackedDataloader, build_plan
-from packing.algorithms import STRATEGIES, Problem, pack_problem, spread
+from packing.algorithms import STRATEGIES, Problem, cut_to_multiple, pack_problem
 from tests.algorithms import reference
 from tests.algorithms.reference import fits, int32, packs_of
 
@@ -124,9 +124,9 @@ def test_a_multiple_is_reached_by_the_fewest_cuts_or_refused(strategy, data):
     wanted = next(count for count in range(0, 100, multiple) if count >= len(tight))
     if wanted > len(tight.order):
         with pytest.raises(ValueError, match=f"needs {wanted} packs, but there are only {len(tight.order)} samples"):
-            spread(tight, multiple)
+            cut_to_multiple(tight, multiple)
         return
-    groups = spread(tight, multiple)
+    groups = cut_to_multiple(tight, multiple)
     assert groups.lower_bound <= len(groups) == wanted
     assert groups.order.tolist() == tight.order.tolist()
     assert groups.offsets.dtype == np.int32

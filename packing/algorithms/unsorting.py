@@ -6,21 +6,25 @@ training job meets a rhythm. Each slot takes the earliest scheduled sample of it
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.algorithms.histogram import Histogram, fits_table
-from packing.algorithms.patterns import Patterns
-from packing.algorithms.problem import Counts, Groups, Problem
-from packing.algorithms.repair import kept_apart
+from packing.algorithms.histogram import Histogram, Patterns, fits_table
+from packing.algorithms.lookahead import lookahead
+from packing.algorithms.next_fit import next_fit
+from packing.algorithms.problem import Counts, Groups, Ints, Problem
+from packing.algorithms.repeats import Repeats, exchanged, find_repeats, spare_packs
 from samplers.jit import compiled
+from samplers.schedule import starts_of
 
 _BLOCK = 128
 _STRIDES_TRIED = 24
+_MANY_REPEATS = 1 << 17
 
 
-def deal(problem: Problem, counted: Histogram, patterns: Patterns, bound: int) -> Groups:
+def unsorted(problem: Problem, counted: Histogram, patterns: Patterns, bound: int) -> Groups:
     """`patterns` hold exactly the samples of `counted`, which are all but the oversize ones."""
     words = np.random.SeedSequence(problem.seed).generate_state(3 + _STRIDES_TRIED, np.uint64)
     keys, slots, distinct = problem.sizes, patterns.sizes, counted.sizes
@@ -43,7 +47,7 @@ def deal(problem: Problem, counted: Histogram, patterns: Patterns, bound: int) -
         _spread(_ranked(patterns, problem.capacity), int(words[0]) % packs, stride, words[1], offsets[1:])
         _deal(slots, patterns.offsets, fronts, queues, order, offsets)
 
-    groups = kept_apart(problem, Groups(order, offsets, bound), queues[: len(order)], words[2])
+    groups = _kept_apart(problem, Groups(order, offsets, bound), queues[: len(order)], words[2])
     oversize = queues[len(order) :] if problem.extend else queues[:0]
     return groups.joined(Groups(oversize, np.arange(len(oversize) + 1, dtype=np.int32), len(oversize)))
 
@@ -89,9 +93,7 @@ def _spread(ranked: Counts, at: int, stride: int, state: np.uint64, run: Counts)
 
 
 @compiled
-def _deal(
-    slots: Counts, starts: NDArray[np.int64], fronts: Counts, queues: Counts, order: Counts, ends: Counts
-) -> None:
+def _deal(slots: Counts, starts: Ints, fronts: Counts, queues: Counts, order: Counts, ends: Counts) -> None:
     # Three simple passes let the processor overlap the cache misses that one pass would wait for in turn.
     dealt = 0
     for pack in range(1, len(ends)):
@@ -113,3 +115,44 @@ def _deal(
         fronts[key] = front + 1
     for place in range(dealt):
         order[place] = queues[np.uint32(order[place])]
+
+
+def _kept_apart(problem: Problem, groups: Groups, by_size: Counts, seed: np.uint64) -> Groups:
+    """Sorting tends to put a sample's copies side by side. `by_size` lists the packed samples, shortest first."""
+    repeats = find_repeats(problem) if len(groups) > 1 else None
+    if repeats is None:
+        return groups
+    if len(repeats.identity) - len(repeats.copies) > _MANY_REPEATS and repeats.copies.max() > 2:
+        # Nearly every sample would have to be traded. Packing them in_order is far quicker, and often as tight.
+        in_order = lookahead(replace(problem, extend=False, window=Problem.window), thorough=True)
+        if len(in_order) <= len(groups):
+            return replace(in_order, lower_bound=groups.lower_bound)
+    groups, settled = exchanged(problem, groups, repeats, by_size, seed)
+    return groups if settled else _with_spare_packs(problem, groups, repeats)
+
+
+def _with_spare_packs(problem: Problem, groups: Groups, repeats: Repeats) -> Groups:
+    """Moves the repeats that no exchange could place into packs of their own, if a few packs are enough."""
+    identities = repeats.identity[groups.order]
+    packs = np.repeat(np.arange(len(groups)), groups.held)
+    avoidable = repeats.fair_share(len(groups))[identities] == 1
+    surplus = np.flatnonzero(avoidable & (_occurrences(packs << 31 | identities) > 0))
+    turns, spare = _occurrences(identities[surplus]), spare_packs(len(groups))
+    if not len(surplus) or turns.max() >= spare:
+        return groups
+    # Each turn holds a sample once.
+    by_turn = np.split(groups.order[surplus[np.argsort(turns, kind="stable")]], np.cumsum(np.bincount(turns))[:-1])
+    held = np.concatenate([next_fit(problem.subset(samples)).held for samples in by_turn])
+    if len(held) > spare:
+        return groups
+    offsets = groups.offsets - np.searchsorted(surplus, groups.offsets).astype(np.int32)
+    rest = Groups(np.delete(groups.order, surplus), offsets, groups.lower_bound)
+    return rest.joined(Groups(np.concatenate(by_turn), starts_of(held).astype(np.int32), 0))
+
+
+def _occurrences(keys: NDArray[np.integer]) -> Ints:
+    """For each key, how many equal ones come before it."""
+    by_key = np.argsort(keys, kind="stable")
+    result = np.empty_like(by_key)
+    result[by_key] = np.arange(len(keys)) - np.searchsorted(keys[by_key], keys[by_key])
+    return result

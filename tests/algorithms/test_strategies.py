@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -78,3 +79,16 @@ def test_optimal_names_its_extra_even_where_best_fit_would_do(monkeypatch):
 def test_packing_lengths_loads_neither_torch_nor_the_solver():
     code = "import sys, packing; packing.pack_lengths([1], 8); print({'torch', 'highspy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_memory_follows_the_samples_and_not_the_capacity_or_the_window(strategy):
+    def run():
+        return pack_lengths([2**30, 2**30 - 1, 5, 2**31 - 6], 2**31 - 1, strategy, window=2**31 - 1)
+
+    assert len(run()) == 2
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6

@@ -6,7 +6,7 @@ ahead is refused, and while one is too far behind, so is every source that is no
 Only invited samples are in the pool's list by age. A little before each turn the source's oldest sample is invited,
 unless one was taken uninvited for its size. So the list has the scheduled mix, however the pool has been picked over.
 
-Compiled into `search.py`.
+Compiled into `lookahead.py`.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.algorithms.inline import inlined, signed
-from packing.algorithms.problem import Counts
-from samplers.jit import compiled
+from packing.algorithms.problem import Counts, Ints
+from samplers.jit import compiled, inlined, signed, tally
 
 INVITED_AHEAD = 16
 _PACKS_AHEAD, _LEAST_AHEAD = 3, 8  # The most that a source may lead: so many packs' samples, or so many samples.
@@ -43,18 +42,11 @@ def with_rare_ones_joined(sources: NDArray[np.uint16], window: int) -> NDArray[n
 
     Taken singly, each would hold a lead for hundreds of draws, and together they would use up the others' leeway.
     """
-    draws = np.zeros(int(sources.max()) + 1, np.int64)
-    _count(sources, draws)
+    draws = tally(sources, int(sources.max()) + 1)
     rare = draws <= min(len(sources) // _RARE, len(sources) * _RARE_IN_WINDOW // max(window, 1))
     if np.count_nonzero(draws[rare]) < 2:
         return sources
     return np.where(rare, rare.argmax(), np.arange(len(draws))).astype(np.uint16)[sources]
-
-
-@compiled
-def _count(sources: NDArray[np.uint16], draws: NDArray[np.int64]) -> None:
-    for source in sources:
-        draws[source] += 1
 
 
 def first_turns(sources: NDArray[np.uint16], sizes: NDArray[np.uint32], mean: int, samples_a_pack: int) -> Turns:
@@ -65,14 +57,13 @@ def first_turns(sources: NDArray[np.uint16], sizes: NDArray[np.uint32], mean: in
     of_source[:, _LEEWAY], of_source[:, _NEXT_INVITED] = 1, of_source[:, _OLDEST]
     of_source[sources[0], _LEAD] = -1
     most_leeway = max(_PACKS_AHEAD * samples_a_pack, _LEAST_AHEAD)
-    return Turns(
-        sources, following, np.zeros(len(sources) + 1, np.uint8), of_source, np.zeros(1, np.int32), most_leeway
-    )
+    states = np.zeros(len(sources) + 1, np.uint8)
+    return Turns(sources, following, states, of_source, np.zeros(1, np.int32), most_leeway)
 
 
 @compiled
 def _link(
-    sources: NDArray[np.uint16], sizes: NDArray[np.uint32], following: Counts, of_source: Counts, totals: np.ndarray
+    sources: NDArray[np.uint16], sizes: NDArray[np.uint32], following: Counts, of_source: Counts, totals: Ints
 ) -> None:
     for draw in range(len(sources) - 1, -1, -1):
         following[draw], of_source[sources[draw], _OLDEST] = of_source[sources[draw], _OLDEST], draw

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packing import build_plan
-from packing.algorithms import pool, refusals, search, turns
+from packing.algorithms import lookahead, source_turns, waiting_samples
 
 
 def uniform(seed, *sources):
@@ -83,5 +83,5 @@ def test_one_source_has_no_mix_to_keep():
 
 
 def test_an_edit_to_its_parts_makes_numba_compile_the_search_anew():
-    parts = "".join(Path(part.__file__).read_text() for part in (pool, refusals, turns))
-    assert zlib.crc32(parts.encode()) == search.PARTS_CHECKSUM
+    parts = "".join(Path(part.__file__).read_text() for part in (source_turns, waiting_samples))
+    assert zlib.crc32(parts.encode()) == lookahead.PARTS_CHECKSUM
