@@ -1,26 +1,32 @@
 """Finds the rows that share a run of words with a benchmark."""
 
+import dataclasses
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.checks import check_choice, check_whole, shown
+from packing.core import paths
+from packing.core.cache import cache_folder
+from packing.core.checks import check_choice, check_whole, nearest, shown
+from packing.prepare.formats.columns import find_column
 from packing.prepare.formats.user_code import Folder
-from packing.prepare.ops.base import Operator
-from packing.prepare.ops.batch import TEXT_COLUMNS, Batch, column_of, row_count, where
-from packing.prepare.ops.content import shared, words_of
-from packing.prepare.ops.pairs import has_pairs, sides_of
+from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, Fields, column_of, has_pairs, row_count, sides_of, where
+from packing.prepare.ops.intermediates import shared, words_of
+from packing.prepare.ops.operators import Operator
+from packing.prepare.readers import Hub, ReadOptions, RowSource, open_source
+from packing.prepare.rows import Row, RowError, TokenRun
 
 if TYPE_CHECKING:
-    from packing.prepare.ops.benchmarks import Benchmarks
-    from packing.prepare.ops.summary import ShardSummary
+    from packing.prepare.ops.word_scan import RunIndex
 
 UNCHECKED = "decontaminate cannot check a row that is already tokenized, and lets it pass"
+_HUB_KEYS = ("subset", "split", "revision")
+_READING_KEYS = ("format", "encoding", "delimiter", "header")
 
 
 class Overlap(NamedTuple):
@@ -33,6 +39,20 @@ class Overlap(NamedTuple):
     item: int
 
 
+class Benchmark(TypedDict):
+    """One file, each of whose records is an item."""
+
+    name: str
+    items: int
+    too_short: int
+
+
+class Loaded(NamedTuple):
+    benchmarks: list[Benchmark]
+    runs: "RunIndex"
+    lines: NDArray[np.int64]  # Of the items, which are numbered through all the benchmarks.
+
+
 class Decontaminator(Operator):
     """Removes, marks or only counts the rows that share `ngram` words in a row with any text in the files `against`."""
 
@@ -41,7 +61,7 @@ class Decontaminator(Operator):
     folder: Folder = None  # Where relative paths start.
 
     def __init__(
-        self, *, against: Any, ngram: int = 13, action: str = "remove", columns: str | Sequence[str] | None = None
+        self, *, against: object, ngram: int = 13, action: str = "remove", columns: str | Sequence[str] | None = None
     ) -> None:
         self.against = list(against) if isinstance(against, list | tuple) else [against]
         if not self.against or not all(isinstance(each, str | os.PathLike | Mapping) and each for each in self.against):
@@ -55,10 +75,56 @@ class Decontaminator(Operator):
             raise ValueError(f"columns is {shown(columns)}; give the benchmarks' columns to use, such as [question].")
 
     @cached_property
-    def benchmarks(self) -> "Benchmarks":
-        from packing.prepare.ops.benchmarks import Benchmarks  # Imports numba.
+    def _sources(self) -> list[tuple[RowSource, Fields]]:
+        return [_open(entry, self.folder) for entry in self.against]
 
-        return Benchmarks(self.against, self.folder, self.ngram, self.columns)
+    def benchmarks_key(self) -> list[object]:
+        """It enters fingerprints, so it holds no version of the readers."""
+        return [[source.identity(), reading] for source, reading in self._sources]
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        """Files are read when first needed, so that a store which is already built costs only their key."""
+        from packing.prepare.ops.word_scan import RunIndex, runs_in
+
+        name_of = _short_names([file for source, _ in self._sources for file in source.files])
+        benchmarks, runs, lines = list[Benchmark](), [], list[int]()
+        for source, _ in self._sources:
+            rows = itertools.chain.from_iterable(map(source.read, source.shards()))
+            for file, items in itertools.groupby(rows, lambda row: row.file):
+                if any(each["name"] == name_of[file] for each in benchmarks):
+                    continue  # Two patterns name it.
+                first, texts, owners = len(lines), list[str](), list[int]()
+                for item in items:
+                    own = self._texts_of(item)
+                    texts += own
+                    owners += [len(lines)] * len(own)
+                    lines.append(item.line)
+                found = runs_in(texts, self.ngram)
+                items_of_runs = np.array(owners, np.int32)[found.texts]
+                hashes, firsts = np.unique(found.hashes, return_index=True)
+                runs.append((hashes, items_of_runs[firsts]))
+                count = len(lines) - first
+                too_short = count - len(np.unique(items_of_runs))
+                if not texts and self.columns:
+                    raise ValueError(f"decontaminate: {file} has no text in {shown(self.columns)}; check `columns`.")
+                benchmarks.append({"name": name_of[file], "items": count, "too_short": too_short})
+        if all(each["items"] == each["too_short"] for each in benchmarks):
+            raise ValueError(
+                f"decontaminate: no text in the benchmarks has {self.ngram} words, so nothing could match; "
+                "give a smaller `ngram`."
+            )
+        return Loaded(benchmarks, RunIndex(runs), np.array(lines, np.int64))
+
+    def _texts_of(self, row: Row | RowError | TokenRun) -> list[str]:
+        if isinstance(row, TokenRun):
+            raise ValueError(f"decontaminate compares words, and {row.file} holds tokens; give the benchmark's text.")
+        if isinstance(row, RowError):
+            raise ValueError(f"decontaminate cannot read the benchmark {row}")
+        (record,) = row.fields["meta"]["item"]
+        if self.columns and isinstance(record, dict):
+            record = [record[column] for name in self.columns if (column := find_column(name, list(record)))]
+        return list(_texts(record))
 
     def overlaps(self, batch: Batch) -> list[Overlap]:
         """In order of row, and then of benchmark."""
@@ -69,18 +135,17 @@ class Decontaminator(Operator):
                 if len(turn) > 2 and isinstance(reasoning := turn.get("reasoning_content"), str):
                     texts.append(reasoning)
                     owners.append(owner)
-        loaded = self.benchmarks.loaded
-        found, starts, items = loaded.index.search(texts, self.ngram)
-        rows: NDArray[np.int64] = np.array(owners, np.int64)[found]
-        benchmarks = loaded.benchmarks_of(items)
-        firsts = np.unique(rows * len(loaded.facts) + benchmarks, return_index=True)[1]
+        found, starts, items = self.loaded.runs.search(texts, self.ngram)
+        rows = np.array(owners, np.int64)[found]
+        ends = np.cumsum([each["items"] for each in self.loaded.benchmarks])
+        benchmarks = np.searchsorted(ends, items, side="right")
+        firsts = np.unique(rows * len(ends) + benchmarks, return_index=True)[1]
         chosen = zip(*(column[firsts].tolist() for column in (rows, benchmarks, found, starts, items)), strict=True)
         return [Overlap(row, benchmark, texts[text], start, item) for row, benchmark, text, start, item in chosen]
 
     def reason(self, overlap: Overlap) -> str:
         words = " ".join(itertools.islice(words_of(overlap.text), overlap.start, overlap.start + self.ngram))
-        loaded = self.benchmarks.loaded
-        name, line = loaded.facts[overlap.benchmark]["name"], loaded.lines[overlap.item]
+        name, line = self.loaded.benchmarks[overlap.benchmark]["name"], self.loaded.lines[overlap.item]
         return f'it shares "{words}" with {name}, line {line}'
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
@@ -88,16 +153,49 @@ class Decontaminator(Operator):
         return where(batch, [position not in gone for position in range(row_count(batch))])
 
 
-def marks(ops: Sequence[Operator], summary: "ShardSummary") -> dict[str, NDArray[np.bool_]]:
-    """The store's column that `action: mark` fills, if a step has that. One entry for each row that was read."""
-    steps = [step for step, op in enumerate(ops) if isinstance(op, Decontaminator) and op.action == "mark"]
-    marked = np.zeros(len(summary.fates), np.bool_)
-    marked[[row for row, step, _ in summary.overlaps if step in steps]] = True
-    return {"contaminated": marked} if steps else {}
-
-
 def with_unchecked_noted(batch: Batch) -> Batch:
     if "input_ids" not in batch:
         return batch
     pairs = zip(batch["input_ids"], column_of(batch, "notes"), strict=True)
     return {**batch, "notes": [notes if ids is None else [*(notes or ()), UNCHECKED] for ids, notes in pairs]}
+
+
+def as_item(record: object) -> Fields:
+    """A `convert` function that lets a record of any shape through."""
+    return {"text": "", "item": [record]}
+
+
+def _open(entry: object, folder: Folder) -> tuple[RowSource, Fields]:
+    """An entry of `against`, and its options for reading."""
+    given: Fields = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+    known = (*(("hub", *_HUB_KEYS) if "hub" in given else ("path",)), *_READING_KEYS)
+    for key in given:
+        if key not in known:
+            raise ValueError(f"a benchmark has no key {shown(key)}; it takes {', '.join(known)}.{nearest(key, known)}")
+    place: Hub | str
+    if "hub" in given:
+        place = Hub(given["hub"], **{key: given[key] for key in _HUB_KEYS if key in given})
+        if paths.is_dir(local := paths.absolute(place.name, folder and os.fspath(folder))):
+            place = dataclasses.replace(place, name=local)
+    elif isinstance(given.get("path"), str | os.PathLike):
+        place = paths.absolute(os.fspath(given["path"]), folder and os.fspath(folder))
+    else:
+        raise ValueError(f"the benchmark {shown(entry)} needs a `path` or a `hub`.")
+    reading = {key: given[key] for key in _READING_KEYS if key in given}
+    return open_source(place, ReadOptions(convert=as_item, ignore=["item"], **reading), cache_folder(None)), reading
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+
+
+def _short_names(files: list[str]) -> dict[str, str]:
+    names = list(map(paths.name, files))
+    if len(set(names)) < len(names):  # Such as gsm8k/test.jsonl and mmlu/test.jsonl.
+        start = len(os.path.commonprefix(files).rpartition("/")[0]) + 1  # noqa: RUF071
+        names = [file[start:] for file in files]
+    return dict(zip(files, names, strict=True))

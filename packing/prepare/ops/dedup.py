@@ -3,13 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.prepare.ops.base import Operator
-from packing.prepare.ops.batch import CONTENT_COLUMNS, Batch, in_form_of, select, to_batch, to_rows
+from packing.prepare.ops.batches import CONTENT_COLUMNS, Batch, Dataset, in_form_of, select, to_batch, to_rows
+from packing.prepare.ops.operators import Operator
 
 DIGEST = np.dtype("S16")
 _PARTS = 128
@@ -22,7 +21,7 @@ class DocumentDeduplicator(Operator):
     name = "document_deduplicator"
     reads, writes = CONTENT_COLUMNS, ()
 
-    def run(self, dataset: Any, *, exporter: Any = None, tracer: Any = None) -> Any:
+    def run(self, dataset: Dataset, *, exporter: object = None, tracer: object = None) -> Dataset:
         return in_form_of(dataset, self._apply(to_batch(dataset)))
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
@@ -30,7 +29,7 @@ class DocumentDeduplicator(Operator):
         return select(batch, np.flatnonzero(firsts == np.arange(len(firsts))).tolist())
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -59,21 +58,16 @@ def first_equal(values: NDArray[np.bytes_]) -> NDArray[np.intp]:
 
 
 def repeats_among(
-    values: NDArray[np.bytes_], fates: NDArray[np.integer[Any]], step: int
+    values: NDArray[np.bytes_], fates: NDArray[np.integer], step: int
 ) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
     """Of the rows that reach a step, those that repeat an earlier one, each with that one.
 
     They come in parts, by the first byte of their digest, so that sorting takes little memory beside the digests.
     """
-    first_bytes = values.view(np.uint8)[:: DIGEST.itemsize]
-    parts = first_bytes % np.uint8(_PARTS)
+    parts = values.view(np.uint8)[:: DIGEST.itemsize] % np.uint8(_PARTS)
+    stretches = [slice(start, start + _SCAN) for start in range(0, len(parts) + 1, _SCAN)]
     for part in range(_PARTS):
-        rows = np.concatenate(
-            [np.empty(0, np.intp)]
-            + [
-                start + np.flatnonzero((parts[start : start + _SCAN] == part) & (fates[start : start + _SCAN] >= step))
-                for start in range(0, len(parts), _SCAN)
-            ]
-        )
+        found = [at.start + np.flatnonzero((parts[at] == part) & (fates[at] >= step)) for at in stretches]
+        rows = np.concatenate(found)
         firsts = rows[first_equal(values[rows])]
         yield rows[firsts != rows], firsts[firsts != rows]

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from packing.core.extras import require
 from packing.core.files import atomic_file
-from packing.prepare.ops.base import Filter
-from packing.prepare.ops.batch import STATS, Batch, column_of, split, with_own_stats, with_scratch, without
-from packing.prepare.ops.pairs import has_pairs, sides_of
+from packing.prepare.ops import batches
+from packing.prepare.ops.batches import STATS, Batch
+from packing.prepare.ops.operators import Filter
 from samplers.splitmix import splitmix
 
 FOLDER = "insight_mining"
 SAMPLE_ROWS = 1000
+Comparison = dict[str, Any]  # As in the report's JSON.
 Measurements = dict[str, list[float | str]]
 
 _MAX_STATS = _MAX_VALUES = _MAX_CATEGORY_LENGTH = 64  # For each row. Longer text is content, not a category.
@@ -35,14 +36,14 @@ def draw_order(count: int, stream: int = 0) -> NDArray[np.uint64]:
 
 def measure(batch: Batch, filters: Sequence[Filter]) -> list[Measurements]:
     """Each row's statistics under these filters, and the values in its `meta`."""
-    batch = with_own_stats(without(batch, STATS))
-    for part in map(with_scratch, split(batch, min(op.batch_size for op in filters))):
+    batch = batches.with_own_stats(batches.without(batch, STATS))
+    for part in map(batches.with_scratch, batches.split(batch, min(op.batch_size for op in filters))):
         for op in filters:
             if not _try_to_measure(op, part):
-                for single in split(part, 1):
+                for single in batches.split(part, 1):
                     _try_to_measure(op, single)
     rows = []
-    for stats, meta in zip(batch[STATS], column_of(batch, "meta"), strict=True):
+    for stats, meta in zip(batch[STATS], batches.column_of(batch, "meta"), strict=True):
         row: Measurements = {}
         for name, value in (*_leaves("", stats), *_leaves("meta", meta)):
             if (name in row or len(row) < _MAX_STATS) and len(row.setdefault(name, [])) < _MAX_VALUES:
@@ -54,13 +55,13 @@ def measure(batch: Batch, filters: Sequence[Filter]) -> list[Measurements]:
 def _try_to_measure(op: Filter, batch: Batch) -> bool:
     """A filter may fail on a row that its guard would have removed. That row then lacks the statistic."""
     try:
-        op._measure(sides_of(batch)[0] if has_pairs(batch) else batch)
+        op._measure(batches.sides_of(batch)[0] if batches.has_pairs(batch) else batch)
     except Exception:
         return False
     return True
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, float | str]]:
+def _leaves(name: str, value: object) -> Iterator[tuple[str, float | str]]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -78,7 +79,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, float | str]]:
 
 def compare_rows(
     before: Sequence[Measurements], after: Sequence[Measurements], pval_th: float = 0.05
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Comparison]:
     """A comparison for each statistic that both sides have."""
     found = {}
     for stat in sorted({stat for row in after for stat in row}):
@@ -88,7 +89,7 @@ def compare_rows(
     return found
 
 
-def compare(before: Sequence[Any], after: Sequence[Any], pval_th: float = 0.05) -> dict[str, Any]:
+def compare(before: Sequence[float | str], after: Sequence[float | str], pval_th: float = 0.05) -> Comparison:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # scipy's remarks on values that barely differ
         if any(isinstance(value, str) for value in (*before, *after)):
@@ -98,10 +99,10 @@ def compare(before: Sequence[Any], after: Sequence[Any], pval_th: float = 0.05) 
     return {**found, "values": [len(before), len(after)], "significant": found["p_value"] < pval_th}
 
 
-def _compare_numbers(before: NDArray[np.float64], after: NDArray[np.float64]) -> dict[str, Any]:
+def _compare_numbers(before: NDArray[np.float64], after: NDArray[np.float64]) -> Comparison:
     stats = require("scipy.stats", "Insight mining")
     ks, welch = stats.ks_2samp(after, before), stats.ttest_ind(after, before, equal_var=False)
-    # Welch's test is undefined for one value, and for sides without spread.
+    # Welch's test is undefined for one value, and for sides batches.without spread.
     has_spread = np.ptp(before) > 0 or np.ptp(after) > 0
     has_t = has_spread and math.isfinite(welch.statistic) and math.isfinite(welch.pvalue)
     welch_p = float(welch.pvalue) if has_t else 1.0
@@ -120,7 +121,7 @@ def _compare_numbers(before: NDArray[np.float64], after: NDArray[np.float64]) ->
     }
 
 
-def _compare_categories(before: Counter[str], after: Counter[str]) -> dict[str, Any]:
+def _compare_categories(before: Counter[str], after: Counter[str]) -> Comparison:
     stats = require("scipy.stats", "Insight mining")
     names = sorted(before | after)
     counts = np.array([[side[name] for name in names] for side in (before, after)])
@@ -140,7 +141,7 @@ def _compare_categories(before: Counter[str], after: Counter[str]) -> dict[str, 
     }
 
 
-def write_json(folder: str | os.PathLike[str], found: Mapping[str, Any]) -> None:
+def write_json(folder: str | os.PathLike[str], found: Mapping[str, object]) -> None:
     path = Path(folder, FOLDER, f"{FOLDER}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as file:

@@ -1,37 +1,27 @@
 """Operators from a recipe's `ops:` list."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from packing.core.checks import check_choice, nearest, shown
 from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
-from packing.prepare.ops.base import Filter, Mapper, Operator
-from packing.prepare.ops.content import KINDS
 from packing.prepare.ops.decontaminate import Decontaminator
 from packing.prepare.ops.dedup import DocumentDeduplicator
-from packing.prepare.ops.filters import measuring_filters
-from packing.prepare.ops.mappers import FixUnicodeMapper, ReplaceContentMapper, WhitespaceNormalizationMapper
+from packing.prepare.ops.intermediates import KINDS
+from packing.prepare.ops.operators import Filter, Mapper, Operator
+from packing.prepare.ops.shipped import MAPPERS, measuring_filters
 
-_OTHERS: Any = (
-    WhitespaceNormalizationMapper,
-    FixUnicodeMapper,
-    ReplaceContentMapper,
-    DocumentDeduplicator,
-    Decontaminator,
-)
-SHIPPED: dict[str, type[Operator]] = {op.name: type(op) for op in measuring_filters()} | {
-    cls.name: cls for cls in _OTHERS
-}
+_CLASSES: list[type[Operator]] = [*map(type, measuring_filters()), *MAPPERS, DocumentDeduplicator, Decontaminator]
+SHIPPED = {cls.name: cls for cls in _CLASSES}
 _GROUP = "general_fused_op"
 
 
-def load_ops(process_list: Any, *, folder: Folder = None) -> list[Operator]:
+def load_ops(process_list: object, *, folder: Folder = None) -> list[Operator]:
     """Builds operators from names and `{name: arguments}` entries. Modules are looked for in `folder` first."""
     return [op for op, _ in load_described(process_list, folder)]
 
 
-def load_described(entries: Any, folder: Folder) -> Iterator[tuple[Operator, dict[str, Any]]]:
+def load_described(entries: object, folder: Folder) -> Iterator[tuple[Operator, dict[str, object]]]:
     """Each operator, with all that decides what it does."""
     if not isinstance(entries, list | tuple | None):
         raise ValueError(f"ops is {shown(entries)}; give a list, such as [{{text_length_filter: {{min_len: 10}}}}].")
@@ -55,7 +45,7 @@ def load_described(entries: Any, folder: Folder) -> Iterator[tuple[Operator, dic
         yield op, {"name": name, "arguments": arguments, "code": _code(cls)}
 
 
-def _parse(entry: Any) -> tuple[str, dict[str, Any]]:
+def _parse(entry: object) -> tuple[str, dict[str, object]]:
     if isinstance(entry, str):
         return entry, {}
     if isinstance(entry, Mapping) and len(entry) == 1:
@@ -68,7 +58,7 @@ def _parse(entry: Any) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _check_arguments(name: str, build: Any, arguments: dict[str, Any]) -> None:
+def _check_arguments(name: str, build: Callable[..., object], arguments: dict[str, object]) -> None:
     signature = inspect.signature(build)
     known = signature.parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):

@@ -4,39 +4,36 @@ Order and batch sizes differ from build to build, so nothing that comes out may 
 against the first filter in the recipe that rejects it, and an error is that of the earliest stage and row.
 """
 
+import io
 import itertools
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packing.core.checks import shown
 from packing.prepare.formats.hashing import ORIGIN
 from packing.prepare.formats.records import FURTHER, NO_ROWS
 from packing.prepare.formats.refusals import withdraw_refusals
-from packing.prepare.ops import insight
-from packing.prepare.ops.base import KEPT, Filter, Mapper, Operator, first_rejections
-from packing.prepare.ops.batch import (
-    CONTENT_COLUMNS,
-    STATS,
-    Batch,
-    from_rows,
-    join,
-    row_count,
-    select,
-    to_rows,
-    with_own_stats,
-)
-from packing.prepare.ops.content import shared
+from packing.prepare.ops import batches, insight
+from packing.prepare.ops.batches import CONTENT_COLUMNS, SEQUENCES, SIDES, STATS, Batch, Fields, select, to_rows
 from packing.prepare.ops.decontaminate import Decontaminator, with_unchecked_noted
 from packing.prepare.ops.dedup import DIGEST, DocumentDeduplicator, digests, first_equal
-from packing.prepare.ops.filter_order import commuting_runs
-from packing.prepare.ops.filters import TextLengthFilter
-from packing.prepare.ops.pairs import SEQUENCES, SIDES, sides_of
-from packing.prepare.ops.summary import NOT_A_ROW, ShardSummary
+from packing.prepare.ops.fusion import commuting_runs
+from packing.prepare.ops.intermediates import shared
+from packing.prepare.ops.operators import KEPT, Filter, Mapper, Operator, first_rejections
+from packing.prepare.ops.shipped import TextLengthFilter
 from packing.prepare.rows import Row
 
+Result = TypeVar("Result")
+
+VERSION = 1  # Of a stored summary.
+NOT_A_ROW = -1  # The fate of a record of which `convert` made nothing.
+_ARRAYS = ("fates", "lines", "file_numbers", "digests")
 EXAMPLES = 3
 TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.
 _LEAST_SAMPLE = 32
@@ -48,6 +45,59 @@ _SHAPES: tuple[dict[str, type], ...] = (
     {"messages": list},
     {"input_ids": list},
 )
+
+
+class Sampled(TypedDict):
+    row: int
+    draw: int
+    states: list[insight.Measurements]  # One at the start, and one after each mapper that the row reached.
+
+
+class Noted(TypedDict):
+    """An example of what a step removed."""
+
+    row: int
+    step: int
+    reason: str
+    text: str
+    benchmark: NotRequired[int]
+
+
+@dataclass
+class ShardSummary:
+    """What one shard's run leaves behind for the report and for de-duplication across shards."""
+
+    # For each row: the index of the step that removed it (or the number of steps), and where it came from.
+    fates: NDArray[np.int32]
+    lines: NDArray[np.int64]
+    file_numbers: NDArray[np.int32]
+    files: list[str]
+    digests: NDArray[np.bytes_]  # [de-duplication steps, rows]; empty for a row that did not get that far.
+    sample: list[Sampled]  # The shard's rows whose draw is below `cutoff`.
+    cutoff: int
+    examples: list[Noted] = field(default_factory=list)
+    estimated: list[int] = field(default_factory=list)  # Steps among which some fates were shared out.
+    overlaps: list[list[int]] = field(default_factory=list)  # [row, step, benchmark]
+    further_rows: int = 0  # Rows that `convert` made of a record after its first.
+
+    def kept(self, steps: int) -> NDArray[np.intp]:
+        """The positions, among the rows that the operators were given, of those that they left."""
+        return np.flatnonzero(self.fates == steps)
+
+    def to_bytes(self) -> bytes:
+        rest = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
+        text = json.dumps({"version": VERSION, **rest}).encode()
+        file = io.BytesIO()
+        np.savez_compressed(file, json=np.frombuffer(text, np.uint8), **{name: vars(self)[name] for name in _ARRAYS})
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "ShardSummary":
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            rest = json.loads(arrays["json"].tobytes())
+            if (version := rest.pop("version")) != VERSION:
+                raise ValueError(f"this shard's summary has version {version}, not {VERSION}; build the store again.")
+            return cls(**{name: arrays[name] for name in _ARRAYS}, **rest)
 
 
 class OperatorError(ValueError):
@@ -63,9 +113,10 @@ class ShardRun:
     def __init__(self, ops: Sequence[Operator], rows: Sequence[Row], shard: int) -> None:
         self.ops, self.rows = ops, rows
         withdraw_refusals(rows, {name for op in ops for name in op.reads or ()} - set(CONTENT_COLUMNS))
+        self.filters = {step: op for step, op in enumerate(ops) if isinstance(op, Filter)}
         # The number, within the shard, of each row of `batch`.
         self.alive = np.flatnonzero([NO_ROWS not in row.fields for row in rows])
-        self.batch = with_own_stats(from_rows([rows[row].fields for row in self.alive.tolist()]))
+        self.batch = batches.with_own_stats(batches.from_rows([rows[row].fields for row in self.alive.tolist()]))
         self.draws = insight.draw_order(len(rows), shard)
         # Later shards give fewer rows, since the report takes a fixed number from all of them together.
         size = max(insight.SAMPLE_ROWS // (shard + 1), _LEAST_SAMPLE)
@@ -109,12 +160,12 @@ class ShardRun:
         """Neighbouring filters are one stage, and share their intermediates. Any other operator is its own."""
         start = 0
         for stop in range(1, len(self.ops) + 1):
-            if stop == len(self.ops) or not all(isinstance(op, Filter) for op in self.ops[stop - 1 : stop + 1]):
+            if stop - 1 not in self.filters or stop not in self.filters:
                 yield range(start, stop)
                 start = stop
 
     def _map(self, step: int, size: int) -> None:
-        self.batch = join(self._in_batches(self.ops[step]._apply, [step], size))
+        self.batch = batches.join(self._in_batches(self.ops[step]._apply, [step], size))
         if not type(self.ops[step]).__module__.startswith(__package__ or ""):
             for position, row in enumerate(to_rows(self.batch)):
                 for fields in itertools.filterfalse(_has_one_shape, row.get(SEQUENCES) or [row]):
@@ -127,7 +178,7 @@ class ShardRun:
         self._measure_sample()
 
     def _filter(self, stage: range, order: list[int], size: int) -> None:
-        filters: Any = [self.ops[step] for step in order]
+        filters = [self.filters[step] for step in order]
         parts = self._in_batches(lambda part: first_rejections(filters, part), stage, size)
         outcomes = np.concatenate(parts)
         fates = np.where(outcomes == KEPT, len(self.ops), np.array(order)[outcomes])
@@ -136,7 +187,7 @@ class ShardRun:
                 self._trace(run, order, fates, size)
         self._remove(fates)
 
-    def _trace(self, run: range, order: list[int], fates: Any, size: int) -> None:
+    def _trace(self, run: range, order: list[int], fates: NDArray[np.integer], size: int) -> None:
         """Lets the filters that a rejected row overtook see it too, so that its fate is as in the recipe's order.
 
         To do so for every row would cost all that the better order saves, so past a limit a sample stands for all.
@@ -146,7 +197,7 @@ class ShardRun:
         traced = rejected[:TRACED_ROWS] if len(run) > 1 else rejected
         ran_until = np.array([order.index(step) for step in fates[traced].tolist()], dtype=int)
         for step in run:
-            op: Any = self.ops[step]
+            op = self.filters[step]
             unseen = traced[(fates[traced] > step) & (ran_until < order.index(step))]
             verdicts = [keep for part in self._in_batches(op._verdicts, [step], size, unseen.tolist()) for keep in part]
             fates[unseen[~np.array(verdicts, dtype=bool)]] = step
@@ -156,7 +207,7 @@ class ShardRun:
             fates[rejected] = np.resize(fates[traced], len(rejected))
             self.summary.estimated += run
 
-    def _reason(self, op: Filter, stats: dict[str, Any]) -> str:
+    def _reason(self, op: Filter, stats: Fields) -> str:
         if all(isinstance(stats.get(side), dict) for side in SIDES):
             return "; ".join(f"{side}: {self._reason(op, stats[side])}" for side in SIDES)
         declared = {stat for other in self.ops for stat in other.writes or ()}
@@ -181,32 +232,33 @@ class ShardRun:
             fates[overlap.row] = step
             shown_of[overlap.benchmark] += 1
             if shown_of[overlap.benchmark] <= EXAMPLES:
-                self._note_example(step, overlap.row, op.reason(overlap), benchmark=overlap.benchmark)
+                self._note_example(step, overlap.row, op.reason(overlap))["benchmark"] = overlap.benchmark
         if op.action == "remove" and shown_of:
             self._remove(fates)
 
-    def _remove(self, fates: Any) -> None:
+    def _remove(self, fates: NDArray[np.integer]) -> None:
         self.summary.fates[self.alive] = fates
         left = np.flatnonzero(fates == len(self.ops))
         self.batch, self.alive = select(self.batch, left.tolist()), self.alive[left]
 
-    def _note_example(self, step: int, position: int, reason: str, **more: int) -> None:
-        text = shared("text", sides_of(select(self.batch, [position]))[0])[0] or ""
-        row = int(self.alive[position])
-        self.summary.examples.append({"row": row, "step": step, "reason": reason, "text": text[:_EXCERPT], **more})
+    def _note_example(self, step: int, position: int, reason: str) -> Noted:
+        text = shared("text", batches.sides_of(select(self.batch, [position]))[0])[0] or ""
+        noted = Noted(row=int(self.alive[position]), step=step, reason=reason, text=text[:_EXCERPT])
+        self.summary.examples.append(noted)
+        return noted
 
     def _measure_sample(self) -> None:
         entries = {entry["row"]: entry for entry in self.summary.sample}
         if not entries:
             return
         positions = np.flatnonzero(np.isin(self.alive, list(entries))).tolist()
-        filters = [TextLengthFilter(min_len=0), *(op for op in self.ops if isinstance(op, Filter))]
+        filters = [TextLengthFilter(min_len=0), *self.filters.values()]
         for position, state in zip(positions, insight.measure(select(self.batch, positions), filters), strict=True):
             entries[int(self.alive[position])]["states"].append(state)
 
     def _in_batches(
-        self, work: Callable[[Batch], Any], steps: Sequence[int], size: int, positions: Sequence[int] | None = None
-    ) -> list[Any]:
+        self, work: Callable[[Batch], Result], steps: Sequence[int], size: int, positions: Sequence[int] | None = None
+    ) -> list[Result]:
         positions = range(len(self.alive)) if positions is None else positions
         results = []
         for start in range(0, len(positions), size):
@@ -218,8 +270,8 @@ class ShardRun:
                 names = " or ".join(self.ops[step].name for step in steps)
                 file, line, _ = self.rows[self.alive[positions[start]]]
                 raise OperatorError(
-                    f"{names} failed on the {row_count(part)} rows from {file}, line {line}, though on none of them "
-                    f"alone: {type(error).__name__}: {error}"
+                    f"{names} failed on the {batches.row_count(part)} rows from {file}, line {line}, "
+                    f"though on none of them alone: {type(error).__name__}: {error}"
                 ) from error
         return results
 
@@ -229,7 +281,7 @@ class ShardRun:
             row = select(self.batch, [position])
             for step in steps:
                 try:
-                    row = self.ops[step]._apply(row) if row_count(row) else row
+                    row = self.ops[step]._apply(row) if batches.row_count(row) else row
                 except Exception as error:
                     raise self._error(step, position, f"{type(error).__name__}: {error}") from error
 
@@ -238,12 +290,12 @@ class ShardRun:
         return OperatorError(f"{file}, line {line}: operator {self.ops[step].name} (step {step + 1}) failed: {reason}")
 
 
-def _has_one_shape(fields: dict[str, Any]) -> bool:
+def _has_one_shape(fields: Fields) -> bool:
     shapes = [shape for shape in _SHAPES if not fields.keys().isdisjoint(shape)]
     return len(shapes) == 1 and all(isinstance(fields.get(name), kind) for name, kind in shapes[0].items())
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     if isinstance(value, list):
         return shown([round(each, 4) if isinstance(each, float) else each for each in value])
     return shown(round(value, 4) if isinstance(value, float) else value)

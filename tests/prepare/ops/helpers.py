@@ -3,7 +3,7 @@ import io
 from PIL import Image
 
 from packing.prepare.ops import Filter, Mapper, Pipeline, ShardSummary, load_ops
-from packing.prepare.ops.batch import STATS
+from packing.prepare.ops.batches import STATS
 from packing.prepare.rows import Row
 
 

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import datasets
 import numpy as np
+import psutil
 import pytest
 
-from packing.prepare.ops import Adapter, Mapper, monitor
+from packing.prepare.ops import Adapter, Mapper
 from tests.prepare.ops.helpers import Counting, Double, EvenWords, Reciprocal, op
 
 ROWS = [{"text": "x" * n} for n in range(100)]
@@ -65,7 +66,7 @@ def test_real_memory_use_a_containers_limit_and_the_workers_decide_batch_sizes(m
         def process_batched(self, samples):
             return {"pixels": np.ones((len(samples["text"]), 2**20), np.uint8)}
 
-    monkeypatch.setattr(monitor, "total_memory", lambda: monitor.psutil.Process().memory_info().rss + 2**30)
+    monkeypatch.setattr("packing.prepare.ops.adapter.total_memory", lambda: psutil.Process().memory_info().rss + 2**30)
     (alone,), (shared,) = (Adapter({"np": workers}).adapt_workloads(ROWS, [Hungry()]) for workers in (1, 16))
     assert 100 < alone < 1024  # A row takes 1 MB, and 1,024 are free.
     assert shared < 64

@@ -9,13 +9,13 @@ from packing.prepare.ops import (
     FusedSequentialBatchOp,
     GeneralFusedOP,
     Mapper,
-    counting,
     fuse_consecutive_mappers,
     fuse_filter_group,
     fuse_mapper_group,
     fuse_operators,
+    word_scan,
 )
-from packing.prepare.ops.batch import CONTEXT, STATS
+from packing.prepare.ops.batches import CONTEXT, STATS
 from tests.prepare.ops.helpers import Counting, Double, EvenWords, Reciprocal, Returning, op, through
 
 WORDS, REPEATS = op("words_num_filter", min_num=2), op("word_repetition_filter", max_ratio=0.5)
@@ -103,8 +103,8 @@ def test_an_error_leaves_no_scratch_behind():
 def test_words_are_counted_once_until_a_write_makes_them_stale(monkeypatch):
     split, note = [], Returning({"meta": [{}]})
     note.writes = ("meta",)
-    count = counting.count
-    monkeypatch.setattr(counting, "count", lambda texts: split.extend(texts) or count(texts))
+    count = word_scan.count
+    monkeypatch.setattr(word_scan, "count", lambda texts: split.extend(texts) or count(texts))
     fused = GeneralFusedOP(fused_op_list=[WORDS, note, REPEATS, Double(), {"words_num_filter": {"min_num": 4}}])
     samples = {"text": ["a b"]}
     assert fused.process_batched(samples) == {"text": ["a b a b"], "meta": [{}], STATS: [{"num_words": 4}]}
@@ -185,8 +185,8 @@ def test_probed_text_filters_share_one_pass_over_the_characters(monkeypatch):
         op("special_characters_filter", max_ratio=0.5),
         op("words_num_filter", min_num=1),
     ]
-    dataset, counted, count = {"text": ["a b", "", "!!"]}, [], counting.count
+    dataset, counted, count = {"text": ["a b", "", "!!"]}, [], word_scan.count
     (fused,) = fuse_operators(ops, Adapter.execute_and_probe(dataset, ops))
-    monkeypatch.setattr(counting, "count", lambda texts: counted.extend(texts) or count(texts))
+    monkeypatch.setattr(word_scan, "count", lambda texts: counted.extend(texts) or count(texts))
     assert fused.run(dataset)["text"] == ["a b"]
     assert counted == dataset["text"]

@@ -1,136 +1,9 @@
 import re
-import unicodedata
-from collections import Counter
 
 import datasets
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from packing.prepare.ops import Filter, FusedFilter, content, load_ops
-from packing.prepare.ops.batch import STATS
-from tests.prepare.ops.helpers import Returning, chat, op, picture, through
-
-
-def stats_of(operator, *rows):
-    return [row[STATS] for row in operator.run(list(rows))]
-
-
-@pytest.mark.parametrize(
-    ("name", "bound", "text", "stats"),
-    [
-        ("text_length_filter", "min_len", "héllo", {"text_len": 5}),
-        ("words_num_filter", "min_num", "It's - a  well-known\nfact.", {"num_words": 4}),
-        ("words_num_filter", "min_num", "你好，world", {"num_words": 3}),
-        ("words_num_filter", "min_num", "नमस्ते दुनिया", {"num_words": 2}),
-        ("average_line_length_filter", "min_len", "ab\r\nabcd", {"avg_line_length": 3}),
-        ("maximum_line_length_filter", "min_len", "ab\nabcd\n", {"max_line_length": 4}),
-        ("maximum_line_length_filter", "min_len", "", {"max_line_length": 0}),
-        ("special_characters_filter", "min_ratio", "aé字1 !🙂b", {"special_char_ratio": 0.5}),
-    ],
-)
-def test_text_statistics(name, bound, text, stats):
-    assert stats_of(op(name, **{bound: 0}), {"text": text}) == [stats]
-
-
-@given(st.lists(st.lists(st.sampled_from(["a", "b", "ab", "é"]), max_size=12), max_size=6), st.integers(1, 5))
-def test_word_repetition_equals_a_plain_count(rows, length):
-    expected = []
-    for words in rows:
-        runs = Counter(tuple(words[i : i + length]) for i in range(len(words) - length + 1))
-        expected.append({"word_rep_ratio": sum(n for n in runs.values() if n > 1) / max(runs.total(), 1)})
-    texts = [{"text": ", ".join(words).title()} for words in rows]
-    assert stats_of(op("word_repetition_filter", rep_len=length, min_ratio=0), *texts) == expected
-
-
-@given(st.lists(st.text("aAb1 .\t\r\n\x0b\x1f\x85\u2028\xa0\0éÉ\u0301字か。🙂\U00020000", max_size=14), max_size=5))
-def test_compiled_statistics_equal_those_of_the_lines_and_words_that_users_get(texts):
-    def plain(text, lines, words):
-        runs = Counter(words)
-        return {
-            "special_char_ratio": sum(unicodedata.category(c)[0] not in "LM" for c in text) / max(len(text), 1),
-            "avg_line_length": sum(map(len, lines)) / max(len(lines), 1),
-            "max_line_length": max(map(len, lines), default=0),
-            "num_words": len(words),
-            "word_rep_ratio": sum(n for n in runs.values() if n > 1) / max(len(words), 1),
-        }
-
-    filters = [op(f"{name}_line_length_filter", min_len=0) for name in ("average", "maximum")]
-    filters += [op("special_characters_filter", min_ratio=0), op("words_num_filter", min_num=0)]
-    filters += [op("word_repetition_filter", rep_len=1, min_ratio=0)]
-    batch = {"text": texts}
-    expected = list(map(plain, texts, content.shared("lines", batch), content.shared("words", batch)))
-    assert FusedFilter("all", filters).run(batch)[STATS] == expected
-
-
-def test_bounds_include_their_ends():
-    rows = [{"text": "x" * n} for n in range(1, 6)]
-    assert through([op("text_length_filter", min_len=2, max_len=4)], rows) == rows[1:4]
-
-
-def test_every_shape_of_row_has_the_same_text():
-    parts = chat([{"type": "image"}, {"type": "text", "text": "ab"}], "cde")
-    rows = [{"text": "ab\ncde"}, {"prompt": "ab", "completion": "cde"}, chat("ab", "cde"), parts]
-    assert stats_of(op("text_length_filter", min_len=0), *rows) == [{"text_len": 6}] * 4
-    answers = stats_of(op("text_length_filter", min_len=0, roles="assistant"), *rows)
-    assert [stats["assistant_text_len"] for stats in answers] == [6, 3, 3, 3]
-
-
-def test_rows_with_nothing_to_measure_pass():
-    ops = [op("word_repetition_filter", min_ratio=1), op("image_shape_filter", min_width=9), op("fix_unicode_mapper")]
-    assert through(ops, [{"input_ids": [1, 2]}]) == [{"input_ids": [1, 2]}]
-
-
-def test_image_filters_see_upright_sizes(tmp_path):
-    (tmp_path / "wide.jpg").write_bytes(picture(40, 10))
-    wide, tall, turned = str(tmp_path / "wide.jpg"), picture(10, 40), picture(40, 10, orientation=6)
-    rows = [{"images": each} for each in ([wide], [tall], [turned], [wide, tall])]
-    assert through([op("image_shape_filter", min_width=20, max_height=10)], rows) == [rows[0], rows[3]]
-    assert through([op("image_aspect_ratio_filter", max_ratio=1, any_or_all="all")], rows) == rows[1:3]
-
-
-def test_a_broken_image_is_left_for_the_tokenizing_step_to_report():
-    rows = [{"images": [b"not an image"]}]
-    assert through([op("image_shape_filter", min_width=20)], rows) == rows
-
-
-def test_an_image_is_decoded_once_for_all_filters_and_few_at_a_time(monkeypatch):
-    class Dark(Filter):
-        shares = ("images",)
-
-        def process_batched(self, samples):
-            return [images[0].getpixel((0, 0)) == (0, 0, 0) for images in self.shared("images", samples)]
-
-    decoded, decode = [], content.decode_image
-    monkeypatch.setattr(content, "decode_image", lambda image: decoded.append(image) or decode(image))
-    fused = FusedFilter("both", [Dark(), Dark()])
-    assert len(fused.run([{"images": [picture(4, 4)]}])) == len(decoded) == 1
-    assert fused.batch_size == 32
-
-
-@pytest.mark.parametrize(
-    ("operator", "before", "after"),
-    [
-        (op("whitespace_normalization_mapper"), " a\xa0 b \r\n\r\n\r\n    c\t\n", "a b\n\n    c"),
-        (op("fix_unicode_mapper"), "\ufeffe\u0301\x00\tﬁ👩\u200d💻", "é\tﬁ👩\u200d💻"),
-        (op("fix_unicode_mapper", normalization="NFKC"), "ﬁ", "fi"),
-        (op("replace_content_mapper", pattern=r"(\w+)@\S+", repl=r"\1"), "to ann@x.org", "to ann"),
-    ],
-)
-def test_mappers_rewrite_every_shape_of_row(operator, before, after):
-    def rows(text):
-        parts = [{"type": "image"}, {"type": "text", "text": text}]
-        return [{"text": text, "meta": {"note": before}}, {"prompt": text, "completion": text}, chat(parts, text, "")]
-
-    given_rows = rows(before)
-    assert through([operator], given_rows) == rows(after)
-    assert given_rows == rows(before)
-
-
-def test_a_mapper_touches_only_the_chosen_roles():
-    mapper = op("replace_content_mapper", pattern="a", repl="b", roles=["assistant"])
-    rows = through([mapper], [chat("a", "a"), {"prompt": "a", "completion": "a"}])
-    assert rows == [chat("a", "b"), {"prompt": "a", "completion": "b"}]
+from tests.prepare.ops.helpers import Returning, op, through
 
 
 def test_columns_that_a_mapper_does_not_return_stay():
@@ -141,12 +14,6 @@ def test_columns_that_a_mapper_does_not_return_stay():
 def test_a_mapper_cannot_lose_rows(columns, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         Returning(columns).run([{"text": "a"}])
-
-
-def test_deduplication_compares_everything_but_meta():
-    rows = [chat("ab", "c"), chat("a", "bc"), {"text": "a"}, {"text": "A"}, {"input_ids": [1]}]
-    rows += [{**chat("ab", "c"), **more} for more in ({"images": [b"1"]}, {"images": [b"2"]}, {"tools": [{}]})]
-    assert through([op("document_deduplicator")], rows + [{**row, "meta": {"n": 1}} for row in rows]) == rows
 
 
 @pytest.mark.parametrize("form", [dict, datasets.Dataset.from_dict])
@@ -160,23 +27,3 @@ def test_run_returns_the_form_that_it_was_given(form):
         dataset = each.run(dataset)
     assert type(dataset) is type(given_dataset)
     assert list(dataset["text"]) == ["abc"]
-
-
-@pytest.mark.parametrize(
-    ("entry", "before", "after"),
-    [
-        ("whitespace_normalization_mapper", ["One ", "two", " three"], ["One ", "two", " three"]),
-        ("whitespace_normalization_mapper", [" A  b  ", " c\n", "  d "], ["A b ", "c\n", "  d"]),
-        ("whitespace_normalization_mapper", ["a  b", " ", "c"], ["a b", " ", "c"]),
-        ({"replace_content_mapper": {"pattern": "^So,? "}}, ["So, one. ", "So two"], ["one. ", "So two"]),
-        ({"replace_content_mapper": {"pattern": "a@b", "repl": "X"}}, ["To a@", "b now"], ["To ", "X now"]),
-    ],
-)
-def test_a_partly_masked_turn_is_one_text(entry, before, after):
-    def turn(texts):
-        parts = [{"type": "text", "text": text} | ({} if n % 2 else {"weight": 0}) for n, text in enumerate(texts)]
-        return {"messages": [{"role": "assistant", "content": parts}]}
-
-    size = len("".join(after))
-    ops = [*load_ops([entry]), op("text_length_filter", min_len=size, max_len=size)]
-    assert through(ops, [turn(before)]) == [turn(after)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from packing.prepare.ops import Pipeline, ShardSummary, summary
+from packing.prepare.ops import Pipeline, ShardSummary
 from packing.prepare.rows import Row, RowError
 from tests.prepare.ops.helpers import build, chat, numbered, own
 
@@ -106,6 +106,6 @@ def test_a_stored_summary_of_version_1_still_opens(monkeypatch):
     assert ShardSummary.from_bytes(stored).sample == fresh.sample
     duplicates, report = pipeline.merge([ShardSummary.from_bytes(stored), fresh], source="web")
     assert ([each.tolist() for each in duplicates], report["rows_out"]) == ([[], [0]], 1)
-    monkeypatch.setattr(summary, "VERSION", 2)
+    monkeypatch.setattr("packing.prepare.ops.shard.VERSION", 2)
     with pytest.raises(ValueError, match="version 1, not 2"):
         ShardSummary.from_bytes(stored)

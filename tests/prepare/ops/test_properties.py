@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packing.prepare.ops import GeneralFusedOP, Pipeline, fuse_operators, insight, load_ops, shard
-from packing.prepare.ops.filter_order import commuting_runs
+from packing.prepare.ops.fusion import commuting_runs
 from tests.prepare.ops.helpers import build, chat, own, through
 
 texts = st.lists(st.sampled_from(["a", "a ", "b ", "\n", "!", "  ", "字"]), max_size=6).map("".join)

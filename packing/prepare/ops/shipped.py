@@ -1,26 +1,38 @@
-"""The shipped filters. Each keeps the rows whose statistic lies within its bounds, ends included."""
+"""The shipped filters and mappers.
+
+A filter keeps the rows whose statistic lies within its bounds, ends included. A mapper rewrites a document, or each
+turn of a chat by itself.
+"""
 
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from packing.core.checks import as_number, check_choice, check_whole, shown
-from packing.prepare.ops.base import Filter
-from packing.prepare.ops.batch import TEXT_COLUMNS, Batch
-from packing.prepare.ops.content import COUNTS, ROLES, Roles, counts, for_present
+from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, Fields
+from packing.prepare.ops.intermediates import ROLES, Roles, for_present, once
+from packing.prepare.ops.operators import Filter, Mapper
 
 RoleNames = str | Sequence[str] | None
+_ODD_SPACE = re.compile(r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
+_INNER_SPACES = re.compile(r"(?<=\S)[ \t]{2,}")
+_BLANK_LINES = re.compile(r"\n{3,}")
+# Control characters but for white space, the soft hyphen, the zero-width space and the byte-order mark.
+# Zero-width joiners stay: emoji and several scripts need them.
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u200b\ufeff]")
 
 
-def check_roles(roles: RoleNames) -> Roles:
+def _check_roles(roles: RoleNames) -> Roles:
     if roles is None:
         return None
     names = roles if isinstance(roles, list | tuple) and roles else [roles]
     return tuple(sorted({check_choice("roles", name, ROLES) for name in names}))
 
 
-def _bounds(name: str, low: Any, high: Any, top: float = math.inf) -> tuple[float, float]:
+def _bounds(name: str, low: float | None, high: float | None, top: float = math.inf) -> tuple[float, float]:
     """Checks the arguments `min_<name>` and `max_<name>`."""
     if low is None and high is None:
         raise ValueError(f"it has no bounds, and so would keep every row; give min_{name}, max_{name} or both.")
@@ -44,17 +56,24 @@ class _TextFilter(Filter):
 
     def __init__(self, bounds: tuple[float, float], roles: RoleNames) -> None:
         self.low, self.high = bounds
-        self.roles = check_roles(roles)
+        self.roles = _check_roles(roles)
         self.stat = "_".join((*(self.roles or ()), self.stat))
         self.writes = (self.stat,)
 
-    def values(self, samples: Batch) -> list[float | None]:
+    def values(self, samples: Batch) -> list[Any]:
+        from packing.prepare.ops.word_scan import COUNTS
+
         position = COUNTS.index(self._counted)
-        return [None if each is None else each[position] for each in counts(samples, self.roles)]
+        return [None if each is None else each[position] for each in self._counts(samples)]
+
+    def _counts(self, batch: Batch) -> list[tuple[float | bytes, ...] | None]:
+        from packing.prepare.ops.word_scan import count
+
+        return once(("counts", self.roles), batch, lambda: for_present(count, self.shared("text", batch)))
 
     def _work_out_shared(self, batch: Batch) -> None:
         if self._counted:
-            counts(batch, self.roles)
+            self._counts(batch)
 
     def compute_stats_batched(self, samples: Batch) -> Batch:
         stat = self.stat
@@ -115,7 +134,7 @@ class WordRepetitionFilter(_TextFilter):
         self.rep_len = check_whole("rep_len", rep_len, high=100)
 
     def values(self, samples: Batch) -> list[float | None]:
-        from packing.prepare.ops.counting import repetition_shares  # Imports numba.
+        from packing.prepare.ops.word_scan import repetition_shares
 
         return for_present(lambda hashes: repetition_shares(hashes, self.rep_len), super().values(samples))
 
@@ -151,7 +170,7 @@ class _ImageFilter(Filter):
     def process_batched(self, samples: Batch) -> list[bool]:
         return [self._keeps(stats) for stats in self.stats(samples)]
 
-    def _keeps(self, stats: dict[str, Any]) -> bool:
+    def _keeps(self, stats: Fields) -> bool:
         within = [[low <= value <= high for value in stats[stat]] for stat, (low, high) in self.bounds.items()]
         fits = [all(image) for image in zip(*within, strict=True)]
         return all(fits) or (self.any_or_all == "any" and any(fits))
@@ -197,3 +216,68 @@ def measuring_filters() -> list[Filter]:
         ImageShapeFilter(min_width=0, min_height=0),
         ImageAspectRatioFilter(min_ratio=0),
     ]
+
+
+class _TextMapper(Mapper):
+    reads = writes = TEXT_COLUMNS
+
+    def __init__(self, *, roles: RoleNames = None) -> None:
+        self.roles = _check_roles(roles)
+
+    def change(self, text: str) -> str:
+        raise NotImplementedError
+
+    def process_batched(self, samples: Batch) -> Batch:
+        return self.rewrite(samples, self.change)
+
+
+class WhitespaceNormalizationMapper(_TextMapper):
+    """Leaves plain spaces and line feeds, none doubled or trailing. Indentation and paragraphs stay."""
+
+    name = "whitespace_normalization_mapper"
+
+    def change(self, text: str) -> str:
+        lines = "\n".join(line.rstrip() for line in _ODD_SPACE.sub(" ", text).splitlines())
+        return _BLANK_LINES.sub("\n\n", _INNER_SPACES.sub(" ", lines)).strip()
+
+
+class FixUnicodeMapper(_TextMapper):
+    """Removes invisible characters and applies a Unicode normal form."""
+
+    name = "fix_unicode_mapper"
+
+    def __init__(
+        self, *, normalization: Literal["NFC", "NFKC", "NFD", "NFKD"] = "NFC", roles: RoleNames = None
+    ) -> None:
+        super().__init__(roles=roles)
+        check_choice("normalization", normalization, ("NFC", "NFKC", "NFD", "NFKD"))
+        self.normalization = normalization
+
+    def change(self, text: str) -> str:
+        return unicodedata.normalize(self.normalization, _INVISIBLE.sub("", text))
+
+
+class ReplaceContentMapper(_TextMapper):
+    """`re.sub(pattern, repl, text)`."""
+
+    name = "replace_content_mapper"
+
+    def __init__(self, *, pattern: str, repl: str = "", roles: RoleNames = None) -> None:
+        super().__init__(roles=roles)
+        for name, value in (("pattern", pattern), ("repl", repl)):
+            if not isinstance(value, str):
+                raise ValueError(f"{name} is {shown(value)}; give text, in quotes.")
+        try:
+            self.pattern, self.repl = re.compile(pattern), repl
+            self.change("")
+        except (re.error, IndexError) as error:
+            raise ValueError(
+                f"pattern {shown(pattern)} with repl {shown(repl)} is no valid regular expression: {error}. "
+                "Put a backslash before a character that is meant literally."
+            ) from None
+
+    def change(self, text: str) -> str:
+        return self.pattern.sub(self.repl, text)
+
+
+MAPPERS = (WhitespaceNormalizationMapper, FixUnicodeMapper, ReplaceContentMapper)

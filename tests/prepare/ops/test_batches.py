@@ -1,10 +1,6 @@
-import tracemalloc
-
-import numpy as np
 import pytest
 
-from packing.prepare.ops import Mapper, Pipeline, ShardSummary, fuse_operators, load_ops
-from packing.prepare.ops.dedup import DIGEST
+from packing.prepare.ops import Mapper, fuse_operators, load_ops
 from tests.prepare.ops.helpers import build, chat, own, through
 from tests.prepare.support import prepare
 
@@ -34,31 +30,6 @@ def test_a_mapper_rewrites_both_sides_and_the_rest_of_the_row_stays():
 def test_a_mapper_that_spoils_a_side_is_named():
     with pytest.raises(ValueError, match=r"line 1: operator Returning .* A row needs one of"):
         build([{own("Returning"): {"columns": {"text": ["T", "T"]}}}], [pair("a", "b")])
-
-
-def test_pairs_are_duplicates_only_when_equal_in_order_and_in_kept_values():
-    rows = [pair("a", "b"), pair("b", "a"), pair("a", "b"), pair("a", "b", keep={"margin": 1.0})]
-    assert [row.line for row in build(["document_deduplicator"], rows, shard_rows=2)[0]] == [1, 2, 4]
-
-
-def test_deduplicating_holds_under_24_bytes_a_row():
-    shards, size = 100, 4000
-
-    def summaries(count):
-        for shard in range(count):  # The second half repeats the first.
-            digests = np.frombuffer(np.random.default_rng(shard % 50).bytes(16 * size), DIGEST)[None]
-            ones = np.ones(size, np.int32)
-            yield ShardSummary(ones, np.arange(size) + shard * size + 1, ones - 1, ["a"], digests, [], 0)
-
-    pipeline = Pipeline(["document_deduplicator"])
-    pipeline.merge(summaries(1), source="web")
-    tracemalloc.start()
-    duplicates, report = pipeline.merge(summaries(shards), source="web")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert [len(each) for each in duplicates] == [0] * 50 + [size] * 50
-    assert report["steps"][0]["examples"][0]["reason"] == "the same as line 1"
-    assert peak < 24 * shards * size
 
 
 def test_a_mapper_takes_a_text_that_was_cut_in_two_as_one():

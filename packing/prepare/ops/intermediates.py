@@ -1,34 +1,24 @@
-"""A row's text, whatever its shape, and the intermediates that operators share."""
+"""A row's text, whatever its shape, and what operators work out from it or from its images, and share."""
 
 import contextlib
 import itertools
 import os
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from packing.core.checks import check_choice
 from packing.prepare.images import decode_image, image_shape, read_image
-from packing.prepare.ops.batch import CONTEXT, TEXT_COLUMNS, Batch, column_of, row_count
+from packing.prepare.ops.batches import CONTEXT, TEXT_COLUMNS, Batch, Fields, column_of, row_count
 
 Roles = tuple[str, ...] | None
-Part = dict[str, Any]
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_OF_COLUMN = {"prompt": "user", "completion": "assistant"}
 # Han characters and kana, which are written without spaces.
 _UNSPACED = (range(0x3040, 0x3100), range(0x3400, 0xA000), range(0xF900, 0xFB00), range(0x20000, 0x32400))
-
-
-class Translation(dict[int, str | None]):
-    """A table for `str.translate` that asks `rule` about each character once."""
-
-    def __init__(self, rule: Callable[[str], str | None]) -> None:
-        self.rule = rule
-
-    def __missing__(self, code: int) -> str | None:
-        self[code] = self.rule(chr(code))
-        return self[code]
 
 
 def within_words(character: str) -> str | None:
@@ -38,14 +28,21 @@ def within_words(character: str) -> str | None:
     return f" {character} " if any(ord(character) in block for block in _UNSPACED) else character
 
 
-_WORDS = Translation(within_words)
+class _WordTable(dict[int, str | None]):
+    """For `str.translate`. It asks about each character once."""
+
+    def __missing__(self, code: int) -> str | None:
+        return self.setdefault(code, within_words(chr(code)))
+
+
+_WORDS = _WordTable()
 
 
 def _is_chosen(column: str, roles: Roles) -> bool:
     return roles is None or column not in _ROLE_OF_COLUMN or _ROLE_OF_COLUMN[column] in roles
 
 
-def _chat_text(messages: list[dict[str, Any]], roles: Roles) -> str:
+def _chat_text(messages: list[Fields], roles: Roles) -> str:
     pieces: list[str] = []
     for message in messages:
         content = message.get("content")
@@ -54,14 +51,14 @@ def _chat_text(messages: list[dict[str, Any]], roles: Roles) -> str:
     return "\n".join(pieces)
 
 
-def _stretches(parts: list[Part]) -> list[list[Part]]:
+def _stretches(parts: list[Fields]) -> list[list[Fields]]:
     """Text that is in several parts because only some of it has loss is still one text."""
     if not any("weight" in part for part in parts):
         return [[part] for part in parts]
     return [list(stretch) for _, stretch in itertools.groupby(parts, lambda part: "text" in part)]
 
 
-def _joined(parts: list[Part]) -> str:
+def _joined(parts: list[Fields]) -> str:
     return "".join([part.get("text") or "" for part in parts])
 
 
@@ -82,13 +79,13 @@ def _column_texts(name: str, column: list[Any], roles: Roles) -> list[str | None
 def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> Batch:
     """A new batch in which each document, turn and text between images has been through `change`."""
 
-    def changed_parts(parts: list[Part]) -> list[Part]:
+    def changed_parts(parts: list[Fields]) -> list[Fields]:
         if not _joined(parts):
             return parts
         texts = _changed_as_one([part["text"] for part in parts], change)
         return [{**part, "text": text} for part, text in zip(parts, texts, strict=True)]
 
-    def changed_turn(turn: dict[str, Any]) -> dict[str, Any]:
+    def changed_turn(turn: Fields) -> Fields:
         content = turn.get("content")
         if not content or (roles is not None and turn["role"] not in roles):
             return turn
@@ -131,7 +128,7 @@ def _alike(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
-def _readable(read: Callable[[Any], Any], sources: list[Any]) -> list[Any]:
+def _readable(read: Callable[[str | bytes], Result], sources: list[str | bytes]) -> list[Result]:
     """Leaves a broken image out: the tokenizing step reports it, and can skip its row on request."""
     results = []
     for source in sources:
@@ -144,41 +141,34 @@ def words_of(text: str) -> list[str]:
     return text.lower().translate(_WORDS).split()
 
 
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {"lines": str.splitlines, "words": words_of}
-_FROM_IMAGES: dict[str, Callable[[list[Any]], Any]] = {
+_FROM_TEXT: dict[str, Callable[[str], list[str]]] = {"lines": str.splitlines, "words": words_of}
+_FROM_IMAGES: dict[str, Callable[[list[str | bytes]], object]] = {
     "image_sizes": lambda sources: _readable(lambda source: image_shape(source, read_image(source)), sources),
     "images": lambda sources: _readable(decode_image, sources),
 }
 KINDS = (*_FROM_TEXT, *_FROM_IMAGES)
-COUNTS = ("special_char_ratio", "avg_line_length", "max_line_length", "num_words", "word_hashes")
 
 
 def shared(kind: str, batch: Batch, roles: Roles = None) -> list[Any]:
     """One intermediate a row, or None for a row with no text or no images. Each is worked out once a context."""
     check_choice("the intermediate", kind, ("text", *KINDS))
     if kind == "text":
-        return _once((kind, roles), batch, lambda: _texts(batch, roles))
+        return once((kind, roles), batch, lambda: _texts(batch, roles))
     if kind in _FROM_TEXT:
         texts = shared("text", batch, roles)
-        return _once((kind, roles), batch, lambda: for_present(partial(map, _FROM_TEXT[kind]), texts))
-    return _once(kind, batch, lambda: for_present(partial(map, _FROM_IMAGES[kind]), column_of(batch, "images")))
+        return once((kind, roles), batch, lambda: for_present(partial(map, _FROM_TEXT[kind]), texts))
+    return once(kind, batch, lambda: for_present(partial(map, _FROM_IMAGES[kind]), column_of(batch, "images")))
 
 
-def counts(batch: Batch, roles: Roles) -> list[tuple[Any, ...] | None]:
-    """The shipped filters' own intermediate: for each row with text, the values that COUNTS names."""
-    from packing.prepare.ops.counting import count  # Imports numba.
-
-    return _once(("counts", roles), batch, lambda: for_present(count, shared("text", batch, roles)))
-
-
-def for_present(work: Callable[[list[Any]], Iterable[Any]], values: list[Any]) -> list[Any]:
+def for_present(work: Callable[[list[Given]], Iterable[Result]], values: list[Given | None]) -> list[Result | None]:
     """Gives `work` the values that are not None, and puts its results in their places."""
     present = [value for value in values if value is not None]
     results = iter(work(present))
     return list(results) if len(present) == len(values) else [None if v is None else next(results) for v in values]
 
 
-def _once(key: Any, batch: Batch, work: Callable[[], list[Any]]) -> list[Any]:
+def once(key: Hashable, batch: Batch, work: Callable[[], list[Result]]) -> list[Result]:
+    """The value that `work` gives for each row, kept in the row's context if it has one."""
     contexts = batch.get(CONTEXT, [])
     if contexts and key in contexts[0]:
         with contextlib.suppress(KeyError):
@@ -189,7 +179,7 @@ def _once(key: Any, batch: Batch, work: Callable[[], list[Any]]) -> list[Any]:
     return values
 
 
-def still_fresh(context: dict[Any, Any], written: Collection[str] | None) -> dict[Any, Any]:
+def still_fresh(context: dict[Hashable, object], written: Collection[str] | None) -> dict[Hashable, object]:
     """What is left of a row's intermediates once these columns (None: any) have been written."""
     if written is None:
         return {}

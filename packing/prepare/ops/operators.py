@@ -6,22 +6,9 @@ from typing import Any, ClassVar
 
 from packing.core.checks import check_whole, shown
 from packing.prepare.formats.user_code import source_digest
-from packing.prepare.ops import content
-from packing.prepare.ops.batch import (
-    CONTEXT,
-    STATS,
-    Batch,
-    in_form_of,
-    join,
-    row_count,
-    split,
-    to_batch,
-    where,
-    with_own_stats,
-    with_scratch,
-    without,
-)
-from packing.prepare.ops.pairs import has_pairs, pairs_of, sides_of
+from packing.prepare.ops import batches, intermediates
+from packing.prepare.ops.batches import CONTEXT, STATS, Batch, Dataset, Fields, row_count, where, with_scratch, without
+from packing.prepare.ops.intermediates import Roles
 
 KEPT = -1
 DEFAULT_BATCH_SIZE = 1000
@@ -35,14 +22,14 @@ class Operator:
     reads: Sequence[str] | None = None  # Columns and statistics. None: any.
     writes: Sequence[str] | None = None  # A mapper's columns, a filter's statistics. None: any.
     shares: Sequence[str] = ()  # The intermediates that it asks `shared` for.
-    roles: content.Roles = None
+    roles: Roles = None
     batch_size = DEFAULT_BATCH_SIZE
     num_proc = 1
     accelerator = "cpu"
-    _counted = ""  # Which of `content.COUNTS` a shipped filter takes, in place of the lines or words themselves.
+    _counted = ""  # Which of `word_scan.COUNTS` a shipped filter takes, in place of the lines or words themselves.
     _source_digest: ClassVar[str]
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if "name" not in vars(cls):
             cls.name = cls.__name__
@@ -53,19 +40,19 @@ class Operator:
 
     def shared(self, kind: str, samples: Batch) -> list[Any]:
         """Each row's "text", "lines", "words", "image_sizes" or "images". Others get the same lists: change none."""
-        return content.shared(kind, samples, self.roles and tuple(self.roles))
+        return intermediates.shared(kind, samples, self.roles and tuple(self.roles))
 
-    def stats(self, samples: Batch) -> list[dict[str, Any]]:
+    def stats(self, samples: Batch) -> list[Fields]:
         """Each row's statistics."""
         if STATS not in samples:
             samples[STATS] = [{} for _ in range(row_count(samples))]
         return samples[STATS]
 
-    def run(self, dataset: Any, *, exporter: Any = None, tracer: Any = None) -> Any:
+    def run(self, dataset: Dataset, *, exporter: object = None, tracer: object = None) -> Dataset:
         """Applies the operator to a dataset in memory, and returns a new one of the same form."""
-        batch = with_own_stats(to_batch(dataset))
-        results = [self._apply(part) for part in split(batch, check_whole("batch_size", self.batch_size))]
-        return in_form_of(dataset, join(results) if results else batch)
+        batch = batches.with_own_stats(batches.to_batch(dataset))
+        results = list(map(self._apply, batches.split(batch, check_whole("batch_size", self.batch_size))))
+        return batches.in_form_of(dataset, batches.join(results) if results else batch)
 
     def _work_out_shared(self, batch: Batch) -> None:
         for kind in self.shares:
@@ -75,7 +62,7 @@ class Operator:
         """What is left of a batch that has statistics. The batch itself keeps its columns."""
         raise NotImplementedError
 
-    def _call(self, method: Callable[..., Any], batch: Batch, rank: int | None) -> Any:
+    def _call(self, method: Callable[..., Batch], batch: Batch, rank: int | None) -> Batch:
         return method(batch, rank=rank) if self.accelerator == "cuda" else method(batch)
 
 
@@ -102,8 +89,8 @@ class Filter(Operator):
         return view
 
     def _verdicts(self, batch: Batch, rank: int | None = None) -> list[bool]:
-        if has_pairs(batch):  # A pair stays if both of its sides do.
-            sides, owners = sides_of(batch)
+        if batches.has_pairs(batch):  # A pair stays if both of its sides do.
+            sides, owners = batches.sides_of(batch)
             gone = {owner for owner, keep in zip(owners, self._verdicts(sides, rank), strict=True) if not keep}
             return [position not in gone for position in range(row_count(batch))]
         verdicts = list(map(bool, self.process_batched(self._measure(batch, rank))))
@@ -120,7 +107,7 @@ class Mapper(Operator):
 
     num_cpus: float = 1
     num_gpus: float = 0
-    runtime_env: Any = None
+    runtime_env: object = None
     estimated_vram_fraction: float | None = None
     _fused_sequential_batch_op_safe = False
 
@@ -130,13 +117,13 @@ class Mapper(Operator):
 
     def rewrite(self, samples: Batch, change: Callable[[str], str]) -> Batch:
         """Puts each document, turn and text part through `change`."""
-        return content.rewrite_texts(samples, change, self.roles)
+        return intermediates.rewrite_texts(samples, change, self.roles)
 
     def _apply(self, batch: Batch, rank: int | None = None) -> Batch:
         count = row_count(batch)
-        if has_pairs(batch):
-            sides, owners = sides_of(without(batch, CONTEXT))
-            pairs = pairs_of(self._apply(sides, rank), owners, batch)
+        if batches.has_pairs(batch):
+            sides, owners = batches.sides_of(without(batch, CONTEXT))
+            pairs = batches.pairs_of(self._apply(sides, rank), owners, batch)
             return with_scratch(pairs) if CONTEXT in batch else pairs
         written = self._call(self.process_batched, {name: list(column) for name, column in batch.items()}, rank)
         if not isinstance(written, Mapping):
@@ -150,7 +137,7 @@ class Mapper(Operator):
                 )
         result[STATS] = [{} for _ in range(count)]  # They describe the rows as they were.
         if CONTEXT in batch:
-            result[CONTEXT] = [content.still_fresh(context, self.writes) for context in batch[CONTEXT]]
+            result[CONTEXT] = [intermediates.still_fresh(context, self.writes) for context in batch[CONTEXT]]
         return result
 
 

@@ -1,26 +1,32 @@
-"""One compiled pass over a batch's characters, which gives the shipped filters all that they ask of lines and words.
+"""One compiled pass over a batch's characters, for the filters' counts and for runs of words that recur.
 
 It makes no string for a line or a word: doing so is most of what the same statistics cost in Python.
+This module loads numba, so it is imported where it is used.
 """
 
 import itertools
 import sys
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.prepare.ops.content import within_words
-from samplers.jit import compiled
+from packing.prepare.ops.intermediates import within_words
+from samplers.jit import compiled, signed
 
+Integers = NDArray[np.int64]
+
+COUNTS = ("special_char_ratio", "avg_line_length", "max_line_length", "num_words", "word_hashes")
 # A character's entry: these flags, and above them its lower case. 0 until the character is first met.
 _IN_WORD, _SPACE, _SPECIAL, _LINE_END, _WHOLE_WORD, _KNOWN = (1 << bit for bit in range(6))
 _FLAG_BITS = 6
 _ENTRIES = np.zeros(sys.maxunicode + 1, np.int32)
 _CR, _LF = ord("\r"), ord("\n")
 _LETTER_BASE, _WORD_BASE = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+_BITS_A_RUN = 32  # In the sieve. About one run in 32 passes it in vain, and is then looked up.
+_CHARACTERS_AT_ONCE = 1 << 18  # Their words then stay in the processor's cache.
 
 
 def _entry(character: str) -> int:
@@ -33,7 +39,7 @@ def _entry(character: str) -> int:
 _ENTRIES[:128] = [_entry(chr(code)) for code in range(128)]
 
 
-def _scanned(texts: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+def _scanned(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
     beyond_ascii = codes[codes > 127]
     for code in set(beyond_ascii[_ENTRIES[beyond_ascii] == 0].tolist()):
@@ -42,19 +48,13 @@ def _scanned(texts: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]
     return lengths, *_scan(codes, lengths, _ENTRIES)
 
 
-def _stirred(hashes: NDArray[Any]) -> NDArray[np.int64]:
+def _stirred(hashes: NDArray[np.integer]) -> Integers:
     bits = hashes.view(np.uint64)
     return (bits ^ (bits >> np.uint64(29))).view(np.int64)
 
 
-def word_hashes(texts: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A hash for each word of all the texts, and how many words each text has."""
-    _, totals, hashes = _scanned(texts)
-    return _stirred(hashes), totals[-1]
-
-
-def count(texts: Sequence[str]) -> list[tuple[Any, ...]]:
-    """For each text, the values that `content.COUNTS` names."""
+def count(texts: Sequence[str]) -> list[tuple[float | bytes, ...]]:
+    """For each text, the values that COUNTS names."""
     lengths, (special, lines, line_ends, longest, words), hashes = _scanned(texts)
     data, stops = hashes.tobytes(), (words.cumsum() * hashes.itemsize).tolist()
     columns = (special / np.maximum(lengths, 1), (lengths - line_ends) / np.maximum(lines, 1), longest, words)
@@ -63,16 +63,14 @@ def count(texts: Sequence[str]) -> list[tuple[Any, ...]]:
 
 
 @compiled
-def _scan(
-    codes: NDArray[np.uint32], lengths: NDArray[np.int64], entries: NDArray[np.int32]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _scan(codes: NDArray[np.uint32], lengths: Integers, entries: NDArray[np.int32]) -> tuple[Integers, Integers]:
     totals, hashes = np.empty((5, len(lengths)), np.int64), np.empty(len(codes) + 1, np.int64)
     start = word = 0
     for row, length in enumerate(lengths):
         text, first_word = codes[start : start + length], word
         special = lines = line_ends = longest = line_start = in_word = value = 0
         for at, code in enumerate(text):
-            entry: Any = np.int64(entries[code])
+            entry = signed(entries[code])
             special += entry & _SPECIAL
             if entry & (_LINE_END | _WHOLE_WORD):
                 if entry & _WHOLE_WORD:
@@ -103,7 +101,7 @@ def repetition_shares(rows: Sequence[bytes], length: int) -> list[float]:
 
 
 @compiled
-def _repetition_shares(hashes: NDArray[np.int64], counts: NDArray[np.int64], length: int) -> NDArray[np.float64]:
+def _repetition_shares(hashes: Integers, counts: Integers, length: int) -> NDArray[np.float64]:
     oldest = 1
     for _ in range(length):
         oldest *= _WORD_BASE
@@ -126,3 +124,64 @@ def _repetition_shares(hashes: NDArray[np.int64], counts: NDArray[np.int64], len
                 runs[slot], seen[slot] = run, min(seen[slot] + 1, 2)
         shares[row] = repeated / total
     return shares
+
+
+class Runs(NamedTuple):
+    hashes: Integers
+    texts: Integers  # Which text each is in, and at which of its words it starts.
+    starts: Integers
+
+
+def runs_in(texts: Sequence[str], length: int, sieve: NDArray[np.uint8] | None = None) -> Runs:
+    """Every run of `length` words in the texts, or those that pass a sieve. Runs are told apart by 64-bit hashes."""
+    sieve = np.full(8, 255, np.uint8) if sieve is None else sieve
+    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)))
+    found, first = [np.empty((3, 0), np.int64)], 0
+    while first < len(texts):
+        stop = int(np.searchsorted(ends, ends[first] + _CHARACTERS_AT_ONCE, side="right"))
+        _, totals, words = _scanned(texts[first:stop])
+        found.append(_sifted(_stirred(words), totals[-1], length, sieve, first))
+        first = stop
+    return Runs(*np.concatenate(found, axis=1))
+
+
+@compiled
+def _sifted(words: Integers, counts: Integers, length: int, sieve: NDArray[np.uint8], first_text: int) -> Integers:
+    oldest = 1
+    for _ in range(length):
+        oldest *= _WORD_BASE
+    found, last_bit = np.empty((len(words), 3), np.int64), len(sieve) * 8 - 1
+    total = start = 0
+    for text, count in enumerate(counts):
+        run = 0
+        for at in range(count):
+            run = run * _WORD_BASE + words[start + at] - (words[start + at - length] * oldest if at >= length else 0)
+            bit = run >> 24 & last_bit
+            if at >= length - 1 and sieve[bit >> 3] >> (bit & 7) & 1:
+                found[total, 0], found[total, 1], found[total, 2] = run, first_text + text, at - length + 1
+                total += 1
+        start += count
+    return found[:total].T.copy()
+
+
+class RunIndex:
+    """The runs of several benchmarks, each with the first item that has it. It takes at most 20 bytes a run."""
+
+    def __init__(self, benchmarks: Sequence[tuple[Integers, NDArray[np.int32]]]) -> None:
+        """Takes each benchmark's distinct hashes, and for each of them the number of an item."""
+        hashes = np.concatenate([hashes for hashes, _ in benchmarks])
+        order = np.argsort(hashes, kind="stable")
+        self._hashes, self._items = hashes[order], np.concatenate([items for _, items in benchmarks])[order]
+        self._sieve = np.zeros(max(1 << (len(hashes) * _BITS_A_RUN // 8).bit_length(), 8), np.uint8)
+        bits = self._hashes >> 24 & (len(self._sieve) * 8 - 1)
+        np.bitwise_or.at(self._sieve, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
+
+    def search(self, texts: Sequence[str], length: int) -> tuple[Integers, Integers, NDArray[np.int32]]:
+        """For each run that a benchmark has too: its text, its first word, and that benchmark's item."""
+        runs = runs_in(texts, length, self._sieve)
+        first = np.searchsorted(self._hashes, runs.hashes)
+        real = np.flatnonzero(self._hashes.take(first, mode="clip") == runs.hashes)
+        counts = np.searchsorted(self._hashes, runs.hashes[real], side="right") - first[real]
+        each = np.repeat(real, counts)
+        entries = first[each] + np.arange(len(each)) - np.repeat(np.cumsum(counts) - counts, counts)
+        return runs.texts[each], runs.starts[each], self._items[entries]

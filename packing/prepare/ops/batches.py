@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+Fields = dict[str, Any]  # Of one row, or of a turn or a part of it.
 Batch = dict[str, list[Any]]
+Dataset: TypeAlias = Any  # A dictionary of columns, a list of rows or a Hugging Face dataset.
 
 # Two columns of dictionaries, named as in Data-Juicer: what filters measured, and what operators share.
 STATS = "__dj__stats__"
 CONTEXT = "__dj__context__"
 
+SEQUENCES = "sequences"
+SIDES = ("chosen", "rejected")
 TEXT_COLUMNS = ("text", "prompt", "completion", "messages")
 SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask", "plain", "unlearnt")
-CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, "sequences", "template_args", "keep")
+CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, SEQUENCES, "template_args", "keep")
 
 
 def row_count(batch: Batch) -> int:
@@ -55,13 +59,13 @@ def with_own_stats(batch: Batch) -> Batch:
     return {**batch, STATS: [{**stats} if stats else {} for stats in column_of(batch, STATS)]}
 
 
-def from_rows(rows: Sequence[Mapping[str, Any]]) -> Batch:
+def from_rows(rows: Sequence[Fields]) -> Batch:
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def to_rows(batch: Batch) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = [{} for _ in range(row_count(batch))]
+def to_rows(batch: Batch) -> list[Fields]:
+    rows: list[Fields] = [{} for _ in range(row_count(batch))]
     for name, column in batch.items():
         for row, value in zip(rows, column, strict=True):
             if value is not None:
@@ -69,20 +73,17 @@ def to_rows(batch: Batch) -> list[dict[str, Any]]:
     return rows
 
 
-# A dataset is a dictionary of columns, a list of rows or a Hugging Face dataset.
-
-
-def dataset_size(dataset: Any) -> int:
+def dataset_size(dataset: Dataset) -> int:
     return row_count(dict(dataset)) if isinstance(dataset, Mapping) else len(dataset)
 
 
-def subset(dataset: Any, positions: Sequence[int]) -> Any:
+def subset(dataset: Dataset, positions: Sequence[int]) -> Dataset:
     if isinstance(dataset, Mapping):
         return select(dict(dataset), positions)
     return dataset.select(positions) if hasattr(dataset, "select") else [dataset[i] for i in positions]
 
 
-def to_batch(dataset: Any) -> Batch:
+def to_batch(dataset: Dataset) -> Batch:
     if isinstance(dataset, Mapping):
         batch = {name: list(column) for name, column in dataset.items()}
         if len(sizes := {len(column) for column in batch.values()}) > 1:
@@ -91,7 +92,38 @@ def to_batch(dataset: Any) -> Batch:
     return dataset[:] if hasattr(dataset, "from_dict") else from_rows(dataset)
 
 
-def in_form_of(dataset: Any, batch: Batch) -> Any:
+def in_form_of(dataset: Dataset, batch: Batch) -> Dataset:
     if isinstance(dataset, Mapping):
         return batch
     return dataset.from_dict(batch) if hasattr(dataset, "from_dict") else to_rows(batch)
+
+
+def has_pairs(batch: Batch) -> bool:
+    return SEQUENCES in batch and any(batch[SEQUENCES])
+
+
+def sides_of(batch: Batch) -> tuple[Batch, list[int]]:
+    """A batch with an ordinary row for each side of a preference pair, and the pair that each belongs to.
+
+    A side's statistics and intermediates lie within its pair's, under the side's name.
+    """
+    rows, owners = [], []
+    for position, row in enumerate(to_rows(batch)):
+        sequences = row.pop(SEQUENCES, None)
+        for side, sequence in zip(SIDES, sequences, strict=True) if sequences else [("", Fields())]:
+            own = {name: row[name].setdefault(side, {}) for name in (STATS, CONTEXT) if side and name in row}
+            rows.append(row | sequence | own)
+            owners.append(position)
+    return from_rows(rows), owners
+
+
+def pairs_of(sides: Batch, owners: list[int], original: Batch) -> Batch:
+    """Undoes `sides_of`. Columns that belong to a whole pair are taken from its chosen side."""
+    rows: dict[int, Fields] = {}
+    for owner, row in zip(owners, to_rows(sides), strict=True):
+        if not original[SEQUENCES][owner]:
+            rows[owner] = row
+            continue
+        sequence = {name: row.pop(name) for name in SEQUENCE_COLUMNS if name in row}
+        rows.setdefault(owner, row | {SEQUENCES: []})[SEQUENCES].append(sequence)
+    return from_rows(list(rows.values()))
