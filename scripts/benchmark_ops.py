@@ -28,8 +28,8 @@ FILTERS = [
 
 
 def public_texts(folder):
-    from packing.prepare.ops.batch import from_rows
-    from packing.prepare.ops.content import shared
+    from packing.prepare.ops.batches import from_rows
+    from packing.prepare.ops.intermediates import shared
     from packing.prepare.readers import read_rows
 
     names = ("gsm8k_test.jsonl", "gsm8k_chat.jsonl", "sharegpt.json", "tool_calls.jsonl", "patents.jsonl")

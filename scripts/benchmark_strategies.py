@@ -20,7 +20,7 @@ import numpy as np
 
 from packing import pack_lengths
 from packing.algorithms import STRATEGIES, Problem, pack_problem
-from samplers.schedule import look_up, make_schedule
+from samplers.schedule import Mix, look_up, make_schedule
 
 # Stand-ins for the public histograms: samples, longest length, and the mean and deviation of the logarithm.
 GENERATED = {
@@ -152,7 +152,7 @@ def mixes(data, sizes):
         lengths = [
             part for name, parts in names.items() for part in np.array_split(lengths_of(name, data, each), parts)
         ]
-        schedule = make_schedule(list(map(len, lengths)), [[1] * sources], ["random"] * sources, "exact", 0)
+        schedule = make_schedule(Mix(list(map(len, lengths)), [[1] * sources], ["random"] * sources, "exact", 0))
         problem = Problem(look_up(schedule, lengths), max_length, sources=schedule.sources)
         line = f"{' + '.join(name.split('_')[0] for name in names):40} {sources:5} sources {max_length:7,}"
         for strategy in "lookahead", "steady":

@@ -95,7 +95,7 @@ def make_plan(
     past = past if past and past.packs else None
     settings = dataclasses.replace(settings, continued_at=past.packs if past else 0)
     labels = _labels(len(settings.source_sizes), names)
-    schedule = past.schedule(settings, lengths, costs, labels) if past else make_schedule(*settings.mix())
+    schedule = past.schedule(settings, lengths, costs, labels) if past else make_schedule(settings.mix())
     counts = schedule.counts
     if not counts.any():
         raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
@@ -135,11 +135,11 @@ def make_plan(
 
 
 def _packed(problem: "Problem", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
-    from packing.algorithms import pack_problem, spread
+    from packing.algorithms import cut_to_multiple, pack_problem
 
     groups = pack_problem(problem, settings.strategy)
     try:
-        return spread(groups, settings.multiple_of, packs_before)
+        return cut_to_multiple(groups, settings.multiple_of, packs_before)
     except ValueError as error:
         if lenient:
             return groups

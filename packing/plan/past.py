@@ -73,8 +73,7 @@ class Past:
         self, settings: Settings, lengths: Sequence[NDArray[np.int32]], costs: Costs, labels: Sequence[str]
     ) -> "Schedule":
         """The whole run. Its counts have a row for the past, one for each stage, and one for the draws to drop."""
-        from samplers.schedule import Schedule, starts_of
-        from samplers.schedule_rest import rest_of
+        from samplers.schedule import Schedule, rest_of, starts_of
 
         mix, starts = settings.mix(), starts_of(settings.source_sizes)
         rows = np.concatenate([starts[s] + i for s, i in ((self.sources, self.indices), self.also_seen)])

@@ -56,9 +56,7 @@ def pack_for_ranks(
     The number of packs is that of `pack_lengths(..., multiple_of=data_parallel_size)`, which explains the options.
     A sample's work is its length, plus its squared length over `6 * hidden_size` for attention.
     """
-    from packing.algorithms import pack_problem, spread
-    from packing.algorithms.shares import rank_loads, shared_out
-    from packing.algorithms.strategies import checked_problem
+    from packing.algorithms import checked_problem, cut_to_multiple, pack_problem, rank_loads, shared_out
 
     ranks, hidden_size = check_whole("data_parallel_size", data_parallel_size), check_whole("hidden_size", hidden_size)
     problem = checked_problem(lengths, max_length, strategy, align, max_samples, limits)
@@ -70,5 +68,5 @@ def pack_for_ranks(
         )
     taken = problem.sizes.astype(np.int64) * int(align)
     costs = modelled_cost(taken, taken * taken, hidden_size)
-    groups = shared_out(problem, spread(groups, ranks), costs, ranks, strategy)
+    groups = shared_out(problem, cut_to_multiple(groups, ranks), costs, ranks, strategy)
     return RankPacks(groups.order, groups.offsets, rank_loads(groups, costs, ranks))

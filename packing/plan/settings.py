@@ -126,7 +126,7 @@ class Settings:
 
     def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
         """The task of packing samples of these lengths and costs."""
-        from packing.algorithms.problem import Problem, in_units
+        from packing.algorithms import Problem, in_units
 
         return Problem(
             sizes=in_units(lengths, self.align),

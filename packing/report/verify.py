@@ -90,7 +90,7 @@ def _schedule(plan: PackPlan) -> Iterator[str]:
     from samplers.schedule import make_schedule
 
     settings, dropped = plan.settings, plan.dropped
-    schedule = make_schedule(*settings.mix())
+    schedule = make_schedule(settings.mix())
     if len(schedule.sources) != len(plan.piece_order):
         yield f"the settings schedule {len(schedule.sources):,} samples, and the plan has {len(plan.piece_order):,}"
         return

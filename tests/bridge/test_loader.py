@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import samplers
 from packing import MixedPackedDataloader, pack
-from samplers.bridge_schedule import compensated_sum
+from samplers.mixing import compensated_sum
 
 Theirs = packed_dataloader.MixedPackedDataloader
 SOURCES = st.lists(

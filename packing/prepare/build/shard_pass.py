@@ -97,11 +97,9 @@ class ShardPass:
         records = watched_records(watched, paths)
         of_rows: dict[str, NDArray[Any]] = {"row_hash": row_hashes(rows)}
         if job.pipeline:
-            from packing.prepare.ops.decontaminate import marks
-
             rows, outcome = job.pipeline.run(rows, number)
             kept, ops = outcome.kept(len(job.pipeline)), outcome.to_bytes()
-            of_rows = {name: column[kept] for name, column in (of_rows | marks(job.pipeline.ops, outcome)).items()}
+            of_rows = {name: column[kept] for name, column in (of_rows | job.pipeline.marks(outcome)).items()}
         encoded = self._encoder.encode(rows)
         errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
         # A row gives no sample, one, or several.
