@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from packing.core.lazy import lazy_names
-from packing.core.shadowing import check_samplers_is_ours
+from packing.core.imports import check_samplers_is_ours, lazy_names
 
 check_samplers_is_ours()
 

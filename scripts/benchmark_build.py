@@ -20,7 +20,7 @@ from benchmark_prepare import OPTIONS, last_line, made_chats, medians, report, s
 from loopback_ray import loopback_cluster
 
 from packing.core.cache import cache_folder
-from packing.core.mapped import CheckedArray
+from packing.core.folders import CheckedArray
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 
 TIMED_BUILD = """

@@ -137,7 +137,7 @@ def bare(file: str, cache: str) -> list[float]:
     from tokenizers import Tokenizer
 
     from packing.prepare.tokenize.pretrained import backend_file, tokenizer_facts
-    from packing.prepare.tokenize.template import Template
+    from packing.prepare.tokenize.templates import Template
 
     facts, rows = tokenizer_facts(OPTIONS, Path(cache)), read_rows(Path(file))[::16]
     render = Template(facts.templates["default"], facts.named_tokens).render
@@ -360,7 +360,7 @@ def images(count: int) -> None:
     from PIL import Image
 
     sys.path.append(str(ROOT))
-    from packing.prepare.tokenize.processor import Processor
+    from packing.media.processor import Processor
     from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, make_processor
 
     chance = random.Random(0)

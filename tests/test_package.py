@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from packing.core.extras import require
+from packing.core.imports import require
 
 ROOT = Path(__file__).parents[1]
 

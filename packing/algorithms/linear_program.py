@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from packing.algorithms.histogram import Histogram, Patterns
 from packing.algorithms.problem import Counts, Floats, Ints
 from packing.core.checks import MAX_COUNT
-from packing.core.extras import require
+from packing.core.imports import require
 from samplers.jit import compiled, inlined
 
 _MOST_CELLS, _MOST_KNAPSACK_STEPS = 1 << 22, 1 << 28

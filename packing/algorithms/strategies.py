@@ -11,7 +11,7 @@ from packing.algorithms.next_fit import next_fit
 from packing.algorithms.optimal import optimal
 from packing.algorithms.problem import Counts, Groups, Ints, Problem, cut_to_multiple, in_units
 from packing.core.checks import MAX_COUNT, check_choice, check_counts, check_whole, shown
-from packing.core.extras import require
+from packing.core.imports import require
 
 _PACKERS: dict[str, Callable[[Problem], Groups]] = {
     "next_fit": next_fit,

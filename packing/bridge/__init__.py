@@ -1,6 +1,6 @@
 """The Megatron-Bridge adapter: the only code that imports Megatron."""
 
-from packing.core.extras import require
+from packing.core.imports import require
 
 require("megatron.bridge", "packing.bridge")
 

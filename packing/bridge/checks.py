@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packing.bridge.context import Run
+from packing.bridge.run import Run
 from packing.collate.placement import round_up
-from packing.loader.served import SAME_VOCABULARY
+from packing.loader.worker_dataset import SAME_VOCABULARY
 from packing.plan import PackPlan, chunks, pack_images
 from packing.prepare import TokenStore
 from packing.prepare.tokenize.tokenizer import vocabulary_digest

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packing.bridge.checkpoint import Checkpoint
-from packing.bridge.context import Run
+from packing.bridge.run import Checkpoint, Run
 from packing.bridge.splits import Split
 from packing.collate.placement import round_up
-from packing.loader.served import STAND_IN, ServedPacks
+from packing.loader.worker_dataset import STAND_IN, ServedPacks
 from packing.plan import StepShape, balanced_order
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from packing.bridge.context import Run
-from packing.collate.parallel import alignment
+from packing.bridge.run import Run
+from packing.collate.placement import alignment
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider

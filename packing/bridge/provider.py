@@ -13,16 +13,15 @@ from megatron.bridge.data.packing.config import PackedSequenceSpecs
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
 from packing.bridge import order, steps
-from packing.bridge.checkpoint import read_checkpoint
 from packing.bridge.checks import most_samples
 from packing.bridge.config import follow_config
-from packing.bridge.context import Run
+from packing.bridge.run import Run, read_checkpoint
 from packing.bridge.splits import Split, factory_name, open_splits
 from packing.core.callers import calling_instance
 from packing.core.checks import MAX_COUNT, check_choice, check_positive, check_whole, shown
-from packing.loader.identity import check_resume, check_same_plan, check_same_values, identity_of
 from packing.loader.ranks import together
-from packing.loader.served import ServedPacks
+from packing.loader.resume import check_resume, check_same_plan, check_same_values, identity_of
+from packing.loader.worker_dataset import ServedPacks
 from packing.plan import HIDDEN_SIZE, PackPlan, announced
 from packing.recipe import Recipe
 from packing.recipe.document import plain

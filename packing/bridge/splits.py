@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from packing.bridge.context import Run
 from packing.bridge.padding import align_for
+from packing.bridge.run import Run
 from packing.bridge.steps import STEPS, check_layout
 from packing.core.checks import check_whole, shown
 from packing.loader.dataset import MixedPackedDataloader

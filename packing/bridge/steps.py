@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from packing.bridge.checks import check_positions, check_vocabulary, check_width, drawn_sources, has_images, stores_in
-from packing.bridge.context import Run
 from packing.bridge.padding import padding_for
+from packing.bridge.run import Run
 from packing.collate import pack_samples
 from packing.core.checks import check_whole
-from packing.loader.served import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
+from packing.loader.worker_dataset import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
 
 if TYPE_CHECKING:
     from packing.bridge.provider import MixedPackedDataProvider

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from packing.cli.output import has_colour, tell, terminal_width
 
 if TYPE_CHECKING:
-    from packing.prepare.build.cached import Entry
+    from packing.prepare.build.pruning import Entry
 
 PURPOSE = "list what the cache holds, or remove what has gone unused"
 USAGE = "[--older-than AGE] [--max-size SIZE]"
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cache(arguments: argparse.Namespace) -> int:
     from packing.core.cache import cache_folder
-    from packing.prepare.build.cached import entries, prune
+    from packing.prepare.build.pruning import entries, prune
 
     folder = cache_folder(arguments.cache_dir)
     is_pruning = arguments.older_than is not None or arguments.max_size is not None

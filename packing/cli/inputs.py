@@ -143,7 +143,7 @@ def _found(given: str) -> list[str]:
         return [str(path.parent)]
     # A quoted pattern, a range in braces and the prefix of a .bin/.idx pair are left to the readers.
     if not (given and (path.exists() or glob.has_magic(given) or "{" in given or Path(f"{path}.idx").exists())):
-        from packing.prepare.readers.names import looks_like_hub
+        from packing.prepare.readers.file_names import looks_like_hub
 
         hub = f" For a dataset on the hub, write a recipe with the source {{hub: {given}}}." * looks_like_hub(given)
         raise FileNotFoundError(f"there is no file or folder {given!r}; check the path.{hub}")

@@ -17,11 +17,11 @@ from packing.core.checks import MAX_COUNT, check_counts, shown
 from packing.core.machine import total_memory
 from packing.plan import PEAK_BYTES_PER_DRAW
 from packing.prepare.readers import ReadOptions
-from packing.prepare.readers.delimiters import NO_DELIMITER, Line, Sample, find_header, sample_of
-from packing.prepare.readers.names import format_of_name
-from packing.prepare.readers.reading import cut_file
-from packing.prepare.readers.shard import Sizes
+from packing.prepare.readers.file_formats import cut_file
+from packing.prepare.readers.file_names import format_of_name
+from packing.prepare.readers.source import Sizes
 from packing.prepare.readers.streams import CHUNK_BYTES, shard_bytes, whole_text, with_newlines
+from packing.prepare.readers.tables import NO_DELIMITER, Line, Sample, find_header, sample_of
 from packing.report.words import counted
 
 _NPY = b"\x93NUMPY"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.collate.columns import Namer, Numbers, as_numpy, holds_numbers
+from packing.collate.arrays import Namer, Numbers, as_numpy, holds_numbers
 from packing.collate.joined import WEIGHT_KEYS, check_sample
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS
 from packing.core.checks import check_whole, shown

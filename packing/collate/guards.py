@@ -1,9 +1,13 @@
 """What a collator can tell of the libraries around it. In a plain Trainer it is all of packplan that runs."""
 
 import sys
+import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
 
 from packing.core.callers import calling_instance
 
@@ -49,3 +53,16 @@ def _calling_trainer() -> Any:
     """A forked worker keeps the call stack of the Trainer that started it. Lightning's class has the same name."""
     module = sys.modules.get("transformers.trainer")
     return trainer if module and isinstance(trainer := calling_instance("Trainer"), module.Trainer) else None
+
+
+def to_device(tensor: torch.Tensor, device: torch.device | str | int | None) -> torch.Tensor:
+    if device is None:
+        return tensor
+    if get_worker_info() is not None and (isinstance(device, int) or torch.device(device).type != "cpu"):
+        warnings.warn(
+            f"a DataLoader worker cannot safely use device {str(device)!r}, so its batches stay on the CPU; "
+            "move them in the training loop.",
+            stacklevel=2,
+        )
+        return tensor
+    return tensor.to(device)

@@ -7,7 +7,7 @@ from typing import Any
 from packing.collate.joined import is_pack
 from packing.collate.media import MEDIA_KEYS
 from packing.collate.pack_collator import PackCollator
-from packing.core.extras import require
+from packing.core.imports import require
 
 _COLUMNS = ("input_ids", "labels", "seq_lengths")
 _PACKS_AT_A_TIME = 256

@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 
-from packing.collate.columns import holds_numbers
-from packing.collate.devices import to_device
-from packing.collate.features import SLOTS, Feature, pad, prepare
+from packing.collate.arrays import holds_numbers
 from packing.collate.groups import sequences_of
-from packing.collate.guards import check_rows_stay_whole, check_trainer_loss
+from packing.collate.guards import check_rows_stay_whole, check_trainer_loss, to_device
 from packing.collate.joined import check_batch, is_pack
-from packing.collate.micro_batches import context_parallel_share, padded_batch, padding_free_batch
+from packing.collate.micro_batches import (
+    SLOTS,
+    Feature,
+    context_parallel_share,
+    pad,
+    padded_batch,
+    padding_free_batch,
+    prepare,
+)
 from packing.collate.pack_collator import FRAMEWORKS
-from packing.collate.parallel import Mesh, alignment, read_mesh
+from packing.collate.placement import Mesh, alignment, read_mesh
 from packing.collate.targets import check_key_names
 from packing.core.checks import check_choice, check_whole, nearest
 from packing.samples import is_group

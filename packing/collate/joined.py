@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import (
+from packing.collate.arrays import (
     Namer,
     Numbers,
     as_tensor,

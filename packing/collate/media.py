@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from packing.collate.columns import Namer, as_tensor
+from packing.collate.arrays import Namer, as_tensor
 
 MEDIA_KEYS = frozenset(
     {

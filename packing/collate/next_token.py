@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import Numbers, check_same_lengths, read_numbers
+from packing.collate.arrays import Numbers, check_same_lengths, read_numbers
 from packing.collate.placement import offsets, round_up
 from packing.collate.positions import counting
 from packing.core.checks import check_whole, shown

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import Numbers, sample_at
+from packing.collate.arrays import Numbers, sample_at
 from packing.collate.groups import PackContents, pack_sources, totals
 from packing.collate.guards import check_rows_stay_whole, check_trainer_loss
 from packing.collate.joined import Joined, check_batch, check_sample, is_pack, join_samples

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import Namer, Numbers, as_numpy, as_tensor, check_same_lengths, holds_numbers, sample_at
+from packing.collate.arrays import Namer, Numbers, as_numpy, as_tensor, check_same_lengths, holds_numbers, sample_at
 
 _GRID_KEYS = ("image_grid_thw", "video_grid_thw")
 _ROPE_INDEX_KEYS = ("input_ids", "mm_token_type_ids", "second_per_grid_ts", *_GRID_KEYS)

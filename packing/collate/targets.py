@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import Numbers, sample_at
+from packing.collate.arrays import Numbers, sample_at
 from packing.collate.joined import TARGET_WORDS, WEIGHT_KEYS, Joined
 from packing.core.checks import shown
 from packing.samples import IGNORE_INDEX

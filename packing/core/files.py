@@ -1,6 +1,7 @@
 """Writing files and folders so that a crash leaves the old content or the new, never a part."""
 
 import errno
+import fcntl
 import os
 import re
 import shutil
@@ -95,3 +96,40 @@ def _concerns(error: OSError, place: Path) -> bool:
     """An input that may not be read gives the same codes."""
     path = Path(str(error.filename)).absolute()
     return path.is_relative_to(place.absolute()) or place.absolute().is_relative_to(path)
+
+
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Holds a lock file, and removes it afterwards unless it is shared. Without `wait`, may raise BlockingIOError."""
+    while True:
+        with path.open("a+b") as file:
+            try:
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                raise OSError(
+                    error.errno,
+                    f"The file system of {path.parent} has no locks (flock), so processes could overwrite each "
+                    "other's work there. Use a folder on a local disk (PACKPLAN_CACHE sets the cache), and copy the "
+                    "built plan over afterwards.",
+                ) from error
+            try:
+                if _is_still_at(path, file.fileno()):  # Or else the holder before has removed it.
+                    try:
+                        yield
+                    finally:
+                        if not shared:
+                            path.unlink(missing_ok=True)
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it to any child that was forked meanwhile.
+
+
+def _is_still_at(path: Path, descriptor: int) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    return False

@@ -14,9 +14,8 @@ from typing import Any
 
 from packing.core import paths
 from packing.core.cache import cache_folder, note_use
-from packing.core.files import link_or_copy, remove, writing_to
-from packing.core.locks import locked
-from packing.core.manifests import MANIFEST
+from packing.core.files import link_or_copy, locked, remove, writing_to
+from packing.core.folders import MANIFEST
 from packing.core.progress import progress_bar
 
 COPIES = "copies"

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from packing.core import archives, paths
 from packing.core.digests import digest_of
-from packing.core.files import atomic_file
-from packing.core.locks import locked
+from packing.core.files import atomic_file, locked
 from packing.core.progress import printable, progress_bar
 
 Stamp = tuple[int, int, int, int]

@@ -12,8 +12,8 @@ import torch
 from packing.collate.placement import round_up
 from packing.core.callers import calling_instance
 from packing.core.checks import check_whole, shown
-from packing.loader.identity import check_resume, identity_of
 from packing.loader.ranks import rank_and_count
+from packing.loader.resume import check_resume, identity_of
 from packing.loader.stand_ins import StandIn
 from packing.plan import PackPlan, StepShape
 

@@ -16,13 +16,11 @@ from numpy.typing import NDArray
 from packing import collate, migrate
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_per_source, check_whole, shown
-from packing.loader.identity import check_same_plan, check_same_values
-from packing.loader.length_cache import lengths_key
-from packing.loader.measure import LengthFn, known_lengths
+from packing.loader.lengths import LengthFn, known_lengths, lengths_key, shared_lengths
 from packing.loader.overflow import OverflowCheck
 from packing.loader.passes import Measured, measured_again, with_further_passes
 from packing.loader.ranks import together
-from packing.loader.shared_lengths import shared_lengths
+from packing.loader.resume import check_same_plan, check_same_values
 from packing.loader.stand_ins import StandIn, stand_in_for
 from packing.loader.user_datasets import (
     check_datasets,

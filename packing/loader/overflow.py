@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from packing.loader.measure import LengthFn
+from packing.loader.lengths import LengthFn
 from packing.plan import PackPlan, Samples
 from packing.samples import sample_length
 

@@ -26,7 +26,7 @@ def measured_again(datasets: Sequence[Any], plan: PackPlan) -> Measured:
             "a loader from from_plan does not know the lengths of the samples that its plan did not draw, so it cannot "
             "be planned further; build it with the constructor, or give the plan more epochs."
         )
-    from packing.prepare.store.views import costs_of, lengths_of
+    from packing.store.views import costs_of, lengths_of
 
     costs = {name: costs_of(datasets, name) for name in plan.samples(0, 0).costs}
     own_cache = "cache_dir" in recipe and not plan.provenance.sources[0].store  # A built plan may have moved.

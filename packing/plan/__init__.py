@@ -3,28 +3,28 @@
 from packing.plan.balance import balanced_order as balanced_order
 from packing.plan.build import announced as announced
 from packing.plan.build import build_plan
+from packing.plan.build import cached_plan as cached_plan
 from packing.plan.build import make_plan as make_plan
 from packing.plan.build import replan as replan
-from packing.plan.cache import cached_plan as cached_plan
 from packing.plan.cost import HIDDEN_SIZE as HIDDEN_SIZE
 from packing.plan.cost import IMAGES as IMAGES
 from packing.plan.cost import StepShape as StepShape
 from packing.plan.cost import by_pack as by_pack
 from packing.plan.cost import pack_costs as pack_costs
 from packing.plan.cost import pack_images as pack_images
+from packing.plan.options import OPTIONS as OPTIONS
+from packing.plan.options import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
+from packing.plan.options import SAMPLINGS as SAMPLINGS
+from packing.plan.options import Costs as Costs
+from packing.plan.options import Settings as Settings
+from packing.plan.options import check_sampling as check_sampling
+from packing.plan.options import checked_arguments as checked_arguments
 from packing.plan.past import Past as Past
 from packing.plan.past import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
 from packing.plan.result import PackingResult, pack
 from packing.plan.rollouts import RankPacks, pack_for_ranks
-from packing.plan.settings import OPTIONS as OPTIONS
-from packing.plan.settings import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
-from packing.plan.settings import SAMPLINGS as SAMPLINGS
-from packing.plan.settings import Costs as Costs
-from packing.plan.settings import Settings as Settings
-from packing.plan.settings import check_sampling as check_sampling
-from packing.plan.settings import checked_arguments as checked_arguments
 from packing.plan.storage import MANIFEST as MANIFEST
 from packing.plan.storage import check_destination as check_destination
 from packing.plan.storage import is_plan as is_plan

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.arrays import Arrays
-from packing.plan.assemble import reordered
+from packing.plan.build import reordered
 from packing.plan.cost import StepShape, pack_costs, pack_images
 from packing.plan.past import fingerprint_before_balancing
 from packing.plan.plan import PackPlan
 from packing.plan.provenance import Balancing
+from packing.plan.storage import Arrays
 from packing.plan.views import ALSO_SEEN
 from packing.plan.walk import chunks
 
@@ -26,8 +26,7 @@ def balanced_order(
 
     A last, partial step stays as it is, and so does a step of a continued plan that holds a served pack.
     """
-    from packing.plan.assign import assign_steps
-    from packing.plan.passes import assign_passes
+    from packing.plan.assign import assign_passes, assign_steps
 
     order, size = np.arange(start, stop), shape.global_batch_size
     last = stop - (stop - start) % size

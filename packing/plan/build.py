@@ -6,20 +6,92 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.core.cache import note_use, warn_unwritable
 from packing.core.checks import check_lengths
-from packing.plan.assemble import Columns, assemble
+from packing.core.digests import digest
+from packing.core.files import locked
+from packing.plan.options import Costs, Settings, checked_arguments
 from packing.plan.past import Past, past_of
-from packing.plan.plan import PackPlan
-from packing.plan.settings import Costs, Settings, checked_arguments
-from packing.plan.views import COST_PREFIX, Samples
+from packing.plan.plan import PackPlan, Totals
+from packing.plan.storage import VERSION, Arrays
+from packing.plan.views import ALSO_SEEN, COST_PREFIX, Samples
 
-if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
+if TYPE_CHECKING:
     from packing.algorithms import Groups, Problem
+
+
+Columns = dict[str, np.ndarray]
+
+
+def assemble(
+    columns: Columns,
+    stages: "list[Groups]",
+    bounds: list[int],
+    oversize: NDArray[np.int32],
+    settings: Settings,
+    past: Past | None,
+) -> PackPlan:
+    """`stages` pack the draws between `bounds`. Puts the columns in serving order, one at a time to spare memory."""
+    extended, dropped = (oversize, oversize[:0]) if settings.oversize_policy == "extend" else (oversize[:0], oversize)
+    stage_offsets = np.cumsum([0, *map(len, stages)]).tolist()
+    if past:  # The first part is the past, and the last holds no packs.
+        stage = past.stage_under(settings)
+        stage_offsets = [*past.stage_starts[: stage + 1], *stage_offsets[stage + 2 : -1]]
+    totals = Totals(
+        tokens=int(columns["lengths"].sum(dtype=np.int64) - columns["lengths"][dropped].sum(dtype=np.int64)),
+        positions=stage_offsets[-1] * settings.max_length
+        + int(np.maximum(columns["lengths"][extended] - settings.max_length, 0).sum(dtype=np.int64)),
+        extended=len(extended),
+        lower_bound=sum(int(groups.lower_bound) for groups in stages),
+        stage_offsets=stage_offsets,
+    )
+    order, offsets = _joined(stages, bounds)
+    stages.clear()
+
+    if settings.strategy == "next_fit":
+        packed_before = dropped - np.arange(len(dropped), dtype=np.int32)
+        dropped_before = np.searchsorted(offsets, packed_before).astype(np.int32)
+    else:
+        dropped_before = np.full(len(dropped), len(offsets) - 1, np.int32)
+    if len(dropped) or settings.strategy != "next_fit":
+        for name in columns:
+            columns[name] = reordered(columns[name], order, dropped)
+    columns |= {"offsets": offsets, "dropped_before": dropped_before}
+    if past and len(past.also_seen[0]):
+        columns |= dict(zip(ALSO_SEEN, map(np.array, past.also_seen), strict=True))
+    plan = PackPlan(Arrays(columns), settings, totals, {})
+    return plan.with_provenance(ancestors=past.ancestors) if past else plan
+
+
+def _joined(stages: "list[Groups]", bounds: list[int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    if len(stages) == 1:
+        return stages[0].order, stages[0].offsets
+    order = np.empty(sum(len(groups.order) for groups in stages), np.int32)
+    offsets = np.zeros(sum(map(len, stages)) + 1, np.int32)
+    samples = packs = 0
+    for groups, first_draw in zip(stages, bounds, strict=False):
+        np.add(groups.order, first_draw, out=order[samples : samples + len(groups.order)])
+        np.add(groups.offsets, samples, out=offsets[packs : packs + len(groups) + 1])
+        samples, packs = samples + len(groups.order), packs + len(groups)
+    return order, offsets
+
+
+def reordered(column: np.ndarray, *orders: np.ndarray) -> np.ndarray:
+    """`column[concatenate(orders)]` without the wide copy of the index that numpy would make."""
+    result = np.empty(sum(map(len, orders)), column.dtype)
+    done = 0
+    for order in orders:
+        for start in range(0, len(order), 1 << 16):
+            chunk = order[start : start + (1 << 16)]
+            column.take(chunk, out=result[done : done + len(chunk)], mode="clip")
+            done += len(chunk)
+    return result
 
 
 def build_plan(
@@ -212,3 +284,40 @@ def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Seque
     length = int(columns["lengths"][draw])
     padded = "" if length > settings.max_length else f" once it is padded for align={settings.align}"
     return f"{sample} has length {length}, more than max_length={settings.max_length}{padded}"
+
+
+def cached_plan(
+    folder: Path,
+    lengths: Sequence[NDArray[np.int32]],
+    settings: Settings,
+    costs: Costs,
+    names: Sequence[str] | None = None,
+    past: Past | None = None,
+) -> PackPlan:
+    """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
+    inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
+    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names, past and past.digest()], *inputs)
+    plan, built = _sound_plan(path), None
+    try:
+        if plan is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
+                if (plan := _sound_plan(path)) is None:
+                    built = make_plan(lengths, settings, costs, names, past=past)
+                    built.save(path)
+                    return PackPlan.load(path)
+    except OSError as error:
+        warn_unwritable(folder, error)
+        return make_plan(lengths, settings, costs, names, past=past) if built is None else built
+    note_use(path)
+    warn_of_undrawn_sources(settings, names)
+    return plan
+
+
+def _sound_plan(path: Path) -> PackPlan | None:
+    try:
+        plan = PackPlan.load(path)
+        plan.read_through()
+    except (OSError, ValueError):
+        return None
+    return plan

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from packing.core.checks import check_whole, shown
 from packing.core.digests import digest
+from packing.plan.options import Costs, Settings, check_names
 from packing.plan.plan import PackPlan
 from packing.plan.provenance import Ancestor
-from packing.plan.settings import Costs, Settings, check_names
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Problem

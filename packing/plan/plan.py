@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from packing.core.digests import digest
 from packing.core.published import local_folder
-from packing.plan.arrays import Arrays
 from packing.plan.cost import HIDDEN_SIZE, StepShape
+from packing.plan.options import Settings
 from packing.plan.provenance import Provenance, source_lists, with_facts
 from packing.plan.result import PackingResult
-from packing.plan.settings import Settings
-from packing.plan.storage import read_plan, write_plan
+from packing.plan.storage import Arrays, read_plan, write_plan
 from packing.plan.views import ALSO_SEEN, PackRanges, Pair, PieceOrder, Samples, position
 
 _FINGERPRINTED = ("sources", "indices", "lengths", "offsets", "dropped_before")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packing.core.checks import check_choice, check_counts, check_whole
-from packing.plan.settings import POLICIES
+from packing.plan.options import POLICIES
 
 
 @dataclass

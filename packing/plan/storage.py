@@ -6,6 +6,7 @@ short leaves the old plan whole.
 
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,54 @@ import numpy as np
 from packing import migrate
 from packing.core import paths
 from packing.core.digests import digest
-from packing.core.files import atomic_file, remove_partials, writing_to
-from packing.core.locks import locked
-from packing.core.manifests import MANIFEST, FolderFormat, touched_since_saved
-from packing.core.mapped import CheckedArray, block_checksums, block_count, map_file
-from packing.plan.arrays import BLOCK, Arrays, MappedArrays
+from packing.core.files import atomic_file, locked, remove_partials, writing_to
+from packing.core.folders import (
+    MANIFEST,
+    CheckedArray,
+    FolderFormat,
+    block_checksums,
+    block_count,
+    map_file,
+    touched_since_saved,
+)
+
+BLOCK = 16_384  # Entries under one checksum.
+
+
+class Arrays:
+    folder: Path | None = None
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays = dict(arrays)
+        for array in self._arrays.values():
+            array.flags.writeable = False
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Arrays, (self.read_all(),)
+
+    def names(self) -> list[str]:
+        return list(self._arrays)
+
+    def size(self, name: str) -> int:
+        return len(self._arrays[name])
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return self._arrays[name][start:stop]
+
+    def read_all(self) -> dict[str, np.ndarray]:
+        return {name: self.read(name) for name in self._arrays}
+
+
+class MappedArrays(Arrays):
+    folder: Path
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], folder: Path, checked: Mapping[str, CheckedArray]) -> None:
+        super().__init__(arrays)
+        self.folder, self._checked = folder, checked
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return self._checked[name].read(start, stop)
+
 
 VERSION = 3
 _FORMAT = FolderFormat(

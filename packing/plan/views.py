@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.arrays import Arrays
+from packing.plan.storage import Arrays
 
 Pair = tuple[int, int]
 COST_PREFIX = "cost:"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from packing.core.lazy import lazy_names
+from packing.core.imports import lazy_names
 
 if TYPE_CHECKING:
     from packing.prepare.build.preparing import current_key as current_key
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from packing.prepare.ops import fuse_operators as fuse_operators
     from packing.prepare.ops import load_ops as load_ops
     from packing.prepare.options import SourceOptions as SourceOptions
-    from packing.prepare.store.token_store import TokenStore as TokenStore
+    from packing.store.token_store import TokenStore as TokenStore
 
 # Names load on first use, so that a DataLoader worker imports the store and nothing else.
 _HOMES = {
@@ -30,7 +30,7 @@ _HOMES = {
     "GeneralFusedOP": ".ops",
     "Mapper": ".ops",
     "SourceOptions": ".options",
-    "TokenStore": ".store.token_store",
+    "TokenStore": "packing.store.token_store",
     "current_key": ".build.preparing",
     "fuse_consecutive_mappers": ".ops",
     "fuse_filter_group": ".ops",

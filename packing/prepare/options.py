@@ -101,7 +101,7 @@ def _is_jinja(text: str) -> bool:
 
 def _check_tokenizer(value: Any) -> str:
     if hasattr(value, "save_pretrained") and hasattr(getattr(value, "tokenizer", value), "get_vocab"):
-        from packing.prepare.tokenize.saved import saved_copy
+        from packing.prepare.tokenize.loading import saved_copy
 
         return saved_copy(value, cache_folder())
     if not isinstance(value, str | os.PathLike) or not str(value).strip():

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.continuation.matching import Hashes, among, row_contents
 from packing.plan import PackPlan
-from packing.prepare.store.views import Dataset, as_view, content_of, entries_of, store_of
-from packing.recipe.matching import Hashes, among, row_contents
-from packing.recipe.splits import Splits
+from packing.select.splits import Splits
+from packing.store.views import Dataset, as_view, content_of, entries_of, store_of
 
 
 def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArray[np.bool_]] | None) -> PackPlan:

@@ -13,19 +13,18 @@ from packing.core import paths
 from packing.core.cache import cache_folder, writing_to_cache
 from packing.core.checks import check_choice
 from packing.core.digests import digest
-from packing.core.files import remove, remove_partials, writing_to
-from packing.core.locks import locked
+from packing.core.files import locked, remove, remove_partials, writing_to
 from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
 from packing.prepare import TokenStore, current_key, prepare_source
-from packing.prepare.store.manifest import STORES
-from packing.prepare.store.token_store import name_of_copy
-from packing.prepare.store.views import Dataset, open_view, store_of, view_part
 from packing.recipe.document import InMemory
 from packing.recipe.planning import plan_split
 from packing.recipe.schema import Recipe
 from packing.recipe.sources import HELD_OUT
-from packing.recipe.splits import prepare_split
+from packing.select.splits import prepare_split
+from packing.store.folder import STORES
+from packing.store.token_store import name_of_copy
+from packing.store.views import Dataset, open_view, store_of, view_part
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
 _CHANGED = "source {!r} has changed since the plan was built; restore it, or build a new plan. " + migrate.UPGRADE_STEP

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from packing.core.checks import check_choice, check_positive
-from packing.recipe.document import check_keys
-from packing.recipe.numbers import with_numbers
+from packing.recipe.document import check_keys, with_numbers
 from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
 
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from packing.continuation.shares import with_served
 from packing.core.cache import cache_folder
 from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
-from packing.prepare.store.views import Dataset, costs_of, lengths_of
 from packing.recipe.facts import with_facts
 from packing.recipe.mix import Spent, resolve_epochs
-from packing.recipe.oversize import kept_samples, refusal_of_recipe
 from packing.recipe.schema import COSTS, Recipe
-from packing.recipe.served_shares import with_served
-from packing.recipe.splits import Splits
+from packing.select.oversize import kept_samples, refusal_of_recipe
+from packing.select.splits import Splits
+from packing.store.views import Dataset, costs_of, lengths_of
 
 
 def plan_split(

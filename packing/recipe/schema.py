@@ -10,10 +10,9 @@ from packing.core.checks import check_choice, check_positive, check_whole, shown
 from packing.core.paths import is_url
 from packing.plan import OPTIONS, Settings
 from packing.prepare import SourceOptions
-from packing.prepare.readers.names import default_name
-from packing.recipe.document import InMemory, check_keys, check_path, located, plain, read_yaml
+from packing.prepare.readers.file_names import default_name
+from packing.recipe.document import InMemory, check_keys, check_path, located, plain, read_yaml, with_numbers
 from packing.recipe.mix import SHARE_KEYS, Stage
-from packing.recipe.numbers import with_numbers
 from packing.recipe.sources import HELD_OUT, INHERITED, SOURCE_KEYS, parse_exclude, parse_source
 
 SPLIT_SEED = 1234

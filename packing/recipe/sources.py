@@ -11,9 +11,8 @@ from packing.core.paths import absolute, is_url
 from packing.plan import SAMPLINGS
 from packing.prepare import SourceOptions
 from packing.prepare.readers import Hub
-from packing.prepare.readers.names import default_name
-from packing.recipe.document import InMemory, check_flag, check_keys, check_path, check_paths, located
-from packing.recipe.numbers import with_numbers
+from packing.prepare.readers.file_names import default_name
+from packing.recipe.document import InMemory, check_flag, check_keys, check_path, check_paths, located, with_numbers
 
 HELD_OUT = ("validation", "test")
 _OPTIONS = {field.name for field in dataclasses.fields(SourceOptions)} - {"ops_folder"}

@@ -10,8 +10,8 @@ from packing.core.paths import resolved
 from packing.prepare import TokenStore, prepare_source
 from packing.prepare.options import reading_options
 from packing.prepare.readers import open_source
+from packing.prepare.readers.file_names import looks_like_hub
 from packing.prepare.readers.finding import FoundFiles
-from packing.prepare.readers.names import looks_like_hub
 from packing.recipe.document import InMemory
 from packing.recipe.schema import Recipe
 from packing.recipe.sources import Given, RecipeSource

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packing.plan import PackPlan
-from packing.report.draws import longest_allowed
+from packing.report.counts import longest_allowed
 from packing.report.series import COLOURS, Series
 from packing.report.words import brief, clipped, counted, percent
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from packing.core.progress import progress_bar
 from packing.plan import PackPlan, all_draws, chunks, make_plan, replan
-from packing.report.draws import oversize
+from packing.report.counts import oversize
 
 EXACT_UP_TO = 1_000_000  # Draws. A larger plan's saving is estimated from parts of it.
 _PARTS = 4

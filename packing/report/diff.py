@@ -11,8 +11,7 @@ from rich.text import Text
 
 from packing.core.digests import digest_of
 from packing.plan import Chunk, PackPlan, StepShape, chunks, fingerprint_before_balancing
-from packing.report.counts import Counts
-from packing.report.draws import sample_hashes
+from packing.report.counts import Counts, sample_hashes
 from packing.report.figures import SETTINGS, source_figures
 from packing.report.sections import SHARES, Table
 from packing.report.steps import assumed_shape

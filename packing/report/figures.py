@@ -6,8 +6,7 @@ import numpy as np
 
 from packing.plan import OPTIONS, PackPlan
 from packing.report.advice import advise
-from packing.report.counts import Counts
-from packing.report.draws import SUPERVISED, longest_allowed
+from packing.report.counts import SUPERVISED, Counts, longest_allowed
 from packing.report.steps import step_figures, step_shape
 
 VERSION = 1

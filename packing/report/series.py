@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan import Draws, PackPlan, StepShape, chunks, dropped_draws
-from packing.report.draws import longest_allowed, stretches
+from packing.report.counts import longest_allowed, stretches
 from packing.report.figures import Report
 from packing.report.sections import largest_sources
 from packing.report.steps import rank_costs

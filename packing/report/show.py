@@ -9,7 +9,7 @@ import numpy as np
 from packing.core.checks import check_whole, nearest
 from packing.core.progress import printable
 from packing.plan import IMAGES, PackPlan, StepShape, chunks, dropped_draws
-from packing.report.draws import SUPERVISED
+from packing.report.counts import SUPERVISED
 from packing.report.words import counted, quoted
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
@@ -172,7 +172,7 @@ class Viewer:
 
 
 def _piece(dataset: Any, index: int) -> tuple[int, int, int] | None:
-    from packing.prepare.store.views import StoreView
+    from packing.store.views import StoreView
 
     return dataset.piece(index) if isinstance(dataset, StoreView) else None
 

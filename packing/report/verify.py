@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packing.plan import PackPlan, all_draws, chunks, dropped_draws, fingerprint_before_balancing, replan
+from packing.report.counts import oversize, sample_hashes
 from packing.report.diff import difference
-from packing.report.draws import oversize, sample_hashes
 from packing.report.steps import step_shape
 from packing.report.words import counted, quoted
 
@@ -168,7 +168,7 @@ def _is_inside(path: Path, plan: PackPlan) -> bool:
 
 
 def _changed_lengths(plan: PackPlan, datasets: Sequence[Any], names: list[str]) -> Iterator[str]:
-    from packing.prepare.store.views import lengths_of
+    from packing.store.views import lengths_of
 
     starts = np.cumsum([0, *map(len, datasets)])
     stored = np.concatenate(lengths_of(datasets, plan.settings.align))

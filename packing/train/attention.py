@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from packing.train import by_sample, comparison, models
+from packing.train import attention_by_sample as by_sample
+from packing.train import comparison, models
 from packing.train.collator_for import unchecked_collator
 from packing.train.probes import made_up_probes
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from packing.core.extras import require
+from packing.core.imports import require
 
 _BALANCING_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from packing.prepare.store.token_store import TokenStore
-from packing.prepare.store.views import StoreView, store_of
+from packing.store.token_store import TokenStore
+from packing.store.views import StoreView, store_of
 from packing.train import models
 from packing.train.probes import length_of, sequences_at
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.columns import holds_numbers
+from packing.collate.arrays import holds_numbers
 from packing.collate.groups import sequences_of
 from packing.collate.joined import is_pack
 from packing.collate.media import MEDIA_KEYS

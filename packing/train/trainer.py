@@ -10,20 +10,19 @@ import torch
 
 from packing.collate.guards import CONTEXT_PARALLEL, DATA_PARALLEL
 from packing.collate.pack_collator import PackCollator
-from packing.core.extras import require
+from packing.core.imports import require
 from packing.loader.batch_sampler import check_balancing, check_between_balanced_steps
-from packing.loader.identity import check_resume, check_same_plan, identity_of
 from packing.loader.ranks import together
+from packing.loader.resume import check_resume, check_same_plan, identity_of
 from packing.plan import StepShape
 from packing.samples import IGNORE_INDEX
 from packing.train import models
 from packing.train.attention import use_packed_attention
 from packing.train.collator_for import check_data, has_single_samples, unchecked_collator
 from packing.train.isolation import check_model
-from packing.train.loss import LOSS_KEYS, targets_and_weights, token_losses, weighted_mean
+from packing.train.loss import LOSS_KEYS, SourceLosses, targets_and_weights, token_losses, weighted_mean
 from packing.train.plan_order import passes_in_step
 from packing.train.rounds import Rounds
-from packing.train.source_losses import SourceLosses
 
 transformers = require("transformers", "PackTrainer")
 Trainer: Any = transformers.Trainer

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from packing.prepare.store.token_store import TokenStore
-from packing.prepare.store.views import StoreView, store_of
 from packing.prepare.tokenize.loading import load_tokenizer, model_file
 from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE, vocabulary_digest
+from packing.store.token_store import TokenStore
+from packing.store.views import StoreView, store_of
 from packing.train import models
 
 # A model without a tokenizer of its own and with no more embeddings than this may have been trained on `bytes`.

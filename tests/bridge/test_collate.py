@@ -18,7 +18,7 @@ from megatron.core.context_parallel.layout import _build_thd_zigzag_metadata
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from packing import InputProcessor, PackCollator, pack_samples
-from packing.collate.parallel import alignment
+from packing.collate.placement import alignment
 from packing.samples import NextTokenSample
 
 ONE_STAGE = {"is_first_pp_stage": True, "is_last_pp_stage": True}

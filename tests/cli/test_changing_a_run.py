@@ -23,9 +23,7 @@ def served(folder):
 
 
 def recipe_with(source, **keys):
-    Path("mix.yaml").write_text(
-        json.dumps({"tokenizer": "bytes", "max_length": 96, **keys, "sources": [source]})
-    )
+    Path("mix.yaml").write_text(json.dumps({"tokenizer": "bytes", "max_length": 96, **keys, "sources": [source]}))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from packing import PackingResult, build_plan, pack
-from packing.plan import settings
+from packing.plan import options as settings
 from packing.plan.build import replan
 
 RECORDED = json.loads((Path(__file__).parents[1] / "fixtures/bridge_schedules.json").read_text())

@@ -10,7 +10,7 @@ import pytest
 
 from packing import PackPlan, build_plan
 from packing.plan import storage
-from packing.plan.arrays import BLOCK
+from packing.plan.storage import BLOCK
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/plan_v1"
 

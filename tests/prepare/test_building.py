@@ -10,7 +10,7 @@ import pytest
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 from packing.prepare.build import building, merge, workers
 from packing.prepare.build.shard_pass import ShardPass
-from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
+from tests.prepare.support import contents, rows_of_a_shard, write_rows
 
 SHARDS = 6
 # Notes each process that runs it, and holds up the first shards until PARTNERS processes have come.

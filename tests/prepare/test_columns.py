@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
-from packing.prepare.store import hashes as hashing
+from packing.store import tokens as hashing
 from tests.prepare.support import about, chat, picture, prepare, served, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v2"

@@ -13,7 +13,7 @@ import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 from packing.prepare.build import preparing
-from packing.prepare.store.manifest import BLOCK
+from packing.store.folder import BLOCK
 from tests.prepare.support import about, chat, contents, picture, prepare, served, write_rows
 
 

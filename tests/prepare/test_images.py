@@ -8,9 +8,10 @@ import torch
 from PIL import Image, ImageFile
 
 from packing import PackCollator, pack_samples
-from packing.prepare import SourceOptions, current_key, images, prepare_source
+from packing.media import image_files as images
+from packing.media.processor import Processor
+from packing.prepare import SourceOptions, current_key, prepare_source
 from packing.prepare.tokenize.loading import load_processor
-from packing.prepare.tokenize.processor import Processor
 from tests.prepare.support import (
     GPT2,
     SMOLVLM,

@@ -6,7 +6,7 @@ import pytest
 
 from packing.prepare import SourceOptions, prepare_source
 from packing.prepare.build import keys
-from packing.prepare.store.views import StoreView, content_of
+from packing.store.views import StoreView, content_of
 from tests.prepare.support import chat, prepare, served, write_rows
 
 

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from packing import PackCollator
 from packing.prepare import SourceOptions
-from packing.prepare.tokenize.backends import ByteTokenizer
-from packing.prepare.tokenize.template import Template
-from packing.prepare.tokenize.tokenizer import CHATML, vocabulary_digest
-from packing.prepare.tokenize.turns import TurnFinder
+from packing.prepare.tokenize.answer_spans import TurnFinder
+from packing.prepare.tokenize.templates import Template
+from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
 from tests.prepare.support import GPT2, SMOLLM, chat, prepare, supervised_texts
 
 END = "<|im_end|>"

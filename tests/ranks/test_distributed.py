@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-import packing.plan.cache
+import packing.plan.build
 from packing import MixedPackedDataloader
 from packing.loader.ranks import together
 from tests.ranks.launch import on_ranks
@@ -42,8 +42,8 @@ def test_each_sample_is_measured_by_one_rank_and_the_plan_is_built_by_one(alone,
     monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path))
 
     def work(rank):
-        builds, make_plan = [], packing.plan.cache.make_plan
-        packing.plan.cache.make_plan = lambda *args, **more: builds.append(1) or make_plan(*args, **more)
+        builds, make_plan = [], packing.plan.build.make_plan
+        packing.plan.build.make_plan = lambda *args, **more: builds.append(1) or make_plan(*args, **more)
         source = Counted()
         plan = packs(source, distributed=True).plan
         return source.read, len(builds), plan.folder, plan.fingerprint

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from packing import MixedPackedDataloader, build_plan
-from packing.loader.identity import check_resume, identity_of
+from packing.loader.resume import check_resume, identity_of
 
 LENGTHS = [np.random.default_rng(source).integers(5, 60, 3000) for source in range(3)]
 FIRST_STAGE = [1, 0.5, 0]

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from packing import MixedPackedDataloader, PackBatchSampler
-from packing.loader.identity import identity_of
+from packing.loader.resume import identity_of
 from packing.prepare import SourceOptions, prepare_source
 from packing.recipe import Recipe, build_folder
 from tests.release.observed import split_facts

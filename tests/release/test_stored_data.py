@@ -10,7 +10,7 @@ import pytest
 
 from packing import MixedPackedDataloader, PackBatchSampler, PackPlan, build_plan
 from packing.cli import main
-from packing.loader.identity import check_resume, identity_of
+from packing.loader.resume import check_resume, identity_of
 from packing.prepare import SourceOptions, TokenStore, current_key
 from packing.recipe import Recipe, build_folder
 from tests.prepare.support import chat, picture

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 from packing import PackPlan
-from packing.plan.arrays import Arrays
+from packing.plan.storage import Arrays
 from packing.report.verify import verify
 from tests.report.plans import cases, in_order, tiny_chunks
 

@@ -8,9 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from packing.core.digests import digest_of
-from packing.core.files import atomic_folder, remove_partials
-from packing.core.locks import locked
-from packing.core.manifests import DamagedError
+from packing.core.files import atomic_folder, locked, remove_partials
+from packing.core.folders import DamagedError
 from packing.core.progress import printable, progress_bar
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource

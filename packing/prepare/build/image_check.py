@@ -15,11 +15,10 @@ import psutil
 from numpy.typing import NDArray
 
 from packing.core.digests import digest_of
-from packing.core.files import atomic_file
-from packing.core.locks import locked
+from packing.core.files import atomic_file, locked
 from packing.core.stamps import file_digests, refreshed, remember
-from packing.prepare.store.image_paths import ImagePaths
-from packing.prepare.store.manifest import WATCHED, read_manifest
+from packing.media.image_files import ImagePaths
+from packing.store.folder import WATCHED, read_manifest
 
 SAMPLED = 1000
 # The system rounds a process's start down by up to a second, and the clocks of two machines differ a little.

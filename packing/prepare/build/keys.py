@@ -11,15 +11,31 @@ from typing import Any
 
 from packing import migrate
 from packing.core.digests import digest_of
+from packing.media.image_files import ImagePaths
+from packing.media.processor import fixed_token_count, image_token_ids
 from packing.prepare.build import results
 from packing.prepare.formats.options import FORMATS_VERSION, convert_key
 from packing.prepare.options import SourceOptions, chosen_templates, load_pipeline, reading_options
 from packing.prepare.readers import open_source
-from packing.prepare.store.image_paths import ImagePaths
-from packing.prepare.store.manifest import FORMAT
-from packing.prepare.tokenize.keys import encoding_key, tokenizer_inputs
 from packing.prepare.tokenize.pretrained import tokenizer_facts
-from packing.prepare.tokenize.vision import fixed_token_count, image_token_ids
+from packing.prepare.tokenize.tokenizer import ENCODING_VERSION, TokenizerFacts
+from packing.store.folder import FORMAT
+
+# These follow from the others, or depend on the libraries that are installed.
+_INCIDENTAL = {"sanitized_tokens", "image_ids", "processor_file", "processor_advice"}
+
+
+def tokenizer_inputs(options: SourceOptions, facts: TokenizerFacts) -> dict[str, Any]:
+    """Part of a store's fingerprint."""
+    own = {name: value for name, value in vars(facts).items() if name not in _INCIDENTAL}
+    return own | {"template_args": options.template_args, "processor_args": options.processor_args}
+
+
+def encoding_key(options: SourceOptions, facts: TokenizerFacts) -> str:
+    """Part of a cache's key. Who turns the engine off does not want what it has made."""
+    settings = options.template_args, options.processor_args, options.fast_tokenizer
+    return digest_of([ENCODING_VERSION, dataclasses.asdict(facts), settings])
+
 
 # Options that other parts of the identity cover, or that change no stored sample.
 _COVERED = {"tokenizer", "chat_template", "template_args", "processor_args", "ops", "ops_folder"}

@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 
 from packing.core.cache import note_use
 from packing.core.checks import MAX_COUNT
-from packing.core.manifests import Manifest
+from packing.core.folders import Manifest
 from packing.core.stamps import RECORD
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.results import Place, Result, read_result
-from packing.prepare.store.columns import KEPT, selected
-from packing.prepare.store.manifest import FORMAT, SKIPPED, WATCHED
-from packing.prepare.store.token_store import with_files_renamed
-from packing.prepare.store.writer import StoreWriter, Types
 from packing.prepare.tokenize.pretrained import tokenizer_files
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
+from packing.store.folder import FORMAT, KEPT, SKIPPED, WATCHED, StoreWriter, Types, selected
+from packing.store.token_store import with_files_renamed
 
 
 class StartAgain(Exception):

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from packing.core.extras import require
+from packing.core.imports import require
 from packing.prepare.build.shard_pass import Job, ShardPass
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard

@@ -11,16 +11,15 @@ from typing import Any
 from packing.core.cache import cache_folder, note_use, writing_to_cache
 from packing.core.checks import check_whole
 from packing.core.digests import digest_of
-from packing.core.files import remove
-from packing.core.locks import locked
+from packing.core.files import locked, remove
+from packing.core.folders import MANIFEST, touched_since_saved
 from packing.core.machine import usable_cores
-from packing.core.manifests import MANIFEST, touched_since_saved
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.options import SourceOptions
-from packing.prepare.store.manifest import ARRAYS, STORES, blocks_match, read_manifest
-from packing.prepare.store.token_store import TokenStore, open_store
 from packing.prepare.tokenize.engine import EngineMismatch
+from packing.store.folder import ARRAYS, STORES, blocks_match, read_manifest
+from packing.store.token_store import TokenStore, open_store
 
 logger = logging.getLogger("packplan")
 

@@ -14,17 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.stamps import RECORD, refreshed
+from packing.media.image_files import ImagePaths
+from packing.media.stored import short_digest
 from packing.prepare.build.results import Place, Result, surroundings, watched_records
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.formats.records import images_of, unread_columns
 from packing.prepare.options import SourceOptions
 from packing.prepare.readers import AbsolutePath, RowSource, SourceShard
 from packing.prepare.rows import Row, RowError, TokenRun
-from packing.prepare.store.columns import Columns
-from packing.prepare.store.image_paths import ImagePaths
-from packing.prepare.store.images import short_digest
 from packing.prepare.tokenize.encoder import Encoder
 from packing.prepare.tokenize.tokenizer import TokenizerFacts
+from packing.store.folder import Columns
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline

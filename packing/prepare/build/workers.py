@@ -19,8 +19,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packing.core.files import atomic_file
-from packing.core.locks import locked
+from packing.core.files import atomic_file, locked
 from packing.core.machine import total_memory
 from packing.prepare.build.shard_pass import Job, ShardPass
 from packing.prepare.readers import SourceShard

@@ -3,8 +3,7 @@
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import plain
-from packing.prepare.formats.context import Context
+from packing.prepare.formats.columns import Context, plain
 from packing.prepare.formats.values import as_list, as_number, as_object, as_string
 
 Message = dict[str, Any]

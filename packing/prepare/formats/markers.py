@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from packing.prepare.formats.context import Context
+from packing.prepare.formats.columns import Context
 from packing.prepare.formats.refusals import RENDERED_CHAT
 
 # `word` is a spelling that prose and HTML have too. Qwen-VL's <img> holds a path. The lookahead is for speed.
 MARKER = re.compile(
-    r"<(?=[|_]|[AaBbIiRrSsVv][A-Za-z]{2})(?i:(?P<word>image|video|audio|speech|sound)(?:[ _-]?\d+)?>|img>[^<>\s]{1,500}</img>"
+    r"<(?=[|_]|[AaBbIiRrSsVv][A-Za-z]{2})"
+    r"(?i:(?P<word>image|video|audio|speech|sound)(?:[ _-]?\d+)?>|img>[^<>\s]{1,500}</img>"
     r"|(?:\||__dj__)?(?:start_of_)?(?:image|video|audio|speech)(?:_?\d+|_?here|_pad|_placeholder|_soft_token)?\|?>"
     r"|(?:bbox|ref-object|img_context)>)"
 )

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from packing.prepare.formats.context import Context
-from packing.prepare.formats.fields import Record, RowFormat, as_prompt, chat_fields, pair_fields, side_turns
+from packing.prepare.formats.chats import holds_turns, is_transcript, turns
+from packing.prepare.formats.columns import Context
 from packing.prepare.formats.loss_flags import Message
-from packing.prepare.formats.messages import holds_turns, is_transcript, turns
+from packing.prepare.formats.shapes import Record, RowFormat, as_prompt, chat_fields, pair_fields, side_turns
 from packing.prepare.formats.values import as_string, as_text, is_empty
 
 _SIDES = ("chosen", "rejected")

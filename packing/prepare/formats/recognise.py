@@ -3,26 +3,25 @@
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import TEXT, TOKENS, Match, find_column, plain
-from packing.prepare.formats.context import Context
-from packing.prepare.formats.fields import (
+from packing.prepare.formats.chats import is_turn
+from packing.prepare.formats.column_choice import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
+from packing.prepare.formats.columns import TEXT, TOKENS, Context, Match, find_column, plain
+from packing.prepare.formats.loss_flags import apply_row_flag, is_bad
+from packing.prepare.formats.markers import check_document
+from packing.prepare.formats.preference import preference_fields
+from packing.prepare.formats.shapes import (
     Record,
     RowFormat,
+    ShortCut,
     caption_fields,
     messages_fields,
     pair_fields,
+    short_cut,
     template_arguments,
 )
-from packing.prepare.formats.kept import kept_value
-from packing.prepare.formats.loss_flags import apply_row_flag, is_bad
-from packing.prepare.formats.markers import check_document
-from packing.prepare.formats.messages import is_turn
-from packing.prepare.formats.preference import preference_fields
-from packing.prepare.formats.readings import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
-from packing.prepare.formats.tokens import tokenized
+from packing.prepare.formats.token_ids import tokenized
 from packing.prepare.formats.unread import check_column
-from packing.prepare.formats.usual import ShortCut, short_cut
-from packing.prepare.formats.values import as_string, is_empty
+from packing.prepare.formats.values import as_string, is_empty, kept_value
 
 _MAKERS = {"messages": messages_fields, "prompt": pair_fields, "images": caption_fields, "chosen": preference_fields}
 _NOT_USUAL: tuple[None, ShortCut] = None, lambda record: None

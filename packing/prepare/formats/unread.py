@@ -6,12 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import CAPTION, CHAT, NAMES, PAIR, TEXT, TOKENS, Match, plain
-from packing.prepare.formats.context import Context
+from packing.prepare.formats.chats import holds_chat, is_speaker, is_turn
+from packing.prepare.formats.columns import CAPTION, CHAT, NAMES, PAIR, TEXT, TOKENS, Context, Match, plain
 from packing.prepare.formats.hashing import spelled
 from packing.prepare.formats.loss_flags import WEIGHTS
 from packing.prepare.formats.markers import MARKER
-from packing.prepare.formats.messages import holds_chat, is_speaker, is_turn
 from packing.prepare.formats.values import as_number
 
 Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.

@@ -14,7 +14,7 @@ from packing.core import paths
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.formats.columns import find_column
-from packing.prepare.formats.user_code import Folder
+from packing.prepare.formats.convert import Folder
 from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, Fields, column_of, has_pairs, row_count, sides_of, where
 from packing.prepare.ops.intermediates import shared, words_of
 from packing.prepare.ops.operators import Operator

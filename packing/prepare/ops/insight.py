@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.extras import require
 from packing.core.files import atomic_file
+from packing.core.imports import require
 from packing.prepare.ops import batches
 from packing.prepare.ops.batches import STATS, Batch
 from packing.prepare.ops.operators import Filter

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from packing.core.checks import check_choice
-from packing.prepare.images import decode_image, image_shape, read_image
+from packing.media.image_files import decode_image, image_shape, read_image
 from packing.prepare.ops.batches import CONTEXT, TEXT_COLUMNS, Batch, Fields, column_of, row_count
 
 Roles = tuple[str, ...] | None

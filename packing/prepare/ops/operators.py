@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from packing.core.checks import check_whole, shown
-from packing.prepare.formats.user_code import source_digest
+from packing.prepare.formats.convert import source_digest
 from packing.prepare.ops import batches, intermediates
 from packing.prepare.ops.batches import CONTEXT, STATS, Batch, Dataset, Fields, row_count, where, with_scratch, without
 from packing.prepare.ops.intermediates import Roles

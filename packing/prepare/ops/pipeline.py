@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_whole, shown
-from packing.core.extras import require
+from packing.core.imports import require
+from packing.prepare.formats.convert import Folder
 from packing.prepare.formats.records import NO_ROWS
-from packing.prepare.formats.user_code import Folder
 from packing.prepare.ops import insight
 from packing.prepare.ops.adapter import Adapter
 from packing.prepare.ops.decontaminate import Decontaminator

@@ -13,15 +13,13 @@ from packing.core import paths
 from packing.core.digests import digest_of
 from packing.core.files import atomic_file
 from packing.core.stamps import data_digests, stamps_of, unchanged
+from packing.media.image_files import find_root
 from packing.prepare.formats.options import convert_key
-from packing.prepare.image_places import find_root
+from packing.prepare.readers.file_formats import Planner, read_together, records_in, rows_in
+from packing.prepare.readers.file_names import stem_and_ending
 from packing.prepare.readers.finding import FoundFiles
-from packing.prepare.readers.names import stem_and_ending
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.reading import Planner, records_in, rows_in
-from packing.prepare.readers.shard import Shard, Sizes
-from packing.prepare.readers.small_files import read_together
-from packing.prepare.readers.source import READING_VERSION, RowSource, SourceShard, gathered, piece_key
+from packing.prepare.readers.source import READING_VERSION, RowSource, Shard, Sizes, SourceShard, gathered, piece_key
 from packing.prepare.readers.webdataset import is_tar
 from packing.prepare.rows import Row, RowError
 

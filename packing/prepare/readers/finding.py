@@ -14,9 +14,14 @@ from typing import Any
 from packing.core import paths as places
 from packing.core.checks import nearest, shown
 from packing.core.stamps import stamps_of
-from packing.prepare.formats.images import IMAGE_NAME
-from packing.prepare.readers.names import format_of_name, looks_like_hub, split_ending, stem_and_ending
-from packing.prepare.readers.split_names import paths_by_split
+from packing.media.in_rows import IMAGE_NAME
+from packing.prepare.readers.file_names import (
+    format_of_name,
+    looks_like_hub,
+    paths_by_split,
+    split_ending,
+    stem_and_ending,
+)
 
 _PAPERWORK = re.compile(
     r"(?i)(?:readme|licen[cs]e|notice|changelog|citation)(?:\.(?:md|txt|rst|cff))?|dataset_infos?\.json"

@@ -15,13 +15,12 @@ from typing import Any
 
 import orjson
 
+from packing.prepare.formats.chats import is_turn
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
-from packing.prepare.formats.messages import is_turn
 from packing.prepare.formats.values import MAX_DEPTH, parse_json
-from packing.prepare.readers.shard import MAX_ROW_BYTES, Records, Shard
-from packing.prepare.readers.streams import decoded, shard_bytes
+from packing.prepare.readers.source import MAX_ROW_BYTES, Records, Shard
+from packing.prepare.readers.streams import Window, decoded, shard_bytes
 from packing.prepare.readers.text_files import numbered_lines, plan_lines
-from packing.prepare.readers.window import Window
 from packing.prepare.rows import RowError
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'

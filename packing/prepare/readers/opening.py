@@ -4,12 +4,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from packing.prepare.readers.datasets import DatasetSource, Hub, HubSource, ListSource
 from packing.prepare.readers.file_source import FileSource
 from packing.prepare.readers.finding import FoundFiles, is_path
-from packing.prepare.readers.hub import Hub, HubSource
-from packing.prepare.readers.megatron import is_megatron
-from packing.prepare.readers.megatron_source import MegatronSource
-from packing.prepare.readers.memory import DatasetSource, ListSource
+from packing.prepare.readers.megatron import MegatronSource, is_megatron
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.source import RowSource
 

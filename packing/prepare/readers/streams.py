@@ -5,17 +5,60 @@ import codecs
 import gzip
 import json
 import lzma
+import os
 import re
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
 
 from packing.core import paths
-from packing.core.extras import require
-from packing.prepare.readers.cursor import stretch
-from packing.prepare.readers.shard import Shard
+from packing.core.imports import require
+from packing.core.stamps import stamp_of
+from packing.prepare.readers.source import MAX_ROW_BYTES, Shard, Sizes, Table
+
+
+class _Cursor(NamedTuple):
+    key: tuple[Any, ...]
+    position: int
+    piece: Any  # The items from `position` on that have left the stream.
+    stream: Iterator[Any]
+
+
+# One cursor a thread, on the file that it read last.
+_held = threading.local()
+
+
+def stretch(
+    file: str, variant: str, start: int, stop: int, open_stream: Callable[[], Iterator[Any]], origin: int = 0
+) -> list[Any]:
+    """Slices that cover items `start` to `stop` of a stream of bytes or record batches that begins at `origin`.
+
+    A process that reads its shards in order thus decodes the file once, however many shards it has.
+    """
+    # A forked child shares its parent's file offsets, so it must not go on with the parent's stream.
+    key = (os.getpid(), file, variant, stamp_of(file))
+    cursor: _Cursor | None = vars(_held).pop("cursor", None)
+    if cursor is None or cursor.key != key or not origin <= cursor.position <= start:
+        cursor = _Cursor(key, origin, b"", open_stream())
+    _, position, piece, stream = cursor
+    slices = []
+    while True:
+        if position + len(piece) > start:
+            slices.append(piece[max(start - position, 0) : stop - position])
+        if position + len(piece) >= stop:
+            _held.cursor = _Cursor(key, stop, piece[stop - position :], stream)
+            return slices
+        position += len(piece)
+        piece = next(stream, None)
+        if piece is None:
+            raise paths.shortened(file)
+
 
 CHUNK_BYTES = 1 << 20
 BOM = codecs.BOM_UTF8
@@ -140,3 +183,64 @@ def small_text(data: bytes, file: str, given: str | None) -> str:
     """The text of a caption's file."""
     encoding = encoding_of(file, data, given)
     return decoded(with_newlines(b"".join(as_utf8([data], encoding))), encoding)
+
+
+LINE_END = rb"(?:\r\n?|\n)"
+
+
+class Window:
+    """`data` is the text that has been read and not yet cut off. It begins on line `line`."""
+
+    def __init__(self, file: str, encoding: str, chunks: Iterator[bytes], sizes: Sizes, *, seekable: bool) -> None:
+        self.file, self.encoding, self._sizes, self._seekable = file, encoding, sizes, seekable
+        self.data = bytearray()
+        self.line = 1
+        self._offset = 0
+        self._chunks = chunks
+        self._ended = False
+        self.has(CHUNK_BYTES)
+        if self.data.startswith(BOM):
+            self.drop(len(BOM))
+
+    @property
+    def goal(self) -> int:
+        """The size that the next shard should have."""
+        return self._sizes.at(self._offset)
+
+    def has(self, size: int) -> bool:
+        """Reads on until `data` is that long, and says whether it is."""
+        while len(self.data) < size and not self._ended:
+            chunk = next(self._chunks, None)
+            self._ended = chunk is None
+            self.data += chunk or b""
+        return len(self.data) >= size
+
+    def end_of(self, pattern: re.Pattern[bytes], at: int) -> int | None:
+        """Where a match from `at` ends. It sees as much of the file as the largest row could need."""
+        for ahead in (CHUNK_BYTES, MAX_ROW_BYTES + 2):
+            self.has(at + ahead)
+            found = pattern.match(self.data, at)
+            if self._ended or (found and found.end() < len(self.data)):
+                return found.end() if found else None
+        return None
+
+    def line_at(self, at: int) -> int:
+        ends = int(np.count_nonzero(np.frombuffer(self.data, np.uint8)[:at] == ord("\n")))  # Quicker than `count`.
+        if self.data.find(b"\r", 0, at) >= 0:
+            ends += self.data.count(b"\r", 0, at) - self.data.count(b"\r\n", 0, at)
+        return self.line + ends
+
+    def drop(self, size: int) -> None:
+        self.line = self.line_at(size)
+        self._offset += size
+        del self.data[:size]
+
+    def cut(self, size: int, container: str, table: Table | None = None) -> Shard:
+        with memoryview(self.data) as view:
+            digest = xxhash.xxh3_128_hexdigest(view[:size])
+            text = bytes(view[:size]) if self._sizes.keeps_text else None
+        place = self._offset, self._offset + size, self.line, size
+        self.drop(size)
+        return Shard(
+            self.file, container, *place, self.encoding, table, digest=digest, seekable=self._seekable, text=text
+        )

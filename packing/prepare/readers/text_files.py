@@ -6,9 +6,8 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard
-from packing.prepare.readers.streams import decoded, shard_bytes
-from packing.prepare.readers.window import LINE_END, Window
+from packing.prepare.readers.source import MAX_ROW_BYTES, TOO_LARGE, Records, Shard
+from packing.prepare.readers.streams import LINE_END, Window, decoded, shard_bytes
 from packing.prepare.rows import RowError
 
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(?:%b|\Z)" % LINE_END)

@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 import xxhash
 
 from packing.core import archives, paths
+from packing.media.in_rows import IMAGE_NAME
 from packing.prepare.formats.columns import NAMES, plain
-from packing.prepare.formats.images import IMAGE_NAME
 from packing.prepare.formats.values import parse_json
 from packing.prepare.readers import json_files
-from packing.prepare.readers.names import FORMAT_OF_ENDING, format_of_name
-from packing.prepare.readers.shard import MAX_ROW_BYTES, TOO_LARGE, Records, Shard, Sizes
+from packing.prepare.readers.file_names import FORMAT_OF_ENDING, format_of_name
+from packing.prepare.readers.source import MAX_ROW_BYTES, TOO_LARGE, Records, Shard, Sizes
 from packing.prepare.readers.streams import CHUNK_BYTES, blocks, small_text, stored_bytes
 from packing.prepare.rows import RowError
 

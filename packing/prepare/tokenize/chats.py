@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packing.core.checks import nearest
-from packing.prepare.formats.context import Context
-from packing.prepare.formats.images import PlacedImage
+from packing.media.in_rows import PlacedImage
+from packing.media.placeholders import Placeholders
+from packing.prepare.formats.columns import Context
 from packing.prepare.options import GIVEN_BY_ROWS, SourceOptions
-from packing.prepare.tokenize.backends import PythonTokenizer, Reference
+from packing.prepare.tokenize.answer_spans import REASONING, Rendering, TurnFinder
 from packing.prepare.tokenize.drafts import Draft
 from packing.prepare.tokenize.escaping import TurnTokens, UnescapingTokenizer
 from packing.prepare.tokenize.loading import load_tokenizer
-from packing.prepare.tokenize.markers import Answer
-from packing.prepare.tokenize.placeholders import Placeholders
-from packing.prepare.tokenize.template import (
+from packing.prepare.tokenize.message_spans import Answer
+from packing.prepare.tokenize.templates import (
     OTHER_TEMPLATE,
     REASONING_KEYS,
     TODAY,
@@ -25,8 +25,7 @@ from packing.prepare.tokenize.template import (
     unread_keys,
     with_reasoning_aliases,
 )
-from packing.prepare.tokenize.tokenizer import Span, Tokenizer, TokenizerFacts, any_of
-from packing.prepare.tokenize.turns import REASONING, Rendering, TurnFinder
+from packing.prepare.tokenize.tokenizer import PythonTokenizer, Reference, Span, Tokenizer, TokenizerFacts, any_of
 
 # A result's `tool_call_id` and `name` only repeat what the order of the turns says.
 _TURN_KEYS = frozenset({"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS})

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
-from packing.prepare.tokenize.backends import Reference, joined
-from packing.prepare.tokenize.template import Message
-from packing.prepare.tokenize.tokenizer import Span, Tokens, any_of
+from packing.prepare.tokenize.templates import Message
+from packing.prepare.tokenize.tokenizer import Reference, Span, Tokens, any_of, joined
 
 _OPENER = "~7392^"  # Unchanged by JSON escaping, trimming and changes of case, as are the digits that follow it.
 _STAND_IN = re.compile(rf"({re.escape(_OPENER)}[0-9a-fA-F]+\^)")

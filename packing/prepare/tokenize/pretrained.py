@@ -16,15 +16,25 @@ from typing import Any
 from packing.core.digests import digest_of, shared_digest
 from packing.core.files import atomic_file
 from packing.core.stamps import file_digests
+from packing.media.processor import Processor, repeated_ids
 from packing.prepare.options import SourceOptions
-from packing.prepare.tokenize.backends import ByteTokenizer, FileTokenizer, PythonTokenizer, Reference
-from packing.prepare.tokenize.loading import describe_processor, load_processor, load_tokenizer, model_file, serialized
-from packing.prepare.tokenize.processor import Processor, repeated_ids
-from packing.prepare.tokenize.saved import load_saved_processor, zipped_processor
+from packing.prepare.tokenize.loading import (
+    describe_processor,
+    load_processor,
+    load_saved_processor,
+    load_tokenizer,
+    model_file,
+    serialized,
+    zipped_processor,
+)
 from packing.prepare.tokenize.tokenizer import (
     BYTES,
     FIXED_IMAGE_TOKENS,
     TOKENIZER_FILE,
+    ByteTokenizer,
+    FileTokenizer,
+    PythonTokenizer,
+    Reference,
     TokenizerFacts,
     bytes_facts,
     vocabulary_digest,

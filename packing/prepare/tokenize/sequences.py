@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from packing.media.placeholders import Placeholders
 from packing.prepare.formats.refusals import check_refusals
 from packing.prepare.options import SourceOptions
 from packing.prepare.rows import Row
-from packing.prepare.tokenize.backends import Reference
 from packing.prepare.tokenize.chats import EMPTY, NO_LOSS, Chats
 from packing.prepare.tokenize.drafts import Draft
-from packing.prepare.tokenize.placeholders import Placeholders
-from packing.prepare.tokenize.tokenizer import BYTES, TokenizerFacts, shared_length
+from packing.prepare.tokenize.tokenizer import BYTES, Reference, TokenizerFacts, shared_length
 
 Fields = dict[str, Any]
 

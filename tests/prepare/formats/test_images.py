@@ -1,6 +1,6 @@
 import pytest
 
-from packing.prepare.formats.images import located
+from packing.media.in_rows import located
 from packing.prepare.rows import AbsolutePath
 from tests.prepare.readers.helpers import fields, write
 

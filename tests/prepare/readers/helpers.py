@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from packing.core.cache import cache_folder
+from packing.media.image_files import decode_image
 from packing.prepare.formats.refusals import check_refusals
-from packing.prepare.images import decode_image
 from packing.prepare.readers import ReadOptions, open_source, plan_shards, read_shard
 from packing.prepare.rows import RowError
 

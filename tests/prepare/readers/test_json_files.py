@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from packing.prepare.formats.values import parse_json
 from packing.prepare.readers import json_files, plan_shards
-from packing.prepare.readers.shard import MAX_ROW_BYTES
+from packing.prepare.readers.source import MAX_ROW_BYTES
 from packing.prepare.rows import RowError
 from tests.prepare.readers.helpers import fields, jsonl, outline, read, write
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from packing.core import paths, stamps
-from packing.prepare.images import read_image
+from packing.media.image_files import read_image
 from packing.prepare.readers import ReadOptions, find_files, open_tokens
 from tests.prepare.readers.helpers import all_rows, colours, jsonl, megatron_pair, opened, png, write
 from tests.prepare.readers.servers import SECRET

@@ -13,7 +13,7 @@ from PIL import Image
 
 from packing.core import stamps
 from packing.prepare.readers import read_rows
-from packing.prepare.readers.names import default_name
+from packing.prepare.readers.file_names import default_name
 from tests.prepare.readers.helpers import all_rows, answer, colours, jsonl, opened, outline, write
 
 RECORDS = [{"prompt": f"Question {number}?", "completion": f"é {number}"} for number in range(2000)]

@@ -8,8 +8,8 @@ import pytest
 import webdataset
 
 from packing.core.stamps import NO_DIGEST, digest_or_zeros
+from packing.media.image_files import read_image
 from packing.prepare.formats.hashing import row_hashes
-from packing.prepare.images import read_image
 from packing.prepare.readers import find_files, read_rows
 from tests.prepare.readers.helpers import all_rows, answer, colours, jsonl, opened, png, write
 

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 from PIL import Image
 
+from packing.media.processor import Processor, placeholder_of
 from packing.prepare import TokenStore
-from packing.prepare.tokenize.processor import Processor, placeholder_of
 from tests.prepare.support import chat, picture, prepare, supervised_texts
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 
 from packing.prepare import SourceOptions
 from packing.prepare.rows import Row
-from packing.prepare.tokenize.backends import ByteTokenizer
+from packing.prepare.tokenize.answer_spans import TurnFinder
 from packing.prepare.tokenize.encoder import Encoder
-from packing.prepare.tokenize.template import Template
-from packing.prepare.tokenize.tokenizer import CHATML, bytes_facts
-from packing.prepare.tokenize.turns import TurnFinder
+from packing.prepare.tokenize.templates import Template
+from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, bytes_facts
 from tests.prepare.support import chat
 
 END = "<|im_end|>"

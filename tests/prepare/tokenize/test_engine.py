@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from packing.prepare import SourceOptions, prepare_source
-from packing.prepare.tokenize import encoder, engine, pieces
-from packing.prepare.tokenize.backends import FileTokenizer
+from packing.prepare.tokenize import drafts as pieces
+from packing.prepare.tokenize import encoder, engine
 from packing.prepare.tokenize.drafts import Draft
-from packing.prepare.tokenize.engine import FastTokenizer
-from packing.prepare.tokenize.spelling import Spellings
+from packing.prepare.tokenize.engine import FastTokenizer, Spellings
+from packing.prepare.tokenize.tokenizer import FileTokenizer
 from tests.prepare.support import SMOLLM, chat, contents, write_rows
 
 WORDS = "the The a don't it's 12 2024 café cafe\u0301 日本語 🙂 ﬁne Å \n \n\n \t , . ... <a> <b> <plain> ▁".split(" ")  # noqa: SIM905

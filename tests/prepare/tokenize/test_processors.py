@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from packing.prepare.tokenize.processor import Processor
+from packing.media.processor import Processor
 from tests.prepare.support import SMOLVLM, about, chat, picture, prepare, recent_loaders
 from tests.prepare.tokenize.processor_checks import check_samples, check_shapes
 from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, byte_tokenizer, make_processor

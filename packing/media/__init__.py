@@ -1,0 +1,1 @@
+"""Images: finding them, counting their tokens, loading and batching them."""

@@ -1,0 +1,88 @@
+"""What the cache folder holds, and removing what has gone unused."""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from packing.core.files import PARTIAL_SUFFIX, locked, remove
+from packing.core.published import COPIES
+from packing.prepare.build.results import IN_USE, SHARDS
+from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
+from packing.store.folder import ARRAYS, STORES, read_manifest
+
+_FOLDERS = {STORES: "store", "plans": "plan", COPIES: "copy"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str  # "store", "plan", "copy" (of a plan at a URL) or "shard".
+    path: Path
+    bytes: int
+    last_use: float
+
+    def about(self) -> dict[str, object]:
+        """For a store, where it came from."""
+        with contextlib.suppress(ValueError, OSError):
+            serving = read_manifest(self.path)["serving"]
+            name = serving.get("name") or Path(serving["files"][0]).name
+            return {"source": name, "files": serving["files"], "tokenizer": serving["tokenizer"]}
+        return {"source": None, "files": [], "tokenizer": None}
+
+
+def entries(cache: Path) -> list[Entry]:
+    """The least recently used first. What a killed process left is among them."""
+    places = [(kind, path) for folder, kind in _FOLDERS.items() for path in (cache / folder).glob("*")]
+    places += [("shard", path) for path in (cache / SHARDS).glob("*/*")]
+    found = []
+    for kind, path in places:
+        with contextlib.suppress(FileNotFoundError):  # A build has just renamed it.
+            if path.suffix != ".lock":
+                size = sum(map(_own_bytes, (path, *path.rglob("*"))))
+                found.append(Entry(kind, path, size, path.stat().st_mtime))
+    return sorted(found, key=lambda entry: (entry.last_use, entry.path))
+
+
+def _own_bytes(file: Path) -> int:
+    is_shared = file.name == TOKENIZER_FILE and file.stat().st_nlink > 1
+    return file.stat().st_size if file.is_file() and not is_shared else 0
+
+
+def prune(
+    cache: Path, *, older_than: float | None = None, max_bytes: int | None = None, dry_run: bool = False
+) -> tuple[list[Entry], list[Entry]]:
+    """Removes entries unused for `older_than` seconds, then the oldest until `max_bytes` are left.
+
+    Gives those that were removed, and those that stay only because they are in use.
+    """
+    found, removed, in_use = entries(cache), [], []
+    left, now = sum(entry.bytes for entry in found), time.time()
+    for entry in found:
+        is_old = older_than is not None and now - entry.last_use >= older_than
+        if not is_old and (max_bytes is None or left <= max_bytes):
+            break
+        try:
+            with _alone_with(entry):
+                if not dry_run:
+                    remove(entry.path)
+        except BlockingIOError:
+            in_use.append(entry)
+            continue
+        removed.append(entry)
+        left -= entry.bytes
+    return removed, in_use
+
+
+@contextlib.contextmanager
+def _alone_with(entry: Entry) -> Iterator[None]:
+    """Takes the lock that a writer of the entry holds, and those that come with mapping its files."""
+    path = entry.path
+    name = path.name.split(".")[1 if path.suffix == PARTIAL_SUFFIX else 0]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(locked(path.with_name(IN_USE if entry.kind == "shard" else f"{name}.lock"), wait=False))
+        for mapped in (*path.rglob(ARRAYS), *path.rglob("offsets.*.npy")):
+            # Over NFS, only a file that is open for writing can be locked alone.
+            fcntl.flock(stack.enter_context(mapped.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield

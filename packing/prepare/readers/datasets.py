@@ -1,0 +1,278 @@
+"""Datasets on the Hugging Face hub, through `datasets`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packing.core import paths
+from packing.core.checks import shown
+from packing.core.digests import digest_of
+from packing.core.files import atomic_file
+from packing.core.imports import require
+from packing.core.stamps import data_digests, stamps_of
+from packing.prepare.formats.values import as_plain
+from packing.prepare.readers.arrow_files import label_names, records_of, serialised
+from packing.prepare.readers.file_formats import Planner, rows_in
+from packing.prepare.readers.options import ReadOptions
+from packing.prepare.readers.source import Labels, Records, RowSource, Shard, Sizes, SourceShard, piece_key
+from packing.prepare.rows import Row, RowError
+
+_ROWS_A_BLOCK = 64
+
+
+class _NumberedRows(RowSource):
+    """Rows that are found by their number, which is also their line. Image paths start in the working folder."""
+
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self.name, self.files, self._options = name, [name], options
+        self.image_root: str = paths.absolute(options.image_root or Path.cwd())
+
+    @abstractmethod
+    def _blocks(self) -> Iterator[tuple[int, bytes | memoryview]]:
+        """For each few rows, how many they are and their content."""
+
+    @abstractmethod
+    def _records(self, piece: Shard) -> Records: ...
+
+    def _labels(self) -> Labels:
+        return ()
+
+    @cached_property
+    def _digests(self) -> list[tuple[int, int, bytes]]:
+        return [(rows, len(content), hashlib.sha256(content).digest()) for rows, content in self._blocks()]
+
+    def identity(self) -> str:
+        return digest_of(["rows", hashlib.sha256(b"".join(digest for *_, digest in self._digests)).hexdigest()])
+
+    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+        if not self._digests:
+            raise ValueError(f"{self.name} has no rows.")
+        pieces = self._cut(Sizes.growing_from(shard_bytes))
+        for piece in Planner(self._options, self._records).formatted(pieces, self.image_root):
+            yield SourceShard(piece_key(piece, "", self.image_root), (piece,))
+
+    def _cut(self, sizes: Sizes) -> Iterator[Shard]:
+        start = stop = offset = size = 0
+        digest, labels = hashlib.sha256(), self._labels()
+        for number, (rows, block_size, block_digest) in enumerate(self._digests, 1):
+            digest.update(block_digest)
+            stop, size = stop + rows, size + block_size
+            if size >= sizes.at(offset) or number == len(self._digests):
+                yield Shard(
+                    self.files[0], "rows", start, stop, start + 1, size, digest=digest.hexdigest(), labels=labels
+                )
+                start, offset, size, digest = stop, offset + size, 0, hashlib.sha256()
+
+    def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
+        for piece in shard.pieces:
+            yield from rows_in(piece, self._records(piece))
+
+
+class ListSource(_NumberedRows):
+    def __init__(self, rows: Sequence[Any], options: ReadOptions) -> None:
+        super().__init__("<list of rows>", options)
+        self._rows = list(rows)
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        for first in range(0, len(self._rows), _ROWS_A_BLOCK):
+            records = self._plain_rows(first, first + _ROWS_A_BLOCK)
+            values = [each.reason if isinstance(each, RowError) else each for each in records]
+            yield len(values), json.dumps(values, default=_spelled_out).encode()
+
+    def _records(self, piece: Shard) -> Records:
+        return self._plain_rows(piece.start, piece.stop)
+
+    def _plain_rows(self, start: int, stop: int) -> Records:
+        for line, row in enumerate(self._rows[start:stop], start + 1):
+            try:
+                yield line, as_plain(row)
+            except ValueError as error:
+                yield RowError(self.name, line, str(error))
+
+
+def _spelled_out(value: Any) -> list[str]:
+    return [type(value).__name__, value.hex() if isinstance(value, bytes) else str(value)]
+
+
+class DatasetSource(_NumberedRows):
+    def __init__(self, dataset: Any, options: ReadOptions, name: str = "<dataset>") -> None:
+        super().__init__(name, options)
+        self._given = dataset
+
+    def _load(self) -> Any:
+        if self._given.format["type"] == "custom":
+            raise ValueError("The dataset has a transform, which would not be run; use `map`, or the key `convert`.")
+        return self._given
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return self._load().with_format("arrow")
+
+    def _labels(self) -> Labels:
+        return label_names(self._dataset.features.arrow_schema)
+
+    def _blocks(self) -> Iterator[tuple[int, bytes | memoryview]]:
+        import numpy as np
+
+        labels = ascii(self._labels()).encode()
+        for table in self._dataset.iter(_ROWS_A_BLOCK):
+            # A copy, so that the bytes depend on the rows alone and not on the chunks or the slices that held them.
+            own = table.combine_chunks().take(np.arange(len(table))).replace_schema_metadata()
+            yield len(table), labels + serialised(own) if labels != b"()" else serialised(own)
+
+    def _records(self, piece: Shard) -> Records:
+        return records_of(piece.file, piece.line, [self._dataset[piece.start : piece.stop]])
+
+
+logger = logging.getLogger("packplan")
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SECONDS_TO_ANSWER = 10
+
+
+@dataclass(frozen=True)
+class Hub:
+    """A dataset as `datasets.load_dataset` names it: on the hub, or in a local folder with the same layout."""
+
+    name: str
+    subset: str | None = None
+    split: str | None = None  # "train" by default. A slice such as "train[:1000]" works too.
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.name, os.PathLike):
+            object.__setattr__(self, "name", os.fspath(self.name))
+        for key, value in {
+            "hub": self.name,
+            "subset": self.subset,
+            "split": self.split,
+            "revision": self.revision,
+        }.items():
+            if not (isinstance(value, str) and value) and (value is not None or key == "hub"):
+                raise ValueError(f"{key} is {shown(value)}; give it as text, in quotes if need be.")
+        if paths.is_url(self.name):
+            raise ValueError(f"hub is the URL {paths.redacted(self.name)}; give the name alone, as in owner/dataset.")
+
+
+class HubSource(DatasetSource):
+    def __init__(self, hub: Hub, options: ReadOptions, cache: Path) -> None:
+        self._cache, self._split = cache, hub.split or "train"
+        if paths.is_dir(folder := paths.absolute(hub.name)):
+            if hub.revision:
+                raise ValueError(f"{folder} is a folder, which has no revisions; leave `revision` out.")
+            self._hub, self._commit = dataclasses.replace(hub, name=folder), None
+        else:
+            self._hub, self._commit = hub, _commit_of(hub, cache)
+        super().__init__(None, options, f"{self._hub.name} ({', '.join(filter(None, [hub.subset, self._split]))})")
+        if self._commit is None and options.image_root is None:
+            self.image_root = folder
+
+    @cached_property
+    def _content(self) -> str:
+        if self._commit:
+            return self._commit
+        folder = self._hub.name
+        files = sorted(str(file) for file in Path(folder).rglob("*") if file.is_file())
+        files = [file for file in files if "/." not in file.removeprefix(folder)]
+        digests = data_digests(
+            dict(zip(files, stamps_of(files), strict=True)), self._cache / "digests" / f"{digest_of(folder)}.json"
+        )
+        return digest_of({file.removeprefix(folder): digest for file, digest in digests.items()})
+
+    def identity(self) -> str:
+        return digest_of(["hub", self._content, self._hub.subset, self._split])
+
+    def about(self) -> dict[str, Any]:
+        hub = self._hub
+        named = {"hub": hub.name, "subset": hub.subset, "split": self._split, "revision": hub.revision}
+        return named | {"commit": self._commit}
+
+    def _load(self) -> Any:
+        datasets, hub = require("datasets", f"Reading {_called(self._hub)}"), self._hub
+        if self._commit is None and any(Path(hub.name).glob("**/state.json")):
+            raise ValueError(f"{hub.name} was written by save_to_disk; give it as `path`, not as `hub`.")
+        splits = sorted({part.partition("[")[0].strip() for part in self._split.split("+")})
+        # A folder for just this content: `datasets` would take an old copy of a local folder or, without a network,
+        # whichever revision it used last.
+        copy = Path(datasets.config.HF_DATASETS_CACHE, "packplan", digest_of([self._content, hub.subset, splits])[:32])
+        with _explained(hub):
+            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=str(copy))
+            if builder.config.data_files and splits != ["all"]:  # A copy that is found without a network has none.
+                _narrow(builder, splits)
+            builder.download_and_prepare()
+            return builder.as_dataset(self._split)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker may be on another machine, so it loads the dataset for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_dataset", "_digests")}
+
+
+def _narrow(builder: Any, splits: list[str]) -> None:
+    """Leaves the other splits alone. Passing `data_files` would too, but loses the card's types and row counts."""
+    files = builder.config.data_files
+    if unknown := [split for split in splits if split not in files]:
+        raise ValueError(f"it has no split {unknown[0]!r}; set `split` to one of {', '.join(map(str, files))}.")
+    for by_split in files, builder.info.splits or {}:
+        for other in set(by_split) - set(splits):
+            del by_split[other]
+    builder.info.size_in_bytes = None  # The disk need not have room for them all.
+
+
+def _called(hub: Hub) -> str:
+    return f"the dataset {hub.name}" + (f" at {hub.revision}" if hub.revision else "")
+
+
+@contextlib.contextmanager
+def _explained(hub: Hub) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `datasets` and the hub's client have many kinds.
+        if getattr(error, "errno", None):
+            raise
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
+        raise ValueError(f"Cannot load {_called(hub)}: {paths.redacted(cause)}") from None
+
+
+def _commit_of(hub: Hub, cache: Path) -> str:
+    """The commit that the revision names now or, without a network, the one that it named last."""
+    if hub.revision and _COMMIT.fullmatch(hub.revision):
+        return hub.revision
+    client = require("huggingface_hub", f"Reading {_called(hub)}")
+
+    api, errors = client.HfApi(), require("huggingface_hub.errors", "Reading the hub")
+    memo = cache / "hub" / digest_of([api.endpoint, hub.name, hub.revision or "main"])
+    try:
+        commit = str(api.dataset_info(hub.name, revision=hub.revision, timeout=_SECONDS_TO_ANSWER).sha)
+    except errors.HFValidationError:
+        raise ValueError(f"hub is {shown(hub.name)}, which is no folder and no name such as owner/dataset.") from None
+    except errors.RevisionNotFoundError:
+        raise ValueError(
+            f"The dataset {hub.name} has no revision {hub.revision!r}; give a branch or a commit."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise ValueError(
+            f"The hub does not show {_called(hub)}. Check the name; for a private or gated one, run `hf auth login`."
+        ) from None
+    except Exception as error:
+        if not (memo.is_file() and _COMMIT.fullmatch(commit := memo.read_text())):
+            raise ConnectionError(
+                f"The hub cannot be reached ({paths.redacted(str(error))}), and {_called(hub)} is not in the cache "
+                f"{cache}. Start once with a network."
+            ) from None
+        logger.info("The hub cannot be reached, so %s stays at the commit %s.", _called(hub), commit)
+        return commit
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(memo) as file:
+            file.write(commit.encode())
+    return commit

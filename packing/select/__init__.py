@@ -1,0 +1,1 @@
+"""A token store in, the samples of each split out."""

@@ -1,0 +1,340 @@
+"""The token store: one source's samples, memory-mapped."""
+
+import contextlib
+import hashlib
+import json
+import operator
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packing.core.checks import check_choice
+from packing.core.digests import digest_of, shared_digest
+from packing.core.files import atomic_folder, link_or_copy
+from packing.core.folders import DamagedError
+from packing.core.paths import absolute
+from packing.media.stored import StoredImage, StoreImages, short_digest
+from packing.prepare.rows import RowError
+from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
+from packing.samples import NextTokenSample
+from packing.store.folder import FORMAT, KEPT, SKIPPED, StoreFolder, read_manifest, running_sum
+from packing.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
+
+# Every store gives these, and works out those that it does not hold.
+_ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
+_ALWAYS += ["sequences", "sequence_lengths", "contaminated"]
+# By folder and digest, so that a plan's stores share one also where they cannot link to the cache.
+_copied_tokenizers: dict[tuple[Path, str], Path] = {}
+
+
+class TokenStore:
+    """An indexable dataset of tokenized samples. It opens without torch or transformers, and pickles as its path.
+
+    A sample is a dict of `input_ids` and `loss_mask` (not shifted), with the model's media keys where it has
+    images, and any kept columns. One of several sequences has a list of those under `sequences`.
+    `image_root` is the folder that the images have moved to.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        trust_remote_code: bool = False,
+        image_root: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.folder = Path(folder).absolute()
+        self._trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
+        self._stored = StoreFolder(self.folder)
+        self._manifest = manifest = self._stored.manifest
+        self._serve(manifest["serving"] | ({"moved_images": absolute(os.fspath(image_root))} if image_root else {}))
+        self._size = self._stored.size("lengths")
+        entries = self._stored.entries
+        self._kept = {name: entry["per"] for name, entry in entries.items() if name.startswith(KEPT)}
+        self._has_images = "image_data" in entries and bool(self._stored.size("image_data"))
+        self._holds_tokens = "tokens" in entries
+        self.has_groups = "sequence_lengths" in entries
+        self.has_row_hashes = "row_hash" in entries
+        self.key: dict[str, str] = manifest["key"]
+        self.fingerprint = digest_of(self.key)
+        self.content_digest: str | None = manifest["content_digest"]
+        self.made_from: dict[str, Any] | None = manifest["made_from"]  # What the parts of the key are digests of.
+        self.rows_read: int = manifest["rows_read"]
+        self.skipped: int = manifest["skipped"]
+        self.without_loss: int = manifest["without_loss"]
+        self.unread_columns: list[str] = manifest["unread_columns"]
+        self.max_token_id: int = manifest["max_token_id"]
+        tokenizer = manifest["tokenizer"]
+        known = tokenizer["backend"] != BYTES or manifest["tokenized_here"]
+        self.vocab_size: int = max(tokenizer["vocab_size"] if known else 0, self.max_token_id + 1)
+        self.vocab_digest: str | None = tokenizer["vocab_digest"] if known else None
+        self.pad_token_id: int = tokenizer["pad_token_id"] if known else 0
+        self.image_token_ids: tuple[int, ...] = tuple(tokenizer["image_token_ids"]) if known else ()
+
+    def _serve(self, serving: dict[str, Any]) -> None:
+        """Sets what is no part of the key, and so may differ between the users of one folder."""
+        said = _renamed_in(self._manifest["file_warnings"], self._manifest["serving"]["files"], serving["files"])
+        self._manifest = self._manifest | {"serving": serving, "file_warnings": said}
+        self._serving = serving
+        self._images = StoreImages(self._stored, serving, self._trust_remote_code)
+        self.files: list[str] = serving["files"]
+        self.about: dict[str, Any] = serving["about"]
+        self.layout: str = serving["layout"]
+        self.tokenizer_name: str = serving["tokenizer"]
+        self.file_warnings: list[str] = [*serving["warnings"], *said]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_store, (str(self.folder), self._serving, self._trust_remote_code, self.fingerprint)
+
+    def __repr__(self) -> str:
+        return f"TokenStore({str(self.folder)!r})"
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.sample(index)
+
+    def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+        wanted = indices.tolist() if isinstance(indices, np.ndarray) else list(map(operator.index, indices))
+        is_plain = self.layout == "input_ids" and not (self.has_groups or self._kept)
+        is_plain = is_plain and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
+        if is_plain and not (self._has_images and self.images[wanted].any()):
+            return self._tokens.many(wanted)
+        return [self.sample(index) for index in wanted]
+
+    def sample(self, index: int, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+        """A sample as it is served; of a document, that stretch of its tokens."""
+        index = self._checked(index)
+        images = self._images.of(index, self._file(index)) if self._has_images and self.images[index] else []
+        if self.has_groups and len(spans := self._sequence_spans(index)) > 1:
+            counts = accumulate(self._of_sequences(index, "sequence_images"), initial=0)
+            own = [images[first:last] for first, last in pairwise(counts)]
+            sample = {"sequences": [self._sequence(index, *span, each) for span, each in zip(spans, own, strict=True)]}
+        else:
+            sample = self._sequence(index, start, stop, images)
+        for name, per in self._kept.items():
+            if per == "sample":
+                sample[name.removeprefix(KEPT)] = self._stored.read(name, index, index + 1).item()
+        return sample
+
+    def tokens(self, index: int, start: int = 0, stop: int | None = None) -> Tokens:
+        """A sample's ids and loss mask, without opening its images. Several sequences come joined."""
+        return self._tokens.one(self._checked(index), start, stop)
+
+    def sequence_tokens(self, index: int) -> list[Tokens]:
+        return [self.tokens(index, *span) for span in self._sequence_spans(self._checked(index))]
+
+    @property
+    def column_names(self) -> list[str]:
+        return [*_ALWAYS, *self._kept]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One entry a sample; but one a sequence in `sequence_lengths`, and one a token in a kept list."""
+        if check_choice("the column", name, self.column_names) in self._stored.entries:
+            return self._stored.read(name)
+        return {
+            "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self._manifest["file_samples"]),
+            "is_document": lambda: np.full(self._size, not self._holds_tokens),
+            "contaminated": lambda: np.zeros(self._size, np.bool_),
+            "row_hash": self.token_hashes,
+            "sequences": lambda: np.ones(self._size, np.int32),
+            "sequence_lengths": lambda: self.column("lengths"),
+        }[name]()
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """The positions that each sample takes in a pack."""
+        return self.aligned_lengths(1)
+
+    @cached_property
+    def supervised(self) -> NDArray[np.int32]:
+        return self.column("supervised")
+
+    @cached_property
+    def images(self) -> NDArray[np.int32]:
+        return self.column("images")
+
+    @cached_property
+    def image_tokens(self) -> NDArray[np.int32]:
+        return self.column("image_tokens")
+
+    def aligned_lengths(self, align: int) -> NDArray[np.int32]:
+        """The positions that each sample takes when each of its sequences is rounded up to `align`."""
+        lengths = self.column("sequence_lengths")
+        if self.layout == "pack_samples":
+            lengths = np.maximum(lengths - 1, 0)
+        if align > 1:
+            lengths = lengths + -lengths % align
+        if self.has_groups:
+            lengths = np.diff(running_sum(lengths)[self._stored.read("first_sequences")]).astype(np.int32)
+        return lengths
+
+    def token_hashes(self) -> NDArray[np.uint64]:
+        """Equal for samples with the same ids, mask and image names, in any store. Reads every token, once."""
+        return self._token_hashes
+
+    @cached_property
+    def _token_hashes(self) -> NDArray[np.uint64]:
+        key = digest_of([self.fingerprint, self.content_digest, self._manifest["files"]])
+        hashes = token_hashes(self._tokens, self.column("lengths"), key)
+        for index in np.flatnonzero(self.images).tolist():
+            hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._images.references(index))).digest()))
+        hashes.flags.writeable = False
+        return hashes
+
+    def image_hashes(self) -> NDArray[np.uint64]:
+        """For each sample, a hash of its image files' content; 0 where that is not known, or it has none."""
+        if not (self._has_images and self._stored.size("image_digests")):
+            return np.zeros(self._size, np.uint64)
+        sums = np.append(np.uint64(0), np.cumsum(self._stored.read("image_digests"), dtype=np.uint64))
+        return np.diff(sums[self._stored.read("first_images")])
+
+    def repeats_images(self) -> bool:
+        """Whether an image is used more than once."""
+        return self._has_images and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
+
+    @property
+    def warnings(self) -> list[dict[str, Any]]:
+        """Each with its `message`, the number of `rows` concerned, and the `file` and `line` of the first."""
+        return [note | {"file": self.files[note["file"]]} for note in self._manifest["warnings"]]
+
+    @property
+    def ops_report(self) -> dict[str, Any] | None:
+        """What the operators did, if the source has any."""
+        return with_files_renamed(self._manifest["ops_report"], dict(enumerate(self.files)))
+
+    def origin(self, index: int) -> tuple[str, int]:
+        """The file and line that a sample came from."""
+        index = self._checked(index)
+        return self.files[self._file(index)], self._stored.read("lines", index, index + 1).item()
+
+    def skipped_rows(self) -> Iterator[RowError]:
+        return (RowError(self.files[file], line, reason) for file, line, reason in self._lines(SKIPPED))
+
+    def decode(self, ids: Sequence[int] | NDArray[Any]) -> str:
+        """Text with its special tokens; the numbers themselves where the tokenizer is not known."""
+        numbers = np.asarray(ids).tolist()
+        return self._tokenizer.decode(numbers) if self._tokenizer else "".join(f"{number} " for number in numbers)
+
+    def check(self) -> list[str]:
+        """Reads the whole store, and names each file that fails its checksum."""
+        return self._stored.problems()
+
+    def copy_to(self, folder: str | os.PathLike[str]) -> "TokenStore":
+        """The same store in a new folder, linked where the file system allows, which then opens just like this one."""
+        target = Path(folder).absolute()
+        with contextlib.suppress(DamagedError):  # The copy mends it.
+            if target.exists() and read_manifest(target)["key"] != self.key:
+                raise ValueError(f"{target} holds another token store; give a new folder.")
+        sources = {name: self.folder / name for name in self._manifest["files"]}
+        tokenizer = self._manifest["files"].get(TOKENIZER_FILE, {}).get("sha256")
+        with contextlib.suppress(KeyError, OSError):
+            if shared_digest(earlier := _copied_tokenizers[target.parent, tokenizer]).hex() == tokenizer:
+                sources[TOKENIZER_FILE] = earlier
+        with atomic_folder(target) as partial:
+            for name, source in sources.items():
+                link_or_copy(partial / name, source)
+            FORMAT.write(partial, self._manifest)
+        _copied_tokenizers[target.parent, tokenizer] = target / TOKENIZER_FILE
+        return TokenStore(target, trust_remote_code=self._trust_remote_code)
+
+    def _checked(self, index: int) -> int:
+        index = operator.index(index)
+        if not -self._size <= index < self._size:
+            raise IndexError(f"There is no sample {index:,} in a store of {self._size:,}.")
+        return index + self._size if index < 0 else index
+
+    def _file(self, index: int) -> int:
+        return bisect_right(self._file_ends, index)
+
+    def _lines(self, name: str) -> Iterator[Any]:
+        with (self.folder / name).open("rb") as file:
+            yield from map(json.loads, file)
+
+    def _of_sequences(self, index: int, name: str) -> list[int]:
+        return self._stored.read(name, *self._stored.read("first_sequences", index, index + 2).tolist()).tolist()
+
+    def _sequence_spans(self, index: int) -> Sequence[tuple[int, int | None]]:
+        if not self.has_groups:
+            return [(0, None)]
+        return list(pairwise(accumulate(self._of_sequences(index, "sequence_lengths"), initial=0)))
+
+    def _sequence(self, index: int, start: int, stop: int | None, images: list[StoredImage]) -> dict[str, Any]:
+        ids, mask = self._tokens.one(index, start, stop)
+        sample: dict[str, Any] = {"input_ids": ids, "loss_mask": mask}
+        try:
+            if self.layout == "pack_samples":
+                paths = self._images.paths(images)
+                sample = NextTokenSample(tokens=ids, loss_mask=mask.astype(np.float32), image_paths=paths)
+            elif images:
+                sample |= self._images.media(images, ids, self.image_token_ids)
+        except ValueError as error:
+            raise RowError(*self.origin(index), str(error)) from error
+        for name, per in self._kept.items():
+            if per == "token":
+                first = self._stored.read("token_offsets", index, index + 1).item() + start
+                sample[name.removeprefix(KEPT)] = self._stored.read(name, first, first + len(ids)).copy()
+        return sample
+
+    @cached_property
+    def _file_ends(self) -> list[int]:
+        return list(accumulate(self._manifest["file_samples"]))
+
+    @cached_property
+    def _tokens(self) -> OwnTokens | MegatronTokens:
+        return OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self._serving, self.key["data"])
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from packing.prepare.tokenize.pretrained import open_tokenizer
+
+        backend, how = self._manifest["tokenizer"]["backend"], (self.tokenizer_name, self._trust_remote_code)
+        if self.vocab_digest is None:
+            return None
+        if backend == "tokenizers":
+            return open_tokenizer(backend, self._stored.side_file(TOKENIZER_FILE), *how)
+        # Megatron's files were tokenized elsewhere, and their tokenizer need not be at hand.
+        with contextlib.suppress(*() if self._holds_tokens else (ValueError, ModuleNotFoundError)):
+            return open_tokenizer(backend, self.folder / TOKENIZER_FILE, *how)
+        return None
+
+
+def name_of_copy(store: TokenStore) -> str:
+    """Differs wherever two stores' copies would."""
+    return digest_of(store._manifest | {"serving": store._serving | {"name": None}})[:20]
+
+
+def open_store(folder: str, serving: dict[str, Any], trust: bool, fingerprint: str | None = None) -> TokenStore:
+    """Opens a store with other serving settings than those of its manifest."""
+    store = TokenStore(folder, trust_remote_code=trust)
+    if fingerprint not in (None, store.fingerprint):
+        raise ValueError(f"The token store {folder} was replaced by another while it was in use.")
+    store._serve(serving)
+    return store
+
+
+def _renamed_in(messages: list[str], before: list[str], now: list[str]) -> list[str]:
+    """The messages, naming the files as they are called since the data moved."""
+    if not messages or before == now:
+        return messages
+    names = dict(zip(before, now, strict=True))
+    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+    return [pattern.sub(lambda match: names[match[0]], message) for message in messages]
+
+
+def with_files_renamed(report: Any, renamed: dict[Any, Any]) -> Any:
+    """A copy of the operators' report in which the files of its examples go by other names."""
+    if isinstance(report, list):
+        return [with_files_renamed(each, renamed) for each in report]
+    if not isinstance(report, dict):
+        return report
+    copy = {name: with_files_renamed(value, renamed) for name, value in report.items()}
+    return copy | {"file": renamed.get(copy["file"], copy["file"])} if {"file", "line"} <= copy.keys() else copy
