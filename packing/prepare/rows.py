@@ -1,34 +1,70 @@
-"""The row: what readers give, operators change and the tokenizer takes.
+"""The row: what readers give, operators change and the tokenizer takes."""
 
-Whatever its file called them, a recognised row's fields take exactly one of these shapes:
-
-    text                    a document
-    prompt, completion      two strings
-    messages [, tools]      OpenAI-style turns: `role`, `content` (a string, or a list of
-                            {"type": "text", "text": ...} and {"type": "image"} parts),
-                            and where the file has them `tool_calls`, `weight` and others
-    input_ids [, loss_mask] already tokenized
-    sequences               a preference pair: two of the shapes above, chosen then rejected
-
-A `messages` row may add `images`, a list of absolute paths, URLs or encoded bytes, one for each
-image part in order. Columns that play no part in the shape are kept under `meta`, for operators to read.
-
-Any row may add `template_args`, `keep` (names to numbers), `notes` (remarks that the store counts for `inspect`) and
-`refusals` (see formats/refusals.py). A turn or a text part with `weight: 0` has no loss, nor has any shape beside
-`unlearnt`.
-"""
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+Record = dict[str, Any]  # What a file holds for one example, before its meaning is known.
+# In OpenAI's form: `role`, `content`, and where the file has them `tool_calls`, `reasoning_content` and other keys.
+# Content is a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts. A turn or a text part
+# with `weight: 0` has no loss.
+Turn = dict[str, Any]
+
+
+class Content(TypedDict, total=False):
+    """What one sequence of tokens is made of. It has exactly one of four shapes, whatever its file called the keys."""
+
+    text: str
+
+    prompt: str
+    completion: str
+    plain: bool  # The two are one text, and go through no chat template.
+
+    messages: list[Turn]
+    tools: list[Record]
+    images: list[str | bytes]  # An absolute path, a URL or the encoded bytes, for each image part in order.
+
+    input_ids: list[int]
+    loss_mask: list[int]
+
+    unlearnt: bool  # Beside any shape: none of it has loss.
+
+
+class Fields(Content, total=False):
+    """One content, or those of a preference pair."""
+
+    sequences: list[Content]  # The chosen, then the rejected.
+    template_args: Record
+    keep: dict[str, float | list[float]]
+    meta: Record  # The columns that play no part in the shape, for operators to read.
+
+
+def contents_of(fields: Fields) -> Sequence[Content]:
+    return fields.get("sequences") or (fields,)
+
 
 class Row(NamedTuple):
     file: str
     line: int  # From 1. In a format without lines, such as Parquet, the row's number.
-    fields: dict[str, Any]
+    fields: Fields
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """Remarks that the store counts, for `inspect`."""
+        return self.fields.get("notes", ())
+
+    @property
+    def refusals(self) -> Mapping[str, str]:
+        """Why it would teach the wrong thing, by subject."""
+        return self.fields.get("refusals", {})
+
+    @property
+    def contents(self) -> Sequence[Content]:
+        """One, or the two sides of a pair."""
+        return contents_of(self.fields)
 
 
 class TokenRun(NamedTuple):

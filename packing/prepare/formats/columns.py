@@ -116,6 +116,11 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str | None], task: 
     return sorted(matches, key=lambda match: plain(match.columns.get("input_ids", "")) == "tokens")
 
 
+def is_ignored(name: str, ignore: Collection[str]) -> bool:
+    """Whether the option `ignore` names a column, a key or a marker. `<image>` is not the column `image`."""
+    return Context(ignore).ignores(name)
+
+
 class Context:
     def __init__(self, ignore: Collection[str] = (), *, reads_images: bool = True, is_suspect: bool = True) -> None:
         self._ignored = {plain(name) for name in ignore if not name.startswith("<")}

@@ -24,8 +24,9 @@ def withdraw_refusals(rows: Iterable[Row], reads: Collection[str]) -> None:
                 del row.fields["refusals"][column]
 
 
-def check_refusals(fields: dict[str, Any], loss: str) -> None:
+def check_refusals(row: Row, loss: str) -> None:
     """Raises for those that still hold. `loss` is the source's option."""
+    fields: Any = row.fields if isinstance(row, Row) else row  # MOVED
 
     def holds(subject: str) -> bool:
         if subject == RENDERED_CHAT:
