@@ -67,6 +67,12 @@ class SourceOptions(ReadOptions):
             object.__setattr__(self, name, value)
         load_pipeline(self)
 
+    def changed(self, **changes: object) -> "SourceOptions":
+        return SourceOptions(**vars(self) | changes)
+
+    def not_at_default(self) -> dict[str, Any]:
+        return {e.name: value for e in dataclasses.fields(self) if (value := getattr(self, e.name)) != e.default}
+
 
 def reading_options(options: SourceOptions) -> ReadOptions:
     return ReadOptions(**{each.name: getattr(options, each.name) for each in dataclasses.fields(ReadOptions)})
