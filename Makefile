@@ -3,10 +3,13 @@ BIN := .venv/bin
 BRIDGE_BIN := .venv-bridge/bin
 CORE_TESTS := --ignore tests/bridge --ignore tests/vision
 
-.PHONY: demo test test-core test-bridge test-oldest-bridge test-slow test-vision test-lower-bounds lint
+.PHONY: demo docs test test-core test-bridge test-oldest-bridge test-slow test-vision test-lower-bounds lint
 
-demo: .venv/ready
+demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 test: test-core test-bridge test-oldest-bridge
 
@@ -35,9 +38,14 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/ready: setup.cfg scripts/install_torch.sh
+# The demo imports little of what it installs, so compiling all of that would double its wait.
+.venv/demo-ready: setup.cfg scripts/install_torch.sh
 	$(PYTHON) -m venv .venv
-	scripts/install_torch.sh .venv
+	scripts/install_torch.sh .venv --no-compile
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/ready: .venv/demo-ready
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
