@@ -14,7 +14,7 @@ docs: .venv/ready
 test: test-core test-bridge test-oldest-bridge
 
 test-core: .venv/ready
-	$(BIN)/python -m pytest -q -n 2 $(CORE_TESTS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
 
 test-bridge: .venv-bridge/ready
 	$(BRIDGE_BIN)/python -m pytest -q tests/bridge
@@ -24,13 +24,13 @@ test-oldest-bridge: .venv-bridge/oldest/ready
 		$(addprefix tests/bridge/,test_provider.py test_training.py test_images.py test_use_packplan.py)
 
 test-slow: .venv/ready
-	$(BIN)/python -m pytest -q -n 2 -m slow $(CORE_TESTS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow $(CORE_TESTS)
 
 test-vision: .venv-vision/ready
 	.venv-vision/bin/python -m pytest -q tests/vision
 
 test-lower-bounds: .venv-lower-bounds/ready
-	.venv-lower-bounds/bin/python -m pytest -q -n 2 $(CORE_TESTS)
+	.venv-lower-bounds/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
