@@ -20,13 +20,13 @@ import numpy as np
 
 from packing.core.cache import cache_folder
 from packing.core.digests import digest, digest_of
+from packing.core.folders import Json
 from packing.core.stamps import file_digests
 
 if TYPE_CHECKING:
     from packing.plan import PackPlan
-    from packing.prepare import TokenStore
+    from packing.store.token_store import TokenStore
 
-Json = dict[str, Any]
 Named = Iterable[tuple[str, Any]]  # Datasets, each with the name that its plan gives it.
 
 UPGRADE_STEP = (
@@ -120,10 +120,10 @@ def store(manifest: Json) -> Json:
     }
 
 
-def is_damaged(folder: Path, manifest: Json) -> bool:
+def is_damaged(arrays: Path, sha256: str | None) -> bool:
     """Format 1 has one checksum for all its columns. The cache remembers it, so that not every process reads them."""
-    file, whole = str(folder / "arrays.bin"), manifest["files"]["arrays.bin"].get("sha256")
-    return bool(whole) and file_digests([file], cache_folder() / "digests" / digest_of([file])).tobytes().hex() != whole
+    memo = cache_folder() / "digests" / digest_of([str(arrays)])
+    return bool(sha256) and file_digests([str(arrays)], memo).tobytes().hex() != sha256
 
 
 # Keys and fingerprints. A digest cannot be respelt, so today's inputs are digested in the earlier way and compared.

@@ -1,4 +1,4 @@
-"""The manifest of a stored folder: versioned JSON with a checksum of its own, written after what it describes."""
+"""A stored folder: a versioned manifest that is written last, and arrays that are mapped and checked block by block."""
 
 import contextlib
 import ctypes
@@ -17,32 +17,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.core.errors import DamagedError
 from packing.core.files import atomic_file
 
 MANIFEST = "manifest.json"
 
-Manifest = dict[str, Any]
-
-
-class DamagedError(ValueError):
-    """Stored bytes are not those that were written."""
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FolderFormat:
     name: str
     version: int
-    checksum: Callable[[Manifest], str]
+    checksum: Callable[[Json], str]
     subject: str  # Followed by the folder, it opens a message.
     remedy: str  # For damage.
 
-    def write(self, folder: Path, content: Manifest) -> None:
+    def write(self, folder: Path, content: Json) -> None:
         manifest = json.loads(json.dumps({"format": self.name, "version": self.version, **content}))
         manifest["checksum"] = self.checksum(manifest)
         with atomic_file(folder / MANIFEST) as file:
             file.write(json.dumps(manifest, indent=1).encode())
 
-    def read(self, folder: Path) -> Manifest:
+    def read(self, folder: Path) -> Json:
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             version = manifest["version"]

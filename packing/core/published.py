@@ -10,12 +10,11 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from packing.core import paths
 from packing.core.cache import cache_folder, note_use
 from packing.core.files import link_or_copy, locked, remove, writing_to
-from packing.core.folders import MANIFEST
+from packing.core.folders import MANIFEST, Json
 from packing.core.progress import progress_bar
 
 COPIES = "copies"
@@ -137,7 +136,7 @@ def _fetch(url: str, manifest: bytes, copy: Path) -> None:
     partial.rename(copy)
 
 
-def _listing(url: str, manifest: bytes) -> dict[str, Any]:
+def _listing(url: str, manifest: bytes) -> Json:
     try:
         return json.loads(paths.read_bytes(_listing_of(url, manifest)))
     except FileNotFoundError:  # The folder was uploaded with another tool.

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core import archives, paths
+from packing.core.cache import one_at_a_time, remember
 from packing.core.digests import digest_of
-from packing.core.files import atomic_file, locked
+from packing.core.folders import Json
 from packing.core.progress import printable, progress_bar
 
 Stamp = tuple[int, int, int, int]
@@ -102,21 +102,21 @@ def settled(stamp: Stamp) -> Stamp:
 
 def file_digests(files: Iterable[str], memo: Path) -> NDArray[np.void]:
     """Each file's SHA-256, zeros for one that cannot be read. Reads only files whose stamp is not in `memo`."""
-    known, is_locked = _recall(memo), False
+    known, is_locked = recall(memo), False
     chunks = [np.zeros(0, RECORD)]
     done, remaining = 0, iter(files)
     with contextlib.ExitStack() as stack:
         while chunk := list(islice(remaining, 4096)):
             records, stale = _look_up(chunk, known[done:])
             if stale and not is_locked:  # One rank reads the files, and the others its memo.
-                _lock(memo, stack)
-                known, is_locked = _recall(memo), True
+                stack.enter_context(one_at_a_time(memo))
+                known, is_locked = recall(memo), True
                 records, stale = _look_up(chunk, known[done:])
             chunks.append(_with_digests(chunk, records, stale))
             done += len(chunk)
         everything = np.concatenate(chunks)
         if is_locked:
-            remember(everything, memo)
+            remember(memo, everything.tobytes())
     return np.ascontiguousarray(everything["digest"])
 
 
@@ -138,7 +138,7 @@ def data_digests(stamps: dict[str, Stamp], memo: Path) -> dict[str, str]:
     A remote file goes by its size and version tag, and is not read.
     """
 
-    def recalled() -> tuple[dict[str, Any], dict[str, Stamp]]:
+    def recalled() -> tuple[Json, dict[str, Stamp]]:
         try:
             known = dict(json.loads(memo.read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -151,14 +151,13 @@ def data_digests(stamps: dict[str, Stamp], memo: Path) -> dict[str, str]:
     known, stale = recalled()
     with contextlib.ExitStack() as stack:
         if stale:  # One process reads the files, and the others its memo.
-            _lock(memo, stack)
+            stack.enter_context(one_at_a_time(memo))
             known, stale = recalled()
         if stale:
             vouching = [settled(stamp) for stamp in stale.values()]
             for file, stamp, digest in zip(stale, vouching, _digests_with_progress(stale), strict=True):
                 known[file] = [*stamp, digest.hex()]
-            with contextlib.suppress(OSError), atomic_file(memo) as output:
-                output.write(json.dumps(known).encode())
+            remember(memo, json.dumps(known).encode())
     return {file: known[file][4] for file in stamps}
 
 
@@ -194,25 +193,11 @@ def _look_up(files: list[str], known: NDArray[np.void]) -> tuple[NDArray[np.void
     return records, stale
 
 
-def _lock(memo: Path, stack: contextlib.ExitStack) -> None:
-    # It only saves work, so a cache that is read-only or has no locks does without.
-    with contextlib.suppress(OSError, ValueError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(memo.with_suffix(".lock")))
-
-
-def remember(records: NDArray[np.void], memo: Path) -> None:
-    with contextlib.suppress(OSError):  # A read-only cache still serves its stores.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(memo) as file:
-            np.save(file, records)
-
-
-def _recall(memo: Path) -> NDArray[np.void]:
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        if (records := np.load(memo)).dtype == RECORD:
-            return records
-    return np.zeros(0, RECORD)
+def recall(memo: Path) -> NDArray[np.void]:
+    try:
+        return np.fromfile(memo, RECORD)
+    except OSError:
+        return np.zeros(0, RECORD)
 
 
 def digest_or_zeros(path: str) -> bytes:

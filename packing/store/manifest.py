@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import NotRequired, TypedDict, TypeVar
 
 from packing import migrate
 from packing.core.digests import digest_of
@@ -50,7 +50,7 @@ class TokenizerEntry:
     processor: Json | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ColumnEntry:
     type: str  # As numpy spells it.
     per: str | None  # What there is one entry for. None for a column that only helps to read others.
@@ -115,6 +115,6 @@ class Manifest:
         FORMAT.write(folder, dataclasses.asdict(self))
 
 
-def _filled(kind: type[Entry], stored: dict[str, Any]) -> Entry:
+def _filled(kind: type[Entry], stored: Json) -> Entry:
     """Keys that are no longer read are left out."""
     return kind(**{name: stored[name] for name in kind.__annotations__ if name in stored})

@@ -8,6 +8,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -19,14 +20,18 @@ from numpy.typing import NDArray
 from packing.core.checks import check_choice
 from packing.core.digests import digest_of, shared_digest
 from packing.core.files import atomic_folder, link_or_copy
-from packing.core.folders import DamagedError
+from packing.core.errors import DamagedError, RowError
+from packing.core.folders import Json
 from packing.core.paths import absolute
 from packing.media.stored import StoredImage, StoreImages, short_digest
-from packing.prepare.rows import RowError
 from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
 from packing.samples import NextTokenSample
-from packing.store.folder import FORMAT, KEPT, SKIPPED, StoreFolder, read_manifest, running_sum
+from packing.store.columns import KEPT, running_sum
+from packing.store.folder import SKIPPED, StoreFolder
+from packing.store.manifest import Manifest, Serving
 from packing.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
+
+Sample = dict[str, Any]  # Arrays, numbers, and what a processor gives.
 
 # Every store gives these, and works out those that it does not hold.
 _ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
@@ -53,45 +58,44 @@ class TokenStore:
         self.folder = Path(folder).absolute()
         self._trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
         self._stored = StoreFolder(self.folder)
-        self._manifest = manifest = self._stored.manifest
-        self._serve(manifest["serving"] | ({"moved_images": absolute(os.fspath(image_root))} if image_root else {}))
+        self.manifest = manifest = self._stored.manifest
+        self._serve(replace(manifest.serving, moved_images=absolute(image_root)) if image_root else manifest.serving)
         self._size = self._stored.size("lengths")
         entries = self._stored.entries
-        self._kept = {name: entry["per"] for name, entry in entries.items() if name.startswith(KEPT)}
+        self._kept = {name: entry.per for name, entry in entries.items() if name.startswith(KEPT)}
         self._has_images = "image_data" in entries and bool(self._stored.size("image_data"))
         self._holds_tokens = "tokens" in entries
         self.has_groups = "sequence_lengths" in entries
         self.has_row_hashes = "row_hash" in entries
-        self.key: dict[str, str] = manifest["key"]
+        self.key = manifest.key
         self.fingerprint = digest_of(self.key)
-        self.content_digest: str | None = manifest["content_digest"]
-        self.made_from: dict[str, Any] | None = manifest["made_from"]  # What the parts of the key are digests of.
-        self.rows_read: int = manifest["rows_read"]
-        self.skipped: int = manifest["skipped"]
-        self.without_loss: int = manifest["without_loss"]
-        self.unread_columns: list[str] = manifest["unread_columns"]
-        self.max_token_id: int = manifest["max_token_id"]
-        tokenizer = manifest["tokenizer"]
-        known = tokenizer["backend"] != BYTES or manifest["tokenized_here"]
-        self.vocab_size: int = max(tokenizer["vocab_size"] if known else 0, self.max_token_id + 1)
-        self.vocab_digest: str | None = tokenizer["vocab_digest"] if known else None
-        self.pad_token_id: int = tokenizer["pad_token_id"] if known else 0
-        self.image_token_ids: tuple[int, ...] = tuple(tokenizer["image_token_ids"]) if known else ()
+        self.content_digest = manifest.content_digest
+        self.made_from = manifest.made_from  # What the parts of the key are digests of.
+        self.rows_read = manifest.rows_read
+        self.skipped = manifest.skipped
+        self.without_loss = manifest.without_loss
+        self.unread_columns = manifest.unread_columns
+        self.max_token_id = manifest.max_token_id
+        tokenizer = manifest.tokenizer
+        known = tokenizer.backend != BYTES or manifest.tokenized_here
+        self.vocab_size: int = max(tokenizer.vocab_size if known else 0, self.max_token_id + 1)
+        self.vocab_digest: str | None = tokenizer.vocab_digest if known else None
+        self.pad_token_id: int = tokenizer.pad_token_id if known else 0
+        self.image_token_ids: tuple[int, ...] = tuple(tokenizer.image_token_ids) if known else ()
 
-    def _serve(self, serving: dict[str, Any]) -> None:
+    def _serve(self, serving: Serving) -> None:
         """Sets what is no part of the key, and so may differ between the users of one folder."""
-        said = _renamed_in(self._manifest["file_warnings"], self._manifest["serving"]["files"], serving["files"])
-        self._manifest = self._manifest | {"serving": serving, "file_warnings": said}
-        self._serving = serving
-        self._images = StoreImages(self._stored, serving, self._trust_remote_code)
-        self.files: list[str] = serving["files"]
-        self.about: dict[str, Any] = serving["about"]
-        self.layout: str = serving["layout"]
-        self.tokenizer_name: str = serving["tokenizer"]
-        self.file_warnings: list[str] = [*serving["warnings"], *said]
+        said = _renamed_in(self.manifest.file_warnings, self.manifest.serving.files, serving.files)
+        self.manifest = replace(self.manifest, serving=serving, file_warnings=said)
+        self._images = StoreImages(self._stored, vars(serving), self._trust_remote_code)
+        self.files = serving.files
+        self.about = serving.about
+        self.layout = serving.layout
+        self.tokenizer_name = serving.tokenizer
+        self.file_warnings: list[str] = [*serving.warnings, *said]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return open_store, (str(self.folder), self._serving, self._trust_remote_code, self.fingerprint)
+    def __reduce__(self) -> tuple[object, ...]:
+        return open_store, (str(self.folder), self.manifest.serving, self._trust_remote_code, self.fingerprint)
 
     def __repr__(self) -> str:
         return f"TokenStore({str(self.folder)!r})"
@@ -99,10 +103,10 @@ class TokenStore:
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         return self.sample(index)
 
-    def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+    def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
         wanted = indices.tolist() if isinstance(indices, np.ndarray) else list(map(operator.index, indices))
         is_plain = self.layout == "input_ids" and not (self.has_groups or self._kept)
         is_plain = is_plain and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
@@ -110,7 +114,7 @@ class TokenStore:
             return self._tokens.many(wanted)
         return [self.sample(index) for index in wanted]
 
-    def sample(self, index: int, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+    def sample(self, index: int, start: int = 0, stop: int | None = None) -> Sample:
         """A sample as it is served; of a document, that stretch of its tokens."""
         index = self._checked(index)
         images = self._images.of(index, self._file(index)) if self._has_images and self.images[index] else []
@@ -136,12 +140,12 @@ class TokenStore:
     def column_names(self) -> list[str]:
         return [*_ALWAYS, *self._kept]
 
-    def column(self, name: str) -> NDArray[Any]:
+    def column(self, name: str) -> np.ndarray:
         """One entry a sample; but one a sequence in `sequence_lengths`, and one a token in a kept list."""
         if check_choice("the column", name, self.column_names) in self._stored.entries:
             return self._stored.read(name)
         return {
-            "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self._manifest["file_samples"]),
+            "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self.manifest.file_samples),
             "is_document": lambda: np.full(self._size, not self._holds_tokens),
             "contaminated": lambda: np.zeros(self._size, np.bool_),
             "row_hash": self.token_hashes,
@@ -183,7 +187,7 @@ class TokenStore:
 
     @cached_property
     def _token_hashes(self) -> NDArray[np.uint64]:
-        key = digest_of([self.fingerprint, self.content_digest, self._manifest["files"]])
+        key = digest_of([self.fingerprint, self.content_digest, self.manifest.files])
         hashes = token_hashes(self._tokens, self.column("lengths"), key)
         for index in np.flatnonzero(self.images).tolist():
             hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._images.references(index))).digest()))
@@ -202,14 +206,14 @@ class TokenStore:
         return self._has_images and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
 
     @property
-    def warnings(self) -> list[dict[str, Any]]:
+    def warnings(self) -> list[Json]:
         """Each with its `message`, the number of `rows` concerned, and the `file` and `line` of the first."""
-        return [note | {"file": self.files[note["file"]]} for note in self._manifest["warnings"]]
+        return [{**note, "file": self.files[note["file"]]} for note in self.manifest.warnings]
 
     @property
-    def ops_report(self) -> dict[str, Any] | None:
+    def ops_report(self) -> Json | None:
         """What the operators did, if the source has any."""
-        return with_files_renamed(self._manifest["ops_report"], dict(enumerate(self.files)))
+        return with_files_renamed(self.manifest.ops_report, dict(enumerate(self.files)))
 
     def origin(self, index: int) -> tuple[str, int]:
         """The file and line that a sample came from."""
@@ -217,9 +221,11 @@ class TokenStore:
         return self.files[self._file(index)], self._stored.read("lines", index, index + 1).item()
 
     def skipped_rows(self) -> Iterator[RowError]:
-        return (RowError(self.files[file], line, reason) for file, line, reason in self._lines(SKIPPED))
+        with (self.folder / SKIPPED).open("rb") as listing:
+            for file, line, reason in map(json.loads, listing):
+                yield RowError(self.files[file], line, reason)
 
-    def decode(self, ids: Sequence[int] | NDArray[Any]) -> str:
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Text with its special tokens; the numbers themselves where the tokenizer is not known."""
         numbers = np.asarray(ids).tolist()
         return self._tokenizer.decode(numbers) if self._tokenizer else "".join(f"{number} " for number in numbers)
@@ -232,17 +238,17 @@ class TokenStore:
         """The same store in a new folder, linked where the file system allows, which then opens just like this one."""
         target = Path(folder).absolute()
         with contextlib.suppress(DamagedError):  # The copy mends it.
-            if target.exists() and read_manifest(target)["key"] != self.key:
+            if target.exists() and Manifest.read(target).key != self.key:
                 raise ValueError(f"{target} holds another token store; give a new folder.")
-        sources = {name: self.folder / name for name in self._manifest["files"]}
-        tokenizer = self._manifest["files"].get(TOKENIZER_FILE, {}).get("sha256")
+        sources = {name: self.folder / name for name in self.manifest.files}
+        tokenizer = self.manifest.files.get(TOKENIZER_FILE, {}).get("sha256")
         with contextlib.suppress(KeyError, OSError):
             if shared_digest(earlier := _copied_tokenizers[target.parent, tokenizer]).hex() == tokenizer:
                 sources[TOKENIZER_FILE] = earlier
         with atomic_folder(target) as partial:
             for name, source in sources.items():
                 link_or_copy(partial / name, source)
-            FORMAT.write(partial, self._manifest)
+            self.manifest.write(partial)
         _copied_tokenizers[target.parent, tokenizer] = target / TOKENIZER_FILE
         return TokenStore(target, trust_remote_code=self._trust_remote_code)
 
@@ -255,10 +261,6 @@ class TokenStore:
     def _file(self, index: int) -> int:
         return bisect_right(self._file_ends, index)
 
-    def _lines(self, name: str) -> Iterator[Any]:
-        with (self.folder / name).open("rb") as file:
-            yield from map(json.loads, file)
-
     def _of_sequences(self, index: int, name: str) -> list[int]:
         return self._stored.read(name, *self._stored.read("first_sequences", index, index + 2).tolist()).tolist()
 
@@ -267,9 +269,9 @@ class TokenStore:
             return [(0, None)]
         return list(pairwise(accumulate(self._of_sequences(index, "sequence_lengths"), initial=0)))
 
-    def _sequence(self, index: int, start: int, stop: int | None, images: list[StoredImage]) -> dict[str, Any]:
+    def _sequence(self, index: int, start: int, stop: int | None, images: list[StoredImage]) -> Sample:
         ids, mask = self._tokens.one(index, start, stop)
-        sample: dict[str, Any] = {"input_ids": ids, "loss_mask": mask}
+        sample: Sample = {"input_ids": ids, "loss_mask": mask}
         try:
             if self.layout == "pack_samples":
                 paths = self._images.paths(images)
@@ -286,17 +288,17 @@ class TokenStore:
 
     @cached_property
     def _file_ends(self) -> list[int]:
-        return list(accumulate(self._manifest["file_samples"]))
+        return list(accumulate(self.manifest.file_samples))
 
     @cached_property
     def _tokens(self) -> OwnTokens | MegatronTokens:
-        return OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self._serving, self.key["data"])
+        return OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self.manifest.serving, self.key["data"])
 
     @cached_property
     def _tokenizer(self) -> Any:
         from packing.prepare.tokenize.pretrained import open_tokenizer
 
-        backend, how = self._manifest["tokenizer"]["backend"], (self.tokenizer_name, self._trust_remote_code)
+        backend, how = self.manifest.tokenizer.backend, (self.tokenizer_name, self._trust_remote_code)
         if self.vocab_digest is None:
             return None
         if backend == "tokenizers":
@@ -309,10 +311,10 @@ class TokenStore:
 
 def name_of_copy(store: TokenStore) -> str:
     """Differs wherever two stores' copies would."""
-    return digest_of(store._manifest | {"serving": store._serving | {"name": None}})[:20]
+    return digest_of(asdict(replace(store.manifest, serving=replace(store.manifest.serving, name=""))))[:20]
 
 
-def open_store(folder: str, serving: dict[str, Any], trust: bool, fingerprint: str | None = None) -> TokenStore:
+def open_store(folder: str, serving: Serving, trust: bool, fingerprint: str | None = None) -> TokenStore:
     """Opens a store with other serving settings than those of its manifest."""
     store = TokenStore(folder, trust_remote_code=trust)
     if fingerprint not in (None, store.fingerprint):

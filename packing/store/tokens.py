@@ -1,17 +1,20 @@
 """A store's ids and loss masks, be they in its own columns or in Megatron's files."""
 
 import contextlib
-import zipfile
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.cache import cache_folder
+from packing.core.cache import cache_folder, one_at_a_time, remember
 from packing.core.files import atomic_file, locked
 from packing.core.progress import progress_bar
-from packing.store.folder import StoreFolder, running_sum
+from packing.store.folder import StoreFolder
+from packing.store.megatron import open_pairs
+from packing.store.manifest import Serving
+from packing.store.columns import running_sum
 from samplers.splitmix import splitmix
 
 Tokens = tuple[NDArray[np.int64], NDArray[np.bool_]]
@@ -21,19 +24,15 @@ class OwnTokens:
     def __init__(self, folder: StoreFolder) -> None:
         self._folder = folder
 
-    def span(self, index: int, start: int, stop: int | None) -> tuple[int, int]:
-        """Where a stretch of a sample lies in the columns that have one entry a token."""
-        first, end = self._folder.read("token_offsets", index, index + 2).tolist()
-        return min(first + start, end), end if stop is None else min(first + stop, end)
-
     def one(self, index: int, start: int = 0, stop: int | None = None) -> Tokens:
-        return self._between(*self.span(index, start, stop))
+        first, end = self._folder.read("token_offsets", index, index + 2).tolist()
+        return self._between(min(first + start, end), end if stop is None else min(first + stop, end))
 
     def joined(self, first: int, stop: int) -> Tokens:
         """Of the samples `[first, stop)`."""
         return self._between(*self._folder.read("token_offsets", first, stop + 1)[[0, -1]].tolist())
 
-    def many(self, indices: list[int]) -> list[dict[str, Any]]:
+    def many(self, indices: list[int]) -> list[dict[str, np.ndarray]]:
         """Widening and unpacking once for all the samples takes a third of the time."""
         folder, rows = self._folder, np.array(indices)
         offsets = folder.covering("token_offsets", ((index, index + 2) for index in indices))
@@ -58,10 +57,8 @@ class OwnTokens:
 
 
 class MegatronTokens:
-    def __init__(self, serving: dict[str, Any], digest: str) -> None:
-        from packing.prepare.readers import open_tokens
-
-        self._files = open_tokens(serving, digest)
+    def __init__(self, serving: Serving, digest: str) -> None:
+        self._files = open_pairs(serving, digest)
 
     def one(self, index: int, start: int = 0, stop: int | None = None) -> Tokens:
         ids = self._files.ids(index, start, stop)
@@ -71,7 +68,7 @@ class MegatronTokens:
         ids = np.concatenate([self._files.ids(index) for index in range(first, stop)])
         return ids, np.ones(len(ids), bool)
 
-    def many(self, indices: list[int]) -> list[dict[str, Any]]:
+    def many(self, indices: list[int]) -> list[dict[str, np.ndarray]]:
         return [{"input_ids": ids, "loss_mask": mask} for ids, mask in map(self.one, indices)]
 
 
@@ -87,16 +84,14 @@ def token_hashes(tokens: OwnTokens | MegatronTokens, lengths: NDArray[np.int32],
     if lengths.sum() < _WORTH_REMEMBERING:
         return _polynomials(tokens, lengths, lambda _: None)
     memo = cache_folder() / "digests" / f"{key}.hashes"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # It only saves work, so a read-only cache does without.
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(memo.with_suffix(".lock")))
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(memo) as saved:
-            return saved["hashes"]
+    with one_at_a_time(memo):
+        with contextlib.suppress(OSError):
+            saved = memo.read_bytes()
+            if hashlib.sha256(saved[32:]).digest() == saved[:32]:
+                return np.frombuffer(saved, np.uint64, offset=32).copy()
         with progress_bar("Hashing the samples", len(lengths)) as advance:
             hashes = _polynomials(tokens, lengths, advance)
-        with contextlib.suppress(OSError), atomic_file(memo) as file:
-            np.savez(file, hashes=hashes)
+        remember(memo, hashlib.sha256(hashes.data).digest() + hashes.tobytes())
     return hashes
 
 

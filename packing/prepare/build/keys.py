@@ -19,13 +19,14 @@ from packing.prepare.options import SourceOptions, chosen_templates, load_pipeli
 from packing.prepare.readers import open_source
 from packing.prepare.tokenize.pretrained import tokenizer_facts
 from packing.prepare.tokenize.tokenizer import ENCODING_VERSION, TokenizerFacts
-from packing.store.folder import FORMAT
+from packing.store.manifest import FORMAT, Key, Serving, TokenizerEntry
+from packing.core.folders import Json
 
 # These follow from the others, or depend on the libraries that are installed.
 _INCIDENTAL = {"sanitized_tokens", "image_ids", "processor_file", "processor_advice"}
 
 
-def tokenizer_inputs(options: SourceOptions, facts: TokenizerFacts) -> dict[str, Any]:
+def tokenizer_inputs(options: SourceOptions, facts: TokenizerFacts) -> Json:
     """Part of a store's fingerprint."""
     own = {name: value for name, value in vars(facts).items() if name not in _INCIDENTAL}
     return own | {"template_args": options.template_args, "processor_args": options.processor_args}
@@ -40,11 +41,10 @@ def encoding_key(options: SourceOptions, facts: TokenizerFacts) -> str:
 # Options that other parts of the identity cover, or that change no stored sample.
 _COVERED = {"tokenizer", "chat_template", "template_args", "processor_args", "ops", "ops_folder"}
 _COVERED |= {"trust_remote_code", "layout", "image_size"}
-_SERVING = ("tokenizer", "layout", "image_size", "check_images")
 
 
 class KeyedSource:
-    def __init__(self, given: Any, options: SourceOptions, cache: Path, name: str | None = None) -> None:
+    def __init__(self, given: object, options: SourceOptions, cache: Path, name: str | None = None) -> None:
         self.options, self.cache = options, cache
         self.rows = open_source(given, reading_options(options), cache)
         self.name = name or self.rows.name
@@ -70,29 +70,42 @@ class KeyedSource:
         self.treatment = digest_of([versions, self._given_options("samples", "warnings") | {"on_error": None}, ops])
         self.cache_key = digest_of([self.rows.key(), self.identity, self.treatment])
 
-    def made_from(self) -> dict[str, Any]:
+    def made_from(self) -> Json:
         """What the identity is made of. A store records it, so that it outlasts the way in which it is digested."""
         return {"files": self.rows.file_digests()} | json.loads(json.dumps(self._inputs, default=str))
 
-    def key_beside(self, recorded: dict[str, str]) -> dict[str, str]:
+    def key_beside(self, recorded: Key) -> Key:
         """A store's key, with those of its parts replaced that differ now. The images are not looked at."""
         then = migrate.key(recorded, self.identity, self.made_from(), self.rows.files)
         return recorded | {part: now for part, now in self.identity.items() if then[part] != now}
 
-    def serving(self) -> dict[str, Any]:
-        rows, settings = self.rows, {name: getattr(self.options, name) for name in _SERVING}
-        where = {"name": self.name, "files": rows.files, "image_root": rows.image_root, "about": rows.about()}
-        return where | settings | {"warnings": rows.warnings} | rows.serving()
+    def serving(self) -> Serving:
+        rows, options = self.rows, self.options
+        return Serving(
+            name=self.name,
+            files=rows.files,
+            about=rows.about(),
+            warnings=list(rows.warnings),
+            tokenizer=options.tokenizer,
+            layout=options.layout,
+            image_root=rows.image_root,
+            image_size=options.image_size,
+            check_images=options.check_images,
+            **rows.serving(),
+        )
 
-    def tokenizer_entry(self) -> dict[str, Any]:
+    def tokenizer_entry(self) -> TokenizerEntry:
         options, facts = self.options, self.facts
-        entry = {name: getattr(facts, name) for name in ("backend", "vocab_size", "vocab_digest", "pad_token_id")}
-        return entry | {
-            "image_token_ids": image_token_ids(options.image_tokens, facts),
-            "processor": None if self._image_tokens else {"arguments": options.processor_args},
-        }
+        return TokenizerEntry(
+            backend=facts.backend,
+            vocab_size=facts.vocab_size,
+            vocab_digest=facts.vocab_digest,
+            pad_token_id=facts.pad_token_id,
+            image_token_ids=list(image_token_ids(options.image_tokens, facts)),
+            processor=None if self._image_tokens else {"arguments": options.processor_args},
+        )
 
-    def _given_options(self, *changing: str) -> dict[str, Any]:
+    def _given_options(self, *changing: str) -> Json:
         """An option counts where it is not at its default, unless its field's `changes` says that it need not."""
         options = self.options
         given = {

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -14,18 +14,20 @@ from numpy.typing import NDArray
 
 from packing.core.cache import note_use
 from packing.core.checks import MAX_COUNT
-from packing.core.folders import Manifest
+from packing.core.folders import Json
+from packing.core.errors import RowError
 from packing.core.stamps import RECORD
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.results import Place, Result, read_result
 from packing.prepare.tokenize.pretrained import tokenizer_files
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
-from packing.store.folder import FORMAT, KEPT, SKIPPED, WATCHED, StoreWriter, Types, selected
+from packing.store.folder import SKIPPED, WATCHED
+from packing.store.columns import KEPT, Columns, StoreWriter, Types, selected
+from packing.store.manifest import Manifest, Note
 from packing.store.token_store import with_files_renamed
 
 
-class StartAgain(Exception):
-    """The merge cannot go on as it has begun."""
+ColumnTypes = tuple[tuple[str, str, str], ...]  # For each column: per what, its name and its type.
 
 
 class Finished(NamedTuple):
@@ -37,7 +39,11 @@ class Finished(NamedTuple):
     rows_read: int
     refused: int
     image_records: bytes  # Not an array: a small one kept from each shard fragments the heap.
-    types: tuple[tuple[str, str, str], ...]  # Each column that it needs stored: per what, its name and its type.
+    types: ColumnTypes  # Of those that it needs stored.
+
+    def errors(self) -> Iterator[RowError]:
+        for file, line, reason in read_result(self.path, with_columns=False).summary["skipped"]:
+            yield RowError(self.files[file], line, reason)
 
 
 def finished(path: Path, place: Place, result: Result) -> Finished:
@@ -51,40 +57,20 @@ def finished(path: Path, place: Place, result: Result) -> Finished:
 
 
 @cache
-def _shared(value: Any) -> Any:
+def _shared(value: ColumnTypes) -> ColumnTypes:
     """One copy for all the shards that have the same."""
     return value
 
 
-def merge(
-    source: KeyedSource, known: list[Finished], later: Iterable[Finished], file_warnings: list[str], folder: Path
-) -> NDArray[np.void]:
-    """Writes the store into an empty folder. Gives the records of the image files that its key covers.
-
-    The columns' types are chosen from the `known` shards, so the `later` ones must need no others.
-    """
-    duplicates, ops_report = _merge_operators(source, known)
-    types = _types(source.name, known)
-    side_files = tokenizer_files(source.facts, source.cache)
+def merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
+    """Writes the store into an empty folder. Gives the records of the image files that its key covers."""
+    duplicates, ops_report = _merge_operators(source, shards)
     with contextlib.ExitStack() as stack:
-        writer = StoreWriter(folder, types, stack)
-        for name in (SKIPPED, WATCHED, TOKENIZER_FILE):
-            if name not in side_files:
-                writer.write(name, b"")
-        for name, path in side_files.items():
-            writer.link(name, path)
-        merger = _Merger(source, writer, file_warnings)
-        for number, shard in enumerate(chain(known, later)):
-            if number >= len(known) and _types(source.name, [*known, shard]) != types:
-                raise StartAgain
-            merger.add(shard, duplicates[number] if duplicates else [])
-        manifest = merger.finish()
-    records = np.frombuffer(merger.image_records, RECORD)
-    key = source.identity | {"images": hashlib.sha256(records["digest"].tobytes()).hexdigest()}
-    about = {"key": key, "made_from": source.made_from(), "serving": source.serving(), "ops_report": ops_report}
-    tokenizer = {"tokenizer": source.tokenizer_entry(), "tokenizer_files": list(side_files)}
-    FORMAT.write(folder, about | tokenizer | manifest)
-    return records
+        merger = _Merger(source, StoreWriter(folder, _types(source.name, shards), stack), file_warnings)
+        for shard, its_duplicates in zip(shards, duplicates, strict=True):
+            merger.add(shard, its_duplicates)
+        merger.finish(ops_report).write(folder)
+    return np.frombuffer(merger.image_records, RECORD)
 
 
 def _types(name: str, shards: list[Finished]) -> Types:
@@ -110,17 +96,17 @@ class _Merger:
         self._source, self._writer = source, writer
         self._numbers = {file: number for number, file in enumerate(source.rows.files)}
         self._file_samples = np.zeros(len(source.rows.files), np.int64)
-        self._first_skipped: list[Any] | None = None
-        self._notes: dict[str, dict[str, Any]] = {}
-        self._counts = dict.fromkeys(("rows_read", "skipped", "without_loss"), 0)
-        self._flags = dict.fromkeys(("tokenized_here", "embeds_images"), False)
-        self._lists: dict[str, dict[str, None]] = {"file_warnings": dict.fromkeys(file_warnings), "unread_columns": {}}
+        self._rows_read = self._skipped = self._without_loss = 0
+        self._tokenized_here = self._embeds_images = False
         self._max_token_id = -1
+        self._first_skipped: RowError | None = None
+        self._notes: dict[str, Note] = {}
+        self._file_warnings, self._unread_columns = dict.fromkeys(file_warnings), dict[str, None]()
         self._listed_file: int | None = None
         self._listed: set[str] = set()
         self.image_records = bytearray()
 
-    def add(self, shard: Finished, duplicates: Any) -> None:
+    def add(self, shard: Finished, duplicates: np.ndarray) -> None:
         summary, columns, watched, _, _ = read_result(shard.path)
         note_use(shard.path)
         numbers = [self._numbers[file] for file in shard.files]
@@ -130,43 +116,64 @@ class _Merger:
         self._add_notes(summary["notes"], numbers, samples, keep)
         if keep.any():
             self._add_samples(columns if keep.all() else selected(columns, keep), numbers)
-        if skipped := [[numbers[file], line, reason] for file, line, reason in summary["skipped"]]:
-            self._write_lines(SKIPPED, skipped)
-            self._first_skipped = self._first_skipped or skipped[0]
+        self._write_lines(SKIPPED, [(numbers[file], line, reason) for file, line, reason in summary["skipped"]])
+        if shard.refused and not self._first_skipped:
+            self._first_skipped = next(shard.errors())
         self._add_watched([(numbers[file], name) for file, name in watched], shard.image_records)
-        self._counts["rows_read"] += summary["rows_read"]
-        self._counts["skipped"] += len(skipped)
-        for name in self._flags:
-            self._flags[name] |= summary.get(name, False)
-        for name, entries in self._lists.items():
-            entries.update(dict.fromkeys(summary[name]))
+        self._rows_read += shard.rows_read
+        self._skipped += shard.refused
+        self._tokenized_here |= summary.get("tokenized_here", False)
+        self._embeds_images |= summary.get("embeds_images", False)
+        self._file_warnings.update(dict.fromkeys(summary["file_warnings"]))
+        self._unread_columns.update(dict.fromkeys(summary["unread_columns"]))
 
-    def finish(self) -> Manifest:
+    def finish(self, ops_report: Json | None) -> Manifest:
         self._check_usable()
-        return {
-            **self._counts,
-            **self._flags,
-            **{name: list(entries) for name, entries in self._lists.items()},
-            "max_token_id": self._max_token_id,
-            "file_samples": self._file_samples.tolist(),
-            "warnings": list(self._notes.values()),
-            **self._writer.finish(),
-        }
+        source, images = self._source, np.frombuffer(self.image_records, RECORD)["digest"]
+        side_files = tokenizer_files(source.facts, source.cache)
+        for name, path in side_files.items():
+            self._writer.link(name, path)
+        if TOKENIZER_FILE not in side_files:
+            self._writer.write(TOKENIZER_FILE, b"")
+        written = self._writer.finish()
+        return Manifest(
+            key=source.identity | {"images": hashlib.sha256(images.tobytes()).hexdigest()},
+            made_from=source.made_from(),
+            content_digest=written.content_digest,
+            serving=source.serving(),
+            tokenizer=source.tokenizer_entry(),
+            rows_read=self._rows_read,
+            skipped=self._skipped,
+            without_loss=self._without_loss,
+            file_samples=self._file_samples.tolist(),
+            max_token_id=self._max_token_id,
+            tokenized_here=self._tokenized_here,
+            embeds_images=self._embeds_images,
+            warnings=list(self._notes.values()),
+            file_warnings=list(self._file_warnings),
+            unread_columns=list(self._unread_columns),
+            ops_report=ops_report,
+            arrays=written.arrays,
+            files=written.files,
+            tokenizer_files=list(side_files),
+        )
 
-    def _add_samples(self, columns: Any, numbers: list[int]) -> None:
+    def _add_samples(self, columns: Columns, numbers: list[int]) -> None:
         self._writer.add(columns)
         samples = columns["sample"]
         self._file_samples[numbers] += np.bincount(samples["files"], minlength=len(numbers))
-        self._counts["without_loss"] += int((samples["supervised"] == 0).sum())
+        self._without_loss += int((samples["supervised"] == 0).sum())
         if "token" in columns:
             self._max_token_id = max(self._max_token_id, int(columns["token"]["tokens"].max()))
 
-    def _add_notes(self, notes: dict[str, list[int]], numbers: list[int], samples: Any, keep: NDArray[Any]) -> None:
+    def _add_notes(
+        self, notes: dict[str, list[int]], numbers: list[int], samples: dict[str, np.ndarray], keep: np.ndarray
+    ) -> None:
         for message, noted in notes.items():
             if len(left := np.array(noted, np.intp)[keep[noted]]):
-                where = {"file": numbers[samples["files"][left[0]]], "line": int(samples["lines"][left[0]])}
+                file, line = numbers[samples["files"][left[0]]], int(samples["lines"][left[0]])
                 rows = len(np.unique(samples["positions"][left]))  # A row may give several samples.
-                self._notes.setdefault(message, {"message": message, "rows": 0, **where})["rows"] += rows
+                self._notes.setdefault(message, Note(message=message, rows=0, file=file, line=line))["rows"] += rows
 
     def _add_watched(self, watched: list[tuple[int, str]], records: bytes) -> None:
         """An image is listed once for each file that names it."""
@@ -180,7 +187,7 @@ class _Merger:
                 self.image_records += records[position * RECORD.itemsize : (position + 1) * RECORD.itemsize]
         self._write_lines(WATCHED, entries)
 
-    def _write_lines(self, name: str, entries: list[Any]) -> None:
+    def _write_lines(self, name: str, entries: Sequence[object]) -> None:
         self._writer.write(name, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
     def _check_usable(self) -> None:
@@ -190,16 +197,14 @@ class _Merger:
                 f"The source {name!r} has {samples:,} rows; the limit is {MAX_COUNT:,}. Split it into several."
             )
         if not samples and self._first_skipped:
-            file, line, reason = self._first_skipped
-            where = f"{self._source.rows.files[file]}, line {line}"
-            raise ValueError(f"Every row of the source {name!r} was skipped. The first: {where}: {reason}")
+            raise ValueError(f"Every row of the source {name!r} was skipped. The first: {self._first_skipped}")
         if not samples:
             raise ValueError(f"The source {name!r} has no rows.")
 
 
-def _merge_operators(source: KeyedSource, shards: list[Finished]) -> tuple[Sequence[NDArray[np.int64]], Any]:
+def _merge_operators(source: KeyedSource, shards: list[Finished]) -> tuple[Sequence[np.ndarray], Json | None]:
     if not source.pipeline:
-        return [], None
+        return [np.zeros(0, np.int64)] * len(shards), None
     from packing.prepare.ops import ShardSummary
 
     summaries = (ShardSummary.from_bytes(read_result(shard.path, with_columns=False).ops) for shard in shards)

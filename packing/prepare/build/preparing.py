@@ -18,7 +18,8 @@ from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.engine import EngineMismatch
-from packing.store.folder import ARRAYS, STORES, blocks_match, read_manifest
+from packing.store.folder import ARRAYS, STORES, blocks_match
+from packing.store.manifest import Key
 from packing.store.token_store import TokenStore, open_store
 
 logger = logging.getLogger("packplan")
@@ -28,7 +29,7 @@ _ALWAYS_CHECKED_BYTES = 1 << 20
 
 
 def prepare_source(
-    paths: Any,
+    paths: object,
     options: SourceOptions | None = None,
     *,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -65,12 +66,11 @@ def prepare_source(
 
 def _check_layout(store: TokenStore, name: str) -> None:
     if store.layout == "pack_samples" and store.images.any():
-        manifest = read_manifest(store.folder)
-        if manifest["embeds_images"]:
+        if store.manifest.embeds_images:
             raise ValueError(
                 f"The rows of {name!r} hold their images, but the layout 'pack_samples' needs image files."
             )
-        if manifest["tokenizer"]["processor"]:
+        if store.manifest.tokenizer.processor:
             raise ValueError("The layout 'pack_samples' needs a fixed number of image_tokens, such as 169.")
 
 
@@ -93,8 +93,8 @@ def _found_or_built(source: KeyedSource, *, workers: int, ray: bool | str, check
 
 
 def current_key(
-    paths: Any, options: SourceOptions, *, store: TokenStore, cache_dir: str | os.PathLike[str] | None = None
-) -> dict[str, str]:
+    paths: object, options: SourceOptions, *, store: TokenStore, cache_dir: str | os.PathLike[str] | None = None
+) -> Key:
     """The key that these files and options give now, to compare with `store.key`.
 
     Nothing is tokenized. The images that are looked at are those which the rows of `store` name.

@@ -11,7 +11,8 @@ from packing.core.files import PARTIAL_SUFFIX, locked, remove
 from packing.core.published import COPIES
 from packing.prepare.build.results import IN_USE, SHARDS
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
-from packing.store.folder import ARRAYS, STORES, read_manifest
+from packing.store.folder import ARRAYS, STORES
+from packing.store.manifest import Manifest
 
 _FOLDERS = {STORES: "store", "plans": "plan", COPIES: "copy"}
 
@@ -26,9 +27,8 @@ class Entry:
     def about(self) -> dict[str, object]:
         """For a store, where it came from."""
         with contextlib.suppress(ValueError, OSError):
-            serving = read_manifest(self.path)["serving"]
-            name = serving.get("name") or Path(serving["files"][0]).name
-            return {"source": name, "files": serving["files"], "tokenizer": serving["tokenizer"]}
+            serving = Manifest.read(self.path).serving
+            return {"source": serving.name, "files": serving.files, "tokenizer": serving.tokenizer}
         return {"source": None, "files": [], "tokenizer": None}
 
 
