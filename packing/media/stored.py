@@ -58,12 +58,12 @@ class StoreImages:
 
     @cached_property
     def processor(self) -> Any:
-        planned = self._folder.manifest["tokenizer"]["processor"]
+        planned = self._folder.manifest.tokenizer.processor
         if planned is None:
             return None
         from packing.prepare.tokenize.pretrained import open_processor
 
-        for name in self._folder.manifest["tokenizer_files"]:
+        for name in self._folder.manifest.tokenizer_files:
             self._folder.side_file(name)
         name = self._serving["tokenizer"]
         return open_processor(self._folder.path, name, self._trust_remote_code, planned["arguments"])

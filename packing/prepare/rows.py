@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
+from packing.core.errors import RowError as RowError
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -79,14 +81,3 @@ class AbsolutePath(str):
     """An image's path that its row gave in full. Unlike the others, it stays the same when the data moves."""
 
     __slots__ = ()
-
-
-class RowError(ValueError):
-    """One row is broken; the rest of its file can still be read."""
-
-    def __init__(self, file: str, line: int, reason: str) -> None:
-        super().__init__(file, line, reason)
-        self.file, self.line, self.reason = file, line, reason
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {self.reason}"

@@ -1,22 +1,14 @@
 """A store's folder: its columns in one file, some side files, and a manifest with their positions and checksums."""
 
-import contextlib
-import os
-import shutil
-import tempfile
-from array import array
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 from packing import migrate
-from packing.core.digests import digest, digest_of, shared_digest
-from packing.core.files import link_or_copy
+from packing.core.digests import shared_digest
 from packing.core.errors import DamagedError
 from packing.core.folders import CheckedArray, block_count, map_file
 from packing.store.manifest import FORMAT, Manifest
@@ -98,7 +90,3 @@ def blocks_match(path: Path) -> bool:
 
 def _altered(path: Path, name: str, entry: int) -> DamagedError:
     return FORMAT.damaged(path, f"in {ARRAYS}, the column {name} fails its checksum from entry {entry:,} on")
-
-
-def read_manifest(path: Path) -> dict[str, Any]:  # MOVED
-    return migrate.store(FORMAT.read(path))

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from packing.core.checks import check_choice
 from packing.core.digests import digest_of, shared_digest
-from packing.core.files import atomic_folder, link_or_copy
 from packing.core.errors import DamagedError, RowError
+from packing.core.files import atomic_folder, link_or_copy
 from packing.core.folders import Json
 from packing.core.paths import absolute
 from packing.media.stored import StoredImage, StoreImages, short_digest
@@ -292,7 +292,9 @@ class TokenStore:
 
     @cached_property
     def _tokens(self) -> OwnTokens | MegatronTokens:
-        return OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self.manifest.serving, self.key["data"])
+        return (
+            OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self.manifest.serving, self.key["data"])
+        )
 
     @cached_property
     def _tokenizer(self) -> Any:

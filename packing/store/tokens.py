@@ -3,18 +3,16 @@
 import contextlib
 import hashlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.cache import cache_folder, one_at_a_time, remember
-from packing.core.files import atomic_file, locked
 from packing.core.progress import progress_bar
-from packing.store.folder import StoreFolder
-from packing.store.megatron import open_pairs
-from packing.store.manifest import Serving
 from packing.store.columns import running_sum
+from packing.store.folder import StoreFolder
+from packing.store.manifest import Serving
+from packing.store.megatron import open_pairs
 from samplers.splitmix import splitmix
 
 Tokens = tuple[NDArray[np.int64], NDArray[np.bool_]]

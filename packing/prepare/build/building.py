@@ -2,24 +2,23 @@
 
 import contextlib
 import logging
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Generator
+from itertools import chain
 from pathlib import Path
 
 from packing.core.digests import digest_of
-from packing.core.files import atomic_folder, locked, remove_partials
 from packing.core.errors import DamagedError
+from packing.core.files import atomic_folder, locked, remove_partials
 from packing.core.progress import printable, progress_bar
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.merge import Finished, finished, merge
 from packing.prepare.build.refusals import refusal
-from packing.prepare.build.results import IN_USE, SHARDS, find_result, read_result
+from packing.prepare.build.results import IN_USE, SHARDS, find_result
 from packing.prepare.build.shard_pass import Job, place_of, recorded_warnings
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard
-from packing.prepare.rows import Row, RowError
+from packing.prepare.rows import Row
 from packing.prepare.tokenize.pretrained import backend_file, check_tokenizer_files, tokenizer_files
 
 logger = logging.getLogger("packplan")

@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from packing.core.cache import one_at_a_time, remember
 from packing.core.digests import digest_of
-from packing.core.files import atomic_file, locked
-from packing.core.stamps import file_digests, refreshed, remember
+from packing.core.stamps import RECORD, file_digests, refreshed
 from packing.media.image_files import ImagePaths
-from packing.store.folder import WATCHED, read_manifest
+from packing.store.folder import WATCHED
+from packing.store.manifest import Manifest
 
 SAMPLED = 1000
 # The system rounds a process's start down by up to a second, and the clocks of two machines differ a little.
@@ -29,7 +29,7 @@ _relied_on: set[float] = set()  # The checks that this process has made or taken
 class ImageCheck:
     def __init__(self, store: Path, paths: ImagePaths, cache: Path) -> None:
         self._listing, self._paths = store / WATCHED, paths
-        listed = read_manifest(store)["files"][WATCHED]
+        listed = Manifest.read(store).files[WATCHED]
         self._has_images = bool(listed["bytes"])
         self._records = cache / "digests" / digest_of([listed["sha256"], paths.files, paths.image_root])
         self._last = self._records.with_suffix(".last")
@@ -38,13 +38,10 @@ class ImageCheck:
         """Of the image files as they are now; or, under "sample" and "none", as they were at the last full check."""
         if not self._has_images:
             return hashlib.sha256().hexdigest()
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # It only saves work, so a read-only cache does without.
-                self._last.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(self._last.with_suffix(".checking")))
-            with contextlib.suppress(OSError, ValueError, KeyError, EOFError):
+        with one_at_a_time(self._last):
+            with contextlib.suppress(OSError, ValueError, KeyError):
                 last = json.loads(self._last.read_bytes())
-                if how_many == "none" or _is_by_another_rank(last) or (how_many == "sample" and self._sample_agrees()):
+                if how_many == "none" or _is_by_another_rank(last["began"]) or self._sample_agrees(how_many):
                     _relied_on.add(last["began"])
                     return last["digest"]
             began = time.time()
@@ -53,7 +50,7 @@ class ImageCheck:
     def remember(self, records: NDArray[np.void]) -> None:
         """Takes what a build has just found, so that the images are not read again."""
         if self._has_images:
-            remember(records, self._records)
+            remember(self._records, records.tobytes())
             self._note(records["digest"], time.time())
 
     def _images(self, step: int = 1) -> Iterator[str]:
@@ -61,8 +58,10 @@ class ImageCheck:
             for file, reference in map(json.loads, islice(lines, 0, None, step)):
                 yield self._paths.path(file, os.fsencode(reference))
 
-    def _sample_agrees(self) -> bool:
-        records = np.load(self._records, mmap_mode="r")
+    def _sample_agrees(self, how_many: str) -> bool:
+        if how_many != "sample":
+            return False
+        records = np.memmap(self._records, RECORD, "r")
         step = -(-len(records) // SAMPLED)
         known = np.array(records[::step])
         return np.array_equal(refreshed(list(self._images(step)), known)["digest"], records["digest"][::step])
@@ -70,13 +69,12 @@ class ImageCheck:
     def _note(self, digests: NDArray[np.void], began: float) -> str:
         digest = hashlib.sha256(digests.tobytes()).hexdigest()
         _relied_on.add(began)
-        with contextlib.suppress(OSError), atomic_file(self._last, durable=False) as file:
-            file.write(json.dumps({"digest": digest, "began": began}).encode())
+        remember(self._last, json.dumps({"digest": digest, "began": began}).encode())
         return digest
 
 
-def _is_by_another_rank(check: dict[str, Any]) -> bool:
+def _is_by_another_rank(began: float) -> bool:
     """Ranks start together, so a check that began after this process did is as good as its own, once."""
     is_rank = (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or "1") != "1"
     started = psutil.Process().create_time() + _START_MARGIN_SECONDS
-    return is_rank and check["began"] not in _relied_on and check["began"] > started
+    return is_rank and began not in _relied_on and began > started

@@ -7,10 +7,10 @@ The cache key adds all else that could change a store, the versions of our own c
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 from packing import migrate
 from packing.core.digests import digest_of
+from packing.core.folders import Json
 from packing.media.image_files import ImagePaths
 from packing.media.processor import fixed_token_count, image_token_ids
 from packing.prepare.build import results
@@ -20,7 +20,6 @@ from packing.prepare.readers import open_source
 from packing.prepare.tokenize.pretrained import tokenizer_facts
 from packing.prepare.tokenize.tokenizer import ENCODING_VERSION, TokenizerFacts
 from packing.store.manifest import FORMAT, Key, Serving, TokenizerEntry
-from packing.core.folders import Json
 
 # These follow from the others, or depend on the libraries that are installed.
 _INCIDENTAL = {"sanitized_tokens", "image_ids", "processor_file", "processor_advice"}
@@ -40,7 +39,8 @@ def encoding_key(options: SourceOptions, facts: TokenizerFacts) -> str:
 
 # Options that other parts of the identity cover, or that change no stored sample.
 _COVERED = {"tokenizer", "chat_template", "template_args", "processor_args", "ops", "ops_folder"}
-_COVERED |= {"trust_remote_code", "layout", "image_size"}
+_COVERED |= {"trust_remote_code", "layout", "image_size", "fast_tokenizer", "check_images"}
+_CHANGING_WARNINGS = {"ignore"}
 
 
 class KeyedSource:
@@ -60,14 +60,14 @@ class KeyedSource:
         ops = self.pipeline.key if self.pipeline else None
         self._inputs = {
             "tokenizer": tokenizer_inputs(options, self.facts),
-            "options": self._given_options("samples"),
+            "options": self._given_options(but=_COVERED | _CHANGING_WARNINGS),
             "ops": ops and ops["ops"],
         }
         # The images join the identity later, as only reading the rows tells which they are.
         self.identity = {"data": self.rows.identity()} | {part: digest_of(of) for part, of in self._inputs.items()}
         versions = FORMAT.version, results.VERSION, FORMATS_VERSION, encoding_key(options, self.facts)
         # What is done to each row. Sources that agree in it share their shards' results, which list the refused rows.
-        self.treatment = digest_of([versions, self._given_options("samples", "warnings") | {"on_error": None}, ops])
+        self.treatment = digest_of([versions, self._given_options(but=_COVERED) | {"on_error": None}, ops])
         self.cache_key = digest_of([self.rows.key(), self.identity, self.treatment])
 
     def made_from(self) -> Json:
@@ -105,15 +105,8 @@ class KeyedSource:
             processor=None if self._image_tokens else {"arguments": options.processor_args},
         )
 
-    def _given_options(self, *changing: str) -> Json:
-        """An option counts where it is not at its default, unless its field's `changes` says that it need not."""
-        options = self.options
-        given = {
-            each.name: getattr(options, each.name)
-            for each in dataclasses.fields(options)
-            if each.name not in _COVERED and each.metadata.get("changes", "samples") in changing
-            if getattr(options, each.name) != each.default
-        }
-        return (
-            given | {"image_root": bool(options.image_root), "image_tokens": self._image_tokens} | convert_key(options)
-        )
+    def _given_options(self, but: set[str]) -> Json:
+        """An option counts where it is not at its default."""
+        given = {name: value for name, value in self.options.not_at_default().items() if name not in but}
+        resolved = {"image_root": bool(self.options.image_root), "image_tokens": self._image_tokens}
+        return given | resolved | convert_key(self.options)

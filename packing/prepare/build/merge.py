@@ -5,27 +5,25 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.cache import note_use
 from packing.core.checks import MAX_COUNT
-from packing.core.folders import Json
 from packing.core.errors import RowError
+from packing.core.folders import Json
 from packing.core.stamps import RECORD
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.results import Place, Result, read_result
 from packing.prepare.tokenize.pretrained import tokenizer_files
 from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
-from packing.store.folder import SKIPPED, WATCHED
 from packing.store.columns import KEPT, Columns, StoreWriter, Types, selected
+from packing.store.folder import SKIPPED, WATCHED
 from packing.store.manifest import Manifest, Note
 from packing.store.token_store import with_files_renamed
-
 
 ColumnTypes = tuple[tuple[str, str, str], ...]  # For each column: per what, its name and its type.
 

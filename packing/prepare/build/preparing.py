@@ -1,12 +1,10 @@
 """Finding a source's token store in the cache, or building it."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from packing.core.cache import cache_folder, note_use, writing_to_cache
 from packing.core.checks import check_whole
@@ -59,7 +57,7 @@ def prepare_source(
                 engine_failed.parent.mkdir(exist_ok=True)
                 engine_failed.touch()
         if store is None:
-            store = find(KeyedSource(paths, dataclasses.replace(options, fast_tokenizer=False), cache, name))
+            store = find(KeyedSource(paths, options.changed(fast_tokenizer=False), cache, name))
     _check_layout(store, source.name)
     return store
 

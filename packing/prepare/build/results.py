@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as checksum_of
 
 from packing.core.digests import digest_of
-from packing.core.folders import DamagedError
+from packing.core.errors import DamagedError
 from packing.core.stamps import RECORD, refreshed
 from packing.media.image_files import ImagePaths
-from packing.store.folder import Columns
+from packing.store.columns import Columns
 
 VERSION = 4  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"

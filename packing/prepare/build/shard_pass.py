@@ -24,7 +24,7 @@ from packing.prepare.readers import AbsolutePath, RowSource, SourceShard
 from packing.prepare.rows import Row, RowError, TokenRun
 from packing.prepare.tokenize.encoder import Encoder
 from packing.prepare.tokenize.tokenizer import TokenizerFacts
-from packing.store.folder import Columns
+from packing.store.columns import Columns
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline

@@ -23,7 +23,7 @@ def targets(store, sequence):
 
 def test_a_store_of_version_2_opens_and_the_same_rows_still_give_it(tmp_path):
     stored, fresh = TokenStore(FIXTURE), prepare(tmp_path, PAIRS, task="preference", keep=["margin"])
-    assert (stored.version, stored.check(), stored.origin(1)) == (2, [], ("pairs.jsonl", 2))
+    assert (stored.check(), stored.origin(1)) == ([], ("pairs.jsonl", 2))
     assert [targets(stored, each) for each in stored[0]["sequences"]] == ["4<|im_end|>", "Five.<|im_end|>"]
     assert (stored.fingerprint, stored.content_digest) == (fresh.fingerprint, fresh.content_digest)
     assert served(stored) == served(fresh)

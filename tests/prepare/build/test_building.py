@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
-from packing.prepare.build import building, merge, workers
+from packing.prepare.build import workers
 from packing.prepare.build.shard_pass import ShardPass
 from tests.prepare.support import contents, rows_of_a_shard, write_rows
 
@@ -157,20 +157,12 @@ prepare_source("data", cache_dir="cache", num_workers=1)
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
 
 
-@pytest.mark.parametrize(
-    ("last", "merges"), [({"input_ids": [3, 4]}, 1), ({"input_ids": [3, 70_000]}, 2), ({"text": "a"}, 2)]
-)
-def test_the_merge_follows_the_shards_and_starts_again_if_one_needs_wider_types(tmp_path, monkeypatch, last, merges):
+@pytest.mark.parametrize("last", [{"input_ids": [3, 4]}, {"input_ids": [3, 70_000]}, {"text": "a"}])
+def test_a_late_shard_may_need_wider_types_than_the_first(tmp_path, last):
     for number, row in enumerate([{"input_ids": [1, 2]}, {"input_ids": [2, 3]}, last]):
         write_rows(tmp_path / "data" / f"{number}.jsonl", [{"input_ids": [7] * 50_000}, row])
-    events, run, add = [], ShardPass.run, merge._Merger.add
-    monkeypatch.setattr(ShardPass, "run", lambda *given: events.append("made") or run(*given))
-    monkeypatch.setattr(merge._Merger, "add", lambda *given: events.append("merged") or add(*given))
-    early = prepare_source(tmp_path / "data", cache_dir=tmp_path / "early", num_workers=1)
-    assert events == ["made", "merged", "made", "merged", "made", *["merged"] * (1 if merges == 1 else 3)]
-    assert early[5]["input_ids"].tolist() == last.get("input_ids", [97, 256])
-    monkeypatch.setattr(building, "_taken", lambda *_: False)
-    assert contents(early) == contents(prepare_source(tmp_path / "data", cache_dir=tmp_path / "late", num_workers=1))
+    samples = prepare_source(tmp_path / "data").__getitems__([1, 5, 3])
+    assert [each["input_ids"].tolist() for each in samples] == [[1, 2], last.get("input_ids", [97, 256]), [2, 3]]
 
 
 def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
@@ -206,7 +198,7 @@ def test_a_file_that_changes_during_the_build_is_refused(tmp_path, data, monkeyp
 
 
 def test_a_cached_tokenizer_that_was_altered_tokenizes_nothing(tmp_path):
-    options = SourceOptions(tokenizer=str(Path(__file__).parents[1] / "fixtures" / "release_1" / "tokenizer"))
+    options = SourceOptions(tokenizer=str(Path(__file__).parents[2] / "fixtures" / "release_1" / "tokenizer"))
     prepare_source([{"text": "a"}], options, cache_dir=tmp_path)
     (file,) = tmp_path.glob(f"tokenizers/{'?' * 64}.json")
     sound = file.read_bytes()

@@ -21,7 +21,7 @@ from packing.prepare.build import preparing
 from packing.recipe import Recipe, build_folder, open_split
 from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import about, picture, served, write_rows
-from tests.prepare.test_damage import flip
+from tests.store.test_damage import flip
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "release_1"
 

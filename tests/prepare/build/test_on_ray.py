@@ -17,7 +17,7 @@ from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
 
 SHARDS = 6
-TOKENIZER = Path(__file__).parents[1] / "fixtures" / "release_1" / "tokenizer"
+TOKENIZER = Path(__file__).parents[2] / "fixtures" / "release_1" / "tokenizer"
 # On a node, it notes which one that is. The first to come to the third file dies.
 WITNESS = """
 import os, pathlib, signal, sys
