@@ -2,7 +2,7 @@
 
 from packing.plan.balance import balanced_order as balanced_order
 from packing.plan.build import announced as announced
-from packing.plan.build import build_plan
+from packing.plan.build import build_plan, pack
 from packing.plan.build import cached_plan as cached_plan
 from packing.plan.build import make_plan as make_plan
 from packing.plan.build import replan as replan
@@ -16,18 +16,20 @@ from packing.plan.options import OPTIONS as OPTIONS
 from packing.plan.options import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
 from packing.plan.options import SAMPLINGS as SAMPLINGS
 from packing.plan.options import Costs as Costs
+from packing.plan.options import PlanOptions as PlanOptions
 from packing.plan.options import Settings as Settings
 from packing.plan.options import check_sampling as check_sampling
-from packing.plan.options import checked_arguments as checked_arguments
+from packing.plan.options import checked_arguments as checked_arguments  # MOVED
+from packing.plan.options import split_limits as split_limits
 from packing.plan.past import Past as Past
-from packing.plan.past import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
-from packing.plan.result import PackingResult, pack
+from packing.plan.plan import fingerprint_before_balancing as fingerprint_before_balancing
 from packing.plan.rollouts import RankPacks, pack_for_ranks
 from packing.plan.storage import MANIFEST as MANIFEST
 from packing.plan.storage import check_destination as check_destination
 from packing.plan.storage import is_plan as is_plan
+from packing.plan.views import PackingResult
 from packing.plan.views import Samples as Samples
 from packing.plan.views import position as position
 from packing.plan.walk import Chunk as Chunk

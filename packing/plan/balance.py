@@ -1,20 +1,21 @@
 """Reorders the packs inside each training step so that the ranks finish it together."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.build import reordered
 from packing.plan.cost import StepShape, pack_costs, pack_images
-from packing.plan.past import fingerprint_before_balancing
-from packing.plan.plan import PackPlan
-from packing.plan.provenance import Balancing
-from packing.plan.storage import Arrays
+from packing.plan.storage import Arrays, reordered
 from packing.plan.views import ALSO_SEEN
 from packing.plan.walk import chunks
 
+if TYPE_CHECKING:
+    from packing.plan.plan import PackPlan
+
 
 def balanced_order(
-    plan: PackPlan,
+    plan: "PackPlan",
     shape: StepShape,
     start: int,
     stop: int,
@@ -26,7 +27,7 @@ def balanced_order(
 
     A last, partial step stays as it is, and so does a step of a continued plan that holds a served pack.
     """
-    from packing.plan.assign import assign_passes, assign_steps
+    from packing.algorithms.step_order import assign_passes, assign_steps
 
     order, size = np.arange(start, stop), shape.global_batch_size
     last = stop - (stop - start) % size
@@ -38,29 +39,23 @@ def balanced_order(
         steps = order[first - start : last - start].reshape(costs.shape)
         stages = np.searchsorted(plan.totals.stage_offsets, steps, "right")
         if by_forward_pass:
-            steps[:] = steps[:, :1] + assign_passes(costs, has_image, stages, shape)
+            steps[:] = steps[:, :1] + assign_passes(
+                costs, has_image, stages, shape.data_parallel_size, shape.micro_batch_size
+            )
         else:
             ranks = np.arange(size) // shape.micro_batch_size % shape.data_parallel_size
             steps[:] = steps[:, :1] + assign_steps(costs, has_image, stages, ranks)
     return order
 
 
-def balance(
-    plan: PackPlan, arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float, by_forward_pass: bool
-) -> PackPlan:
-    """`PackPlan.balanced`, given the plan's arrays."""
-    if (earlier := plan.provenance.balanced) and earlier.global_batch_size != shape.global_batch_size:
-        raise ValueError(
-            f"the plan is already balanced for global_batch_size={earlier.global_batch_size}, so steps of "
-            f"{shape.global_batch_size} would hold other packs than those of the plan before balancing; "
-            "balance that plan instead."
-        )
+def balanced_arrays(
+    plan: "PackPlan", arrays: Arrays, shape: StepShape, hidden_size: int, image_cost: float, by_forward_pass: bool
+) -> Arrays:
+    """The plan's arrays, with the packs of each step in their new order."""
     offsets, samples = np.zeros_like(plan.offsets), []
     for chunk in chunks(plan, multiple=shape.global_batch_size):
-        start, packs = (
-            chunk.start,
-            balanced_order(plan, shape, chunk.start, chunk.stop, hidden_size, image_cost, by_forward_pass),
-        )
+        start = chunk.start
+        packs = balanced_order(plan, shape, start, chunk.stop, hidden_size, image_cost, by_forward_pass)
         firsts, counts = plan.offsets[packs], plan.offsets[packs + 1] - plan.offsets[packs]
         ends = offsets[start + 1 : start + 1 + len(packs)]
         ends[:] = offsets[start] + np.cumsum(counts)
@@ -72,12 +67,4 @@ def balance(
     of_packs = {"offsets": offsets, "dropped_before": arrays.read("dropped_before")}
     of_packs |= dict(zip(ALSO_SEEN, plan.also_seen, strict=False))
     columns = {name: reordered(arrays.read(name), *samples, dropped) for name in arrays.names() if name not in of_packs}
-    facts = Balancing(
-        **vars(shape),
-        hidden_size=int(hidden_size),
-        image_cost=float(image_cost),
-        by_forward_pass=bool(by_forward_pass),
-        fingerprint_before=fingerprint_before_balancing(plan),
-    )
-    balanced = PackPlan(Arrays(columns | of_packs), plan.settings, plan.totals, plan.metadata)
-    return balanced.with_provenance(balanced=facts)
+    return Arrays(columns | of_packs)

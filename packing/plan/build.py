@@ -4,23 +4,23 @@ import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from packing.core.cache import note_use, warn_unwritable
-from packing.core.checks import check_lengths
+from packing.core.checks import check_choice, check_counts, check_lengths, check_whole
 from packing.core.digests import digest
 from packing.core.files import locked
-from packing.plan.options import Costs, Settings, checked_arguments
+from packing.plan.options import POLICIES, Costs, PlanOptions, Settings, split_limits
 from packing.plan.past import Past, past_of
 from packing.plan.plan import PackPlan, Totals
-from packing.plan.storage import VERSION, Arrays
-from packing.plan.views import ALSO_SEEN, COST_PREFIX, Samples
+from packing.plan.storage import VERSION, Arrays, reordered
+from packing.plan.views import ALSO_SEEN, COST_PREFIX, PackingResult, Samples
 
 if TYPE_CHECKING:
     from packing.algorithms import Groups, Problem
@@ -29,7 +29,267 @@ if TYPE_CHECKING:
 Columns = dict[str, np.ndarray]
 
 
-def assemble(
+def build_plan(
+    lengths: Iterable[ArrayLike],
+    epochs: ArrayLike,
+    max_length: int,
+    oversize_policy: str = "extend",
+    dataset_sampling: str | Sequence[str] = "random",
+    *,
+    seed: int = 1234,
+    mixing: str = "bridge",
+    strategy: str = "next_fit",
+    window: int = 4096,
+    align: int = 1,
+    max_samples: int | None = None,
+    limits: Mapping[str, tuple[Iterable[ArrayLike], int | None]] | None = None,
+    multiple_of: int = 1,
+    names: Sequence[str] | None = None,
+    shuffle_by: str = "position",
+    continue_from: tuple[PackPlan | str | os.PathLike[str], int] | None = None,
+) -> PackPlan:
+    """Schedules the sources' samples and packs them. The same arguments always give the same plan.
+
+    Args:
+        lengths: One array of sample lengths a source.
+        epochs: How many times to pass over each source, or a list of such lists, one for each stage.
+        max_length: The positions in a pack.
+        oversize_policy: A sample too large for a pack gets one of its own ("extend"), is left out
+            ("drop"), or is an "error".
+        dataset_sampling: "random" or "sequential", for all sources or one for each.
+        seed: Decides every shuffle.
+        mixing: "bridge" for Megatron-Bridge's schedule, or "exact" for exactly the mix asked for.
+        strategy: "next_fit", "lookahead", "steady", "best_fit" or "optimal".
+        window: How many places "lookahead" and "steady" may move a sample.
+        align: Each sample takes its length rounded up to a multiple of this.
+        max_samples: The most samples in a pack.
+        limits: Further budgets for a pack, as `{"images": (one array of costs a source, 8)}`.
+        multiple_of: Makes each stage's number of packs a multiple of this, such as the global batch size.
+        names: One name a source, for messages and reports.
+        shuffle_by: What seeds a source's shuffles besides `seed`: its "position" in the list, or its "name".
+        continue_from: An earlier plan and how many of its packs have been served. The new plan starts with those
+            packs, and goes on with what `epochs`, which are for the whole run, still ask for.
+    """
+    arrays = check_lengths(lengths)
+    sizes = [len(array) for array in arrays]
+    past = past_of(continue_from, sizes, names)
+    budgets, costs = split_limits(limits, sizes)
+    options = PlanOptions(
+        max_length=max_length,
+        oversize_policy=oversize_policy,
+        seed=seed,
+        mixing=mixing,
+        strategy=strategy,
+        window=window,
+        align=align,
+        max_samples=max_samples,
+        limits=budgets,
+        multiple_of=multiple_of,
+        shuffle_by=shuffle_by,
+    )
+    settings = Settings.of(options, sizes, epochs, dataset_sampling, names, past.packs if past else 0)
+    return announced(make_plan(arrays, settings, costs, None if names is None else list(names), past=past))
+
+
+def announced(plan: PackPlan) -> PackPlan:
+    """Logs the plan's one line, as a warning where samples did not fit, so that it shows by default."""
+    level = logging.WARNING if len(plan.dropped) or plan.totals.extended else logging.INFO
+    logging.getLogger("packplan").log(level, "%s", plan.summary())
+    return plan
+
+
+def make_plan(
+    lengths: Sequence[NDArray[np.int32]],
+    settings: Settings,
+    costs: Costs,
+    names: Sequence[str] | None = None,
+    may_be_empty: bool = False,
+    past: Past | None = None,
+) -> PackPlan:
+    """`build_plan` for arguments that are already checked. `names` are the sources' names.
+
+    `may_be_empty` is for asking what other settings would give: it refuses nothing that follows from a pack's limits.
+    """
+    from packing.algorithms import Groups
+    from samplers.schedule import look_up, make_schedule, starts_of
+
+    past = past if past and past.packs else None
+    settings = dataclasses.replace(settings, continued_at=past.packs if past else 0)
+    labels = _labels(len(settings.source_sizes), names)
+    schedule = past.schedule(settings, lengths, costs, labels) if past else make_schedule(settings.mix())
+    counts = schedule.counts
+    if not counts.any():
+        raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
+    _warn_of_undrawn_sources(settings, names)
+    columns: Columns = {"sources": schedule.sources, "indices": schedule.indices, "lengths": look_up(schedule, lengths)}
+    columns |= {COST_PREFIX + name: look_up(schedule, values) for name, values in costs.items()}
+    del schedule
+
+    bounds = starts_of(counts.sum(axis=1)).tolist()
+    parts, oversize_draws = list[Groups](), []
+    for stage, (start, stop) in enumerate(pairwise(bounds), start=-1 if past else 0):  # The past is stage -1.
+        of_stage = {name: column[start:stop] for name, column in columns.items()}
+        repeats = bool(((counts.sum(axis=0) if past else counts[stage]) > settings.source_sizes).any())
+        problem = _problem(of_stage, settings, stage, repeats)
+        oversize_draws.append(np.flatnonzero(problem.oversize()).astype(np.int32) + np.int32(start))
+        if past and stage < 0:
+            if not may_be_empty:
+                past.check_fits(problem, of_stage["lengths"], settings, labels)
+            parts.append(Groups(np.arange(stop, dtype=np.int32), past.offsets, past.packs))
+            oversize_draws[-1] = oversize_draws[-1][: None if problem.extend else 0]
+        elif settings.oversize_policy == "error" and len(oversize_draws[-1]):
+            cause = _why_oversize(columns, oversize_draws[-1][0], settings, labels)
+            raise ValueError(f'{cause}; raise the limit, or set oversize_policy to "drop" or "extend".')
+        else:
+            packs_before = past.packs if past and stage == past.stage_under(settings) else 0
+            parts.append(_packed(problem, settings, stage, packs_before, may_be_empty))
+        del problem, of_stage
+    oversize = np.concatenate(oversize_draws)
+    if not (may_be_empty or any(len(groups) for groups in parts)):
+        cause = _why_oversize(columns, oversize[columns["lengths"][oversize].argmin()], settings, labels)
+        raise ValueError(
+            f"every sample is dropped, so there are no packs. Even the shortest is too large: {cause}; "
+            'raise the limit, or set oversize_policy to "extend".'
+        )
+    plan = _assembled(columns, parts, bounds, oversize, settings, past)
+    return plan if names is None else plan.with_source_facts(name=names)
+
+
+def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPlan:
+    """The plan's own draws under other packing settings, such as `max_length` or `strategy`.
+
+    A plan knows the lengths of the samples that it drew and no others, so the schedule must stay as it is.
+    A continued plan keeps its served packs.
+    """
+    settings = plan.settings.changed(**changes)
+    ends = np.cumsum(settings.source_sizes)
+    starts = ends - settings.source_sizes
+    packed, dropped = plan.samples(), plan.dropped
+
+    def by_source(of_packed: np.ndarray, of_dropped: np.ndarray) -> list[np.ndarray]:
+        joined = np.zeros(ends[-1], np.int32)
+        for part, values in (packed, of_packed), (dropped, of_dropped):
+            _scatter(joined, starts, part, values)
+        return np.split(joined, ends[:-1])
+
+    costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
+    past = Past.kept_by(plan)
+    with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
+        other = make_plan(
+            by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty, past=past
+        )
+    return other.with_metadata(**plan.metadata).with_provenance(balanced=None)
+
+
+def _scatter(joined: np.ndarray, starts: np.ndarray, samples: Samples, values: np.ndarray) -> None:
+    sources, indices = samples.sources, samples.indices
+    for start in range(0, len(values), 1 << 20):  # In chunks, as the index takes 8 bytes a sample.
+        chunk = slice(start, start + (1 << 20))
+        joined[starts[sources[chunk]] + indices[chunk]] = values[chunk]
+
+
+def cached_plan(
+    folder: Path,
+    lengths: Sequence[NDArray[np.int32]],
+    settings: Settings,
+    costs: Costs,
+    names: Sequence[str] | None = None,
+    past: Past | None = None,
+) -> PackPlan:
+    """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
+    inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
+    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names, past and past.digest()], *inputs)
+    plan, built = _sound_plan(path), None
+    try:
+        if plan is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
+                if (plan := _sound_plan(path)) is None:
+                    built = make_plan(lengths, settings, costs, names, past=past)
+                    built.save(path)
+                    return PackPlan.load(path)
+    except OSError as error:
+        warn_unwritable(folder, error)
+        return make_plan(lengths, settings, costs, names, past=past) if built is None else built
+    note_use(path)
+    _warn_of_undrawn_sources(settings, names)
+    return plan
+
+
+def _sound_plan(path: Path) -> PackPlan | None:
+    try:
+        plan = PackPlan.load(path)
+        plan.read_through()
+    except (OSError, ValueError):
+        return None
+    return plan
+
+
+def pack(sizes: ArrayLike, max_len: int, oversize_policy: str) -> PackingResult:
+    """Next fit: each sample joins the open pack if it fits, and opens a new one if not."""
+    from packing.algorithms import Problem, pack_problem
+
+    policy = check_choice("oversize_policy", oversize_policy, POLICIES)
+    problem = Problem(check_counts("sizes", sizes), check_whole("max_len", max_len), extend=policy == "extend")
+    if policy == "error" and problem.oversize().any():
+        first = int(problem.oversize().argmax())
+        raise ValueError(
+            f"sizes[{first}] is {problem.sizes[first]}, more than max_len={max_len}; "
+            'raise max_len, or use the oversize_policy "drop" or "extend".'
+        )
+    groups = pack_problem(problem, "next_fit")
+    ranges = zip(groups.order[groups.offsets[:-1]].tolist(), np.diff(groups.offsets).tolist(), strict=True)
+    return PackingResult(len(groups), len(problem.sizes) - len(groups.order), list(ranges))
+
+
+def _packed(problem: "Problem", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
+    from packing.algorithms import cut_to_multiple, pack_problem
+
+    groups = pack_problem(problem, settings.strategy)
+    try:
+        return cut_to_multiple(groups, settings.multiple_of, packs_before)
+    except ValueError as error:
+        if lenient:
+            return groups
+        where = [f"in stage {stage}, "] * (len(settings.epochs) > 1)
+        where += [f"after the {packs_before:,} served packs, "] * (packs_before > 0)
+        raise ValueError(f"{''.join(where)}{error}") from None
+
+
+def _labels(count: int, names: Sequence[str] | None) -> list[str]:
+    return [f"dataset {i}" for i in range(count)] if names is None else [f"source {name!r}" for name in names]
+
+
+def _warn_of_undrawn_sources(settings: Settings, names: Sequence[str] | None) -> None:
+    from samplers.schedule import undrawn
+
+    labels = _labels(len(settings.source_sizes), names)
+    for stage, source in undrawn(settings.source_sizes, settings.epochs, settings.mixing):
+        where = f" in stage {stage}" if len(settings.epochs) > 1 else ""
+        warnings.warn(
+            f"{labels[source]} gets no draws{where}: {settings.epochs[stage][source]:g} epochs of "
+            f"{settings.source_sizes[source]:,} samples round to none. Raise its epochs if it should take part.",
+            stacklevel=4,
+        )
+
+
+def _problem(columns: Columns, settings: Settings, stage: int, repeats: bool) -> "Problem":
+    problem = settings.problem(columns["lengths"], {name: columns[COST_PREFIX + name] for name in settings.limits})
+    indices = columns["indices"] if repeats else None
+    return dataclasses.replace(problem, seed=(settings.seed, stage), sources=columns["sources"], indices=indices)
+
+
+def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Sequence[str]) -> str:
+    sample = f"sample {columns['indices'][draw]} of {labels[columns['sources'][draw]]}"
+    for name, budget in settings.limits.items():
+        if (cost := columns[COST_PREFIX + name][draw]) > budget:
+            return f"{sample} costs {cost} in {name!r}, more than that limit of {budget}"
+    length = int(columns["lengths"][draw])
+    padded = "" if length > settings.max_length else f" once it is padded for align={settings.align}"
+    return f"{sample} has length {length}, more than max_length={settings.max_length}{padded}"
+
+
+def _assembled(
     columns: Columns,
     stages: "list[Groups]",
     bounds: list[int],
@@ -80,244 +340,3 @@ def _joined(stages: "list[Groups]", bounds: list[int]) -> tuple[NDArray[np.int32
         np.add(groups.offsets, samples, out=offsets[packs : packs + len(groups) + 1])
         samples, packs = samples + len(groups.order), packs + len(groups)
     return order, offsets
-
-
-def reordered(column: np.ndarray, *orders: np.ndarray) -> np.ndarray:
-    """`column[concatenate(orders)]` without the wide copy of the index that numpy would make."""
-    result = np.empty(sum(map(len, orders)), column.dtype)
-    done = 0
-    for order in orders:
-        for start in range(0, len(order), 1 << 16):
-            chunk = order[start : start + (1 << 16)]
-            column.take(chunk, out=result[done : done + len(chunk)], mode="clip")
-            done += len(chunk)
-    return result
-
-
-def build_plan(
-    lengths: Any,
-    epochs: Any,
-    max_length: int,
-    oversize_policy: str = "extend",
-    dataset_sampling: str | Sequence[str] = "random",
-    *,
-    seed: int = 1234,
-    mixing: str = "bridge",
-    strategy: str = "next_fit",
-    window: int = 4096,
-    align: int = 1,
-    max_samples: int | None = None,
-    limits: Mapping[str, tuple[Any, int | None]] | None = None,
-    multiple_of: int = 1,
-    names: Sequence[str] | None = None,
-    shuffle_by: str = "position",
-    continue_from: tuple[PackPlan | str | os.PathLike[str], int] | None = None,
-) -> PackPlan:
-    """Schedules the sources' samples and packs them. The same arguments always give the same plan.
-
-    Args:
-        lengths: One array of sample lengths a source.
-        epochs: How many times to pass over each source, or a list of such lists, one for each stage.
-        max_length: The positions in a pack.
-        oversize_policy: A sample too large for a pack gets one of its own ("extend"), is left out
-            ("drop"), or is an "error".
-        dataset_sampling: "random" or "sequential", for all sources or one for each.
-        seed: Decides every shuffle.
-        mixing: "bridge" for Megatron-Bridge's schedule, or "exact" for exactly the mix asked for.
-        strategy: "next_fit", "lookahead", "steady", "best_fit" or "optimal".
-        window: How many places "lookahead" and "steady" may move a sample.
-        align: Each sample takes its length rounded up to a multiple of this.
-        max_samples: The most samples in a pack.
-        limits: Further budgets for a pack, as `{"images": (one array of costs a source, 8)}`.
-        multiple_of: Makes each stage's number of packs a multiple of this, such as the global batch size.
-        names: One name a source, for messages and reports.
-        shuffle_by: What seeds a source's shuffles besides `seed`: its "position" in the list, or its "name".
-        continue_from: An earlier plan and how many of its packs have been served. The new plan starts with those
-            packs, and goes on with what `epochs`, which are for the whole run, still ask for.
-    """
-    arrays = check_lengths(lengths)
-    sizes = [len(array) for array in arrays]
-    past = past_of(continue_from, sizes, names)
-    settings, costs = checked_arguments(sizes, locals(), past)
-    return announced(make_plan(arrays, settings, costs, None if names is None else list(names), past=past))
-
-
-def announced(plan: PackPlan) -> PackPlan:
-    """Logs the plan's one line, as a warning where samples did not fit, so that it shows by default."""
-    level = logging.WARNING if len(plan.dropped) or plan.totals.extended else logging.INFO
-    logging.getLogger("packplan").log(level, "%s", plan.summary())
-    return plan
-
-
-def make_plan(
-    lengths: Sequence[NDArray[np.int32]],
-    settings: Settings,
-    costs: Costs,
-    names: Sequence[str] | None = None,
-    may_be_empty: bool = False,
-    past: Past | None = None,
-) -> PackPlan:
-    """`build_plan` for arguments that are already checked. `names` are the sources' names.
-
-    `may_be_empty` is for asking what other settings would give: it refuses nothing that follows from a pack's limits.
-    """
-    from packing.algorithms import Groups
-    from samplers.schedule import look_up, make_schedule, starts_of
-
-    past = past if past and past.packs else None
-    settings = dataclasses.replace(settings, continued_at=past.packs if past else 0)
-    labels = _labels(len(settings.source_sizes), names)
-    schedule = past.schedule(settings, lengths, costs, labels) if past else make_schedule(settings.mix())
-    counts = schedule.counts
-    if not counts.any():
-        raise ValueError("epochs are so small that no sample is drawn, so there are no packs; raise them.")
-    warn_of_undrawn_sources(settings, names)
-    columns: Columns = {"sources": schedule.sources, "indices": schedule.indices, "lengths": look_up(schedule, lengths)}
-    columns |= {COST_PREFIX + name: look_up(schedule, values) for name, values in costs.items()}
-    del schedule
-
-    bounds = starts_of(counts.sum(axis=1)).tolist()
-    parts, oversize_draws = list[Groups](), []
-    for stage, (start, stop) in enumerate(pairwise(bounds), start=-1 if past else 0):  # The past is stage -1.
-        of_stage = {name: column[start:stop] for name, column in columns.items()}
-        repeats = bool(((counts.sum(axis=0) if past else counts[stage]) > settings.source_sizes).any())
-        problem = _problem(of_stage, settings, stage, repeats)
-        oversize_draws.append(np.flatnonzero(problem.oversize()).astype(np.int32) + np.int32(start))
-        if past and stage < 0:
-            if not may_be_empty:
-                past.check_fits(problem, of_stage["lengths"], settings, labels)
-            parts.append(Groups(np.arange(stop, dtype=np.int32), past.offsets, past.packs))
-            oversize_draws[-1] = oversize_draws[-1][: None if problem.extend else 0]
-        elif settings.oversize_policy == "error" and len(oversize_draws[-1]):
-            cause = _why_oversize(columns, oversize_draws[-1][0], settings, labels)
-            raise ValueError(f'{cause}; raise the limit, or set oversize_policy to "drop" or "extend".')
-        else:
-            packs_before = past.packs if past and stage == past.stage_under(settings) else 0
-            parts.append(_packed(problem, settings, stage, packs_before, may_be_empty))
-        del problem, of_stage
-    oversize = np.concatenate(oversize_draws)
-    if not (may_be_empty or any(len(groups) for groups in parts)):
-        cause = _why_oversize(columns, oversize[columns["lengths"][oversize].argmin()], settings, labels)
-        raise ValueError(
-            f"every sample is dropped, so there are no packs. Even the shortest is too large: {cause}; "
-            'raise the limit, or set oversize_policy to "extend".'
-        )
-    plan = assemble(columns, parts, bounds, oversize, settings, past)
-    return plan if names is None else plan.with_source_facts(name=names)
-
-
-def _packed(problem: "Problem", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
-    from packing.algorithms import cut_to_multiple, pack_problem
-
-    groups = pack_problem(problem, settings.strategy)
-    try:
-        return cut_to_multiple(groups, settings.multiple_of, packs_before)
-    except ValueError as error:
-        if lenient:
-            return groups
-        where = [f"in stage {stage}, "] * (len(settings.epochs) > 1)
-        where += [f"after the {packs_before:,} served packs, "] * (packs_before > 0)
-        raise ValueError(f"{''.join(where)}{error}") from None
-
-
-def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPlan:
-    """The plan's own draws under other packing settings, such as `max_length` or `strategy`.
-
-    A plan knows the lengths of the samples that it drew and no others, so the schedule must stay as it is.
-    A continued plan keeps its served packs.
-    """
-    settings = plan.settings.changed(**changes)
-    ends = np.cumsum(settings.source_sizes)
-    starts = ends - settings.source_sizes
-    packed, dropped = plan.samples(), plan.dropped
-
-    def by_source(of_packed: np.ndarray, of_dropped: np.ndarray) -> list[np.ndarray]:
-        joined = np.zeros(ends[-1], np.int32)
-        for part, values in (packed, of_packed), (dropped, of_dropped):
-            _scatter(joined, starts, part, values)
-        return np.split(joined, ends[:-1])
-
-    costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
-    past = Past.kept_by(plan)
-    with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
-        other = make_plan(
-            by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty, past=past
-        )
-    return other.with_metadata(**plan.metadata).with_provenance(balanced=None)
-
-
-def _scatter(joined: np.ndarray, starts: np.ndarray, samples: Samples, values: np.ndarray) -> None:
-    sources, indices = samples.sources, samples.indices
-    for start in range(0, len(values), 1 << 20):  # In chunks, as the index takes 8 bytes a sample.
-        chunk = slice(start, start + (1 << 20))
-        joined[starts[sources[chunk]] + indices[chunk]] = values[chunk]
-
-
-def _labels(count: int, names: Sequence[str] | None) -> list[str]:
-    return [f"dataset {i}" for i in range(count)] if names is None else [f"source {name!r}" for name in names]
-
-
-def warn_of_undrawn_sources(settings: Settings, names: Sequence[str] | None) -> None:
-    from samplers.schedule import undrawn
-
-    labels = _labels(len(settings.source_sizes), names)
-    for stage, source in undrawn(settings.source_sizes, settings.epochs, settings.mixing):
-        where = f" in stage {stage}" if len(settings.epochs) > 1 else ""
-        warnings.warn(
-            f"{labels[source]} gets no draws{where}: {settings.epochs[stage][source]:g} epochs of "
-            f"{settings.source_sizes[source]:,} samples round to none. Raise its epochs if it should take part.",
-            stacklevel=4,
-        )
-
-
-def _problem(columns: Columns, settings: Settings, stage: int, repeats: bool) -> "Problem":
-    problem = settings.problem(columns["lengths"], {name: columns[COST_PREFIX + name] for name in settings.limits})
-    indices = columns["indices"] if repeats else None
-    return dataclasses.replace(problem, seed=(settings.seed, stage), sources=columns["sources"], indices=indices)
-
-
-def _why_oversize(columns: Columns, draw: int, settings: Settings, labels: Sequence[str]) -> str:
-    sample = f"sample {columns['indices'][draw]} of {labels[columns['sources'][draw]]}"
-    for name, budget in settings.limits.items():
-        if (cost := columns[COST_PREFIX + name][draw]) > budget:
-            return f"{sample} costs {cost} in {name!r}, more than that limit of {budget}"
-    length = int(columns["lengths"][draw])
-    padded = "" if length > settings.max_length else f" once it is padded for align={settings.align}"
-    return f"{sample} has length {length}, more than max_length={settings.max_length}{padded}"
-
-
-def cached_plan(
-    folder: Path,
-    lengths: Sequence[NDArray[np.int32]],
-    settings: Settings,
-    costs: Costs,
-    names: Sequence[str] | None = None,
-    past: Past | None = None,
-) -> PackPlan:
-    """The plan, mapped from the cache. The key is the content of the lengths and costs, and the settings."""
-    inputs = [*lengths, *(array for arrays in costs.values() for array in arrays)]
-    path = folder / "plans" / digest([VERSION, settings.as_json(), list(costs), names, past and past.digest()], *inputs)
-    plan, built = _sound_plan(path), None
-    try:
-        if plan is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with locked(path.with_suffix(".lock")):  # Of ranks that start together, one builds and the rest map.
-                if (plan := _sound_plan(path)) is None:
-                    built = make_plan(lengths, settings, costs, names, past=past)
-                    built.save(path)
-                    return PackPlan.load(path)
-    except OSError as error:
-        warn_unwritable(folder, error)
-        return make_plan(lengths, settings, costs, names, past=past) if built is None else built
-    note_use(path)
-    warn_of_undrawn_sources(settings, names)
-    return plan
-
-
-def _sound_plan(path: Path) -> PackPlan | None:
-    try:
-        plan = PackPlan.load(path)
-        plan.read_through()
-    except (OSError, ValueError):
-        return None
-    return plan

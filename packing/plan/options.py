@@ -1,11 +1,9 @@
-"""The settings that, with the lengths, decide a plan."""
+"""What decides a plan besides the lengths: the options for packing, and the mix."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import dropwhile
-from typing import TYPE_CHECKING, Annotated, Any, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -23,7 +21,6 @@ from packing.core.machine import total_memory
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Problem
-    from packing.plan.past import Past
     from samplers.schedule import Mix
 
 POLICIES = ("extend", "drop", "error")
@@ -34,95 +31,52 @@ MAX_STAGES = 100_000
 PEAK_BYTES_PER_DRAW = 32
 Costs = dict[str, list[np.ndarray]]  # For each name, one array a source.
 
-
-def _check_strategy(_: str, strategy: Any) -> str:
-    from packing.algorithms import check_strategy
-
-    return check_strategy(strategy, has_limits=False)
-
-
-def _check_budgets(name: str, budgets: Mapping[str, Any]) -> dict[str, int]:
-    return {key: check_whole(f"{name}[{key!r}]'s budget", budget) for key, budget in budgets.items()}
-
-
-def _check_whole_or_none(name: str, value: Any) -> int | None:
-    return None if value is None else check_whole(name, value)
+# Any other field is stored only if it is not at its default, so that a new one changes no fingerprint.
+_ALWAYS_STORED = (
+    *("source_sizes", "epochs", "max_length", "oversize_policy", "dataset_sampling", "seed", "mixing", "strategy"),
+    *("window", "align", "max_samples", "limits"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`build_plan`'s arguments in one checked form: `epochs` is a list of stages, `limits` holds the budgets.
+class PlanOptions:
+    """How to shuffle and pack, whatever the data. `build_plan` explains each; here `limits` has only the budgets."""
 
-    A field that is annotated with a check is a planning option. Recipes, the loader and the command take it from here.
-    """
-
-    source_sizes: list[int]
-    epochs: list[list[float]]
     max_length: int
-    oversize_policy: Annotated[str, partial(check_choice, choices=POLICIES)] = "extend"
-    dataset_sampling: list[str]
-    seed: Annotated[int, partial(check_whole, low=0, high=2**63 - 1)] = 1234
-    mixing: Annotated[str, partial(check_choice, choices=MIXINGS)] = "bridge"
-    strategy: Annotated[str, _check_strategy] = "next_fit"
-    window: Annotated[int, partial(check_whole, low=0)] = 4096
-    align: Annotated[int, check_whole] = 1
-    max_samples: Annotated[int | None, _check_whole_or_none] = None
-    limits: Annotated[dict[str, int], _check_budgets] = field(default_factory=dict)
-    # From here on a field is stored only if it is not at its default, so a new one changes no fingerprint.
-    multiple_of: Annotated[int, check_whole] = 1
-    shuffle_by: Annotated[str, partial(check_choice, choices=SHUFFLES)] = "position"
-    source_names: list[str] | None = None  # Kept only where they seed the shuffles.
-    continued_at: int = 0  # So many first packs are an earlier plan's.
+    oversize_policy: str = "extend"
+    seed: int = 1234
+    mixing: str = "bridge"
+    strategy: str = "next_fit"
+    window: int = 4096
+    align: int = 1
+    max_samples: int | None = None
+    limits: dict[str, int] = field(default_factory=dict)
+    multiple_of: int = 1
+    shuffle_by: str = "position"
 
-    @classmethod
-    def checked(
-        cls,
-        *,
-        source_sizes: Sequence[int],
-        epochs: Any,
-        max_length: Any,
-        dataset_sampling: Any = "random",
-        source_names: Any = None,
-        continued_at: int = 0,
-        **given: Any,
-    ) -> Self:
-        """Takes the fields as a user gave them. An option that is left out has its default."""
+    def checked(self) -> "PlanOptions":
+        """Refuses what a user may have got wrong, and gives numbers their plain types."""
         from packing.algorithms import check_strategy
 
-        count = len(source_sizes)
-        options = {name: _CHECKS[name](name, value) for name, value in (OPTIONS | given).items()}
-        check_strategy(options["strategy"], bool(options["limits"]))
-        names, by_name = check_names(source_names, count), options["shuffle_by"] == "name"
-        if by_name and names is None:
-            raise ValueError('shuffle_by is "name", but the datasets have none; give names=, with one for each.')
-        settings = cls(
-            source_sizes=list(source_sizes),
-            epochs=_check_epochs(epochs, count, zero_allowed=options["mixing"] == "exact" or continued_at > 0),
-            max_length=check_whole("max_length", max_length),
-            dataset_sampling=check_sampling(dataset_sampling, count),
-            source_names=names if by_name else None,
-            continued_at=continued_at,
-            **options,
+        options = PlanOptions(
+            max_length=check_whole("max_length", self.max_length),
+            oversize_policy=check_choice("oversize_policy", self.oversize_policy, POLICIES),
+            seed=check_whole("seed", self.seed, low=0, high=2**63 - 1),
+            mixing=check_choice("mixing", self.mixing, MIXINGS),
+            strategy=check_strategy(self.strategy, bool(self.limits)),
+            window=check_whole("window", self.window, low=0),
+            align=check_whole("align", self.align),
+            max_samples=None if self.max_samples is None else check_whole("max_samples", self.max_samples),
+            limits={key: check_whole(f"limits[{key!r}]'s budget", self.limits[key]) for key in sorted(self.limits)},
+            multiple_of=check_whole("multiple_of", self.multiple_of),
+            shuffle_by=check_choice("shuffle_by", self.shuffle_by, SHUFFLES),
         )
-        if settings.align > settings.max_length:
+        if options.align > options.max_length:
             raise ValueError(
-                f"align is {settings.align}, more than max_length={settings.max_length}, so no sample would fit; "
+                f"align is {options.align}, more than max_length={options.max_length}, so no sample would fit; "
                 "lower align or raise max_length."
             )
-        settings._check_affordable()
-        return settings
-
-    def changed(self, **changes: Any) -> Self:
-        return self.checked(**vars(self) | changes)
-
-    def as_json(self) -> dict[str, Any]:
-        stored = dataclasses.asdict(self)
-        return {name: value for name, value in stored.items() if name not in _UNSTORED or value != _UNSTORED[name]}
-
-    def mix(self) -> "Mix":
-        from samplers.schedule import Mix
-
-        return Mix(self.source_sizes, self.epochs, self.dataset_sampling, self.mixing, self.seed, self.source_names)
+        return options
 
     def problem(self, lengths: np.ndarray, costs: Mapping[str, np.ndarray]) -> "Problem":
         """The task of packing samples of these lengths and costs."""
@@ -137,6 +91,71 @@ class Settings:
             budgets=np.array(list(self.limits.values()), np.int32),
             window=self.window,
         )
+
+    def dropped(self, lengths: Sequence[np.ndarray], costs: Costs) -> list[np.ndarray]:
+        """For each source, marks the samples that a plan would leave out."""
+        if self.oversize_policy != "drop":
+            return [np.zeros(len(each), np.bool_) for each in lengths]
+        return [
+            self.problem(each, {name: costs[name][source] for name in self.limits}).oversize()
+            for source, each in enumerate(lengths)
+        ]
+
+
+# The options that have a default, with it.
+OPTIONS: dict[str, Any] = {
+    each.name: {} if each.name == "limits" else each.default for each in dataclasses.fields(PlanOptions)[1:]
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(PlanOptions):
+    """The options together with the mix: all that a plan records of its arguments."""
+
+    source_sizes: list[int]
+    epochs: list[list[float]]  # By stage and source.
+    dataset_sampling: list[str]
+    source_names: list[str] | None = None  # Kept only where they seed the shuffles.
+    continued_at: int = 0  # So many first packs are an earlier plan's.
+
+    @classmethod
+    def of(
+        cls,
+        options: PlanOptions,
+        sizes: Sequence[int],
+        epochs: object,
+        dataset_sampling: object = "random",
+        names: object = None,
+        continued_at: int = 0,
+    ) -> Self:
+        """Checks everything as a user gave it."""
+        options, names = options.checked(), check_names(names, len(sizes))
+        if options.shuffle_by == "name" and names is None:
+            raise ValueError('shuffle_by is "name", but the datasets have none; give names=, with one for each.')
+        settings = cls(
+            **vars(options),
+            source_sizes=list(sizes),
+            epochs=_check_epochs(epochs, len(sizes), zero_allowed=options.mixing == "exact" or continued_at > 0),
+            dataset_sampling=check_sampling(dataset_sampling, len(sizes)),
+            source_names=names if options.shuffle_by == "name" else None,
+            continued_at=continued_at,
+        )
+        settings._check_affordable()
+        return settings
+
+    def changed(self, **changes: Any) -> Self:
+        new = dataclasses.replace(self, **changes)
+        return self.of(new, new.source_sizes, new.epochs, new.dataset_sampling, new.source_names, new.continued_at)
+
+    def as_json(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        changed = [each.name for each in dataclasses.fields(self) if values[each.name] != each.default]
+        return {name: values[name] for name in (*_ALWAYS_STORED, *changed)}
+
+    def mix(self) -> "Mix":
+        from samplers.schedule import Mix
+
+        return Mix(self.source_sizes, self.epochs, self.dataset_sampling, self.mixing, self.seed, self.source_names)
 
     def _check_affordable(self) -> None:
         with np.errstate(over="ignore"):
@@ -157,24 +176,14 @@ class Settings:
         )
 
 
-_DEFAULTS = vars(Settings(source_sizes=[], epochs=[], max_length=0, dataset_sampling=[]))
-_CHECKS = {name: get_args(kind)[1] for name, kind in Settings.__annotations__.items() if get_origin(kind) is Annotated}
-_UNSTORED = dict(dropwhile(lambda entry: entry[0] != "multiple_of", _DEFAULTS.items()))
-OPTIONS: dict[str, Any] = {name: _DEFAULTS[name] for name in _CHECKS}  # With their defaults.
+def checked_arguments(sizes: Sequence[int], given: Mapping[str, Any], past: Any) -> tuple[Settings, Costs]:  # MOVED
+    budgets, costs = split_limits(given["limits"], sizes)
+    options = PlanOptions(**{name: given[name] for name in ("max_length", *OPTIONS)} | {"limits": budgets})
+    mix = given["epochs"], given["dataset_sampling"], given["names"], past.packs if past else 0
+    return Settings.of(options, sizes, *mix), costs
 
 
-def checked_arguments(
-    sizes: Sequence[int], arguments: Mapping[str, Any], past: "Past | None" = None
-) -> tuple[Settings, Costs]:
-    """The settings and costs among the `locals()` of a function that takes `build_plan`'s arguments."""
-    given = {name: arguments[name] for name in ("epochs", "max_length", "dataset_sampling", *OPTIONS)}
-    given["limits"], costs = split_limits(given["limits"], sizes)
-    return Settings.checked(
-        source_sizes=sizes, source_names=arguments["names"], continued_at=past.packs if past else 0, **given
-    ), costs
-
-
-def check_names(names: Any, count: int) -> list[str] | None:
+def check_names(names: object, count: int) -> list[str] | None:
     if names is None:
         return None
     entries = check_per_source("names", names, count)
@@ -183,14 +192,14 @@ def check_names(names: Any, count: int) -> list[str] | None:
     return [str(name) for name in entries]
 
 
-def check_sampling(dataset_sampling: Any, count: int) -> list[str]:
+def check_sampling(dataset_sampling: object, count: int) -> list[str]:
     if isinstance(dataset_sampling, str):
         return [check_choice("dataset_sampling", dataset_sampling, SAMPLINGS)] * count
     entries = check_per_source("dataset_sampling", dataset_sampling, count)
     return [check_choice(f"dataset_sampling[{i}]", each, SAMPLINGS) for i, each in enumerate(entries)]
 
 
-def split_limits(limits: Any, sizes: Sequence[int]) -> tuple[dict[str, Any], Costs]:
+def split_limits(limits: object, sizes: Sequence[int]) -> tuple[dict[str, int], Costs]:
     """The budgets and the costs in `limits=`. A cost with the budget None is recorded but limits nothing."""
     example = '{"images": (one array of costs for each dataset, 8)}'
     if limits is None:
@@ -214,7 +223,7 @@ def _check_epochs(epochs: Any, count: int, zero_allowed: bool) -> list[list[floa
     return [_check_stage(f"epochs[{i}]", stage, count, zero_allowed) for i, stage in enumerate(epochs)]
 
 
-def _check_stage(name: str, epochs: Any, count: int, zero_allowed: bool) -> list[float]:
+def _check_stage(name: str, epochs: object, count: int, zero_allowed: bool) -> list[float]:
     stage = []
     for source, value in enumerate(check_per_source(name, epochs, count)):
         if not zero_allowed and as_number(value) == 0:
@@ -228,5 +237,13 @@ def _check_stage(name: str, epochs: Any, count: int, zero_allowed: bool) -> list
     return stage
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0
+
+
+# MOVED
+def _checked(self: Any = None, **keys: Any) -> Any:
+    return Settings(**{"dataset_sampling": "random"} | keys).changed() if self is None else PlanOptions.checked(self)
+
+
+Settings.checked = _checked  # type: ignore[method-assign]  # MOVED

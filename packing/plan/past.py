@@ -6,15 +6,15 @@ import os
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from packing.core.checks import check_whole, shown
 from packing.core.digests import digest
 from packing.plan.options import Costs, Settings, check_names
-from packing.plan.plan import PackPlan
+from packing.plan.plan import PackPlan, fingerprint_before_balancing
 from packing.plan.provenance import Ancestor
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
@@ -37,7 +37,9 @@ class Past:
     ancestors: tuple[Ancestor, ...]
 
     @classmethod
-    def of(cls, plan: PackPlan, packs: int, sources: Any, indices: Any, also_seen: Any = None) -> Self:
+    def of(
+        cls, plan: PackPlan, packs: int, sources: ArrayLike, indices: ArrayLike, also_seen: Sequence[ArrayLike] = ()
+    ) -> Self:
         """`sources` and `indices` say where the samples of `plan.samples(0, packs)` are now."""
         facts = zip(plan.provenance.sources, plan.settings.source_sizes, strict=True)
         described = [{"name": each.name, "samples": size, "fingerprint": each.fingerprint} for each, size in facts]
@@ -79,14 +81,9 @@ class Past:
         rows = np.concatenate([starts[s] + i for s, i in ((self.sources, self.indices), self.also_seen)])
         seen = np.split(np.bincount(rows, minlength=starts[-1]).astype(np.int32), starts[1:-1])
         _check_achievable(settings, mix.counts().sum(axis=0), seen, labels)
-        left_out = [
-            settings.problem(of_source, {name: costs[name][source] for name in settings.limits}).oversize()
-            & (settings.oversize_policy == "drop")
-            for source, of_source in enumerate(lengths)
-        ]
         # A stage that ends on a whole step cannot take a few samples more, as they would not fill another.
         least = 0 if self.packs % settings.multiple_of else settings.multiple_of
-        rest = rest_of(mix, seen, self.stage_under(settings), left_out, least)
+        rest = rest_of(mix, seen, self.stage_under(settings), settings.dropped(lengths, costs), least)
         counts = np.vstack([np.bincount(self.sources, minlength=len(lengths)), rest.counts])
         return Schedule(np.append(self.sources, rest.sources), np.append(self.indices, rest.indices), counts)
 
@@ -124,12 +121,7 @@ class Past:
                 )
 
 
-def fingerprint_before_balancing(plan: PackPlan) -> str:
-    """The same for a plan and for whatever `balanced` made of it, be it for any number of ranks."""
-    return balanced.fingerprint_before if (balanced := plan.provenance.balanced) else plan.fingerprint
-
-
-def past_of(continue_from: Any, sizes: Sequence[int], names: Any = None) -> Past | None:
+def past_of(continue_from: object, sizes: Sequence[int], names: object = None) -> Past | None:
     """Checks a user's `continue_from`. Sources are matched by name if both plans have names, and rows by position."""
     if continue_from is None:
         return None
@@ -159,7 +151,7 @@ def past_of(continue_from: Any, sizes: Sequence[int], names: Any = None) -> Past
     return Past.of(plan, packs, sources, served.indices)
 
 
-def _pairs(sources: Any, indices: Any) -> Pairs:
+def _pairs(sources: ArrayLike, indices: ArrayLike) -> Pairs:
     return np.ascontiguousarray(sources, np.uint16), np.ascontiguousarray(indices, np.int32)
 
 

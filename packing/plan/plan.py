@@ -1,26 +1,29 @@
-"""PackPlan."""
+"""A plan: which samples make up each pack."""
 
 import copy
+import html
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.digests import digest
 from packing.core.published import local_folder
+from packing.plan.balance import balanced_arrays
 from packing.plan.cost import HIDDEN_SIZE, StepShape
 from packing.plan.options import Settings
-from packing.plan.provenance import Provenance, source_lists, with_facts
-from packing.plan.result import PackingResult
+from packing.plan.provenance import Balancing, Json, Provenance, source_lists, with_facts
 from packing.plan.storage import Arrays, read_plan, write_plan
-from packing.plan.views import ALSO_SEEN, PackRanges, Pair, PieceOrder, Samples, position
+from packing.plan.views import ALSO_SEEN, PackingResult, PackRanges, Pair, PieceOrder, Samples, position
+from packing.plan.walk import chunks
 
 _FINGERPRINTED = ("sources", "indices", "lengths", "offsets", "dropped_before")
+_SOURCES_SHOWN = 12
+_MORE = "<p>For warnings, steps and drift: <code>from packing.report import summary; print(summary(plan))</code></p>"
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class PackPlan:
     `plan[i]` is pack i as `[(source, index), ...]`. A plan never changes, and its arrays are read-only.
     """
 
-    def __init__(self, arrays: Arrays, settings: Settings, totals: Totals, metadata: dict[str, Any]) -> None:
+    def __init__(self, arrays: Arrays, settings: Settings, totals: Totals, metadata: Json) -> None:
         # Sample columns hold the packed samples in serving order and then the dropped ones.
         self._arrays = arrays
         self._packed = arrays.size("sources") - arrays.size("dropped_before")
@@ -147,28 +150,40 @@ class PackPlan:
         `by_forward_pass` is for ranks that wait for each other in every forward pass, as under FSDP. It evens out
         each pass, and leaves at most one in a step with images on some ranks only.
         """
-        from packing.plan.balance import balance
-
         shape = StepShape.checked(global_batch_size, data_parallel_size, micro_batch_size)
-        return balance(self, self._arrays, shape, hidden_size, image_cost, by_forward_pass)
+        if (earlier := self.provenance.balanced) and earlier.global_batch_size != shape.global_batch_size:
+            raise ValueError(
+                f"the plan is already balanced for global_batch_size={earlier.global_batch_size}, so steps of "
+                f"{shape.global_batch_size} would hold other packs than those of the plan before balancing; "
+                "balance that plan instead."
+            )
+        arrays = balanced_arrays(self, self._arrays, shape, hidden_size, image_cost, by_forward_pass)
+        facts = Balancing(
+            **vars(shape),
+            hidden_size=int(hidden_size),
+            image_cost=float(image_cost),
+            by_forward_pass=bool(by_forward_pass),
+            fingerprint_before=fingerprint_before_balancing(self),
+        )
+        return PackPlan(arrays, self.settings, self.totals, self.metadata).with_provenance(balanced=facts)
 
     @cached_property
     def provenance(self) -> Provenance:
         """`metadata`, typed."""
         return Provenance.from_json(self.metadata, len(self.settings.source_sizes))
 
-    def with_provenance(self, **facts: Any) -> "PackPlan":
+    def with_provenance(self, **facts: object) -> "PackPlan":
         """A copy with these fields of `Provenance` set."""
         return self._described_by(with_facts(self.metadata, copy.deepcopy(facts)))
 
-    def with_source_facts(self, **facts: Sequence[Any]) -> "PackPlan":
+    def with_source_facts(self, **facts: Sequence[object]) -> "PackPlan":
         """A copy with these fields of `SourceFacts` set, each from a list with one value a source."""
         return self.with_metadata(**source_lists(facts, len(self.settings.source_sizes)))
 
-    def with_metadata(self, **entries: Any) -> "PackPlan":
+    def with_metadata(self, **entries: object) -> "PackPlan":
         return self._described_by(self.metadata | copy.deepcopy(entries))
 
-    def _described_by(self, metadata: dict[str, Any]) -> "PackPlan":
+    def _described_by(self, metadata: Json) -> "PackPlan":
         other = object.__new__(PackPlan)
         vars(other).update(vars(self), metadata=metadata)
         vars(other).pop("provenance", None)
@@ -196,12 +211,12 @@ class PackPlan:
         """Checks all of a stored plan against its checksums now, instead of as it is used."""
         self._arrays.read_all()
 
-    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self.folder is None:
             return PackPlan, (self._arrays, self.settings, self.totals, self.metadata)
         return _reopen, (self.folder, self.fingerprint, self.metadata)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PackPlan":
+    def __deepcopy__(self, memo: dict[int, object]) -> "PackPlan":
         return self.with_metadata(**self.metadata)  # The rest never changes.
 
     def __eq__(self, other: object) -> bool:
@@ -221,12 +236,15 @@ class PackPlan:
         return f"<PackPlan: {self.summary()}>"
 
     def _repr_html_(self) -> str:
-        from packing.plan.notebook import notebook_summary
-
-        return notebook_summary(self)
+        return _as_html(self)
 
 
-def _reopen(folder: Path, fingerprint: str, metadata: dict[str, Any]) -> PackPlan:
+def fingerprint_before_balancing(plan: PackPlan) -> str:
+    """The same for a plan and for whatever `balanced` made of it, be it for any number of ranks."""
+    return balanced.fingerprint_before if (balanced := plan.provenance.balanced) else plan.fingerprint
+
+
+def _reopen(folder: Path, fingerprint: str, metadata: Json) -> PackPlan:
     plan = PackPlan.load(folder)
     if plan.fingerprint != fingerprint:
         raise ValueError(
@@ -234,3 +252,29 @@ def _reopen(folder: Path, fingerprint: str, metadata: dict[str, Any]) -> PackPla
             "Save new plans into a folder of their own."
         )
     return plan.with_metadata(**metadata)
+
+
+def _as_html(plan: PackPlan) -> str:
+    """The summary and the largest sources, without a style sheet, which would leak into the notebook."""
+    names = plan.provenance.names
+    samples, tokens = np.zeros((2, len(names)), np.int64)
+    for chunk in chunks(plan):
+        samples += chunk.draws.by_source(len(names))
+        tokens += chunk.draws.by_source(len(names), chunk.draws.lengths)
+    rows = [_row("th", "Source", "Samples", "Tokens", "Share of tokens")]
+    for source in sorted(np.argsort(-tokens, kind="stable")[:_SOURCES_SHOWN]):
+        share = tokens[source] / max(plan.totals.tokens, 1)
+        rows.append(_row("td", names[source], f"{samples[source]:,}", f"{tokens[source]:,}", f"{share:.1%}"))
+    if len(names) > _SOURCES_SHOWN:
+        rows.append(_row("td", f"and {len(names) - _SOURCES_SHOWN:,} more"))
+    content = f"<p>{plan.summary()}</p><table>{''.join(rows)}</table>{_MORE}"
+    # The classes keep Jupyter from reading a name between dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+
+def _row(tag: str, *cells: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(_printable(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from packing.core.checks import check_whole
 from packing.plan.cost import HIDDEN_SIZE, modelled_cost
@@ -41,7 +41,7 @@ class RankPacks:
 
 
 def pack_for_ranks(
-    lengths: Any,
+    lengths: ArrayLike,
     max_length: int,
     data_parallel_size: int,
     *,
@@ -49,7 +49,7 @@ def pack_for_ranks(
     strategy: str = "best_fit",
     align: int = 1,
     max_samples: int | None = None,
-    limits: Mapping[str, tuple[Any, int]] | None = None,
+    limits: Mapping[str, tuple[ArrayLike, int]] | None = None,
 ) -> RankPacks:
     """Packs all samples so that every rank has as many packs, and nearly the same work.
 

@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from packing.core.folders import (
     map_file,
     touched_since_saved,
 )
+from packing.plan.provenance import Json
 
 BLOCK = 16_384  # Entries under one checksum.
 
@@ -79,7 +79,7 @@ _ARRAY_FILE = re.compile(r"[a-z_0-9]+\.[0-9a-f]{16}\.npy")
 _CHECKED_AT_ONCE, _CHECKED_IF_TOUCHED = 2 * BLOCK, 1024 * BLOCK
 
 
-def write_plan(folder: Path, facts: dict[str, Any], arrays: Arrays) -> None:
+def write_plan(folder: Path, facts: Json, arrays: Arrays) -> None:
     contents = arrays.read_all()
     contents["checksums"] = np.concatenate([block_checksums(each, BLOCK, _salt(facts)) for each in contents.values()])
     tag = digest(facts["fingerprint"], contents["checksums"])[:16]
@@ -103,7 +103,7 @@ def write_plan(folder: Path, facts: dict[str, Any], arrays: Arrays) -> None:
             remove_partials(folder)
 
 
-def _salt(facts: dict[str, Any]) -> int:
+def _salt(facts: Json) -> int:
     return int(facts["fingerprint"][:8], 16)
 
 
@@ -128,7 +128,7 @@ def is_plan(folder: Path) -> bool:
     return _FORMAT.is_named_in(folder) or any(_ARRAY_FILE.fullmatch(p.name) for p in folder.iterdir())
 
 
-def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
+def read_plan(folder: Path) -> tuple[Json, MappedArrays]:
     manifest = _read_manifest(folder)
     while True:
         try:
@@ -139,7 +139,7 @@ def read_plan(folder: Path) -> tuple[dict[str, Any], MappedArrays]:
                 raise
 
 
-def _map_arrays(folder: Path, manifest: dict[str, Any]) -> MappedArrays:
+def _map_arrays(folder: Path, manifest: Json) -> MappedArrays:
     entries = {entry["name"]: entry for entry in manifest["arrays"]}
     mapped = {name: _map_array(folder, entry) for name, entry in entries.items()}
     ends = np.cumsum([block_count(len(array), BLOCK) for array in mapped.values()])
@@ -161,7 +161,7 @@ def _file_stem(name: str, position: int) -> str:
     return name if name.isidentifier() else f"cost_{position}"
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> Json:
     if not is_plan(folder):
         raise FileNotFoundError(
             f"there is no plan in {folder}: it has no plan's {MANIFEST}. "
@@ -170,7 +170,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return migrate.plan(_FORMAT.read(folder))
 
 
-def _map_array(folder: Path, entry: dict[str, Any]) -> np.ndarray:
+def _map_array(folder: Path, entry: Json) -> np.ndarray:
     path = folder / entry["file"]
     if not _ARRAY_FILE.fullmatch(entry["file"]) or not path.is_file():
         raise _FORMAT.damaged(folder, f"{entry['file']} is missing")
@@ -184,3 +184,15 @@ def _map_array(folder: Path, entry: dict[str, Any]) -> np.ndarray:
     if (array.dtype.str, array.shape, path.stat().st_size) != expected:
         raise _FORMAT.damaged(folder, f"{path.name} is cut off or altered")
     return map_file(path)[array.offset :].view(array.dtype)
+
+
+def reordered(column: np.ndarray, *orders: np.ndarray) -> np.ndarray:
+    """`column[concatenate(orders)]` without the wide copy of the index that numpy would make."""
+    result = np.empty(sum(map(len, orders)), column.dtype)
+    done = 0
+    for order in orders:
+        for start in range(0, len(order), 1 << 16):
+            chunk = order[start : start + (1 << 16)]
+            column.take(chunk, out=result[done : done + len(chunk)], mode="clip")
+            done += len(chunk)
+    return result

@@ -3,11 +3,12 @@
 import operator
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from packing.plan.storage import Arrays
 
@@ -17,12 +18,12 @@ ALSO_SEEN = ("also_seen_sources", "also_seen_indices")  # `Past.also_seen`, in a
 _CHUNK = 65_536
 
 
-def position(index: Any, size: int, what: str) -> int:
+def position(index: SupportsIndex, size: int, what: str) -> int:
     """An index as a list takes it: negative ones count from the end."""
-    index = operator.index(index)
-    if not -size <= index < size:
-        raise IndexError(f"{what} {index} is out of range; there are {size:,}")
-    return index % size
+    number = operator.index(index)
+    if not -size <= number < size:
+        raise IndexError(f"{what} {number} is out of range; there are {size:,}")
+    return number % size
 
 
 class PairView(Sequence[Pair]):
@@ -58,7 +59,7 @@ class PairView(Sequence[Pair]):
         chunks = (slice(start, start + _CHUNK) for start in range(0, len(self), _CHUNK))
         return len(self) == len(other) and all(self[chunk] == other[chunk] for chunk in chunks)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.stack(self._columns(0, len(self)), axis=1).astype(dtype or np.int64)
 
     def __repr__(self) -> str:
@@ -131,3 +132,12 @@ class PackRanges(PairView):
         offsets = self._arrays.read("offsets", start, stop + 1)
         packs = np.arange(start, stop, dtype=np.int32)
         return offsets[:-1] + np.searchsorted(self._arrays.read("dropped_before"), packs, "right"), np.diff(offsets)
+
+
+@dataclass
+class PackingResult:
+    """`packed_sample_ranges` has a `(first draw, count)` for each pack. `num_droped` is Bridge's spelling."""
+
+    num_packed_samples: int
+    num_droped: int
+    packed_sample_ranges: Sequence[tuple[int, int]]

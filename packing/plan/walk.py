@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.plan import PackPlan
+if TYPE_CHECKING:
+    from packing.plan.plan import PackPlan
 
 SAMPLES_AT_ONCE = 1 << 16  # Few enough that numpy's temporaries stay in the processor's cache.
 
@@ -29,7 +31,7 @@ class Draws:
 class Chunk:
     """The packs `[start, stop)`."""
 
-    def __init__(self, plan: PackPlan, start: int, stop: int) -> None:
+    def __init__(self, plan: "PackPlan", start: int, stop: int) -> None:
         self.plan, self.start, self.stop = plan, start, stop
         offsets = plan.pack_offsets(start, stop)
         self.offsets = offsets - offsets[0]
@@ -52,7 +54,7 @@ class Chunk:
         return self.start + np.searchsorted(self.offsets, places, "right") - 1
 
 
-def chunks(plan: PackPlan, start: int = 0, stop: int | None = None, multiple: int = 1) -> Iterator[Chunk]:
+def chunks(plan: "PackPlan", start: int = 0, stop: int | None = None, multiple: int = 1) -> Iterator[Chunk]:
     """Covers the packs `[start, stop)`. Every chunk but the last holds a multiple of `multiple` packs."""
     stop = len(plan) if stop is None else stop
     # Once it has freed a large block, glibc keeps smaller ones for reuse. Without this, every temporary is paged in
@@ -67,7 +69,7 @@ def chunks(plan: PackPlan, start: int = 0, stop: int | None = None, multiple: in
         start = end
 
 
-def dropped_draws(plan: PackPlan) -> Iterator[Draws]:
+def dropped_draws(plan: "PackPlan") -> Iterator[Draws]:
     dropped = plan.dropped
     sources, indices, lengths, costs = dropped.sources, dropped.indices, dropped.lengths, dropped.costs
     for start in range(0, len(dropped), SAMPLES_AT_ONCE):
@@ -76,6 +78,6 @@ def dropped_draws(plan: PackPlan) -> Iterator[Draws]:
         yield Draws(sources[part].astype(np.intp), indices[part], lengths[part], of_part)
 
 
-def all_draws(plan: PackPlan) -> Iterator[Draws]:
+def all_draws(plan: "PackPlan") -> Iterator[Draws]:
     yield from (chunk.draws for chunk in chunks(plan))
     yield from dropped_draws(plan)

@@ -7,16 +7,12 @@ A step has as many places as packs. `ranks[p]` is the rank that serves place p, 
 there. A pack takes only a place of its own stage, so `stages[p]` is true of a place and of its pack.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.plan.cost import StepShape
+from packing.algorithms.problem import Floats, Ints
 from samplers.jit import compiled
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 _EVEN_ENOUGH = 1.0001
 
@@ -84,7 +80,7 @@ def _spread_images(order: Ints, costs: Floats, has_image: Flags, stages: Ints, r
     if not images.any():
         return
     for rank in np.flatnonzero(images == 0):
-        best: tuple[Any, Any] = (-1, -1)
+        best = (-1, -1)
         least = np.inf
         for mine in np.flatnonzero(ranks == rank):
             for theirs in range(len(order)):
@@ -105,7 +101,7 @@ def _trade(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: In
         slowest = loads.argmax()
         if loads[slowest] <= loads.mean() * _EVEN_ENOUGH:
             return
-        best: tuple[Any, Any] = (-1, -1)
+        best = (-1, -1)
         least = loads[slowest]
         for mine in np.flatnonzero(ranks == slowest):
             for theirs, rank in enumerate(ranks):
@@ -123,19 +119,18 @@ def _trade(order: Ints, costs: Floats, has_image: Flags, stages: Ints, ranks: In
         order[mine], order[theirs] = order[theirs], order[mine]
 
 
-# Orders each step's packs for ranks that meet in every forward pass, as they do under FSDP.
-# A pass is a micro batch on each rank. Packs of like cost share a pass, and packs with images fill passes of their own.
+def assign_passes(costs: Floats, has_image: Flags, stages: Ints, ranks: int, micro: int) -> Ints:
+    """`assign_steps` for ranks that meet in every forward pass, as they do under FSDP.
 
-
-def assign_passes(costs: Floats, has_image: Flags, stages: Ints, shape: StepShape) -> Ints:
-    """The pack for each place, given arrays of `[step, place]`. A pack takes only a place of its own stage."""
-    ranks, micro = shape.data_parallel_size, shape.micro_batch_size
+    A pass is a micro batch on each rank. Packs of like cost share a pass, and those with images have their own.
+    """
     # Costs fall among the packs with images and rise among the rest, so the two kinds meet where both are cheap.
     order = np.lexsort((np.where(has_image, -costs, costs), ~has_image, stages))
     one_stage = stages[:, 0] == stages[:, -1]
     if micro > 1:
         columns: list[np.ndarray] = [costs, has_image, stages]
-        order = np.take_along_axis(order, _with_a_full_last_pass(has_image.sum(axis=1) * one_stage, shape), axis=1)
+        moved = _with_a_full_last_pass(has_image.sum(axis=1) * one_stage, order.shape[1], ranks, micro)
+        order = np.take_along_axis(order, moved, axis=1)
         of_passes: list[np.ndarray] = [
             np.take_along_axis(each, order, axis=1).reshape(-1, ranks * micro) for each in columns
         ]
@@ -154,10 +149,10 @@ def assign_passes(costs: Floats, has_image: Flags, stages: Ints, shape: StepShap
     return order
 
 
-def _with_a_full_last_pass(with_images: Ints, shape: StepShape) -> Ints:
+def _with_a_full_last_pass(with_images: Ints, size: int, ranks: int, micro: int) -> Ints:
     """For steps whose packs with images come first, an order in which their last pass has one for every rank."""
-    ranks, images, places = shape.data_parallel_size, with_images[:, None], np.arange(shape.global_batch_size)
-    in_last = images % (ranks * shape.micro_batch_size)
+    images, places = with_images[:, None], np.arange(size)
+    in_last = images % (ranks * micro)
     lacking = np.where((in_last > 0) & (images > ranks), np.maximum(ranks - in_last, 0), 0)
     moved = (places >= images - ranks) & (places < images + lacking) & (lacking > 0)
     return np.where(moved, np.where(places < images - ranks + lacking, places + ranks, places - lacking), places)

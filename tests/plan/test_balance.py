@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import packing.plan.walk
 from packing import PackPlan, build_plan
-from packing.plan.balance import fingerprint_before_balancing
+from packing.plan import fingerprint_before_balancing
 from packing.plan.cost import StepShape, pack_costs, pack_images, slowest_over_mean
 
 
@@ -91,7 +91,7 @@ def test_by_forward_pass_leaves_no_uneven_pass_that_an_order_could_avoid(samples
     shape = {"global_batch_size": size, "data_parallel_size": ranks, "micro_batch_size": micro}
     balanced = plan.balanced(**shape, by_forward_pass=True)
     assert balanced.metadata["balanced"]["by_forward_pass"]
-    assert "by_forward_pass" not in balanced.balanced(**shape).metadata["balanced"]
+    assert not balanced.balanced(**shape).metadata["balanced"]["by_forward_pass"]
     before, after = list(plan), list(balanced)
     for start, stop in pairwise(sorted({*range(0, len(plan), size), *plan.totals.stage_offsets})):
         assert sorted(after[start:stop]) == sorted(before[start:stop])
