@@ -1,4 +1,4 @@
-"""What a sample is, and how many positions it takes in a pack."""
+"""What a sample, a pack and a batch are, and how many positions a sample takes."""
 
 from collections import UserDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +10,10 @@ from packing.core.checks import shown
 
 IGNORE_INDEX = -100
 TOKEN_KEYS = ("input_ids", "tokens")
+
+# The keys of both are open: users and processors add their own.
+Sample = Mapping[str, Any]
+Batch = dict[str, Any]
 
 
 class NextTokenSample(dict[str, Any]):
@@ -30,6 +34,10 @@ class Pack(list[Any]):
         self.sources = sources
 
 
+def is_pack(item: object) -> bool:
+    return isinstance(item, list | tuple)
+
+
 def is_group(sample: Any) -> bool:
     """Whether a sample is `{"sequences": [...]}`: several sequences that share a pack, such as a preference pair."""
     return (
@@ -40,7 +48,7 @@ def is_group(sample: Any) -> bool:
     )
 
 
-def has_own_length(sample: Mapping[str, Any]) -> bool:
+def has_own_length(sample: Sample) -> bool:
     """Whether a mapping's `len()` means something else than its number of keys."""
     method = type(sample).__len__
     if method is dict.__len__ or method is UserDict.__len__:

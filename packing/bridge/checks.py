@@ -1,41 +1,19 @@
 """What can be known at set-up about whether a split's packs suit the model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from packing.bridge.run import Run
+from packing.bridge.splits import Split
 from packing.collate.placement import round_up
 from packing.loader.worker_dataset import SAME_VOCABULARY
-from packing.plan import PackPlan, chunks, pack_images
+from packing.plan import chunks
 from packing.prepare import TokenStore
 from packing.prepare.tokenize.tokenizer import vocabulary_digest
-from packing.recipe import store_of
-
-if TYPE_CHECKING:
-    from packing.bridge.splits import Split
 
 
-def stores_in(split: "Split") -> list[TokenStore]:
-    return [store for store in map(store_of, split.packs.datasets) if isinstance(store, TokenStore)]
-
-
-def most_samples(plan: PackPlan) -> int:
-    return int(np.diff(plan.offsets).max())
-
-
-def has_images(plan: PackPlan) -> bool:
-    return any(np.any(pack_images(plan, chunk.start, chunk.stop)) for chunk in chunks(plan))
-
-
-def drawn_sources(plan: PackPlan) -> dict[int, str]:
-    """The names of the sources that have a sample in some pack, by number."""
-    numbers = {int(number) for chunk in chunks(plan) for number in np.unique(chunk.draws.sources)}
-    return {number: name for number, name in enumerate(plan.provenance.names) if number in numbers}
-
-
-def check_width(split: "Split", seq_length: int, align: int) -> None:
+def check_width(split: Split, seq_length: int, align: int) -> None:
     plan, settings = split.plan, split.plan.settings
     fits = settings.max_length <= seq_length and settings.align % align == 0 and not plan.totals.extended
     if fits and not settings.continued_at:  # The packs of an earlier plan were made to its settings.
@@ -61,7 +39,7 @@ def check_width(split: "Split", seq_length: int, align: int) -> None:
         )
 
 
-def check_positions(split: "Split", most: int) -> None:
+def check_positions(split: Split, most: int) -> None:
     """Positions restart at each sample, so only a sample has to fit, and a pack may be wider."""
     longest = max(int(chunk.draws.lengths.max()) for chunk in chunks(split.plan))
     if longest > most:
@@ -71,9 +49,9 @@ def check_positions(split: "Split", most: int) -> None:
         )
 
 
-def check_vocabulary(split: "Split", run: Run) -> None:
+def check_vocabulary(split: Split, run: Run) -> None:
     """The run's tokenizer may have added tokens after the data's. Without its vocabulary only sizes are compared."""
-    for store in {(store.vocab_digest, store.vocab_size): store for store in stores_in(split)}.values():
+    for store in {(store.vocab_digest, store.vocab_size): store for store in split.stores}.values():
         if run.vocab_size is not None and store.vocab_size > run.vocab_size:
             problem = f"it has {store.vocab_size:,} tokens, and the run only {run.vocab_size:,}"
         elif run.vocabulary is not None and store.vocab_digest is not None and not _starts_like(run.vocabulary, store):

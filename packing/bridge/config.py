@@ -3,16 +3,15 @@
 import logging
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron.bridge.training.utils.checkpoint_utils import get_checkpoint_name
 from megatron.bridge.utils.common_utils import get_rank_safe
 
-if TYPE_CHECKING:
-    from packing.bridge.provider import MixedPackedDataProvider
+from packing.bridge.options import ProviderOptions
 
 
-def follow_config(provider: "MixedPackedDataProvider", cfg: Any) -> None:
+def follow_config(provider: ProviderOptions, cfg: Any) -> None:
     """Runs as Bridge validates its config, before it builds the model, and so for a provider set by hand too."""
     if provider.seq_length > cfg.model.seq_length:
         raise ValueError(
@@ -48,7 +47,7 @@ def _resumed_from(cfg: Any) -> str | None:
     return load if step is None else get_checkpoint_name(load, step)
 
 
-def needed_settings(cfg: Any, provider: "MixedPackedDataProvider") -> dict[str, Any]:
+def needed_settings(cfg: Any, provider: ProviderOptions) -> dict[str, Any]:
     """Without these a run on packs learns the wrong thing, with no error."""
     if cfg.dist.use_torch_fsdp2:
         raise ValueError(

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from packing.bridge.config import apply, fields_from, needed_settings, tell
+from packing.bridge.options import STEPS
 from packing.bridge.provider import MixedPackedDataProvider
 from packing.bridge.run import Run
 from packing.bridge.splits import open_splits
-from packing.bridge.steps import STEPS
 from packing.collate.placement import alignment
 from packing.core.checks import check_whole
 from packing.plan import HIDDEN_SIZE, PackPlan

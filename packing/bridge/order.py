@@ -3,21 +3,18 @@
 import dataclasses
 import math
 import warnings
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from packing.bridge.options import ProviderOptions
 from packing.bridge.run import Checkpoint, Run
 from packing.bridge.splits import Split
 from packing.collate.placement import round_up
 from packing.loader.worker_dataset import STAND_IN, ServedPacks
 from packing.plan import StepShape, balanced_order
 
-if TYPE_CHECKING:
-    from packing.bridge.provider import MixedPackedDataProvider
 
-
-def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split, checkpoint: Checkpoint) -> Split:
+def long_enough(provider: ProviderOptions, run: Run, train: Split, checkpoint: Checkpoint) -> Split:
     needed, packs = run.packs_needed["train"] - checkpoint.stand_ins, len(train.plan)
     if packs >= needed or provider.fixed_pack_idx is not None:
         return train
@@ -45,7 +42,7 @@ def long_enough(provider: "MixedPackedDataProvider", run: Run, train: Split, che
 
 
 def in_training_order(
-    provider: "MixedPackedDataProvider", run: Run, train: Split, served: ServedPacks, checkpoint: Checkpoint
+    provider: ProviderOptions, run: Run, train: Split, served: ServedPacks, checkpoint: Checkpoint
 ) -> ServedPacks:
     """`train` is the split before further passes were added."""
     if provider.fixed_pack_idx is not None:
@@ -73,7 +70,7 @@ def in_training_order(
 
 
 def for_evaluation(
-    provider: "MixedPackedDataProvider", run: Run, split: str, served: ServedPacks, checkpoint: Checkpoint
+    provider: ProviderOptions, run: Run, split: str, served: ServedPacks, checkpoint: Checkpoint
 ) -> ServedPacks:
     """Held-out packs start over when they run out, since the `single` loader makes one pass in the whole run."""
     needed = run.packs_needed[split] if provider.dataloader_type == "single" else run.packs_per_evaluation
@@ -82,7 +79,7 @@ def for_evaluation(
     return dataclasses.replace(served, size=max(needed, served.size))
 
 
-def _check_shuffling(provider: "MixedPackedDataProvider", *, staged: bool, balanced: bool) -> None:
+def _check_shuffling(provider: ProviderOptions, *, staged: bool, balanced: bool) -> None:
     undoes = f"dataloader_type={provider.dataloader_type!r} shuffles the packs, which undoes"
     if staged:
         raise ValueError(f'{undoes} the order of the stages; use "single".')

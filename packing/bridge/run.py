@@ -1,10 +1,10 @@
-"""What Bridge's context, and Megatron's global state, tell of the run."""
+"""What Bridge's context and Megatron's global state tell of the run, and what its checkpoint tells of its past."""
 
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 import yaml
@@ -20,10 +20,8 @@ from megatron.core import num_microbatches_calculator, parallel_state
 from megatron.core.msc_utils import MultiStorageClientFeature
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from packing.bridge.options import ProviderOptions
 from packing.prepare.tokenize.loading import load_tokenizer, model_file
-
-if TYPE_CHECKING:
-    from packing.bridge.provider import MixedPackedDataProvider
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Run:
     max_positions: int | None = None
 
     @classmethod
-    def of(cls, context: Any, provider: "MixedPackedDataProvider") -> Self:
+    def of(cls, context: Any, provider: ProviderOptions) -> Self:
         groups = context.pg_collection
         if groups is None and parallel_state.is_initialized():
             groups = ProcessGroupCollection.use_mpu_process_groups(["dp", "cp", "tp"])

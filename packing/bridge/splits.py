@@ -1,28 +1,29 @@
-"""A run's splits, from a recipe, a built plan or a user's factory."""
+"""A run's splits, from a recipe, a built plan or a user's factory, and how far its parallel sizes pad them."""
 
 import inspect
-import pkgutil
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import torch
 
-from packing.bridge.padding import align_for
+from packing.bridge.options import STEPS, ProviderOptions, check_layout, imported_factory
 from packing.bridge.run import Run
-from packing.bridge.steps import STEPS, check_layout
+from packing.collate.placement import alignment
 from packing.core.checks import check_whole, shown
 from packing.loader.dataset import MixedPackedDataloader
-from packing.plan import PackPlan
+from packing.plan import PackPlan, chunks, pack_images
 from packing.recipe import Recipe, open_split, splits_of
 from packing.recipe.document import check_keys
-
-if TYPE_CHECKING:
-    from packing.bridge.provider import MixedPackedDataProvider
+from packing.store.token_store import TokenStore
+from packing.store.views import store_of
 
 SPLITS = ("train", "validation", "test")
 _FACTORY_KEYS = inspect.signature(MixedPackedDataloader).parameters.keys() - {"distributed"}
+_FP8_MULTIPLE = 32  # What MXFP8 needs. Other kinds of FP8 need 16.
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,26 @@ class Split:
     def plan(self) -> PackPlan:
         return self.packs.plan
 
+    @property
+    def stores(self) -> list[TokenStore]:
+        return [store for store in map(store_of, self.packs.datasets) if isinstance(store, TokenStore)]
 
-def open_splits(provider: "MixedPackedDataProvider", run: Run, names: Sequence[str] = SPLITS) -> dict[str, Split]:
+    @property
+    def most_samples(self) -> int:
+        return int(np.diff(self.plan.offsets).max())
+
+    @property
+    def has_images(self) -> bool:
+        return any(np.any(pack_images(self.plan, chunk.start, chunk.stop)) for chunk in chunks(self.plan))
+
+    @property
+    def drawn_sources(self) -> dict[int, str]:
+        """The names of the sources that have a sample in some pack, by number."""
+        numbers = {int(number) for chunk in chunks(self.plan) for number in np.unique(chunk.draws.sources)}
+        return {number: name for number, name in enumerate(self.plan.provenance.names) if number in numbers}
+
+
+def open_splits(provider: ProviderOptions, run: Run, names: Sequence[str] = SPLITS) -> dict[str, Split]:
     """Those of `names` that the data has."""
     width = check_whole("seq_length", provider.seq_length)
     made: dict[str, MixedPackedDataloader | None]
@@ -65,24 +84,11 @@ def _packs_of(recipe_or_folder: Recipe | str, name: str) -> MixedPackedDataloade
     return MixedPackedDataloader.from_plan(*open_split(recipe_or_folder, name))
 
 
-def factory_name(factory: str | Callable[..., Any]) -> str:
-    """`module:function`, which unlike the function survives YAML."""
-    if isinstance(factory, str):
-        return factory
-    name = f"{getattr(factory, '__module__', '')}:{getattr(factory, '__qualname__', '<')}"
-    if "<" in name or _imported(name) != factory:
-        raise ValueError(
-            f"factory is {shown(factory)}, which cannot be imported by name and so would not survive a checkpoint; "
-            'give a function at the top of a module, or its name as "module:function", and its options as factory_args.'
-        )
-    return name
-
-
 def _factory_packs(
     factory: str, arguments: Mapping[str, Any], name: str, max_length: int, align: Callable[[int], int]
 ) -> MixedPackedDataloader | None:
     """`align` turns the alignment that the factory asks for into the one to plan with."""
-    made = _imported(factory)(split=name, **arguments)
+    made = imported_factory(factory)(split=name, **arguments)
     if made is None or isinstance(made, MixedPackedDataloader):
         return made
     options = dict(made) if isinstance(made, Mapping) else {"datasets": made}
@@ -98,11 +104,39 @@ def _factory_packs(
     return MixedPackedDataloader(**options, distributed=torch.distributed.is_initialized())
 
 
-def _imported(name: str) -> Callable[..., Any]:
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f'factory {name!r} cannot be imported ({error}); give it as "module:function".') from error
-    if not callable(function):
-        raise ValueError(f"factory {name!r} is a {type(function).__name__}; give a function that takes `split`.")
-    return function
+@dataclass(frozen=True)
+class Padding:
+    sample: int  # Above 1 it leaves gaps, with which Transformer Engine has no attention kernel for older GPUs.
+    row: int
+    planned: int  # The alignment at which a pack has to fit, to fit with both.
+
+
+def align_for(provider: ProviderOptions, run: Run, split: str, planned: int) -> int:
+    """The alignment to plan with. `planned` is what the recipe, the stored plan or the factory asks for."""
+    if provider.step == "step37":
+        return 1
+    # Whether sequence parallelism is on cannot be seen from here, and planning for it does no harm.
+    return _given(provider, split) or math.lcm(planned, _parallel_multiple(run))
+
+
+def padding_for(provider: ProviderOptions, run: Run, split: str, planned: int, width: int) -> Padding:
+    """Only context parallelism cuts each sample. Sequence parallelism and FP8 are content with a multiple in all."""
+    if provider.step == "step37":
+        return Padding(1, 1, 1)
+    if _given(provider, split) or run.context_parallel > 1:
+        sample = needed = align_for(provider, run, split, planned)
+    else:
+        sample, needed = 1, _parallel_multiple(run)
+    if width % needed:
+        return Padding(sample, needed, needed)
+    # A divisor of the width, so that no row is padded past it.
+    wanted = math.lcm(needed, _parallel_multiple(run), _FP8_MULTIPLE * run.context_parallel)
+    return Padding(sample, math.gcd(wanted, width), sample)
+
+
+def _given(provider: ProviderOptions, split: str) -> int | None:
+    return (split != "train" and provider.eval_align) or provider.align
+
+
+def _parallel_multiple(run: Run) -> int:
+    return alignment(run.context_parallel, run.tensor_parallel, sequence_parallel=True)

@@ -1,44 +1,27 @@
-"""The batches that each of Bridge's forward steps takes."""
+"""The batches that each of Bridge's forward steps takes, and one forward step that runs whichever suits."""
 
+import importlib
 import logging
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
+from megatron.bridge.training.utils.packed_seq_utils import get_thd_cp_partition_indices
+from megatron.bridge.training.utils.pg_utils import get_pg_collection
 
-from packing.bridge.checks import check_positions, check_vocabulary, check_width, drawn_sources, has_images, stores_in
-from packing.bridge.padding import padding_for
+from packing.bridge.checks import check_positions, check_vocabulary, check_width
+from packing.bridge.options import STEPS, ProviderOptions, check_layout
 from packing.bridge.run import Run
+from packing.bridge.splits import Split, padding_for
 from packing.collate import pack_samples
 from packing.core.checks import check_whole
 from packing.loader.worker_dataset import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
-
-if TYPE_CHECKING:
-    from packing.bridge.provider import MixedPackedDataProvider
-    from packing.bridge.splits import Split
+from packing.samples import Batch
 
 
-class Step(NamedTuple):
-    module: str  # Bridge's, with the `forward_step`.
-    layout: str
-
-
-STEPS = {
-    "gpt": Step("megatron.bridge.training.gpt_step", "input_ids"),
-    "vlm": Step("megatron.bridge.training.vlm_step", "input_ids"),
-    "step37": Step("megatron.bridge.models.stepfun.step37_flickr8k_step", "pack_samples"),
-}
-
-
-def check_layout(step: str, layout: str | None) -> None:
-    if layout not in (None, STEPS[step].layout):
-        raise ValueError(
-            f"the data has `layout: {layout}`, and step={step!r} needs `layout: {STEPS[step].layout}`; "
-            "change one of them."
-        )
-
-
-def check_parallelism(provider: "MixedPackedDataProvider", run: Run) -> None:
+def check_parallelism(provider: ProviderOptions, run: Run) -> None:
     if run.context_parallel == 1:
         return
     if provider.step == "step37":
@@ -50,7 +33,7 @@ def check_parallelism(provider: "MixedPackedDataProvider", run: Run) -> None:
         )
 
 
-def advise(provider: "MixedPackedDataProvider", run: Run) -> None:
+def advise(provider: ProviderOptions, run: Run) -> None:
     logger = logging.getLogger("packplan")
     logger.info("The batches are for packing.bridge.forward_step, or %s.forward_step.", STEPS[provider.step].module)
     if run.context_parallel == 1 and (provider.align or 1) > 1:
@@ -61,9 +44,9 @@ def advise(provider: "MixedPackedDataProvider", run: Run) -> None:
         )
 
 
-def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_samples: int | None) -> ServedPacks:
+def serve(provider: ProviderOptions, run: Run, split: Split, most_samples: int | None) -> ServedPacks:
     """Also makes the first batch, so that samples of the wrong kind fail now."""
-    width, plan, stores = check_whole("seq_length", provider.seq_length), split.plan, stores_in(split)
+    width, plan, stores = check_whole("seq_length", provider.seq_length), split.plan, split.stores
     padding = padding_for(provider, run, split.name, plan.settings.align, width)
     check_layout(provider.step, plan.provenance.layout)
     if any(store.has_groups for store in stores):
@@ -72,7 +55,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
     check_vocabulary(split, run)
     if run.max_positions is not None and run.max_positions < width:
         check_positions(split, run.max_positions)
-    if provider.step == "gpt" and has_images(plan):
+    if provider.step == "gpt" and split.has_images:
         raise ValueError(
             f'the {split.name} data has images, which step="gpt" would not show the model; use step="vlm".'
         )
@@ -87,7 +70,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
         finish = partial(pack_samples, seqlen_divisible_by=multiple, max_length=width)
         served = ServedPacks(split.packs, len(plan), partial(only_pack, vocab_size=run.vocab_size), finish)
     else:
-        names = drawn_sources(plan) if provider.source_losses and split.name != "train" else {}
+        names = split.drawn_sources if provider.source_losses and split.name != "train" else {}
         collator = (TextCollator if provider.step == "gpt" else VisionCollator)(
             "megatron",
             align=padding.sample,
@@ -106,7 +89,7 @@ def serve(provider: "MixedPackedDataProvider", run: Run, split: "Split", most_sa
     return served
 
 
-def resolve_image_tokens(provider: "MixedPackedDataProvider", run: Run, train: "Split") -> None:
+def resolve_image_tokens(provider: ProviderOptions, run: Run, train: Split) -> None:
     """The Step-3.7 step inserts an image after each token with this id, and with a wrong id silently none."""
     vocabulary = run.vocabulary or {}
     known = _image_start_in(train) or vocabulary.get("<im_start>")
@@ -116,16 +99,48 @@ def resolve_image_tokens(provider: "MixedPackedDataProvider", run: Run, train: "
         )
     if known is not None:
         provider.img_start_token_id = known
-    elif provider.img_start_token_id < 0 and not stores_in(train):
+    elif provider.img_start_token_id < 0 and not train.stores:
         raise ValueError("the run's tokenizer has no <im_start>; give its id in your samples as img_start_token_id.")
     if provider.patch_start_token_id < 0:
         provider.patch_start_token_id = vocabulary.get("<patch_start>", -1)
 
 
-def _image_start_in(split: "Split") -> int | None:
+def _image_start_in(split: Split) -> int | None:
     """The token before an image's first."""
-    for store in stores_in(split):
+    for store in split.stores:
         if store.images.any():
             ids, _ = store.tokens(int(store.images.argmax()))
             return int(ids[np.isin(ids, store.image_token_ids).argmax() - 1])
     return None
+
+
+def forward_step(state: Any, data_iterator: Iterator[Any], model: Any, return_schedule_plan: bool = False) -> Any:
+    """Give this to `pretrain` or `finetune`. It runs the step of Bridge's that `cfg.dataset.step` names."""
+    batches: list[Batch] = []
+
+    def noted() -> Iterator[Any]:
+        while True:
+            batches.append(next(data_iterator))
+            yield batches[-1]
+
+    step = importlib.import_module(STEPS[state.cfg.dataset.step].module).forward_step
+    output, loss_function = step(state, noted(), model, return_schedule_plan)
+    if batches and "source_names" in batches[0]:
+        loss_function = partial(_with_source_losses, loss_function, batches[0], get_pg_collection(model).cp)
+    return output, loss_function
+
+
+def _with_source_losses(
+    loss_function: Callable[..., Any], batch: Batch, cp_group: Any, losses: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+    """Bridge adds up each reported `[sum, count]` over micro-batches and ranks, and logs the ratio."""
+    loss, count, report = loss_function(losses)
+    sources, weights = (batch[key][0].to(losses.device) for key in ("source_ids", "loss_mask"))
+    if cp_group.size() > 1:
+        offsets = batch["cu_seqlens_q_padded"][0]
+        ours = get_thd_cp_partition_indices(offsets, total_tokens=len(sources), cp_group=cp_group, device=losses.device)
+        sources, weights = sources[ours], weights[ours]
+    terms = torch.stack([losses.detach().flatten().float() * weights, weights], dim=1)
+    names = batch["source_names"]
+    totals = terms.new_zeros(max(names) + 2, 2).index_add_(0, sources + 1, terms)[1:]  # Padding is source -1.
+    return loss, count, report | {f"lm loss {name}": totals[number] for number, name in names.items()}

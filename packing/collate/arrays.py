@@ -1,6 +1,7 @@
 """One key of many samples, read into one array. Values may be lists, numpy arrays or tensors."""
 
 import struct
+import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 from packing.core.checks import shown
 
@@ -19,7 +21,7 @@ _UNREADABLE = (TypeError, ValueError, OverflowError, RuntimeError, struct.error)
 _KINDS = {True: "iu", False: "biuf"}  # The dtypes that hold whole numbers, and any numbers.
 
 
-def read_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> list[Numbers]:
+def read_numbers(values: Sequence[object], key: str, name: Namer, *, whole: bool = True) -> list[Numbers]:
     """Each value, one number a token as `[n]` or `[1, n]`, as a flat array that may share its memory."""
     arrays = []
     for index, value in enumerate(values):
@@ -35,7 +37,7 @@ def read_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = 
     return arrays
 
 
-def join_numbers(values: Sequence[Any], key: str, name: Namer, *, whole: bool = True) -> tuple[Numbers, list[int]]:
+def join_numbers(values: Sequence[object], key: str, name: Namer, *, whole: bool = True) -> tuple[Numbers, list[int]]:
     """The same values end to end in a new array (int64 if `whole`), and the length of each."""
     try:
         flat, lengths = _join_alike(values)
@@ -63,7 +65,7 @@ def _integer_packer(count: int) -> Callable[..., bytes]:
     return struct.Struct(f"{count}n").pack  # As wide as "q", and quicker.
 
 
-def as_numpy(value: Any) -> Numbers:
+def as_numpy(value: object) -> Numbers:
     """What is not a block of numbers comes back with a dtype that says so."""
     if isinstance(value, torch.Tensor):
         try:
@@ -76,7 +78,7 @@ def as_numpy(value: Any) -> Numbers:
         return np.array(None)
 
 
-def holds_numbers(value: Any) -> bool:
+def holds_numbers(value: object) -> bool:
     """Whether a value is a sequence of numbers, however nested, rather than text or a single number."""
     if isinstance(value, torch.Tensor):
         return value.ndim > 0
@@ -87,7 +89,7 @@ def holds_numbers(value: Any) -> bool:
     return False
 
 
-def as_tensor(value: Any, key: str, owner: str) -> torch.Tensor:
+def as_tensor(value: object, key: str, owner: str) -> torch.Tensor:
     """A tensor stays as it is, gradient and device included. The result may share memory with the value."""
     if isinstance(value, torch.Tensor):
         return value
@@ -116,6 +118,19 @@ def check_same_lengths(key: str, found: Sequence[int], lengths: Sequence[int], n
         )
 
 
-def sample_at(token: Any, lengths: Numbers | list[int]) -> int:
+def sample_at(token: int | np.integer[Any], lengths: Numbers | list[int]) -> int:
     """The sample that holds this token of a joined array."""
     return int(np.searchsorted(np.cumsum(lengths), token, side="right"))
+
+
+def to_device(tensor: torch.Tensor, device: torch.device | str | int | None) -> torch.Tensor:
+    if device is None:
+        return tensor
+    if get_worker_info() is not None and (isinstance(device, int) or torch.device(device).type != "cpu"):
+        warnings.warn(
+            f"a DataLoader worker cannot safely use device {str(device)!r}, so its batches stay on the CPU; "
+            "move them in the training loop.",
+            stacklevel=2,
+        )
+        return tensor
+    return tensor.to(device)

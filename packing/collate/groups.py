@@ -1,7 +1,7 @@
 """Groups, which are samples of several sequences, and the numbers that a batch holds for each sample."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -11,10 +11,10 @@ from packing.collate.arrays import Namer, Numbers, as_numpy, holds_numbers
 from packing.collate.joined import WEIGHT_KEYS, check_sample
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS
 from packing.core.checks import check_whole, shown
-from packing.samples import is_group, sample_length
+from packing.samples import Sample, is_group, sample_length
 
 
-def sequences_of(sample: Any, owner: str = "the sample") -> list[Any]:
+def sequences_of(sample: Sample, owner: str = "the sample") -> list[Sample]:
     """A plain sample alone, or a group's sequences, each with its share of the arrays that the group holds."""
     if not is_group(sample):
         return [sample]
@@ -33,7 +33,7 @@ def sequences_of(sample: Any, owner: str = "the sample") -> list[Any]:
     return sequences
 
 
-def _shares(key: str, value: Any, sequences: list[Any], owner: str) -> Sequence[Any]:
+def _shares(key: str, value: Any, sequences: Sequence[Sample], owner: str) -> Sequence[Any]:
     if key in MEDIA_KEYS or not holds_numbers(value):  # A malformed value is refused with the sequence.
         return [value] * len(sequences)
     lengths = list(map(sample_length, sequences))
@@ -52,7 +52,7 @@ def _shares(key: str, value: Any, sequences: list[Any], owner: str) -> Sequence[
 class PackContents:
     """The sequences of some packs, in order. A plain sample is one sequence."""
 
-    def __init__(self, packs: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, packs: Sequence[Sequence[Sample]]) -> None:
         self.samples = list(chain.from_iterable(packs))
         self.samples_in_pack = list(map(len, packs))
         self.grouped = any(is_group(s) for s in self.samples if type(s) is not dict or "sequences" in s)
@@ -88,7 +88,7 @@ def totals(values: Sequence[int] | Numbers, counts: Sequence[int]) -> Numbers:
     return np.add.reduceat(values, [0, *accumulate(counts[:-1])])
 
 
-def one_number_each(key: str, holders: Sequence[Mapping[str, Any]], name: Namer) -> Numbers:
+def one_number_each(key: str, holders: Sequence[Sample], name: Namer) -> Numbers:
     values = [as_numpy(holder.get(key)) for holder in holders]
     for index, value in enumerate(values):
         if value.ndim or value.dtype.kind not in "biuf":
@@ -100,7 +100,7 @@ def one_number_each(key: str, holders: Sequence[Mapping[str, Any]], name: Namer)
     return numbers.astype({"f": np.float32, "b": bool}.get(numbers.dtype.kind, np.int64))
 
 
-def pack_sources(pack: Sequence[Any]) -> Sequence[int]:
+def pack_sources(pack: Sequence[Sample]) -> Sequence[int]:
     """What the loader noted on the pack, or else what the samples say of themselves."""
     if len(sources := getattr(pack, "sources", ())) == len(pack):
         return sources

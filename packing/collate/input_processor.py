@@ -3,15 +3,16 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from packing.collate.arrays import holds_numbers
+from packing.collate.arrays import holds_numbers, to_device
+from packing.collate.collator import FRAMEWORKS
 from packing.collate.groups import sequences_of
-from packing.collate.guards import check_rows_stay_whole, check_trainer_loss, to_device
-from packing.collate.joined import check_batch, is_pack
+from packing.collate.joined import check_batch
 from packing.collate.micro_batches import (
     SLOTS,
     Feature,
@@ -21,13 +22,55 @@ from packing.collate.micro_batches import (
     padding_free_batch,
     prepare,
 )
-from packing.collate.pack_collator import FRAMEWORKS
-from packing.collate.placement import Mesh, alignment, read_mesh
+from packing.collate.placement import alignment
+from packing.collate.plain_trainer import check_rows_stay_whole, check_trainer_loss
 from packing.collate.targets import check_key_names
-from packing.core.checks import check_choice, check_whole, nearest
-from packing.samples import is_group
+from packing.core.checks import check_choice, check_whole, nearest, shown
+from packing.samples import is_group, is_pack
 
 _OPTIONS = ("padding_side", "labels_shifted", "sequence_parallel", "device", "target_keys")
+_MESH_ATTRIBUTES = ("cp_world_size", "cp_rank", "tp_world_size", "sequence_parallel")
+_CP_NAMES = ("cp", "context", "context_parallel")
+_TP_NAMES = ("tp", "tensor", "tensor_parallel")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The four facts that batches depend on. Unlike a live mesh, it pickles."""
+
+    cp_world_size: int = 1
+    cp_rank: int = 0
+    tp_world_size: int = 1
+    sequence_parallel: bool = False
+
+
+def read_mesh(mesh: Any, sequence_parallel: bool | None = None) -> Mesh:
+    """Takes None, a torch `DeviceMesh`, or any object with `Mesh`'s attributes, where size 0 means absent."""
+    if mesh is None:
+        return Mesh()
+    if all(hasattr(mesh, attribute) for attribute in _MESH_ATTRIBUTES):
+        cp, rank, tp, own_flag = (getattr(mesh, attribute) for attribute in _MESH_ATTRIBUTES)
+    elif getattr(mesh, "mesh_dim_names", None):
+        (cp, rank), (tp, _), own_flag = _dimension(mesh, _CP_NAMES), _dimension(mesh, _TP_NAMES), False
+    else:
+        raise ValueError(
+            f"device_mesh is {shown(mesh)}; give a torch DeviceMesh with mesh_dim_names such as ('dp', 'cp', 'tp'), "
+            f"or an object with the attributes {', '.join(_MESH_ATTRIBUTES)}."
+        )
+    cp = check_whole("device_mesh.cp_world_size", cp or 1)
+    return Mesh(
+        cp,
+        check_whole("device_mesh.cp_rank", rank, low=0, high=cp - 1) if cp > 1 else 0,
+        check_whole("device_mesh.tp_world_size", tp or 1),
+        bool(own_flag if sequence_parallel is None else sequence_parallel),
+    )
+
+
+def _dimension(mesh: Any, names: tuple[str, ...]) -> tuple[int, int]:
+    for axis, name in enumerate(mesh.mesh_dim_names):
+        if name.lower() in names:
+            return mesh.size(axis), mesh.get_local_rank(axis)
+    return 1, 0
 
 
 class InputProcessor:

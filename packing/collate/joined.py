@@ -23,7 +23,7 @@ from packing.collate.arrays import (
 from packing.collate.media import MEDIA_KEYS, MEDIA_WORDS, Media
 from packing.collate.positions import join_positions
 from packing.core.checks import shown
-from packing.samples import Pack, has_own_length
+from packing.samples import Pack, Sample, has_own_length, is_pack
 
 # Keys that weigh a target. A sample without one counts in full.
 WEIGHT_KEYS = ("loss_weights", "loss_scale", "completion_mask")
@@ -62,10 +62,6 @@ class Joined:
             )
 
 
-def is_pack(item: object) -> bool:
-    return isinstance(item, list | tuple)
-
-
 def check_batch(batch: Any) -> list[Any]:
     """The batch as a list of samples or packs, with nothing empty."""
     if not is_pack(batch):
@@ -93,7 +89,7 @@ def check_sample(sample: Any, owner: str) -> None:
         )
 
 
-def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
+def join_samples(samples: Sequence[Sample], name: Namer) -> Joined:
     """A key that is missing or None in some samples gets a neutral value there."""
     if set(map(type, samples)) != {dict}:
         for index, sample in enumerate(samples):
@@ -123,7 +119,7 @@ def join_samples(samples: Sequence[Mapping[str, Any]], name: Namer) -> Joined:
     return joined
 
 
-def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def _columns(samples: Sequence[Sample]) -> dict[str, list[Any]]:
     # Arrow tables fill in None for a key that a row lacks, so None means absent.
     columns = {key: [sample.get(key) for sample in samples] for key in dict.fromkeys(chain.from_iterable(samples))}
     return {
@@ -131,9 +127,7 @@ def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     }
 
 
-def _read_tokens(
-    ids: list[Any] | None, samples: Sequence[Mapping[str, Any]], name: Namer
-) -> tuple[Numbers | None, list[int]]:
+def _read_tokens(ids: list[Any] | None, samples: Sequence[Sample], name: Namer) -> tuple[Numbers | None, list[int]]:
     key = "inputs_embeds" if ids is None and samples[0].get("inputs_embeds") is not None else "input_ids"
     types = list(map(type, ids or [sample.get(key) for sample in samples]))
     if NoneType in types:

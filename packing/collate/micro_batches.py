@@ -1,7 +1,7 @@
-"""InputProcessor's work on many samples: one micro-batch, padded or padding-free, and a rank's share of it."""
+"""InputProcessor's steps: a sample prepared and padded, a micro-batch of such samples, and a rank's share of it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from packing.collate.arrays import Numbers, as_tensor, holds_numbers
 from packing.collate.joined import Joined, check_sample, join_samples
 from packing.collate.media import MEDIA_KEYS, join_media
-from packing.collate.placement import Placement, flash_attention_arguments, offsets, round_up, zigzag_indices
+from packing.collate.placement import Placement, flash_attention_arguments, offsets, round_up
 from packing.collate.positions import (
     check_axes,
     check_counts_from_zero,
@@ -23,7 +23,7 @@ from packing.collate.positions import (
 )
 from packing.collate.targets import check_no_mask_is_unused, read_targets, shift, shift_target_keys, target_weights
 from packing.core.imports import require
-from packing.samples import IGNORE_INDEX
+from packing.samples import IGNORE_INDEX, Sample
 
 # A prepared sample says under these keys how long its sequences are, without and with their padding.
 # It has several if it arrived packed. Having them also marks its labels as shifted.
@@ -62,17 +62,17 @@ def pad(feature: Feature, owner: str, multiple: int, *, each_sequence: bool) -> 
     wider = round_up(slots, multiple) if each_sequence else np.append(slots[:-1], slots[-1] + -slots.sum() % multiple)
     if (wider == slots).all():
         return feature
-    joined = join_samples([without_lengths(feature)], lambda _: owner)
+    joined = join_samples([_without_lengths(feature)], lambda _: owner)
     if joined.attention_mask is None:
         joined.attention_mask = np.ones(slots.sum(), dtype=np.int64)
     return _feature(replace(joined, lengths=slots), lengths, wider)
 
 
-def without_lengths(feature: Feature) -> Feature:
+def _without_lengths(feature: Feature) -> Feature:
     return {key: value for key, value in feature.items() if key not in (LENGTHS, SLOTS)}
 
 
-def per_token_tensors(joined: Joined, placement: Placement) -> Feature:
+def _per_token_tensors(joined: Joined, placement: Placement) -> Feature:
     """Lays out each per-token key, with its own value in the padding."""
     tensors = {}
     for key, fill in (("input_ids", 0), ("attention_mask", 0), ("labels", IGNORE_INDEX)):
@@ -87,7 +87,7 @@ def per_token_tensors(joined: Joined, placement: Placement) -> Feature:
 
 def _feature(joined: Joined, lengths: Numbers, slots: Numbers) -> Feature:
     return {
-        **per_token_tensors(joined, Placement(joined.lengths, slots)),
+        **_per_token_tensors(joined, Placement(joined.lengths, slots)),
         **{key: values[0] for key, values in joined.media.items()},
         **{key: values[0] for key, values in joined.notes.items()},
         LENGTHS: tuple(lengths.tolist()),
@@ -115,7 +115,7 @@ def _sequence_lengths(joined: Joined) -> Numbers:
     return np.diff([0, *starts[starts > real.argmax()], len(real)])
 
 
-def _with_all_routes(sample: Mapping[str, Any], owner: str) -> Mapping[str, Any]:
+def _with_all_routes(sample: Sample, owner: str) -> Sample:
     """A rollout records no experts for its last tokens, so `[n', layers, top_k]` is extended with zeros."""
     if not (holds_numbers(sample.get("routed_experts")) and holds_numbers(sample.get("input_ids"))):
         return sample
@@ -167,11 +167,11 @@ def padding_free_batch(features: Sequence[Feature], names: list[str], *, megatro
 
 
 def _join(features: Sequence[Feature], names: list[str]) -> Joined:
-    return join_samples([without_lengths(feature) for feature in features], names.__getitem__)
+    return join_samples([_without_lengths(feature) for feature in features], names.__getitem__)
 
 
 def _tensors(joined: Joined, placement: Placement, megatron: bool) -> Feature:
-    batch = per_token_tensors(joined, placement) | join_media(joined.media, joined.name)
+    batch = _per_token_tensors(joined, placement) | join_media(joined.media, joined.name)
     batch |= {key: values for key, values in joined.notes.items() if key != "length"}
     if "labels" in batch and not megatron:
         batch["shift_labels"] = batch["labels"]  # Given only `labels`, transformers would shift them again.
@@ -200,7 +200,7 @@ def context_parallel_share(batch: Feature, cp: int, rank: int) -> Feature:
     rows_and_width = (batch["input_ids"] if "input_ids" in batch else batch["inputs_embeds"]).shape[:2]
     packed = batch.get("packed_seq_params")
     segments = np.array(rows_and_width[1:]) if packed is None else np.diff(packed.cu_seqlens_q.numpy(force=True))
-    kept = torch.from_numpy(zigzag_indices(segments, cp, rank))
+    kept = torch.from_numpy(_zigzag_indices(segments, cp, rank))
     share = dict(batch)
     for key, value in batch.items():
         if key == "position_ids":
@@ -210,3 +210,15 @@ def context_parallel_share(batch: Feature, cp: int, rank: int) -> Feature:
         ):
             share[key] = value[:, kept]
     return share
+
+
+def _zigzag_indices(segments: Numbers, cp: int, rank: int) -> Numbers:
+    """Each segment is cut into 2 * cp chunks. A rank keeps an early and a late one, to even out causal attention."""
+    chunks, rest = np.divmod(segments, 2 * cp)
+    if rest.any():
+        raise ValueError(
+            f"a sequence of {segments[rest.argmax()]} positions cannot be cut into {2 * cp} equal chunks "
+            f"for {cp} context-parallel ranks; call pad_cp first."
+        )
+    chunk = counting(segments) // np.repeat(chunks, segments)
+    return np.flatnonzero((chunk == rank) | (chunk == 2 * cp - 1 - rank))

@@ -1,7 +1,6 @@
 """pack_samples: Megatron-Bridge's packed row, in which a sample takes one position less than it has tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +9,12 @@ from packing.collate.arrays import Numbers, check_same_lengths, read_numbers
 from packing.collate.placement import offsets, round_up
 from packing.collate.positions import counting
 from packing.core.checks import check_whole, shown
-from packing.samples import has_own_length
+from packing.samples import Batch, Sample, has_own_length
 
 _name = "sample {}".format
 
 
-def pack_samples(
-    pieces: Sequence[Mapping[str, Any]], *, seqlen_divisible_by: int = 64, max_length: int | None = None
-) -> dict[str, Any]:
+def pack_samples(pieces: Sequence[Sample], *, seqlen_divisible_by: int = 64, max_length: int | None = None) -> Batch:
     """Joins one pack into flat next-token tensors, equal to those of Megatron-Bridge's function of this name.
 
     Args:
@@ -69,7 +66,7 @@ def _joined(arrays: list[Numbers], dtype: type) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(arrays, dtype=dtype, casting="unsafe"))
 
 
-def _check_pieces(pieces: Any) -> None:
+def _check_pieces(pieces: object) -> None:
     if not isinstance(pieces, list | tuple) or not pieces:
         raise ValueError(f"the pack is {shown(pieces)}; give a list of at least one sample.")
     for index, piece in enumerate(pieces):

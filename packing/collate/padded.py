@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate.arrays import join_numbers
-from packing.collate.guards import to_device
+from packing.collate.arrays import join_numbers, to_device
 from packing.collate.placement import Placement
 from packing.collate.positions import counting
 from packing.collate.targets import shift

@@ -1,12 +1,13 @@
 """Position ids: the plain count, and the three further axes of multimodal rotary models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from packing.collate.arrays import Namer, Numbers, as_numpy, as_tensor, check_same_lengths, holds_numbers, sample_at
+from packing.samples import Sample
 
 _GRID_KEYS = ("image_grid_thw", "video_grid_thw")
 _ROPE_INDEX_KEYS = ("input_ids", "mm_token_type_ids", "second_per_grid_ts", *_GRID_KEYS)
@@ -18,7 +19,7 @@ def counting(lengths: Sequence[int] | Numbers) -> Numbers:
     return np.frombuffer(bytearray().join([count[:length] for length in lengths]), dtype=np.int64)
 
 
-def join_positions(values: Sequence[Any], lengths: list[int], name: Namer) -> Numbers:
+def join_positions(values: Sequence[object], lengths: list[int], name: Namer) -> Numbers:
     """`[tokens]`, or `[tokens, 4]` once any sample has three axes. Text counts alike on every axis."""
     parts = [
         np.arange(lengths[index])[None] if value is None else _axes_first(value, name(index))
@@ -30,7 +31,7 @@ def join_positions(values: Sequence[Any], lengths: list[int], name: Namer) -> Nu
     return flat[:, 0] if axes == 1 else flat
 
 
-def _axes_first(value: Any, owner: str) -> Numbers:
+def _axes_first(value: object, owner: str) -> Numbers:
     array = as_numpy(value)
     if (
         array.dtype.kind not in "iu"
@@ -59,14 +60,14 @@ def check_counts_from_zero(positions: Numbers, segments: Numbers, lengths: Numbe
         )
 
 
-def lacks_three_axes(sample: Mapping[str, Any]) -> bool:
+def lacks_three_axes(sample: Sample) -> bool:
     """Whether a sample looks made for a model with three-axis positions, yet brings no positions."""
     return sample.get("position_ids") is None and any(
         holds_numbers(sample.get(key)) and len(sample[key]) for key in _GRID_KEYS
     )
 
 
-def check_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, name: Namer, *, megatron: bool) -> None:
+def check_axes(samples: Sequence[Sample], positions: Numbers | None, name: Namer, *, megatron: bool) -> None:
     """Raises where a three-axis model would take plain positions without complaint, and train wrongly."""
     three_axes = positions is not None and positions.ndim == 2
     if megatron and not three_axes:  # Bridge's models then work out their own.
@@ -81,7 +82,7 @@ def check_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, 
             )
 
 
-def check_text_has_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers | None, name: Namer) -> None:
+def check_text_has_axes(samples: Sequence[Sample], positions: Numbers | None, name: Namer) -> None:
     """Qwen2-VL looks for the seams of a row only in positions with four rows, which a row of text alone would lack."""
     if positions is None or positions.ndim == 1:
         return
@@ -94,7 +95,7 @@ def check_text_has_axes(samples: Sequence[Mapping[str, Any]], positions: Numbers
             )
 
 
-def with_three_axes(sample: Any, rope_index: Callable[..., Any], owner: str) -> Any:
+def with_three_axes(sample: Sample, rope_index: Callable[..., Any], owner: str) -> Sample:
     """The sample, or a copy with the positions that the model's `get_rope_index` gives it alone."""
     if not lacks_three_axes(sample):
         return sample

@@ -1,8 +1,7 @@
 """Which tokens have loss and how much, and the one place where labels are shifted."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from packing.collate.arrays import Numbers, sample_at
 from packing.collate.joined import TARGET_WORDS, WEIGHT_KEYS, Joined
 from packing.core.checks import shown
-from packing.samples import IGNORE_INDEX
+from packing.samples import IGNORE_INDEX, Sample
 
 _NEITHER = "neither a token id nor -100; mark tokens without loss with -100"
 # Other tools' names for what says where the loss is.
@@ -46,7 +45,7 @@ def read_targets(joined: Joined, *, shifted: bool) -> Numbers:
     return labels
 
 
-def check_no_mask_is_unused(joined: Joined, samples: Sequence[Mapping[str, Any]]) -> None:
+def check_no_mask_is_unused(joined: Joined, samples: Sequence[Sample]) -> None:
     for key in filter(_LOSS_WORDS.search, map(str, joined.extras)):
         for index, sample in enumerate(samples):
             if sample.get(key) is not None and sample.get("labels") is None and sample.get("loss_mask") is None:
@@ -114,7 +113,7 @@ def shift_target_keys(extras: dict[str, torch.Tensor], lengths: Numbers, declare
             )
 
 
-def check_key_names(option: str, keys: Any) -> tuple[str, ...]:
+def check_key_names(option: str, keys: object) -> tuple[str, ...]:
     if not (isinstance(keys, list | tuple | set | frozenset) and all(isinstance(key, str) for key in keys)):
         raise ValueError(f"{option} is {shown(keys)}; give a list of the samples' keys, such as ['advantages'].")
     return tuple(keys)

@@ -1,17 +1,17 @@
 """From a model's output for a batch back to the sequences that the batch was made of."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from packing.samples import IGNORE_INDEX
+from packing.samples import IGNORE_INDEX, Batch
 
 _LOGITS_AT_ONCE = 1 << 22  # Only this many are ever held in float32.
 
 
-def unpack(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:
+def unpack(values: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
     """Cuts `[rows, T, ...]` into one tensor a sequence, in order and without padding. Gradients flow through.
 
     Args:
@@ -29,7 +29,7 @@ def unpack(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]
     return list((flat if real.all() else flat[real.flatten().to(flat.device)]).split(lengths))
 
 
-def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], *, per_token: bool = False) -> torch.Tensor:
+def sequence_logprobs(logits: torch.Tensor, batch: Batch, *, per_token: bool = False) -> torch.Tensor:
     """`[sequences]`: the sum of the log-probabilities of each sequence's targets, in float32 or better.
 
     Args:
@@ -58,7 +58,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], *, per_tok
     return torch.stack([each.sum() for each in unpack(logprobs, batch)])
 
 
-def _has_shifted_labels(batch: Mapping[str, Any]) -> bool:
+def _has_shifted_labels(batch: Batch) -> bool:
     """Megatron's batches have, and InputProcessor's. Any other leaves the shifting to the model."""
     mask = batch.get("attention_mask")
     if batch.keys() & {"tokens", "shift_labels", "packed_seq_params"} or (
@@ -73,7 +73,7 @@ def _has_shifted_labels(batch: Mapping[str, Any]) -> bool:
     return False
 
 
-def sequences_in(batch: Mapping[str, Any]) -> tuple[torch.Tensor, list[int]]:
+def sequences_in(batch: Batch) -> tuple[torch.Tensor, list[int]]:
     """`[rows, T]`, true on real tokens, and how many of them each sequence has."""
     if "padding_mask" in batch:  # PackCollator, for Megatron
         real = ~batch["padding_mask"].cpu()

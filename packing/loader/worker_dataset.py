@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.collate import PackCollator
+from packing.collate import Collator
 from packing.collate.placement import Placement
 from packing.loader.dataset import MixedPackedDataloader, Transform
 from packing.loader.stand_ins import StandIn
@@ -53,7 +53,7 @@ class ServedPacks(torch.utils.data.Dataset[Any]):
 
 
 @dataclass(kw_only=True)
-class StepCollator(PackCollator):
+class StepCollator(Collator):
     """For one of Megatron-Bridge's forward steps."""
 
     source_names: dict[int, str] = field(default_factory=dict)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from packing.samples import Batch
 from packing.train import attention_by_sample as by_sample
-from packing.train import comparison, models
-from packing.train.collator_for import unchecked_collator
-from packing.train.probes import made_up_probes
+from packing.train import models, probes
+from packing.train.collator import unchecked_collator
+from packing.train.models import Model
 
 # Tensors that attention may get from a model and still be run on each sample. Any other could describe the whole row.
 _HARMLESS = {"position_ids", "cache_position", "s_aux"}
@@ -37,18 +38,18 @@ def use_packed_attention(model: torch.nn.Module) -> bool:
     elif not models.can_switch_attention(inner):
         reason = "it does not call attention through transformers' AttentionInterface"
     else:
-        with comparison.evaluating(model):
+        with probes.evaluating(model):
             reason = _try_switching(models.runnable(model), inner, own)
     if reason:
         warnings.warn(f"{type(inner).__name__} keeps its {own} attention: {reason}.", stacklevel=2)
     return not reason
 
 
-def _try_switching(model: Any, inner: Any, own: str) -> str:
+def _try_switching(model: Model, inner: Model, own: str) -> str:
     """Why the model cannot switch, or nothing if it has."""
-    collator, probes = unchecked_collator(model, stand_in=False), made_up_probes(inner).values()
-    alone = [comparison.logits_alone(model, collator, samples) for samples in probes]
-    batches = [comparison.packed_batch(model, collator, samples) for samples in probes]
+    collator, packs = unchecked_collator(model, stand_in=False), probes.made_up_probes(inner).values()
+    alone = [probes.logits_alone(model, collator, samples) for samples in packs]
+    batches = [probes.packed_batch(model, collator, samples) for samples in packs]
     config, reason = models.text_config(inner), "the comparison was interrupted"
     # The text layers only, as an image encoder has no packed row. A plain string would switch nested configs too.
     config._attn_implementation = {"": by_sample.PACKED[own]}
@@ -65,7 +66,7 @@ def _try_switching(model: Any, inner: Any, own: str) -> str:
 
 
 @torch.no_grad()
-def _fault(model: Any, batch: dict[str, Any], alone: list[torch.Tensor]) -> str:
+def _fault(model: Model, batch: Batch, alone: list[torch.Tensor]) -> str:
     try:
         with by_sample.watched() as calls:
             logits = model(**batch).logits
@@ -76,8 +77,8 @@ def _fault(model: Any, batch: dict[str, Any], alone: list[torch.Tensor]) -> str:
     tensors = {name for call in calls for name, value in call.items() if torch.is_tensor(value)}
     if unknown := tensors - _HARMLESS - batch.keys():
         return f"its attention takes {min(unknown)!r}, which cannot be divided among the samples"
-    difference = comparison.gap(logits, batch, alone)
-    if not difference <= comparison.tolerance_for(model):
+    difference = probes.gap(logits, batch, alone)
+    if not difference <= probes.tolerance_for(model):
         return f"a pack's logits would differ from those of its samples alone by {difference:.2g} of the largest"
     return ""
 

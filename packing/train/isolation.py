@@ -1,19 +1,19 @@
 """Checks that a model keeps the samples of a pack apart. Some architectures ignore the boundaries."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from packing.collate.pack_collator import PackCollator
-from packing.train import comparison, models
-from packing.train.comparison import Collator
+from packing.collate.collator import Collator
+from packing.samples import Batch, Sample
+from packing.train import models, probes
 from packing.train.loss import targets_and_weights, weighted_loss
-from packing.train.model_collator import ModelCollator
-from packing.train.probes import Probes, Sample, dataset_probes, has_image, length_of, made_up_probes
+from packing.train.models import Model
+from packing.train.probes import Collate, Packs, Probes, dataset_probes, has_image, length_of, made_up_probes
 
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
@@ -26,10 +26,10 @@ class NotIsolated(ValueError):
 
 def check_isolation(
     model: torch.nn.Module,
-    collator: Collator | None = None,
+    collator: Collate | None = None,
     *,
-    dataset: Any = None,
-    samples: Sequence[Mapping[str, Any]] | None = None,
+    dataset: Packs | None = None,
+    samples: Sequence[Sample] | None = None,
     tolerance: float | None = None,
 ) -> float:
     """Raises ValueError unless a transformers model computes on a pack what it does on the samples one by one.
@@ -52,13 +52,13 @@ def check_isolation(
         raise ValueError("both dataset and samples are given, and one would be ignored; leave one out.")
     if samples is not None and len(samples) < 2:
         raise ValueError(f"samples has {len(samples)} entries; give at least two, or nothing could leak.")
-    return check_model(model, collator or PackCollator(), dataset, samples=samples, tolerance=tolerance)
+    return check_model(model, collator or Collator(), dataset, samples=samples, tolerance=tolerance)
 
 
 def check_model(
     model: torch.nn.Module,
-    collator: Collator,
-    dataset: Any,
+    collator: Collate,
+    dataset: Packs,
     *,
     samples: Sequence[Sample] | None = None,
     tolerance: float | None = None,
@@ -70,41 +70,39 @@ def check_model(
         raise ValueError("check_isolation runs transformers models; give a collator with framework='transformers'.")
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
-    probes: Probes = {"the samples given": list(samples)} if samples else {}
-    probes = probes or (made_up_probes(inner) if dataset is None else dataset_probes(inner, dataset))
-    if not models.takes(inner, "pixel_values") and any(has_image(each) for row in probes.values() for each in row):
+    packs: Probes = {"the samples given": list(samples)} if samples else {}
+    packs = packs or (made_up_probes(inner) if dataset is None else dataset_probes(inner, dataset))
+    if not models.takes(inner, "pixel_values") and any(has_image(each) for row in packs.values() for each in row):
         raise ValueError(
             f"the samples have images, which {type(inner).__name__} would ignore; "
             "load a vision-language model, with AutoModelForImageTextToText."
         )
-    if isinstance(collator, PackCollator) and not samples:  # Probes need not fit the plan, nor have the kept keys.
-        collator = dataclasses.replace(collator, width=None, max_samples=None, keep=())
-    if isinstance(collator, ModelCollator):
-        collator = dataclasses.replace(collator, stand_in=None, refuse_images=False, longest_row=None)
+    if isinstance(collator, Collator):
+        collator = collator.for_probes(own_samples=bool(samples))
     runner = models.runnable(model)
     if getattr(collator, "single_samples", False) and not samples:  # Nothing is packed, so only the loss can be wrong.
         if own_loss:
-            batch = comparison.packed_batch(runner, collator, probes["text"][:1])
-            with comparison.evaluating(model), torch.no_grad():
+            batch = probes.packed_batch(runner, collator, packs["text"][:1])
+            with probes.evaluating(model), torch.no_grad():
                 _check_loss(type(inner).__name__, runner(**batch), batch)
         return 0.0
     _check_row_length(inner, dataset)
     _check_adapters(runner)
-    trial = _Trial(runner, inner, collator, comparison.tolerance_for(runner) if tolerance is None else tolerance)
-    with comparison.evaluating(model):
-        return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in probes.items())
+    trial = _Trial(runner, inner, collator, probes.tolerance_for(runner) if tolerance is None else tolerance)
+    with probes.evaluating(model):
+        return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in packs.items())
 
 
 @dataclasses.dataclass
 class _Trial:
-    model: Any
-    inner: Any
-    collator: Collator
+    model: Model
+    inner: Model
+    collator: Collate
     tolerance: float
 
     def run(self, what: str, samples: list[Sample], *, gradients: bool, own_loss: bool) -> float:
-        alone = comparison.logits_alone(self.model, self.collator, samples)
-        batch = comparison.packed_batch(self.model, self.collator, samples)
+        alone = probes.logits_alone(self.model, self.collator, samples)
+        batch = probes.packed_batch(self.model, self.collator, samples)
         with torch.set_grad_enabled(gradients), _captured_output(self.model.get_input_embeddings()) as embedded:
             try:
                 packed = self.model(**batch)
@@ -112,7 +110,7 @@ class _Trial:
                 raise
             except Exception as error:  # It ran on each sample alone, so the pack is the cause.
                 raise self._refusal(what, f"it fails with {type(error).__name__}: {str(error).rstrip('.')}") from error
-        difference = comparison.gap(packed.logits, batch, alone)
+        difference = probes.gap(packed.logits, batch, alone)
         if not difference <= self.tolerance:
             found = f"by {difference:.2g} of the largest (tolerance {self.tolerance:g})"
             raise self._refusal(what, f"their logits differ from those of the samples alone {found}")
@@ -145,7 +143,7 @@ class _Trial:
         return f"{cause}Instead"
 
 
-def _check_row_length(model: Any, dataset: Any) -> None:
+def _check_row_length(model: Model, dataset: Packs) -> None:
     longest, plan = models.longest_exact_row(model), getattr(dataset, "plan", None)
     if longest is not None and plan is not None and plan.settings.max_length > longest:
         raise NotIsolated(
@@ -154,7 +152,7 @@ def _check_row_length(model: Any, dataset: Any) -> None:
         )
 
 
-def _check_adapters(model: Any) -> None:
+def _check_adapters(model: Model) -> None:
     """A new adapter adds nothing to the logits, so no comparison would show this."""
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
         raise NotIsolated(
@@ -179,7 +177,7 @@ def _captured_output(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
 
 
 @torch.enable_grad()
-def _leak(samples: list[Sample], batch: Mapping[str, Any], logits: torch.Tensor, embedded: list[torch.Tensor]) -> str:
+def _leak(samples: list[Sample], batch: Batch, logits: torch.Tensor, embedded: list[torch.Tensor]) -> str:
     """What the last sample depends on and should not. Unlike the logits, this shows in any precision."""
     rows = [each for each in embedded if each.shape[:2] == logits.shape[:2]]
     if not rows:
@@ -197,13 +195,13 @@ def _leak(samples: list[Sample], batch: Mapping[str, Any], logits: torch.Tensor,
     return "the text sees its own future" if flows[cut:stop].any() else ""
 
 
-def _check_loss(name: str, outputs: Any, batch: Mapping[str, Any]) -> None:
+def _check_loss(name: str, outputs: Any, batch: Batch) -> None:
     # A mixture of experts may add a balancing term to its loss.
     if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(batch)[1].any():
         return
     own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), batch))
     # Both come from the same logits, so the model's precision does not loosen this.
-    tolerance = max(comparison.FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
+    tolerance = max(probes.FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
     if not abs(own - expected) <= tolerance * max(expected, 1):
         raise ValueError(
             f"{name} gives a loss of {own:.4g} where the batch's targets give {expected:.4g}; it may shift the labels "

@@ -4,16 +4,18 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from packing.core.imports import require
 
+Model: TypeAlias = Any  # One of transformers', whose attributes differ by architecture.
+
 _BALANCING_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
-def unwrapped(model: torch.nn.Module) -> Any:
+def unwrapped(model: torch.nn.Module) -> Model:
     """The transformers model inside any wrappers of PEFT, DDP or torch.compile."""
     kind = require("transformers", "Checking a model").PreTrainedModel
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -22,43 +24,43 @@ def unwrapped(model: torch.nn.Module) -> Any:
     return inner
 
 
-def runnable(model: torch.nn.Module) -> Any:
+def runnable(model: torch.nn.Module) -> Model:
     """The model with wrappers that stand in for it, such as PEFT's, and without DDP's, which waits for all ranks."""
     return model if hasattr(model, "get_input_embeddings") else unwrapped(model)
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
-def is_pretrained(model: Any) -> bool:
+def is_pretrained(model: Model) -> bool:
     """A model made from a pretrained one's config has its name too, but only `from_pretrained` sets this attribute."""
     return bool(model.name_or_path) and hasattr(model, "_weight_conversions")
 
 
-def name_of(model: Any) -> str:
+def name_of(model: Model) -> str:
     return f"the model {model.name_or_path!r}" if is_pretrained(model) else type(model).__name__
 
 
-def embedding_count(model: Any) -> int:
+def embedding_count(model: Model) -> int:
     return len(model.get_input_embeddings().weight) or text_config(model).vocab_size  # ZeRO-3 empties the weight.
 
 
-def takes(model: Any, argument: str) -> bool:
+def takes(model: Model, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
-def has_recurrent_state(model: Any) -> bool:
+def has_recurrent_state(model: Model) -> bool:
     """Mamba, linear attention and their kin all start with a convolution along the row, one filter a channel."""
     return any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.get_decoder().modules())
 
 
-def rope_owner(model: Any) -> Any:
+def rope_owner(model: Model) -> Model | None:
     """The module that works out three-axis positions, or None."""
     return next((module for module in (model.base_model, model) if hasattr(module, "get_rope_index")), None)
 
 
-def rope_index(model: Any) -> Callable[..., Any] | None:
+def rope_index(model: Model) -> Callable[..., Any] | None:
     """`get_rope_index` of a twin without weights, so that loader workers get no copy of the model."""
     if (owner := rope_owner(model)) is None:
         return None
@@ -67,13 +69,13 @@ def rope_index(model: Any) -> Callable[..., Any] | None:
         return partial(_three_axes, kind(copy.deepcopy(owner.config)))
 
 
-def _three_axes(twin: Any, **arguments: torch.Tensor) -> tuple[torch.Tensor]:
+def _three_axes(twin: Model, **arguments: torch.Tensor) -> tuple[torch.Tensor]:
     """Qwen's Omni models need the mask, and Qwen3-Omni counts in floats."""
     positions = twin.get_rope_index(**arguments, attention_mask=torch.ones_like(arguments["input_ids"]))[0]
     return (positions.long() if positions.long().eq(positions).all() else positions,)
 
 
-def token_types(model: Any) -> tuple[str, dict[int, int]] | None:
+def token_types(model: Model) -> tuple[str, dict[int, int]] | None:
     """The key that tells the model which tokens are media, and the type of each placeholder token."""
     if takes(model, "mm_token_type_ids"):
         key = "mm_token_type_ids"
@@ -85,26 +87,26 @@ def token_types(model: Any) -> tuple[str, dict[int, int]] | None:
     return key, {token: kind for kind, token in enumerate(ids, 1) if token is not None}
 
 
-def two_way_key(model: Any) -> str | None:
+def two_way_key(model: Model) -> str | None:
     """The key from which the model builds a mask that lets an image's tokens see each other, if it may."""
     types = token_types(model)
     return types[0] if types and rope_owner(model) is None else None
 
 
-def longest_exact_row(model: Any) -> int | None:
+def longest_exact_row(model: Model) -> int | None:
     """Llama 4 scales its queries by a token's place in the row, not in its sample, from this many tokens on."""
     config = text_config(model)
     is_scaled = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
     return config.floor_scale - 1 if is_scaled else None
 
 
-def can_switch_attention(model: Any) -> bool:
+def can_switch_attention(model: Model) -> bool:
     """Whether its text layers call attention through transformers' `AttentionInterface`."""
     decoder = model.get_decoder()
     return (decoder if hasattr(decoder, "_can_set_attn_implementation") else model)._can_set_attn_implementation()
 
 
-def check_is_language_model(model: Any) -> None:
+def check_is_language_model(model: Model) -> None:
     name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise ValueError(f"{name} has an encoder and a decoder, and a pack is one row for a causal language model.")
@@ -115,7 +117,7 @@ def check_is_language_model(model: Any) -> None:
         )
 
 
-def balancing_weight(model: Any) -> float:
+def balancing_weight(model: Model) -> float:
     """What a mixture of experts multiplies its balancing loss by."""
     config = text_config(model)
     holders = (model, config, getattr(config, "ffn_config", None))

@@ -1,26 +1,33 @@
-"""The short packs on which a model is tried: made up, or cut from a dataset's samples."""
+"""Trying a model out: short packs, made up or cut from a dataset, and its logits on them and on their samples."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from packing.collate.arrays import holds_numbers
 from packing.collate.groups import sequences_of
-from packing.collate.joined import is_pack
 from packing.collate.media import MEDIA_KEYS
+from packing.collate.unpacking import sequences_in
 from packing.core.checks import shown
-from packing.train.models import text_config, two_way_key
+from packing.samples import Batch, Pack, Sample, is_pack
+from packing.train.models import Model, text_config, two_way_key
 
-Sample = Mapping[str, Any]
+Packs: TypeAlias = Any  # A MixedPackedDataloader, or any other dataset of packs.
+Collate = Callable[..., Batch]
 Probes = dict[str, list[Sample]]  # By a description for messages.
 
 _LENGTHS = (7, 12, 5)
 _TEXT_TOKENS, _TOKENS_AFTER_IMAGE, _PACKS_LOOKED_AT = 48, 8, 16
+# Relative to the largest logit. Rounding alone stays well below these.
+FULL_PRECISION_TOLERANCE = 1e-4
+_TOLERANCES = {torch.float64: FULL_PRECISION_TOLERANCE, torch.float32: FULL_PRECISION_TOLERANCE, torch.float16: 1e-2}
+_COARSE_TOLERANCE = 1e-1  # bfloat16, and quantized weights
 
 
-def made_up_text(model: Any, lengths: tuple[int, ...] = _LENGTHS) -> list[Sample]:
+def made_up_text(model: Model, lengths: tuple[int, ...] = _LENGTHS) -> list[Sample]:
     settings = model.config.to_dict()
     special = {
         value for key, value in settings.items() if key.endswith(("token_id", "token_index")) and isinstance(value, int)
@@ -31,7 +38,7 @@ def made_up_text(model: Any, lengths: tuple[int, ...] = _LENGTHS) -> list[Sample
     return [{"input_ids": ordinary[torch.randint(len(ordinary), (n,), generator=generator)]} for n in lengths]
 
 
-def made_up_probes(model: Any) -> Probes:
+def made_up_probes(model: Model) -> Probes:
     probes = {"text": made_up_text(model)}
     if key := two_way_key(model):  # The mask follows from the token types alone, so no pixels are needed.
         marked, text = made_up_text(model, (9, 12))
@@ -39,7 +46,7 @@ def made_up_probes(model: Any) -> Probes:
     return probes
 
 
-def dataset_probes(model: Any, dataset: Any) -> Probes:
+def dataset_probes(model: Model, dataset: Packs) -> Probes:
     """Text alone and, if the dataset has images, one of them before text and after it."""
     found = [sample for sample in sequences_at(dataset, [0]) if not has_image(sample)]
     texts = [cut(sample, _TEXT_TOKENS - 5 * number) for number, sample in enumerate(found[:3])]
@@ -51,7 +58,7 @@ def dataset_probes(model: Any, dataset: Any) -> Probes:
     return probes
 
 
-def image_sample(model: Any, dataset: Any) -> Sample | None:
+def image_sample(model: Model, dataset: Packs) -> Sample | None:
     """A short sample with an image, less its text after that. Every rank finds the same."""
     plan = getattr(dataset, "plan", None)
     if plan is not None and "images" in plan.costs:
@@ -96,7 +103,7 @@ def cut(sample: Sample, tokens: int) -> Sample:
     return {key: start_of(key, value) for key, value in sample.items()}
 
 
-def sequences_at(dataset: Any, packs: list[Any]) -> Iterator[Sample]:
+def sequences_at(dataset: Packs, packs: Sequence[int]) -> Iterator[Sample]:
     if not len(dataset):
         raise ValueError("the dataset is empty; give one with packs, or none.")
     for number in packs:
@@ -109,3 +116,64 @@ def sequences_at(dataset: Any, packs: list[Any]) -> Iterator[Sample]:
                     "'input_ids', with no transform that makes batches of them."
                 )
             yield from sequences
+
+
+def device_of(model: Model) -> torch.device:
+    return model.get_input_embeddings().weight.device
+
+
+def tolerance_for(model: Model) -> float:
+    """That of the coarsest numbers in play."""
+    kind = device_of(model).type
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    if torch.is_autocast_enabled(kind):
+        dtypes.add(torch.get_autocast_dtype(kind))
+    matmul = torch.backends.cuda.matmul
+    if kind == "cuda" and (matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32):
+        dtypes.add(torch.float16)  # TF32 keeps as many digits.
+    return max(_TOLERANCES.get(dtype, _COARSE_TOLERANCE) for dtype in dtypes)
+
+
+def packed_batch(model: Model, collator: Collate, samples: Sequence[Sample]) -> Batch:
+    batch, device = collator([Pack(samples, [0] * len(samples))]), device_of(model)
+    return {
+        key: value.to(device) if torch.is_tensor(value) else value
+        for key, value in batch.items()
+        if key not in ("source_ids", "loss_weights")
+    }
+
+
+def lone_batch(model: Model, collator: Collate, sample: Sample) -> Batch:
+    batch = without_boundaries(packed_batch(model, collator, [sample]))
+    return {key: value for key, value in batch.items() if key not in ("labels", "shift_labels")}
+
+
+@torch.no_grad()
+def logits_alone(model: Model, collator: Collate, samples: Sequence[Sample]) -> list[torch.Tensor]:
+    return [model(**lone_batch(model, collator, sample)).logits[0, : length_of(sample)] for sample in samples]
+
+
+def gap(logits: torch.Tensor, batch: Batch, alone: Sequence[torch.Tensor]) -> float:
+    """The largest difference between a row's logits and those of its samples alone, over the largest of those."""
+    starts = batch["cu_seq_lens_q"].tolist()
+    gaps = [(logits[0, at : at + len(own)].float() - own).abs().max() for at, own in zip(starts, alone, strict=False)]
+    return float(torch.stack(gaps).max().detach() / max(own.abs().max() for own in alone))
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def without_boundaries(batch: Batch) -> Batch:
+    """A batch of one sample as a processor would give it, so that the model goes by its own positions and mask."""
+    about_packing = ("position_ids", "seq_idx", "cu_seq_lens_", "max_length_")
+    plain = {key: value for key, value in batch.items() if not key.startswith(about_packing)}
+    # Without a mask, Qwen's Omni models give an image plain positions.
+    return plain | {"attention_mask": sequences_in(batch)[0].to(batch["input_ids"])}

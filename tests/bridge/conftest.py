@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from packing import PackCollator
+from packing.collate import Collator
 from tests.bridge.kernel_rules import check_batch, check_run
 
 os.environ.update(WANDB_MODE="disabled", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
@@ -12,7 +12,7 @@ os.environ.update(WANDB_MODE="disabled", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE
 def every_megatron_batch_keeps_the_kernels_rules():
     from packing.bridge import steps
 
-    collate, serve, runs = PackCollator.__call__, steps.serve, []
+    collate, serve, runs = Collator.__call__, steps.serve, []
 
     def checked(collator, packs):
         batch = collate(collator, packs)
@@ -28,7 +28,7 @@ def every_megatron_batch_keeps_the_kernels_rules():
         return served
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PackCollator, "__call__", checked)
+        patch.setattr(Collator, "__call__", checked)
         patch.setattr(steps, "serve", noted)
         yield
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from packing.collate import InputProcessor, PackCollator, sequence_logprobs, unpack, unpacking
+from packing import InputProcessor, PackCollator, sequence_logprobs, unpack
+from packing.collate import unpacking
 
 SEQUENCES = [
     {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 0, 1, 1, 1]},

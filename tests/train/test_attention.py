@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from packing import PackCollator, use_packed_attention
-from packing.train import attention_by_sample as varlen
+from packing.train import varlen
 from tests.collate.tiny_models import gpt2, gradients, llama, loss_alone, random_samples, run_alone
 from tests.train.architectures import causal, gemma3, image_sample, recent_masks, typed
 

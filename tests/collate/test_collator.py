@@ -213,7 +213,7 @@ def test_one_pack_needs_no_list_around_it_and_any_mapping_is_a_sample():
 
 def test_collating_imports_neither_megatron_nor_transformers():
     code = (
-        "import sys, packing.collate as c; c.PackCollator('megatron')([[{'input_ids': [1]}]]);"
+        "import sys, packing as c; c.PackCollator('megatron')([[{'input_ids': [1]}]]);"
         "print({'megatron', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

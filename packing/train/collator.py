@@ -1,0 +1,204 @@
+"""PackCollator, and the one that `PackCollator.for_model` sets up for a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from packing.collate.collator import Collator, as_packs
+from packing.collate.groups import sequences_of
+from packing.collate.media import MEDIA_KEYS
+from packing.collate.positions import lacks_three_axes
+from packing.core.checks import shown
+from packing.loader.ranks import rank_and_count
+from packing.loader.stand_ins import without_loss
+from packing.samples import Batch, Pack, Sample, is_group
+from packing.train import models
+from packing.train.isolation import NotIsolated, check_model
+from packing.train.loss import mend_own_loss
+from packing.train.models import Model
+from packing.train.positions import Positions
+from packing.train.probes import Packs, has_image, ids_of, image_sample, without_boundaries
+from packing.train.vocabulary import check_id, check_vocabulary
+
+
+class PackCollator(Collator):
+    """Turns a list of packs into a batch on which a model computes what it would on the samples one by one.
+
+    A sample is a mapping with `input_ids` and either `labels` (not shifted, -100 where there is no loss) or
+    `loss_mask`; with neither, every token is a target. A group, `{"sequences": [...]}`, is a sample that holds several
+    such mappings. A flat list of samples is taken as one pack.
+
+    Args:
+        framework: "transformers" joins all packs into one row. "megatron" gives a row to each, with shifted labels.
+        align: Pads each sample to a multiple of this. Plan with the same `align`.
+        width: Pads each pack to this many positions. A wider pack is an error.
+        pad_token_id: Fills the padding, which never has loss.
+        max_samples: With `width`, fixes the number of offsets and the longest length too, as CUDA graphs need.
+        loss_weighting: "sample" weights the targets so that each sample counts equally, instead of each "token".
+        seq_idx: Adds the number of each token's sample, for models with a recurrent state.
+        block_mask: Adds a dense, additive, block-diagonal `attention_mask`: True for float32, or a dtype.
+        rope_index: A model's `get_rope_index`, for samples that need three-axis positions and bring none.
+        pad_to_multiple_of: Pads the end of each row to a multiple of this. Unlike `align`, it leaves no gaps.
+        source_ids: Adds the number of each token's source, and -1 on padding.
+        keep: Keys with one number for each sample, such as a reward, that the batch is to hold.
+        target_keys: The per-token keys that describe targets, and so shift when the labels do. By default those
+            with the usual names, such as `advantages`.
+    """
+
+    @classmethod
+    def for_model(cls, model: torch.nn.Module, dataset: Packs | None = None, **options: Any) -> "ModelCollator":
+        """The collator that a transformers model needs, checked on samples of the dataset. Raises if there is none.
+
+        `options` are PackCollator's, and `stand_in`.
+        """
+        collator = unchecked_collator(model, dataset, **options)
+        check_data(model, [] if dataset is None else [dataset])
+        try:
+            check_model(model, collator, dataset)
+        except NotIsolated:
+            if not has_single_samples(dataset):
+                raise
+            collator = replace(collator, single_samples=True)
+            check_model(model, collator, dataset)
+        mend_own_loss(models.unwrapped(model))
+        return collator
+
+
+@dataclass
+class ModelCollator(PackCollator):
+    """Also adds to the samples what one model needs, and refuses batches that it cannot read.
+
+    Args:
+        token_types: A key, and the type of each placeholder token. Samples that lack the key get it.
+        one_axis: The model takes grids of patches, and yet plain positions.
+        stand_in: A sample with an image and no loss, which is added to each batch that has no image.
+        refuse_images: Several ranks train, and no stand-in was found.
+        single_samples: Each batch is one sample, as the model would get it without packing.
+        longest_row: The model computes wrongly on several samples in a row longer than this.
+        embeddings: How many the model has, which no token id may reach.
+        positions: The model's, which no sequence may outrun.
+    """
+
+    _: KW_ONLY
+    token_types: tuple[str, dict[int, int]] | None = None
+    one_axis: bool = False
+    stand_in: Sample | None = field(default=None, repr=False, compare=False)
+    refuse_images: bool = False
+    single_samples: bool = False
+    longest_row: int | None = None
+    embeddings: int | None = None
+    positions: Positions | None = None
+
+    def __call__(self, packs: Sequence[Any]) -> Batch:
+        packs = as_packs(packs)
+        batch = self._collate(packs)
+        self._check_row(batch)  # The stand-in comes last, so it changes nothing before it.
+        if self.stand_in is not None and "pixel_values" not in batch:
+            kept = {key: batch[key][0].item() for key in self.keep if batch[key].ndim == 1}
+            batch = self._collate([*packs, Pack([{**self.stand_in, **kept}], [-1])])
+        if self.refuse_images and "pixel_values" in batch:
+            raise ValueError(
+                "a pack has an image, and for_model saw none, so ranks without one would fall out of step. Give "
+                "for_model the dataset, or stand_in=(a sample with an image), or stand_in=False if every pack has one."
+            )
+        return without_boundaries(batch) if self.single_samples else batch
+
+    def for_probes(self, *, own_samples: bool) -> Self:
+        plain = super().for_probes(own_samples=own_samples)
+        return replace(plain, stand_in=None, refuse_images=False, longest_row=None)
+
+    def _collate(self, packs: Sequence[Sequence[Sample]]) -> Batch:
+        if self.token_types or self.one_axis:
+            packs = list(map(self._completed_pack, packs))
+        batch = super().__call__(packs)
+        if self.token_types:
+            batch.setdefault(self.token_types[0], torch.zeros_like(batch["input_ids"]))
+        return batch
+
+    def _completed_pack(self, pack: Sequence[Sample]) -> Sequence[Sample]:
+        samples = [self._completed(sample) if isinstance(sample, Mapping) else sample for sample in pack]
+        return Pack(samples, pack.sources) if isinstance(pack, Pack) else samples
+
+    def _completed(self, sample: Sample) -> Sample:
+        if is_group(sample):
+            pairs = zip(sample["sequences"], sequences_of(sample), strict=True)
+            return {**sample, "sequences": [{**own, **self._missing(whole)} for own, whole in pairs]}
+        return {**sample, **missing} if (missing := self._missing(sample)) else sample
+
+    def _missing(self, sample: Sample) -> dict[str, np.ndarray]:
+        missing: dict[str, np.ndarray] = {}
+        if sample.get("input_ids") is None or not sample.keys() & MEDIA_KEYS:
+            return missing
+        ids = ids_of(sample)
+        if self.token_types and sample.get(self.token_types[0]) is None:
+            key, kinds = self.token_types
+            missing[key] = sum(((ids == token) * kind for token, kind in kinds.items()), np.zeros_like(ids))
+        if self.one_axis and lacks_three_axes(sample):
+            missing["position_ids"] = np.arange(len(ids))
+        return missing
+
+    def _check_row(self, batch: Batch) -> None:
+        lengths = batch.get("sequence_lengths", batch["cu_seq_lens_q"].diff())
+        if self.embeddings:
+            check_id(int(batch["input_ids"].max()), self.embeddings, "the model", "the batch")
+        if self.positions:
+            self.positions.check(int(lengths.max()), "the batch")
+        if lengths.count_nonzero() < 2:
+            return
+        if self.single_samples:
+            raise ValueError(
+                "the batch has several samples, and this model would let them see each other; "
+                "collate one pack of one sample at a time."
+            )
+        if self.longest_row is not None and batch["input_ids"].shape[1] > self.longest_row:
+            raise ValueError(
+                f"the batch has {batch['input_ids'].shape[1]:,} tokens, and this model is exact on several samples "
+                f"only in rows of up to {self.longest_row:,}; collate fewer packs at a time, or lower max_length."
+            )
+
+
+def check_data(model: torch.nn.Module, datasets: Sequence[Packs]) -> None:
+    """Refuses data that the model cannot read. It does not run the model."""
+    inner = models.unwrapped(model)
+    check_vocabulary(inner, datasets)
+    if positions := Positions.of(inner):
+        for dataset in datasets:
+            positions.check_dataset(dataset)
+
+
+def unchecked_collator(
+    model: torch.nn.Module, dataset: Packs | None = None, *, stand_in: Sample | bool | None = None, **options: Any
+) -> ModelCollator:
+    """`stand_in` is a sample, True to find one in the dataset, False for none, or None to find one on several ranks."""
+    inner = models.unwrapped(model)
+    models.check_is_language_model(inner)
+    needs: dict[str, Any] = {
+        "seq_idx": models.has_recurrent_state(inner),
+        "rope_index": options.get("rope_index") or models.rope_index(inner),
+        "token_types": models.token_types(inner),
+        "one_axis": models.takes(inner, "image_grid_thw") and not (models.rope_owner(inner) or "rope_index" in options),
+        "longest_row": models.longest_exact_row(inner),
+        "embeddings": models.embedding_count(inner),
+        "positions": Positions.of(inner),
+    }
+    if (plan := getattr(dataset, "plan", None)) is not None:
+        needs["align"] = plan.settings.align
+    return ModelCollator(**needs | _stand_in_options(inner, dataset, stand_in) | options)
+
+
+def has_single_samples(dataset: Packs) -> bool:
+    return hasattr(dataset, "plan") and dataset.plan.settings.max_samples == 1
+
+
+def _stand_in_options(model: Model, dataset: Packs, given: Sample | bool | None) -> dict[str, object]:
+    if given is False or (given is None and (rank_and_count()[1] == 1 or not models.takes(model, "pixel_values"))):
+        return {}
+    if given is None or given is True:
+        found = None if dataset is None else image_sample(model, dataset)
+        return {"refuse_images": True} if found is None else {"stand_in": without_loss(found)}
+    if not (isinstance(given, Mapping) and has_image(given)):
+        raise ValueError(f"stand_in is {shown(given)}; give a sample with 'input_ids' and 'pixel_values', or False.")
+    return {"stand_in": without_loss(given)}
