@@ -14,7 +14,7 @@ from packing.core.checks import check_whole, shown
 from packing.samples import Sample, is_group, sample_length
 
 
-def sequences_of(sample: Sample, owner: str = "the sample") -> list[Sample]:
+def sequences_of(sample: Sample, owner: str = "the sample") -> Sequence[Sample]:
     """A plain sample alone, or a group's sequences, each with its share of the arrays that the group holds."""
     if not is_group(sample):
         return [sample]

@@ -193,7 +193,7 @@ def has_single_samples(dataset: Packs) -> bool:
     return hasattr(dataset, "plan") and dataset.plan.settings.max_samples == 1
 
 
-def _stand_in_options(model: Model, dataset: Packs, given: Sample | bool | None) -> dict[str, object]:
+def _stand_in_options(model: Model, dataset: Packs, given: Sample | bool | None) -> dict[str, Any]:
     if given is False or (given is None and (rank_and_count()[1] == 1 or not models.takes(model, "pixel_values"))):
         return {}
     if given is None or given is True:

@@ -63,7 +63,7 @@ def image_sample(model: Model, dataset: Packs) -> Sample | None:
     plan = getattr(dataset, "plan", None)
     if plan is not None and "images" in plan.costs:
         lengths = np.ma.masked_array(plan.lengths, plan.costs["images"] == 0)
-        packs = [np.searchsorted(plan.offsets, lengths.argmin(), side="right") - 1] if lengths.count() else []
+        packs = [int(np.searchsorted(plan.offsets, lengths.argmin(), side="right")) - 1] if lengths.count() else []
     elif plan is not None and all(hasattr(source, "images") for source in dataset.datasets):
         packs = []  # A plan made from token stores counts their images, if they have any.
     else:
