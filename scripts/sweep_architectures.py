@@ -1,6 +1,6 @@
 """Tries every causal and vision-language architecture of the installed transformers on packs, tiny and random.
 
-    python scripts/sweep_architectures.py [--only llama gemma3 ...] [--write docs/model-support.md]
+    python scripts/sweep_architectures.py [--only llama gemma3 ...] [--write docs/reference/model-support.md]
 
 Each runs in a forked process with limits on time and memory. A model that `for_model` accepts is then tried again on
 a longer pack than the check used, with padding, against the samples alone under its own attention.

@@ -109,7 +109,7 @@ def test_a_stand_in_image_reaches_the_encoder_and_changes_no_loss():
     assert (batch["source_ids"] == -1).sum() == 13  # The text after the image is cut short.
     assert batch["loss_weights"].sum() == pytest.approx(len(pack))
     loss = model(**batch).loss
-    assert_close(loss, loss_alone(model, pack), **CLOSE)
+    assert_close(loss, loss_alone(model, pack, per_sample=True), **CLOSE)
     loss.backward()
     assert not model.model.multi_modal_projector.linear_1.weight.grad.any()
     assert len(collator([[image_sample() | {"source_id": 1}]])["pixel_values"]) == 1
