@@ -58,7 +58,10 @@ class MixedPackedDataProvider(ProviderOptions):
             if checkpoint.plan_identity is not None:
                 in_order = self.dataloader_type == "single" and self.fixed_pack_idx is None
                 consumed = checkpoint.consumed_packs if in_order and checkpoint.consumed_packs else None
-                options: dict[str, Any] = {"allow_changed_data": self.allow_changed_data, "datasets": first_pass.packs.datasets}
+                options: dict[str, Any] = {
+                    "allow_changed_data": self.allow_changed_data,
+                    "datasets": first_pass.packs.datasets,
+                }
                 check_resume(first_pass.plan, checkpoint.plan_identity, consumed, **options | serving)
 
             most = max(split.most_samples for split in splits.values()) if self.pad_cu_seqlens else None

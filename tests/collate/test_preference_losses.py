@@ -22,7 +22,8 @@ TEMPLATE = (
 
 
 def words(first, count):
-    return " ".join(f"w{5 + (first + 3 * i) % 50}" for i in range(count))
+    """None begins like the special tokens, w1 and w2."""
+    return " ".join(f"w{30 + (first + 3 * i) % 34}" for i in range(count))
 
 
 @pytest.fixture(scope="module")
