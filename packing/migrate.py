@@ -242,12 +242,17 @@ def identities(saved: Any, datasets: Named, planned_again: Callable[[Json], Json
     if isinstance(saved, Mapping) and saved.get("version") == 1:
         saved = {"prefixes": {"step": 0, "marks": []}, **saved, "version": 2}
     yield saved
-    saved = {**saved, "sources": _sources(saved["sources"], datasets)}
     if not saved["prefixes"]["marks"]:  # Its plan can be made again from one that has further stages.
         with contextlib.suppress(ValueError):
             if (again := planned_again(saved["settings"]))["fingerprint"] == saved["fingerprint"]:
-                saved["prefixes"] = again["prefixes"]
-    yield saved
+                saved = {**saved, "prefixes": again["prefixes"]}
+    named, names = list(datasets), set[str]()
+    yield {**saved, "sources": _sources(saved["sources"], named)}
+    for number, (name, _) in enumerate(named):
+        if name in names:  # Here begins a plan that the one before continues. It may be the checkpoint's.
+            names.clear()
+            yield {**saved, "sources": _sources(saved["sources"], named[number:])}
+        names.add(name)
 
 
 def upgrade_step(saved: Json) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from packing.prepare import SourceOptions, TokenStore, prepare_source
+from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
 from packing.store import tokens as hashing
 from tests.prepare.support import about, chat, picture, prepare, served, write_rows
 
@@ -25,7 +25,8 @@ def test_a_store_of_version_2_opens_and_the_same_rows_still_give_it(tmp_path):
     stored, fresh = TokenStore(FIXTURE), prepare(tmp_path, PAIRS, task="preference", keep=["margin"])
     assert (stored.check(), stored.origin(1)) == ([], ("pairs.jsonl", 2))
     assert [targets(stored, each) for each in stored[0]["sequences"]] == ["4<|im_end|>", "Five.<|im_end|>"]
-    assert (stored.fingerprint, stored.content_digest) == (fresh.fingerprint, fresh.content_digest)
+    assert current_key(fresh.files, SourceOptions(task="preference", keep=["margin"]), store=stored) == stored.key
+    assert served(stored) == served(fresh)
     assert served(stored) == served(fresh)
     assert stored.column("row_hash").tolist() == fresh.column("row_hash").tolist()
     assert stored.token_hashes().tolist() == [11950214538994832308, 18181493078628592158]

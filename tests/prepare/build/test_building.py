@@ -180,7 +180,7 @@ def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tm
     monkeypatch.setattr(workers, "_attempt", slow_elsewhere)
     monkeypatch.setattr(ShardPass, "run", unreadable)
     with pytest.raises(ValueError, match="shard 1 is unreadable"):
-        prepare_source(data, SourceOptions(), num_workers=1)
+        prepare_source(data, cache_dir=tmp_path / "cache", num_workers=1)
     assert max(tries) == 3
 
 
