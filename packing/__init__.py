@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from packing.plan import pack as pack
     from packing.plan import pack_for_ranks as pack_for_ranks
     from packing.samples import NextTokenSample as NextTokenSample
+    from packing.train.arguments import trainer_arguments as trainer_arguments
     from packing.train.attention import use_packed_attention as use_packed_attention
     from packing.train.isolation import check_isolation as check_isolation
     from packing.train.loss import weighted_loss as weighted_loss
-    from packing.train.plan_order import trainer_arguments as trainer_arguments
     from packing.train.trainer import PackTrainer as PackTrainer
     from samplers import epochs_for as epochs_for
 
@@ -47,7 +47,7 @@ _HOMES = {
     "pack_for_ranks": ".plan",
     "pack_lengths": ".algorithms",
     "pack_samples": ".collate",
-    "trainer_arguments": ".train.plan_order",
+    "trainer_arguments": ".train.arguments",
     "sequence_logprobs": ".collate",
     "unpack": ".collate",
     "use_packed_attention": ".train.attention",

@@ -1,31 +1,21 @@
 """PackBatchSampler: deals a plan's packs out to the ranks of a plain torch loop, and resumes."""
 
 import dataclasses
-import inspect
-import traceback
+import itertools
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, SupportsIndex
 
 import torch
 
 from packing.collate.placement import round_up
-from packing.core.callers import calling_instance
-from packing.core.checks import check_whole, shown
+from packing.core.checks import check_whole
+from packing.loader.dataset import MixedPackedDataloader
 from packing.loader.ranks import rank_and_count
-from packing.loader.resume import check_resume, identity_of
+from packing.loader.resume import ResumeState, check_between_balanced_steps
 from packing.loader.stand_ins import StandIn
 from packing.plan import PackPlan, StepShape
-
-# The classes in torch, torchdata and accelerate that draw from a sampler in ways that it has to know of.
-_STATEFUL = {"_StatefulMultiProcessingDataLoaderIter", "_StatefulSingleProcessDataLoaderIter"}
-_DEALING_AGAIN = {"BatchSamplerShard", "DataLoaderDispatcher"}
-_DRAWING_AHEAD = {
-    "_MultiProcessingDataLoaderIter",
-    "_StatefulMultiProcessingDataLoaderIter",
-    "DataLoaderShard",
-    *_DEALING_AGAIN,
-}
 
 
 class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -45,7 +35,7 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MixedPackedDataloader | PackPlan,
         *,
         global_batch_size: int,
         micro_batch_size: int = 1,
@@ -71,26 +61,18 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._start = self._consumed = 0  # In packs, over all ranks.
         self._unfilled = 0  # The places that short steps left empty before `_start`, in a plan that has grown since.
         self._drawn_ahead = False
+        self._loader_is_saving = False
 
     def __len__(self) -> int:
         """The micro batches of the whole plan, those before a resume included."""
         return -(-(self._end + self._unfilled) // self._stride)
 
     def __iter__(self) -> Iterator[list[int]]:
-        callers = _callers()
-        if self._shape.data_parallel_size > 1 and callers & _DEALING_AGAIN:
-            raise ValueError(
-                "accelerate would share this rank's batches out among the ranks once more, and most packs would be "
-                "lost. Keep the DataLoader out of accelerator.prepare, or give the sampler data_parallel_rank=0 and "
-                "data_parallel_size=1."
-            )
-        self._consumed, self._drawn_ahead = self._start, bool(callers & _DRAWING_AHEAD)
+        self._consumed, self._drawn_ahead = self._start, False
         self._unfilled = self._unfilled if self._start else 0
-        # accelerate would fill its last round with the first batches again, so that is filled here.
-        stop = self._start + round_up(self._end - self._start, self._stride * _ranks_of_accelerate())
-        if stop - self._end >= self._shape.micro_batch_size and self._dataset is not self._plan:
+        if self._stop() - self._end >= self._shape.micro_batch_size and not isinstance(self._dataset, PackPlan):
             self._dataset[self._stand_in]  # If none can be made, every rank fails now, and not one in the last step.
-        return _Batches(self, stop)
+        return _Batches(self)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position in the plan. It is small, plain and the same on every rank.
@@ -98,31 +80,27 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         A loader with workers, or under accelerate, draws ahead of the training loop, so there give `steps_done`: the
         optimizer steps finished since the plan's start. Without it the state counts the batches handed out.
         """
-        if steps_done is None and self._drawn_ahead and not _callers() & _STATEFUL:
+        if steps_done is None and self._drawn_ahead and not self._loader_is_saving:
             raise ValueError(
                 "accelerate and a DataLoader's workers draw ahead of training, so resuming from here would skip packs; "
                 "call state_dict(steps_done=...), or use torchdata's StatefulDataLoader and save the loader's state."
             )
-        size = self._shape.global_batch_size
+        size, self._loader_is_saving = self._shape.global_batch_size, False
         consumed, unfilled = self._consumed, self._unfilled
         if steps_done is not None:
             steps = check_whole("steps_done", steps_done, low=0, high=-(-(self._end + unfilled) // size))
             consumed = min(max(steps * size - unfilled, 0), self._end)
         if consumed == self._end:
             unfilled += -(consumed + unfilled) % size
-        state = {"consumed_packs": consumed, "dealing": dict(self._dealing), "plan": identity_of(self._plan, consumed)}
-        return state | ({"unfilled": unfilled} if unfilled else {})
+        return ResumeState.of(self._plan, consumed, dict(self._dealing), unfilled).as_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration start where `state` was saved. Between steps the number of ranks may change."""
-        if not (isinstance(state, Mapping) and {"consumed_packs", "dealing", "plan"} <= state.keys()):
-            raise ValueError(f"state is {shown(state)}; give what PackBatchSampler.state_dict returned.")
-        consumed, dealing = check_whole("consumed_packs", state["consumed_packs"], low=0), state["dealing"]
-        allowed, datasets = self._allow_changed_data, getattr(self._dataset, "datasets", ())
-        check_resume(self._plan, state["plan"], consumed, allow_changed_data=allowed, datasets=datasets)
-        if consumed > self._end:
-            raise ValueError(f"the state was saved after {consumed:,} packs, and the run now has only {self._end:,}.")
-        unfilled = check_whole("unfilled", state.get("unfilled", 0), low=0)
+        saved = ResumeState.from_json(state)
+        saved.check(self._plan, getattr(self._dataset, "datasets", ()), self._allow_changed_data)
+        consumed, unfilled = saved.consumed_packs, saved.unfilled
+        if (dealing := saved.dealing) is None:
+            raise ValueError("the state is a trainer's; give what PackBatchSampler.state_dict returned.")
         before, size = dealing["global_batch_size"], self._shape.global_batch_size
         if consumed < self._end and dealing != self._dealing:
             if (consumed + unfilled) % before:
@@ -133,26 +111,52 @@ class PackBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._start, self._consumed, self._drawn_ahead = consumed, consumed, False
         self._unfilled = unfilled if size == before else -consumed % size
 
+    def _stop(self) -> int:
+        """The place after the last stand-in. accelerate would fill its last pass with the first batches again."""
+        dealers = _ranks_of_accelerate(self)
+        if dealers and self._shape.data_parallel_size > 1 < dealers:
+            raise ValueError(
+                "accelerate would share this rank's batches out among the ranks once more, and most packs would be "
+                "lost. Keep the DataLoader out of accelerator.prepare, or give the sampler data_parallel_rank=0 and "
+                "data_parallel_size=1."
+            )
+        self._drawn_ahead |= dealers is not None
+        return self._start + round_up(self._end - self._start, self._stride * (dealers or 1))
+
     def _batch_at(self, place: int) -> list[int]:
-        self._consumed = min(place + self._stride, self._end)
+        self._consumed, self._loader_is_saving = min(place + self._stride, self._end), False
         first = place + self._rank * self._shape.micro_batch_size
-        return list(range(first, min(first + self._shape.micro_batch_size, self._end))) or [self._stand_in]
+        return _Batch(self, range(first, min(first + self._shape.micro_batch_size, self._end)) or [self._stand_in])
+
+
+class _Batch(list[int]):
+    """A sampler is told nothing of its loader's workers, but a batch is pickled on its way to one."""
+
+    def __init__(self, sampler: PackBatchSampler, packs: Iterable[int]) -> None:
+        super().__init__(packs)
+        self._sampler = sampler
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[list[int]]]:
+        self._sampler._drawn_ahead = True
+        return list, (list(self),)
 
 
 class _Batches(Iterator[list[int]]):
     """One iteration. torchdata keeps its state too, and expects a finished one to be followed by a whole one."""
 
-    def __init__(self, sampler: PackBatchSampler, stop: int) -> None:
+    def __init__(self, sampler: PackBatchSampler) -> None:
         self._sampler, self._finished = sampler, False
-        self._places = iter(range(sampler._start, stop, sampler._stride))
+        self._places = itertools.count(sampler._start, sampler._stride)
 
     def __next__(self) -> list[int]:
-        if (place := next(self._places, None)) is None:
+        if self._finished or (place := next(self._places)) >= self._sampler._stop():
             self._finished, self._sampler._start = True, 0  # A resumed position holds for one whole iteration.
             raise StopIteration
         return self._sampler._batch_at(place)
 
     def state_dict(self) -> dict[str, bool]:
+        """Only torchdata calls this. With workers it next asks the sampler, and matches both to what was trained."""
+        self._sampler._loader_is_saving = True
         return {"finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
@@ -160,15 +164,15 @@ class _Batches(Iterator[list[int]]):
             next(self, None)
 
 
-def _callers() -> set[str]:
-    """The classes on the call stack. A sampler is told nothing of its loader, so only they show what that is."""
-    return {frame.f_code.co_qualname.partition(".")[0] for frame, _ in traceback.walk_stack(inspect.currentframe())}
-
-
-def _ranks_of_accelerate() -> int:
-    """Among how many ranks it shares out the batches that are being drawn; 1 if it does not."""
-    dealer = next((each for each in map(calling_instance, _DEALING_AGAIN) if each is not None), None)
-    return 1 if dealer is None else getattr(dealer, "state", dealer).num_processes
+def _ranks_of_accelerate(sampler: PackBatchSampler) -> int | None:
+    """Among how many ranks it shares out this sampler's batches, or None if it is not drawing them."""
+    if (accelerate := sys.modules.get("accelerate.state")) is None:
+        return None
+    loader = accelerate.GradientState().active_dataloader
+    ranks, wrapper = loader.state.num_processes if hasattr(loader, "state") else 1, loader  # A dispatcher has a state.
+    while wrapper is not None and wrapper is not sampler:
+        ranks, wrapper = getattr(wrapper, "num_processes", ranks), getattr(wrapper, "batch_sampler", None)
+    return None if wrapper is None else ranks
 
 
 def _inside_a_step(consumed: int, size: int, dealing: Mapping[str, Any]) -> ValueError:
@@ -178,14 +182,6 @@ def _inside_a_step(consumed: int, size: int, dealing: Mapping[str, Any]) -> Valu
         "{global_batch_size}, micro_batch_size={micro_batch_size} and {data_parallel_size} ranks, "
         "or from a state saved between steps.".format_map(dealing)
     )
-
-
-def check_between_balanced_steps(plan: PackPlan, consumed: int, size: int) -> None:
-    if plan.provenance.balanced and consumed % size and consumed < len(plan):
-        raise ValueError(
-            f"the checkpoint was saved after {consumed:,} packs, inside a balanced step of {size}, "
-            "so some packs would be repeated and others skipped. Resume on the plan as it was before balancing."
-        )
 
 
 def check_balancing(plan: PackPlan, shape: StepShape) -> None:

@@ -1,28 +1,26 @@
 """MixedPackedDataloader: serves a plan's packs from the datasets that it was made for."""
 
 import copy
+import math
 import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from packing import collate, migrate
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_per_source, check_whole, shown
-from packing.loader.lengths import LengthFn, known_lengths, lengths_key, shared_lengths
-from packing.loader.overflow import OverflowCheck
-from packing.loader.passes import Measured, measured_again, with_further_passes
+from packing.loader.lengths import Lengths, Measurer, OverflowCheck
 from packing.loader.ranks import together
 from packing.loader.resume import check_same_plan, check_same_values
 from packing.loader.stand_ins import StandIn, stand_in_for
 from packing.loader.user_datasets import (
+    Indexable,
+    LengthFn,
     check_datasets,
     check_same_datasets,
     declared_fingerprint,
@@ -31,8 +29,11 @@ from packing.loader.user_datasets import (
 )
 from packing.plan import (
     SAMPLINGS,
+    Costs,
     PackingResult,
     PackPlan,
+    Past,
+    Settings,
     announced,
     cached_plan,
     check_sampling,
@@ -46,6 +47,42 @@ from samplers import LoopedSequentialSampler, LoopedShuffleSampler
 
 Transform = Callable[[list[Any]], Any]
 Pairs = Sequence[tuple[int, int]]
+
+
+class _Measured(NamedTuple):
+    """What a plan was made from. The plan knows only the samples that it drew, and a further pass may draw others."""
+
+    lengths: Sequence[Lengths]
+    costs: Costs
+    cache: Path | None
+
+    @classmethod
+    def again(cls, datasets: Sequence[Any], plan: PackPlan) -> Self:
+        """For a plan that was made from a recipe, whose token stores know all that is needed."""
+        if (recipe := plan.provenance.recipe) is None:
+            raise ValueError(
+                "a loader from from_plan does not know the lengths of the samples that its plan did not draw, so it "
+                "cannot be planned further; build it with the constructor, or give the plan more epochs."
+            )
+        from packing.store.views import costs_of, lengths_of
+
+        costs = {name: costs_of(datasets, name) for name in plan.samples(0, 0).costs}
+        own_cache = "cache_dir" in recipe and not plan.provenance.sources[0].store  # A built plan may have moved.
+        cache = cache_folder(Path(recipe["root"], Path(recipe["cache_dir"]).expanduser()) if own_cache else None)
+        return cls(lengths_of(datasets, plan.settings.align), costs, cache)
+
+    def plan(self, settings: Settings, names: list[str] | None, past: Past | None) -> PackPlan:
+        inputs = self.lengths, settings, self.costs, names
+        return cached_plan(self.cache, *inputs, past=past) if self.cache else make_plan(*inputs, past=past)
+
+    def lasting(self, first: PackPlan, packs: int) -> PackPlan:
+        """Each further pass is shuffled and packed afresh."""
+        plan, passes, past = first, 1, Past.kept_by(first)
+        names = first.provenance.names if first.provenance.sources[0].name else None
+        while len(plan) < packs:
+            passes = math.ceil(passes * packs / len(plan) * 1.001)  # Passes differ a little in their number of packs.
+            plan = self.plan(first.settings.changed(epochs=first.settings.epochs * passes), names, past)
+        return plan.with_metadata(**first.metadata).with_provenance(balanced=None)
 
 
 class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
@@ -68,11 +105,11 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     """
 
     collate_fn: Callable[..., Any] | None = None
-    _measured: Measured | None = None
+    _measured: _Measured | None = None
 
     def __init__(
         self,
-        datasets: Sequence[Any],
+        datasets: Sequence[Indexable],
         epochs: Any,
         max_length: int,
         oversize_policy: str = "extend",
@@ -105,31 +142,26 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             _check_callables(transform=transform, length_fn=length_fn)
             check_whole("num_workers", num_workers, low=0, high=1024)
             given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
-            known = [known_lengths(i, each, given[i], length_fn, settings.align) for i, each in enumerate(datasets)]
             cache = None if cache_dir is None else Path(cache_dir).expanduser()
+            measurer = Measurer(length_fn, settings.align, int(num_workers), cache, ranks)
+            known = [measurer.known(i, dataset, given[i]) for i, dataset in enumerate(datasets)]
             check_same_values(ranks, **vars(settings), lengths_known=[array is not None for array in known])
-
-            def lengths_of(i: int) -> NDArray[np.int32]:
-                key = None if cache is None else lengths_key(i, datasets[i], keys[i], length_fn, settings.align)
-                return shared_lengths(ranks, i, datasets[i], length_fn, int(num_workers), cache, key, settings.align)
-
-            arrays = [lengths_of(i) if array is None else array for i, array in enumerate(known)]
+            arrays = [measurer.measured(i, datasets[i], keys[i]) if a is None else a for i, a in enumerate(known)]
             # Ranks share one plan through a folder, even if they keep no lengths there.
-            cache = cache or (cache_folder() if ranks.count > 1 else None)
-            build = partial(cached_plan, cache) if cache else make_plan
-            plan = build(arrays, settings, costs, None if names is None else list(names), past=past)
+            measured = _Measured(arrays, costs, cache or (cache_folder() if ranks.count > 1 else None))
+            plan = measured.plan(settings, None if names is None else list(names), past)
             plan = plan.with_source_facts(
                 fingerprint=[declared_fingerprint(dataset) for dataset in datasets],
                 measured_by=["given" if array is not None else "length_fn" if length_fn else "len" for array in known],
             )
             check_same_plan(ranks, plan)
         self._serve(datasets, announced(plan), transform, length_fn)
-        self.ds_epochs, self._measured = epochs, Measured(arrays, costs, cache)
+        self.ds_epochs, self._measured = epochs, measured
 
     @classmethod
     def from_plan(
         cls,
-        datasets: Sequence[Any],
+        datasets: Sequence[Indexable],
         plan: PackPlan | str | os.PathLike[str],
         transform: Transform | None = None,
         *,
@@ -173,7 +205,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             return cls.from_plan(stores, announced(plan), distributed=distributed)
 
     def _serve(
-        self, datasets: Sequence[Any], plan: PackPlan, transform: Transform | None, length_fn: LengthFn | None
+        self, datasets: Sequence[Indexable], plan: PackPlan, transform: Transform | None, length_fn: LengthFn | None
     ) -> None:
         self.datasets, self.plan, self.transform = datasets, plan, transform
         stages = plan.settings.epochs
@@ -218,7 +250,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.plan.summary()}>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_measured": None}  # Workers only serve.
 
     @property
@@ -237,8 +269,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         if check_whole("packs", packs, low=0) <= len(self):
             return self
         other = copy.copy(self)
-        other._measured = self._measured or measured_again(self.datasets, self.plan)
-        plan = with_further_passes(self.plan, other._measured, packs)
+        other._measured = self._measured or _Measured.again(self.datasets, self.plan)
+        plan = other._measured.lasting(self.plan, packs)
         other._serve(self.datasets, plan, self.transform, self._overflow_check.length_fn)
         return other
 
@@ -286,7 +318,7 @@ def _or_none(name: str, values: Any, count: int) -> list[Any]:
     return [None] * count if values is None else check_per_source(name, values, count)
 
 
-def _check_callables(**arguments: Any) -> None:
+def _check_callables(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None and not callable(value):
             raise ValueError(f"{name} is {shown(value)}; give a function, or None.")

@@ -1,12 +1,17 @@
 """Packs without loss, for a rank that has none left in the last forward pass and must still keep step."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from packing.collate.groups import sequences_of
+from packing.collate.joined import is_pack
+from packing.collate.placement import round_up
 from packing.core.checks import shown
+from packing.loader.user_datasets import Indexable
 from packing.samples import IGNORE_INDEX, TOKEN_KEYS, NextTokenSample, Pack, is_group
 
 
@@ -32,3 +37,32 @@ def without_loss(sample: Any) -> dict[str, Any]:
     if sample.get("labels") is not None:  # For a collator that reads no mask.
         silent["labels"] = np.full(shape, IGNORE_INDEX)
     return NextTokenSample(silent) if isinstance(sample, NextTokenSample) else silent
+
+
+@dataclass(eq=False)
+class FilledPacks(torch.utils.data.Dataset[Sequence[object]]):
+    """Where the ranks cannot share the last packs evenly, Trainer repeats some or drops some. Here it does neither.
+
+    Args:
+        packs: The dataset.
+        size: The packs that all ranks take in one forward pass. The last pass is filled with stand-ins.
+        shift: The place of the first pack. After a resume Trainer skips steps times the batch size, and this makes that
+            the number of packs that were really served.
+    """
+
+    packs: Indexable
+    size: int
+    shift: int = 0
+
+    def __len__(self) -> int:
+        return round_up(len(self.packs) + self.shift, self.size)
+
+    def __getitem__(self, index: int) -> Sequence[object]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        number = index - self.shift
+        item = self.packs[min(number, len(self.packs) - 1)]
+        pack = item if is_pack(item) else [item]
+        if number >= len(self.packs):
+            return stand_in_for(pack)
+        return pack if hasattr(self.packs, "plan") or isinstance(pack, Pack) else Pack(pack, [-1] * len(pack))

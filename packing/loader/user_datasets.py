@@ -2,15 +2,26 @@
 
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from packing.core.checks import MAX_COUNT, check_per_source
 from packing.samples import TOKEN_KEYS
 
+LengthFn = Callable[[Any], int]
 
-def check_datasets(datasets: Any) -> list[int]:
+
+class Indexable(Protocol):
+    """All that a dataset must be."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def check_datasets(datasets: Sequence[Indexable]) -> list[int]:
     """The size of each dataset."""
     if not isinstance(datasets, list | tuple):
         raise ValueError(f"datasets is a {type(datasets).__name__}; give a list of datasets, such as [dataset].")
@@ -29,7 +40,7 @@ def check_datasets(datasets: Any) -> list[int]:
     return sizes
 
 
-def check_same_datasets(datasets: Any, sizes: list[int], fingerprints: list[str | None] | None) -> None:
+def check_same_datasets(datasets: Sequence[Indexable], sizes: list[int], fingerprints: list[str | None]) -> None:
     """Refuses datasets that are evidently not those that a plan was made for."""
     fix = "give the datasets that the plan was made for, in the same order, or build a new plan."
     found = check_datasets(datasets)
@@ -38,7 +49,7 @@ def check_same_datasets(datasets: Any, sizes: list[int], fingerprints: list[str 
     for number, (size, planned) in enumerate(zip(found, sizes, strict=True)):
         if size != planned:
             raise ValueError(f"datasets[{number}] has {size:,} samples, and the plan is for {planned:,}; {fix}")
-    for number, recorded in enumerate(fingerprints or ()):
+    for number, recorded in enumerate(fingerprints):
         if recorded is not None and (current := declared_fingerprint(datasets[number])) not in (None, recorded):
             raise ValueError(f"datasets[{number}] has fingerprint {current!r}, and the plan is for {recorded!r}; {fix}")
 
@@ -69,7 +80,7 @@ def fetch(dataset: Any, indices: list[int], in_bulk: bool) -> list[Any]:
     return samples
 
 
-def own_attribute(dataset: Any, name: str) -> Any:
+def own_attribute(dataset: object, name: str) -> Any:
     """An attribute or a method's result. One that `__getattr__` forwards describes another dataset, and is None."""
     if inspect.getattr_static(dataset, name, None) is None:
         return None
@@ -77,7 +88,7 @@ def own_attribute(dataset: Any, name: str) -> Any:
     return value() if callable(value) else value
 
 
-def declared_fingerprint(dataset: Any) -> str | None:
+def declared_fingerprint(dataset: object) -> str | None:
     """The dataset's own `fingerprint`: its promise that the same value means the same samples."""
     value = own_attribute(dataset, "fingerprint")
     return str(value) if isinstance(value, str | bytes | int) else None
@@ -109,7 +120,7 @@ def arrow_lengths(dataset: Any) -> np.ndarray | None:
     return None if counts.null_count else counts.to_numpy()
 
 
-def _is_hugging_face(dataset: Any) -> bool:
+def _is_hugging_face(dataset: object) -> bool:
     kind = getattr(sys.modules.get("datasets"), "Dataset", None)
     return isinstance(kind, type) and hasattr(kind, "from_parquet") and isinstance(dataset, kind)
 

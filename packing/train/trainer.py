@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from packing.collate.guards import CONTEXT_PARALLEL, DATA_PARALLEL
 from packing.collate.pack_collator import PackCollator
 from packing.core.imports import require
-from packing.loader.batch_sampler import check_balancing, check_between_balanced_steps
+from packing.loader.batch_sampler import check_balancing
 from packing.loader.ranks import together
-from packing.loader.resume import check_resume, check_same_plan, identity_of
+from packing.loader.resume import ResumeState, check_between_balanced_steps, check_same_plan
+from packing.loader.stand_ins import FilledPacks
 from packing.plan import StepShape
 from packing.samples import IGNORE_INDEX
 from packing.train import models
+from packing.train.arguments import check_rows_stay_whole, following_the_plan, passes_in_step
 from packing.train.attention import use_packed_attention
 from packing.train.collator_for import check_data, has_single_samples, unchecked_collator
 from packing.train.isolation import check_model
 from packing.train.loss import LOSS_KEYS, SourceLosses, targets_and_weights, token_losses, weighted_mean
-from packing.train.plan_order import passes_in_step
-from packing.train.rounds import Rounds
 
 transformers = require("transformers", "PackTrainer")
 Trainer: Any = transformers.Trainer
@@ -69,7 +68,7 @@ class PackTrainer(Trainer):
         if options.pop("compute_loss_func", None) is not None:
             raise ValueError("PackTrainer has a loss function of its own; subclass it and override compute_loss.")
         given = args or transformers.TrainingArguments("tmp_trainer")
-        args = _following_the_plan(given)
+        args = following_the_plan(given)
         parts = model, args, data_collator, train_dataset, eval_dataset, *others
         super().__init__(*parts, compute_loss_func=self._loss, **options)
         self._ranks = args.world_size // self.get_tp_size()
@@ -93,9 +92,9 @@ class PackTrainer(Trainer):
             self._check_model()
 
     def create_accelerator_and_postprocess(self) -> None:
-        _check_rows_stay_whole(self.args.parallelism_config)
+        check_rows_stay_whole(self.args.parallelism_config)
         super().create_accelerator_and_postprocess()
-        _check_rows_stay_whole(getattr(self.accelerator, "parallelism_config", None))  # The launcher may set one.
+        check_rows_stay_whole(getattr(self.accelerator, "parallelism_config", None))  # The launcher may set one.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.train_dataset is None:
@@ -153,9 +152,7 @@ class PackTrainer(Trainer):
             consumed = max(min(self.state.global_step * self._step_size() - self._shift, len(plan)), 0)
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(
-                json.dumps({"consumed_packs": consumed, "plan": identity_of(plan, consumed)})
-            )
+            (folder / STATE_FILE).write_text(json.dumps(ResumeState.of(plan, consumed).as_json()))
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self._check_model()
@@ -180,8 +177,8 @@ class PackTrainer(Trainer):
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         if not any(dataset is checked for checked in self._datasets):
             check_data(self.model, [dataset])
-        rounds = Rounds(dataset, self._ranks * batch_size, self._shift if kwargs.get("is_training") else 0)
-        return super()._get_dataloader(rounds, description, batch_size, *args, **kwargs)
+        filled = FilledPacks(dataset, self._ranks * batch_size, self._shift if kwargs.get("is_training") else 0)
+        return super()._get_dataloader(filled, description, batch_size, *args, **kwargs)
 
     def _forget_evaluation(self) -> None:
         """`evaluate` marks the model as prepared. Training would then go without DDP, and each rank its own way."""
@@ -239,7 +236,7 @@ class PackTrainer(Trainer):
         return loss
 
     def _shift_after(self, checkpoint: Path) -> int:
-        """Refuses a checkpoint that was trained on other packs. Gives the shift for `Rounds`."""
+        """Refuses a checkpoint that was trained on other packs. Gives the shift for `FilledPacks`."""
         plan, size = self.train_dataset.plan, self._step_size()
         if not (checkpoint / "trainer_state.json").is_file():
             raise ValueError(f"{checkpoint} has no trainer_state.json; give a checkpoint folder that a Trainer saved.")
@@ -251,48 +248,7 @@ class PackTrainer(Trainer):
                 f"{checkpoint} has no {STATE_FILE}, so nothing says which data it was trained on. If that is this "
                 "plan, at this batch size, set allow_changed_data=True."
             )
-        state = json.loads((checkpoint / STATE_FILE).read_text())
-        consumed, datasets = state["consumed_packs"], self.train_dataset.datasets
-        check_resume(plan, state["plan"], consumed, allow_changed_data=self._allow_changed_data, datasets=datasets)
-        if consumed > len(plan):
-            raise ValueError(f"the checkpoint was saved after {consumed:,} packs, and the plan has only {len(plan):,}.")
-        check_between_balanced_steps(plan, consumed, size)
-        return skipped - consumed
-
-
-def _check_rows_stay_whole(parallelism: Any) -> None:
-    if getattr(parallelism, "cp_enabled", False):
-        raise ValueError(CONTEXT_PARALLEL)
-    if getattr(parallelism, "sp_enabled", False):
-        raise ValueError(
-            "under DeepSpeed's sequence parallelism Trainer computes a loss of its own, which ignores loss weights. "
-            "Set sp_size=1, or train with Megatron-Bridge, whose context parallelism takes packs and their weights."
-        )
-
-
-def _following_the_plan(given: Any) -> Any:
-    """A copy of the arguments. Trainer's default of eight samples a batch is read as not set."""
-    args, defaults = copy.copy(given), transformers.TrainingArguments
-    # Only an unset value is the default's own float object. A 3 or 3.0 that the user wrote is another.
-    is_unset = args.num_train_epochs is defaults.num_train_epochs
-    if not (is_unset or args.num_train_epochs == 1 or args.max_steps > 0):
-        raise ValueError(
-            f"num_train_epochs is {args.num_train_epochs:g}, and PackTrainer goes through its plan once; set it to 1, "
-            "and set the epochs in the plan or in the recipe's sources, which shuffles and packs each anew."
-        )
-    if args.label_smoothing_factor:
-        raise ValueError("PackTrainer does not smooth labels; set label_smoothing_factor=0.")
-    if args.n_gpu > 1:
-        raise ValueError(DATA_PARALLEL)
-    for name in "ignore_data_skip", "auto_find_batch_size":
-        if getattr(args, name):
-            raise ValueError(f"{name} would change which packs a step holds; set it to False.")
-    for name in "split_batches", "dispatch_batches":
-        if getattr(args.accelerator_config, name):
-            raise ValueError(f"accelerate's {name} would cut a packed row apart; set it to False.")
-    for name in "per_device_train_batch_size", "per_device_eval_batch_size":
-        if getattr(args, name) == getattr(defaults, name):
-            setattr(args, name, 1)
-    args.num_train_epochs, args.train_sampling_strategy = 1, "sequential"
-    args.dataloader_drop_last, args.dataloader_in_order, args.average_tokens_across_devices = False, True, True
-    return args
+        state = ResumeState.from_json(json.loads((checkpoint / STATE_FILE).read_text()))
+        state.check(plan, self.train_dataset.datasets, self._allow_changed_data)
+        check_between_balanced_steps(plan, state.consumed_packs, size)
+        return skipped - state.consumed_packs

@@ -2,16 +2,16 @@ import json
 import logging
 import re
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
 from accelerate import PartialState
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packing import MixedPackedDataloader, NextTokenSample, PackBatchSampler, PackCollator, pack_samples
-from packing.loader import batch_sampler
 from tests.ranks.launch import on_ranks
 
 
@@ -255,31 +255,33 @@ def test_a_plan_that_starts_with_the_served_packs_resumes():
     assert next(iter(longer)) == [24]
 
 
-def test_each_class_that_the_sampler_knows_by_name_is_still_found_at_work():
-    """It reads their names off the call stack, so a rename upstream would silently switch its guards off."""
-    seen = set()
-
-    class Watching(PackBatchSampler):
-        def __iter__(self):
-            seen.update(batch_sampler._callers())
-            return super().__iter__()
-
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize(("workers", "stateful"), [(0, False), (1, False), (0, True), (1, True)])
+def test_accelerate_gets_a_stand_in_for_its_last_pass_and_no_position_to_save(workers, stateful):
     def work(rank):
         PartialState(cpu=True)
-        dataset = dataset_of()
-        options = {"batch_sampler": Watching(dataset, global_batch_size=4), "collate_fn": torch.tensor}
-        for loader in [
-            DataLoader(dataset, num_workers=1, **options),
-            StatefulDataLoader(dataset, num_workers=1, **options),
-            prepare_data_loader(DataLoader(dataset, **options), num_processes=2, process_index=0),
-            prepare_data_loader(DataLoader(dataset, **options), "cpu", put_on_device=True, dispatch_batches=True),
-        ]:
-            next(iter(loader))
-        return seen
+        dataset = tokens_of(9)
+        sampler = sampler_of(dataset, ranks=1)
+        loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PackCollator(), num_workers=workers)
+        batches = iter(prepare_data_loader(loader, num_processes=2, process_index=1, use_stateful_dataloader=stateful))
+        first = next(batches)
+        with pytest.raises(ValueError, match="steps_done"):
+            sampler.state_dict()
+        return learnt([first, *batches])
 
-    (found,) = on_ranks(1, work)
-    assert found >= batch_sampler._DRAWING_AHEAD
-    assert all(hasattr(stateful_dataloader, name) for name in batch_sampler._STATEFUL)
+    assert on_ranks(1, work) == [[[1], [3], [5], [7], []]]
+
+
+def test_a_dispatcher_cannot_deal_the_packs_twice():
+    def work(rank):
+        PartialState(cpu=True)
+        loader = DataLoader(dataset_of(), batch_sampler=sampler_of(dataset_of()), collate_fn=torch.tensor)
+        prepared = prepare_data_loader(loader, "cpu", put_on_device=True, dispatch_batches=True)
+        prepared.state = SimpleNamespace(num_processes=2, process_index=0)
+        with pytest.raises(ValueError, match="packs would be lost"):
+            next(iter(prepared))
+
+    on_ranks(1, work)
 
 
 def test_a_state_of_the_first_release_still_loads(request):
