@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packing import MixedPackedDataloader, NextTokenSample, PackBatchSampler, PackCollator, pack_samples
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 class Numbered(list):

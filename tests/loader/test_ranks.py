@@ -9,7 +9,7 @@ import torch.distributed as dist
 import packing.plan.build
 from packing import MixedPackedDataloader
 from packing.loader.ranks import together
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 class Counted:

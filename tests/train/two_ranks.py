@@ -33,7 +33,7 @@ from packing import (
     weighted_loss,
 )
 from tests.collate.tiny_models import llama
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 from tests.train.architectures import llava, text_and_images
 from tests.train.trainer_runs import LEARNING_RATE, STEP, arguments, nine_packs, train, two_sources
 
