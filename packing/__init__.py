@@ -9,7 +9,6 @@ check_samplers_is_ours()
 if TYPE_CHECKING:
     from packing.algorithms import pack_lengths as pack_lengths
     from packing.collate import InputProcessor as InputProcessor
-    from packing.collate import PackCollator as PackCollator
     from packing.collate import custom_collate_fn as custom_collate_fn
     from packing.collate import pack_samples as pack_samples
     from packing.collate import sequence_logprobs as sequence_logprobs
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from packing.samples import NextTokenSample as NextTokenSample
     from packing.train.arguments import trainer_arguments as trainer_arguments
     from packing.train.attention import use_packed_attention as use_packed_attention
+    from packing.train.collator import PackCollator as PackCollator
     from packing.train.isolation import check_isolation as check_isolation
     from packing.train.loss import weighted_loss as weighted_loss
     from packing.train.trainer import PackTrainer as PackTrainer
@@ -35,7 +35,7 @@ _HOMES = {
     "MixedPackedDataloader": ".loader.dataset",
     "NextTokenSample": ".samples",
     "PackBatchSampler": ".loader.batch_sampler",
-    "PackCollator": ".collate",
+    "PackCollator": ".train.collator",
     "PackPlan": ".plan",
     "PackTrainer": ".train.trainer",
     "PackingResult": ".plan",

@@ -33,14 +33,15 @@ from packing.plan import (
     PackingResult,
     PackPlan,
     Past,
+    PlanOptions,
     Settings,
     announced,
     cached_plan,
     check_sampling,
-    checked_arguments,
     make_plan,
     past_of,
     replan,
+    split_limits,
 )
 from packing.samples import Pack
 from samplers import LoopedSequentialSampler, LoopedShuffleSampler
@@ -138,7 +139,21 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             # Measuring can take hours, so everything else is checked first.
             sizes = check_datasets(datasets)
             past = past_of(continue_from, sizes, names)
-            settings, costs = checked_arguments(sizes, locals(), past)
+            budgets, costs = split_limits(limits, sizes)
+            options = PlanOptions(
+                max_length=max_length,
+                oversize_policy=oversize_policy,
+                seed=seed,
+                mixing=mixing,
+                strategy=strategy,
+                window=window,
+                align=align,
+                max_samples=max_samples,
+                limits=budgets,
+                multiple_of=multiple_of,
+                shuffle_by=shuffle_by,
+            )
+            settings = Settings.of(options, sizes, epochs, dataset_sampling, names, past.packs if past else 0)
             _check_callables(transform=transform, length_fn=length_fn)
             check_whole("num_workers", num_workers, low=0, high=1024)
             given, keys = _or_none("lengths", lengths, len(sizes)), _or_none("fingerprints", fingerprints, len(sizes))
@@ -278,7 +293,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         """Sets `collate_fn` to a function or instance, or to a class (or the name of ours) built with `kwargs`."""
         if isinstance(processor, str):
             name = check_choice("processor", processor, ("PackCollator", "InputProcessor"))
-            processor = getattr(collate, name)
+            processor = collate.Collator if name == "PackCollator" else collate.InputProcessor
         if isinstance(processor, type):
             processor = processor(**kwargs)
         elif kwargs:

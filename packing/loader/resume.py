@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NotRequired, Self, TypedDict, cast
+from typing import Any, NotRequired, Self, TypedDict
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -115,7 +115,7 @@ def _differences(this: Identity, other: Identity) -> list[str]:
 
 def check_resume(
     plan: PackPlan,
-    saved: object,
+    saved: Any,
     consumed: int | None,
     *,
     allow_changed_data: bool,
@@ -134,7 +134,7 @@ def check_resume(
                 f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
                 "resume with the release that wrote it, or a later one."
             )
-        if not (found := _differences(now, then := cast(Identity, then))):
+        if not (found := _differences(now, then)):
             return
         shared = _packs_continued(plan, then)
         in_order = consumed is not None and all(then["settings"].get(name) == value for name, value in serving.items())
@@ -166,7 +166,7 @@ def _named_datasets(plan: PackPlan, datasets: Sequence[Indexable]) -> Iterator[t
             yield from earlier_datasets(plan)
 
 
-def _with_settings(plan: PackPlan, consumed: int | None, settings: Mapping[str, Any]) -> Identity:
+def _with_settings(plan: PackPlan, consumed: int | None, settings: Mapping[str, object]) -> Any:
     return identity_of(replan(plan, **{k: v for k, v in settings.items() if hasattr(plan.settings, k)}), consumed)
 
 

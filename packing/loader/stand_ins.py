@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from packing.collate.groups import sequences_of
-from packing.collate.joined import is_pack
 from packing.collate.placement import round_up
 from packing.core.checks import shown
 from packing.loader.user_datasets import Indexable
-from packing.samples import IGNORE_INDEX, TOKEN_KEYS, NextTokenSample, Pack, is_group
+from packing.samples import IGNORE_INDEX, TOKEN_KEYS, NextTokenSample, Pack, is_group, is_pack
 
 
 class StandIn(int):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sized
 from typing import Any
 
-from packing.collate.guards import CONTEXT_PARALLEL, DATA_PARALLEL
+from packing.collate.plain_trainer import CONTEXT_PARALLEL, DATA_PARALLEL
 from packing.core.checks import check_whole
 from packing.loader.ranks import rank_and_count
 

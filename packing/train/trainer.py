@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from packing.collate.pack_collator import PackCollator
+from packing.collate import Collator
 from packing.core.imports import require
 from packing.loader.batch_sampler import check_balancing
 from packing.loader.ranks import together
@@ -19,7 +19,7 @@ from packing.samples import IGNORE_INDEX
 from packing.train import models
 from packing.train.arguments import check_rows_stay_whole, following_the_plan, passes_in_step
 from packing.train.attention import use_packed_attention
-from packing.train.collator_for import check_data, has_single_samples, unchecked_collator
+from packing.train.collator import PackCollator, check_data, has_single_samples, unchecked_collator
 from packing.train.isolation import check_model
 from packing.train.loss import LOSS_KEYS, SourceLosses, targets_and_weights, token_losses, weighted_mean
 
@@ -199,15 +199,15 @@ class PackTrainer(Trainer):
         self.args.gradient_accumulation_steps = passes
 
     def _collator(self, given: Any) -> Any:
-        if given is None or type(given) is PackCollator:
-            fields = dataclasses.fields(PackCollator) if given else ()
+        if given is None or type(given) in (Collator, PackCollator):
+            fields = dataclasses.fields(Collator) if given else ()
             chosen = {
                 each.name: getattr(given, each.name) for each in fields if getattr(given, each.name) != each.default
             }
             one_pack = self.args.per_device_train_batch_size == self.args.per_device_eval_batch_size == 1
             alone = one_pack and all(map(has_single_samples, self._datasets)) and bool(self._datasets)
             return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True}, single_samples=alone)
-        if isinstance(given, PackCollator):
+        if isinstance(given, Collator):
             given = copy.copy(given)
             given.source_ids = True
         return given
