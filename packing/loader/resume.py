@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -128,12 +128,13 @@ def check_resume(
     Give the plan's `datasets` where they are at hand.
     """
     now = _of_whole(plan, serving)
-    for then in migrate.identities(saved, _named_datasets(plan, datasets), partial(_with_settings, plan, consumed)):
-        if not (isinstance(then, Mapping) and then.get("version") == VERSION):
+    for each in migrate.identities(saved, _named_datasets(plan, datasets), partial(_with_settings, plan, consumed)):
+        if not (isinstance(each, Mapping) and each.get("version") == VERSION):
             raise ValueError(
                 f"the checkpoint describes its data as {shown(saved)}, which this packplan cannot read; "
                 "resume with the release that wrote it, or a later one."
             )
+        then = cast(Identity, each)
         if not (found := _differences(now, then)):
             return
         shared = _packs_continued(plan, then)
@@ -166,7 +167,7 @@ def _named_datasets(plan: PackPlan, datasets: Sequence[Indexable]) -> Iterator[t
             yield from earlier_datasets(plan)
 
 
-def _with_settings(plan: PackPlan, consumed: int | None, settings: Mapping[str, object]) -> Any:
+def _with_settings(plan: PackPlan, consumed: int | None, settings: Mapping[str, Any]) -> Any:
     return identity_of(replan(plan, **{k: v for k, v in settings.items() if hasattr(plan.settings, k)}), consumed)
 
 
