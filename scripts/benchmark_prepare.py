@@ -110,14 +110,14 @@ def build(source: str, cache: str, workers: str, tokenizer: str = TOKENIZER) -> 
     """CPU seconds, seconds, tokens, the peak of megabytes, and how many of the CPU seconds went on loading."""
     import resource
 
-    from packing.prepare.tokenize import encoder, pretrained
+    from packing.prepare.tokenize import encoder, learning
 
     with tempfile.TemporaryDirectory() as fresh:
         shutil.copytree(Path(cache, "tokenizers"), Path(fresh, "tokenizers"))
         cpu, wall = time.process_time(), time.perf_counter()
         options = SourceOptions(tokenizer=tokenizer)
         if workers == "1" and tokenizer != "bytes":  # What the build would do first, done here to time it.
-            file = pretrained.backend_file(pretrained.tokenizer_facts(options, Path(fresh)), Path(fresh))
+            file = learning.backend_file(learning.tokenizer_facts(options, Path(fresh)), Path(fresh))
             encoder._loaded(file)[1].engine  # noqa: B018
         loading = time.process_time() - cpu
         store = prepare_source(source, options, cache_dir=fresh, num_workers=int(workers))
@@ -136,7 +136,7 @@ def bare(file: str, cache: str) -> list[float]:
     """Tokens a CPU second, on every sixteenth row."""
     from tokenizers import Tokenizer
 
-    from packing.prepare.tokenize.pretrained import backend_file, tokenizer_facts
+    from packing.prepare.tokenize.learning import backend_file, tokenizer_facts
     from packing.prepare.tokenize.templates import Template
 
     facts, rows = tokenizer_facts(OPTIONS, Path(cache)), read_rows(Path(file))[::16]
@@ -360,7 +360,7 @@ def images(count: int) -> None:
     from PIL import Image
 
     sys.path.append(str(ROOT))
-    from packing.media.processor import Processor
+    from packing.media.images import Images
     from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, make_processor
 
     chance = random.Random(0)
@@ -376,7 +376,7 @@ def images(count: int) -> None:
             real(text=[real.image_token], images=[[picture]], return_tensors="np")
         each = (time.process_time() - began) / len(pictures) * 1e3
         began = time.process_time()
-        list(map(Processor(real).expansion, shapes))
+        list(map(Images(real).expansion, shapes))
         planned = (time.process_time() - began) / count * 1e3
         what = f"planning one of {count:,} images, {family}"
         report(what, f"{each:.1f} ms", f"{planned:.2f} ms", each / planned, ">= 20")

@@ -1,40 +1,13 @@
-"""References to images, and the places in a chat where they go."""
+# MOVED
 
-import base64
-import binascii
-import os
-import re
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from packing.core import paths
-from packing.core.checks import shown
+from packing.media import references
+from packing.media.kinds import IMAGE, PlacedPart
 from packing.prepare.formats.values import as_list, is_empty
-from packing.prepare.rows import AbsolutePath
 
-PLACEHOLDER = "<image>"
-DEFAULT_PROMPT = "Describe this image in one sentence."
-# Flickr8k numbers an image's captions as name.jpg#0, and has one name that ends in .jpg.1.
-IMAGE_NAME = re.compile(r"(?i)(.*\.(?:jpe?g|jfif|png|gif|bmp|webp|tiff?|avif|heic|p[bgp]m)(?:\.\d+)?)(?:#\d+)?\s*")
-_BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}+={0,2}\s*")
-_URL = re.compile(r"\w\w+://")
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
+PLACEHOLDER, DEFAULT_PROMPT, IMAGE_NAME = IMAGE.marker, IMAGE.default_prompt, IMAGE.file_name
 _NO_IMAGES = "to read the text alone, set `columns: {images: null}`"
-
-
-class RootedPath(str):
-    """An image's path, which remembers the part that its row gave."""
-
-    given: str
-
-    def __new__(cls, path: str, given: str = "") -> "RootedPath":
-        self = super().__new__(cls, path)
-        self.given = given
-        return self
-
-
-class PlacedImage(dict[str, Any]):
-    """An image part that we put before a prompt, with a line feed after it that the row did not have."""
 
 
 def listed(value: Any) -> list[Any]:
@@ -46,59 +19,8 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def reference(image: Any) -> str | bytes:
-    """An image's encoded bytes, or its path as the row gives it."""
-    while isinstance(image, dict) and isinstance(inner := image.get("source", image.get("s3Location")), dict):
-        image = inner  # Bedrock.
-    if isinstance(image, dict):  # Hugging Face's {bytes, path}, OpenAI's {url} or Anthropic's {data}.
-        for key in ("bytes", "data"):
-            if data := image.get(key):
-                return data if isinstance(data, bytes) else _from_base64(data)
-        image = image.get("path") or image.get("url") or image.get("uri") or image
-    if isinstance(image, bytes) and image:
-        return image
-    if not isinstance(image, str) or is_empty(image) or "\0" in image:
-        raise ValueError(f"an image is {shown(image)}; give a path or the encoded bytes")
-    if image.startswith("data:"):
-        kind, _, data = image.partition(",")
-        return _from_base64(data) if kind.endswith(";base64") else unquote_to_bytes(data)
-    if _BARE_BASE64.fullmatch(image):
-        return _from_base64(image)
-    if image.startswith("file://"):
-        return unquote(urlsplit(image).path)
-    if _URL.match(image):
-        return image
-    name = IMAGE_NAME.fullmatch(image)
-    return (name[1] if name else image).strip().replace("\\", "/")
-
-
-def _from_base64(data: Any) -> bytes:
-    try:
-        return base64.b64decode("".join(data.split()), validate=True)
-    except (binascii.Error, ValueError, AttributeError):
-        raise ValueError(f"the image data {shown(data)} is not base64") from None
-
-
 def located(image: Any, root: str) -> str | bytes:
-    found = reference(image)
-    if isinstance(found, bytes):
-        return found
-    if "://" in found:
-        return AbsolutePath(_allowed_url(found, root))
-    path = os.path.join(root, found)  # noqa: PTH118  (pathlib is slow)
-    return AbsolutePath(path) if path == found else RootedPath(path, found)
-
-
-def _allowed_url(url: str, root: str) -> str:
-    """A dataset must not make us fetch from wherever it likes, and links on the web do not last for a run."""
-    place = urlsplit(url)[:2]
-    if "::" in url or not _URL.match(url) or (place[0] not in _OBJECT_STORES and place != urlsplit(root)[:2]):
-        link = paths.redacted(url).partition("?")[0]
-        raise ValueError(
-            f"the image {shown(link)} is a URL outside the source's own site and the object stores; "
-            f"save it and give its path, name its site as `image_root`, or, {_NO_IMAGES}"
-        )
-    return paths.absolute(url)
+    return references.located(IMAGE, image, root)
 
 
 def place_images(messages: list[dict[str, Any]], images: list[Any], *, asking: int) -> list[Any]:
@@ -114,7 +36,7 @@ def place_images(messages: list[dict[str, Any]], images: list[Any], *, asking: i
     if images and not slots and (users := [message for message in messages if message["role"] == "user"]):
         content = users[asking]["content"]
         parts = _split(f"{PLACEHOLDER}\n" * len(images) + (content if isinstance(content, str) else ""), slots)
-        placed = [PlacedImage(part) if part["type"] == "image" else part for part in parts]
+        placed = [PlacedPart(part) if part["type"] == "image" else part for part in parts]
         users[asking]["content"] = placed if isinstance(content, str) else placed + content
     if len(images) == len(slots):
         return images

@@ -30,7 +30,7 @@ class Nesting(NamedTuple):
 NESTINGS = {
     "token": Nesting("sample", "lengths", "token_offsets"),
     "sequence": Nesting("sample", "sequences", "first_sequences"),
-    "image": Nesting("sample", "images", "first_images"),
+    "image": Nesting("sample", "media", "first_images"),  # A file of any kind of media.
     "image_byte": Nesting("image", "image_sizes", "image_offsets"),
 }
 

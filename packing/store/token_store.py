@@ -23,8 +23,11 @@ from packing.core.errors import DamagedError, RowError
 from packing.core.files import atomic_folder, link_or_copy
 from packing.core.folders import Json
 from packing.core.paths import absolute
-from packing.media.stored import StoredImage, StoreImages, short_digest
-from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE
+from packing.media.files import MediaPaths
+from packing.media.kinds import COSTS
+from packing.media.stored import StoredItem, StoredMedia, short_digest
+from packing.pretrained.loading import PROCESSOR_FILE
+from packing.pretrained.tokenizers import BYTES, TOKENIZER_FILE, Reference, open_tokenizer
 from packing.samples import NextTokenSample
 from packing.store.columns import KEPT, running_sum
 from packing.store.folder import SKIPPED, StoreFolder
@@ -34,7 +37,7 @@ from packing.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
 Sample = dict[str, Any]  # Arrays, numbers, and what a processor gives.
 
 # Every store gives these, and works out those that it does not hold.
-_ALWAYS = ["lengths", "supervised", "images", "image_tokens", "files", "lines", "is_document", "row_hash"]
+_ALWAYS = ["lengths", "supervised", "media", *COSTS, "files", "lines", "is_document", "row_hash"]
 _ALWAYS += ["sequences", "sequence_lengths", "contaminated"]
 # By folder and digest, so that a plan's stores share one also where they cannot link to the cache.
 _copied_tokenizers: dict[tuple[Path, str], Path] = {}
@@ -63,7 +66,7 @@ class TokenStore:
         self._size = self._stored.size("lengths")
         entries = self._stored.entries
         self._kept = {name: entry.per for name, entry in entries.items() if name.startswith(KEPT)}
-        self._has_images = "image_data" in entries and bool(self._stored.size("image_data"))
+        self._has_media = "image_data" in entries and bool(self._stored.size("image_data"))
         self._holds_tokens = "tokens" in entries
         self.has_groups = "sequence_lengths" in entries
         self.has_row_hashes = "row_hash" in entries
@@ -87,7 +90,16 @@ class TokenStore:
         """Sets what is no part of the key, and so may differ between the users of one folder."""
         said = _renamed_in(self.manifest.file_warnings, self.manifest.serving.files, serving.files)
         self.manifest = replace(self.manifest, serving=serving, file_warnings=said)
-        self._images = StoreImages(self._stored, vars(serving), self._trust_remote_code)
+        self._media = StoredMedia(
+            MediaPaths(serving.files, serving.image_root),
+            settings=self.manifest.tokenizer.processor,
+            image_token_ids=self.manifest.tokenizer.image_token_ids,
+            tokenizer=serving.tokenizer,
+            trust_remote_code=self._trust_remote_code,
+            processor_file=self._processor_file,
+            image_size=serving.image_size,
+            moved_to=serving.moved_images,
+        )
         self.files = serving.files
         self.about = serving.about
         self.layout = serving.layout
@@ -110,20 +122,20 @@ class TokenStore:
         wanted = indices.tolist() if isinstance(indices, np.ndarray) else list(map(operator.index, indices))
         is_plain = self.layout == "input_ids" and not (self.has_groups or self._kept)
         is_plain = is_plain and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
-        if is_plain and not (self._has_images and self.images[wanted].any()):
+        if is_plain and not (self._has_media and self._file_counts[wanted].any()):
             return self._tokens.many(wanted)
         return [self.sample(index) for index in wanted]
 
     def sample(self, index: int, start: int = 0, stop: int | None = None) -> Sample:
         """A sample as it is served; of a document, that stretch of its tokens."""
         index = self._checked(index)
-        images = self._images.of(index, self._file(index)) if self._has_images and self.images[index] else []
+        items = self._items(index) if self._has_media and self._file_counts[index] else []
         if self.has_groups and len(spans := self._sequence_spans(index)) > 1:
             counts = accumulate(self._of_sequences(index, "sequence_images"), initial=0)
-            own = [images[first:last] for first, last in pairwise(counts)]
+            own = [items[first:last] for first, last in pairwise(counts)]
             sample = {"sequences": [self._sequence(index, *span, each) for span, each in zip(spans, own, strict=True)]}
         else:
-            sample = self._sequence(index, start, stop, images)
+            sample = self._sequence(index, start, stop, items)
         for name, per in self._kept.items():
             if per == "sample":
                 sample[name.removeprefix(KEPT)] = self._stored.read(name, index, index + 1).item()
@@ -144,7 +156,10 @@ class TokenStore:
         """One entry a sample; but one a sequence in `sequence_lengths`, and one a token in a kept list."""
         if check_choice("the column", name, self.column_names) in self._stored.entries:
             return self._stored.read(name)
+        if name in COSTS or (name == "media" and not self._has_media):
+            return np.zeros(self._size, np.int32)
         return {
+            "media": lambda: np.diff(self._stored.read("first_images")).astype(np.int32),
             "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self.manifest.file_samples),
             "is_document": lambda: np.full(self._size, not self._holds_tokens),
             "contaminated": lambda: np.zeros(self._size, np.bool_),
@@ -189,21 +204,21 @@ class TokenStore:
     def _token_hashes(self) -> NDArray[np.uint64]:
         key = digest_of([self.fingerprint, self.content_digest, self.manifest.files])
         hashes = token_hashes(self._tokens, self.column("lengths"), key)
-        for index in np.flatnonzero(self.images).tolist():
-            hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._images.references(index))).digest()))
+        for index in np.flatnonzero(self._file_counts).tolist():
+            hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._references(index))).digest()))
         hashes.flags.writeable = False
         return hashes
 
     def image_hashes(self) -> NDArray[np.uint64]:
         """For each sample, a hash of its image files' content; 0 where that is not known, or it has none."""
-        if not (self._has_images and self._stored.size("image_digests")):
+        if not (self._has_media and self._stored.size("image_digests")):
             return np.zeros(self._size, np.uint64)
         sums = np.append(np.uint64(0), np.cumsum(self._stored.read("image_digests"), dtype=np.uint64))
         return np.diff(sums[self._stored.read("first_images")])
 
     def repeats_images(self) -> bool:
         """Whether an image is used more than once."""
-        return self._has_images and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
+        return self._has_media and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
 
     @property
     def warnings(self) -> list[Json]:
@@ -261,6 +276,23 @@ class TokenStore:
     def _file(self, index: int) -> int:
         return bisect_right(self._file_ends, index)
 
+    def _items(self, index: int) -> list[StoredItem]:
+        digests = self._stored.read("image_digests", *self._stored.read("first_images", index, index + 2).tolist())
+        return self._media.items(self._file(index), self._references(index), digests.tolist())
+
+    def _references(self, index: int) -> list[bytes]:
+        first, last = self._stored.read("first_images", index, index + 2).tolist()
+        spans = pairwise(self._stored.read("image_offsets", first, last + 1).tolist())
+        return [self._stored.read("image_data", start, stop).tobytes() for start, stop in spans]
+
+    def _processor_file(self) -> Path:
+        is_saved = PROCESSOR_FILE in self.manifest.tokenizer_files
+        return self._stored.side_file(PROCESSOR_FILE) if is_saved else self.folder / PROCESSOR_FILE
+
+    @cached_property
+    def _file_counts(self) -> NDArray[np.int32]:
+        return self.column("media")
+
     def _of_sequences(self, index: int, name: str) -> list[int]:
         return self._stored.read(name, *self._stored.read("first_sequences", index, index + 2).tolist()).tolist()
 
@@ -269,15 +301,15 @@ class TokenStore:
             return [(0, None)]
         return list(pairwise(accumulate(self._of_sequences(index, "sequence_lengths"), initial=0)))
 
-    def _sequence(self, index: int, start: int, stop: int | None, images: list[StoredImage]) -> Sample:
+    def _sequence(self, index: int, start: int, stop: int | None, items: list[StoredItem]) -> Sample:
         ids, mask = self._tokens.one(index, start, stop)
         sample: Sample = {"input_ids": ids, "loss_mask": mask}
         try:
             if self.layout == "pack_samples":
-                paths = self._images.paths(images)
+                paths = self._media.paths(items, check=self.manifest.serving.check_images != "none")
                 sample = NextTokenSample(tokens=ids, loss_mask=mask.astype(np.float32), image_paths=paths)
-            elif images:
-                sample |= self._images.media(images, ids, self.image_token_ids)
+            elif items:
+                sample |= self._media.inputs(items, ids)
         except ValueError as error:
             raise RowError(*self.origin(index), str(error)) from error
         for name, per in self._kept.items():
@@ -297,9 +329,7 @@ class TokenStore:
         )
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        from packing.prepare.tokenize.pretrained import open_tokenizer
-
+    def _tokenizer(self) -> Reference | None:
         backend, how = self.manifest.tokenizer.backend, (self.tokenizer_name, self._trust_remote_code)
         if self.vocab_digest is None:
             return None

@@ -109,6 +109,10 @@ class StoreView:
     def image_tokens(self) -> Rows:
         return self.store.image_tokens[self.rows]
 
+    def per_row(self, name: str) -> Rows:
+        """A column of the store that no cut changes, such as "media" or a kind's cost."""
+        return self.store.column(name)[self.rows]
+
     @cached_property
     def _whole(self) -> Rows:
         return self.store.column("lengths")
@@ -168,7 +172,7 @@ def split_documents(dataset: Dataset, positions: int | np.ndarray) -> Dataset:
     """
     view = as_view(dataset)
     store, lengths = view.store, view.lengths.astype(np.int64)
-    too_long = (lengths > positions) & store.column("is_document")[view.rows] & (view.images == 0)
+    too_long = (lengths > positions) & store.column("is_document")[view.rows] & (view.per_row("media") == 0)
     if not too_long.any():
         return dataset
     counts = np.where(too_long, -(-lengths // positions), 1)

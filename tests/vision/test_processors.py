@@ -1,6 +1,6 @@
 import pytest
 
-from tests.prepare.tokenize.processor_checks import check_samples, check_shapes
+from tests.media.processor_checks import check_samples, check_shapes
 from tests.prepare.tokenize.processors import FAMILIES, WITHOUT_TORCHVISION
 
 pytest.importorskip("torchvision")

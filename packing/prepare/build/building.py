@@ -19,7 +19,7 @@ from packing.prepare.build.shard_pass import Job, place_of, recorded_warnings
 from packing.prepare.build.workers import Task
 from packing.prepare.readers import SourceShard
 from packing.prepare.rows import Row
-from packing.prepare.tokenize.pretrained import backend_file, check_tokenizer_files, tokenizer_files
+from packing.prepare.tokenize.learning import backend_file, check_tokenizer_files, tokenizer_files
 
 logger = logging.getLogger("packplan")
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from packing.core.cache import one_at_a_time, remember
 from packing.core.digests import digest_of
 from packing.core.stamps import RECORD, file_digests, refreshed
-from packing.media.image_files import ImagePaths
+from packing.media.files import MediaPaths
 from packing.store.folder import WATCHED
 from packing.store.manifest import Manifest
 
@@ -27,7 +27,7 @@ _relied_on: set[float] = set()  # The checks that this process has made or taken
 
 
 class ImageCheck:
-    def __init__(self, store: Path, paths: ImagePaths, cache: Path) -> None:
+    def __init__(self, store: Path, paths: MediaPaths, cache: Path) -> None:
         self._listing, self._paths = store / WATCHED, paths
         listed = Manifest.read(store).files[WATCHED]
         self._has_images = bool(listed["bytes"])

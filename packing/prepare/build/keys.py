@@ -11,14 +11,15 @@ from pathlib import Path
 from packing import migrate
 from packing.core.digests import digest_of
 from packing.core.folders import Json
-from packing.media.image_files import ImagePaths
-from packing.media.processor import fixed_token_count, image_token_ids
+from packing.media.files import MediaPaths
+from packing.media.placeholders import fixed_token_count, image_token_ids, processor_settings
 from packing.prepare.build import results
 from packing.prepare.formats.options import FORMATS_VERSION, convert_key
 from packing.prepare.options import SourceOptions, chosen_templates, load_pipeline, reading_options
 from packing.prepare.readers import open_source
-from packing.prepare.tokenize.pretrained import tokenizer_facts
-from packing.prepare.tokenize.tokenizer import ENCODING_VERSION, TokenizerFacts
+from packing.prepare.tokenize import ENCODING_VERSION
+from packing.prepare.tokenize.learning import tokenizer_facts
+from packing.pretrained.facts import TokenizerFacts
 from packing.store.manifest import FORMAT, Key, Serving, TokenizerEntry
 
 # These follow from the others, or depend on the libraries that are installed.
@@ -53,7 +54,7 @@ class KeyedSource:
             raise ValueError(
                 f"{self.rows.files[0]} holds tokens, and no rows to work on; give it no `ops`, `convert` or `keep`."
             )
-        self.image_paths = ImagePaths(self.rows.files, self.rows.image_root)
+        self.image_paths = MediaPaths(self.rows.files, self.rows.image_root)
         facts = tokenizer_facts(options, cache)
         self.facts = dataclasses.replace(facts, templates=chosen_templates(options, facts.templates))
         self._image_tokens = fixed_token_count(options.image_tokens, self.facts)
@@ -102,7 +103,7 @@ class KeyedSource:
             vocab_digest=facts.vocab_digest,
             pad_token_id=facts.pad_token_id,
             image_token_ids=list(image_token_ids(options.image_tokens, facts)),
-            processor=None if self._image_tokens else {"arguments": options.processor_args},
+            processor=processor_settings(options, facts),
         )
 
     def _given_options(self, but: set[str]) -> Json:

@@ -16,10 +16,11 @@ from packing.core.checks import MAX_COUNT
 from packing.core.errors import RowError
 from packing.core.folders import Json
 from packing.core.stamps import RECORD
+from packing.media.kinds import COSTS
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.build.results import Place, Result, read_result
-from packing.prepare.tokenize.pretrained import tokenizer_files
-from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
+from packing.prepare.tokenize.learning import tokenizer_files
+from packing.pretrained.tokenizers import TOKENIZER_FILE
 from packing.store.columns import KEPT, Columns, StoreWriter, Types, selected
 from packing.store.folder import SKIPPED, WATCHED
 from packing.store.manifest import Manifest, Note
@@ -46,8 +47,8 @@ class Finished(NamedTuple):
 
 def finished(path: Path, place: Place, result: Result) -> Finished:
     summary = result.summary
-    unneeded = {"files", "positions"} | (set() if summary.get("has_groups") else {"sequence", "sequences"})
-    unneeded |= set() if summary.get("has_images") else {"image", "image_byte"}
+    unneeded = {"files", "positions", "media"} | (set() if summary.get("has_groups") else {"sequence", "sequences"})
+    unneeded |= set() if summary.get("has_images") else {"image", "image_byte", *COSTS}
     named = [(per, name, array.dtype.str) for per, arrays in result.columns.items() for name, array in arrays.items()]
     types = tuple(each for each in named if summary["samples"] and unneeded.isdisjoint(each[:2]))
     counts = summary["rows_read"], len(summary["skipped"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from packing.core.files import PARTIAL_SUFFIX, locked, remove
 from packing.core.published import COPIES
 from packing.prepare.build.results import IN_USE, SHARDS
-from packing.prepare.tokenize.tokenizer import TOKENIZER_FILE
+from packing.pretrained.tokenizers import TOKENIZER_FILE
 from packing.store.folder import ARRAYS, STORES
 from packing.store.manifest import Manifest
 

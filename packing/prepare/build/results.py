@@ -18,10 +18,10 @@ from xxhash import xxh3_64_intdigest as checksum_of
 from packing.core.digests import digest_of
 from packing.core.errors import DamagedError
 from packing.core.stamps import RECORD, refreshed
-from packing.media.image_files import ImagePaths
+from packing.media.files import MediaPaths
 from packing.store.columns import Columns
 
-VERSION = 4  # Of these files, and of what a shard's pass puts into them.
+VERSION = 5  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
 _START = struct.Struct("<QQ")  # The header's size and checksum.
@@ -87,7 +87,7 @@ def _read(file: BinaryIO, path: Path, size: int, checksum: int) -> bytes:
 class Place(NamedTuple):
     """Where a shard lies. Its samples' lines count from `first_lines`, so a row deleted before it changes nothing."""
 
-    paths: ImagePaths
+    paths: MediaPaths
     first_lines: list[int]  # One for each of its files.
 
 
@@ -120,7 +120,7 @@ def find_result(first: Path, place: Place) -> Found:
 
 
 def watched_records(
-    watched: Sequence[Sequence[Any]], paths: ImagePaths, known: NDArray[np.void] | None = None
+    watched: Sequence[Sequence[Any]], paths: MediaPaths, known: NDArray[np.void] | None = None
 ) -> NDArray[np.void]:
     """Each image's stamp and digest. One that several rows name is looked at once."""
     images = [paths.path(file, os.fsencode(reference)) for file, reference in watched]

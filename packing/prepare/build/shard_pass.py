@@ -14,16 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.stamps import RECORD, refreshed
-from packing.media.image_files import ImagePaths
+from packing.media.files import MediaPaths
+from packing.media.kinds import COSTS, Item, items_of
 from packing.media.stored import short_digest
 from packing.prepare.build.results import Place, Result, surroundings, watched_records
 from packing.prepare.formats.hashing import row_hashes
-from packing.prepare.formats.records import images_of, unread_columns
+from packing.prepare.formats.records import unread_columns
 from packing.prepare.options import SourceOptions
-from packing.prepare.readers import AbsolutePath, RowSource, SourceShard
+from packing.prepare.readers import RowSource, SourceShard
 from packing.prepare.rows import Row, RowError, TokenRun
 from packing.prepare.tokenize.encoder import Encoder
-from packing.prepare.tokenize.tokenizer import TokenizerFacts
+from packing.pretrained.facts import TokenizerFacts
 from packing.store.columns import Columns
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Job:
 
 def place_of(source: RowSource, shard: SourceShard) -> Place:
     first_lines = {piece.file: piece.line for piece in reversed(shard.pieces)}
-    return Place(ImagePaths(list(shard.files), source.image_root), [first_lines[file] for file in shard.files])
+    return Place(MediaPaths(list(shard.files), source.image_root), [first_lines[file] for file in shard.files])
 
 
 @contextmanager
@@ -83,16 +84,17 @@ class ShardPass:
         summary["surroundings"] = surroundings(place if names_files else None, result.image_records)
         return result
 
-    def _tokenized(self, items: list[Row | RowError], number: int, files: dict[str, int], paths: ImagePaths) -> Result:
+    def _tokenized(self, items: list[Row | RowError], number: int, files: dict[str, int], paths: MediaPaths) -> Result:
         job, ops = self._job, b""
         rows = [item for item in items if isinstance(item, Row)]
         errors = [item for item in items if isinstance(item, RowError)] if len(rows) < len(items) else []
         summary: dict[str, Any] = {"rows_read": len(items), "unread_columns": unread_columns(rows, job.options)}
         watched = [
-            [files[row.file], os.fsdecode(_reference(paths, files[row.file], image))]
+            [files[row.file], os.fsdecode(paths.reference(files[row.file], item))]
             for row in rows
-            for image in images_of(row.fields)
-            if isinstance(image, str)
+            for content in row.contents
+            for item in items_of(content)
+            if isinstance(item.file, str)
         ]
         records = watched_records(watched, paths)
         of_rows: dict[str, NDArray[Any]] = {"row_hash": row_hashes(rows)}
@@ -116,33 +118,29 @@ class ShardPass:
             "sequence": encoded.per_sequence,
             "sample": encoded.per_sample | origins | of_rows | {"positions": encoded.positions},
         }
-        image_files = np.repeat(origins["files"], encoded.per_sample["images"]).tolist()
-        columns |= _image_columns(encoded.images, image_files, paths, watched, records)
+        item_files = np.repeat(origins["files"], encoded.per_sample["media"]).tolist()
+        columns |= _media_columns(encoded.media, item_files, paths, watched, records)
         summary |= {
             "samples": len(rows),
             "skipped": [(files[error.file], error.line, error.reason) for error in errors],
             "notes": encoded.notes,
             "has_groups": bool((encoded.per_sample["sequences"] > 1).any()),
-            "has_images": bool(encoded.images),
-            "tokenized_here": any("input_ids" not in row.fields.get("sequences", [row.fields])[0] for row in rows),
-            "embeds_images": any(isinstance(image, bytes) for image in encoded.images),
+            "has_images": bool(encoded.media),
+            "tokenized_here": any("input_ids" not in row.contents[0] for row in rows),
+            "embeds_images": any(isinstance(item.file, bytes) for item in encoded.media),
         }
         return Result(summary, columns, watched, records, ops)
 
 
-def _reference(paths: ImagePaths, file: int, image: str | bytes) -> bytes:
-    return paths.reference(file, image, absolute=isinstance(image, AbsolutePath))
-
-
-def _image_columns(
-    images: Sequence[str | bytes], files: list[int], paths: ImagePaths, watched: list[Any], records: NDArray[np.void]
+def _media_columns(
+    items: Sequence[Item], files: list[int], paths: MediaPaths, watched: list[Any], records: NDArray[np.void]
 ) -> Columns:
-    references = [_reference(paths, file, image) for file, image in zip(files, images, strict=True)]
+    references = [paths.reference(file, item) for file, item in zip(files, items, strict=True)]
     known = dict(zip(((file, os.fsencode(name)) for file, name in watched), records["digest"].tolist(), strict=True))
     digests = [
-        # An operator may have named an image that no row did.
-        0 if isinstance(image, bytes) else short_digest(known.get(key) or refreshed([image])["digest"].tobytes())
-        for image, key in zip(images, zip(files, references, strict=True), strict=True)
+        # An operator may have named a file that no row did.
+        0 if isinstance(path, bytes) else short_digest(known.get(key) or refreshed([path])["digest"].tobytes())
+        for path, key in zip((item.file for item in items), zip(files, references, strict=True), strict=True)
     ]
     sizes = np.array([len(reference) for reference in references], np.int64)
     return {
@@ -155,7 +153,7 @@ def _counted(runs: list[TokenRun], files: dict[str, int]) -> Result:
     """Megatron's tokens stay where they are; the store holds only what planning asks of each sample."""
     lengths = np.concatenate([run.lengths for run in runs], dtype=np.int32)
     none = np.zeros_like(lengths)
-    sample = {"lengths": lengths, "supervised": np.maximum(lengths - 1, 0), "images": none, "image_tokens": none}
+    sample = {"lengths": lengths, "supervised": np.maximum(lengths - 1, 0)} | dict.fromkeys(("media", *COSTS), none)
     sample["files"] = np.concatenate([np.full(len(run.lengths), files[run.file], np.int32) for run in runs])
     sample["lines"] = np.concatenate([run.line + np.arange(len(run.lengths)) for run in runs])
     summary = {"rows_read": len(lengths), "samples": len(lengths), "skipped": [], "notes": {}, "unread_columns": []}

@@ -5,10 +5,11 @@ generation stops. A template's prompts ("headers") and end-of-turn tokens ("ende
 """
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from packing.prepare.tokenize.message_spans import (
@@ -16,8 +17,7 @@ from packing.prepare.tokenize.message_spans import (
     MARK,
     THOUGHT_END,
     Answer,
-    Forms,
-    Placed,
+    Layout,
     Stretch,
     find_stretches,
     reasoning_of,
@@ -25,8 +25,8 @@ from packing.prepare.tokenize.message_spans import (
     texts_of,
     tool_names,
 )
-from packing.prepare.tokenize.templates import OTHER_TEMPLATE, Message, Template
-from packing.prepare.tokenize.tokenizer import any_of, shared_length
+from packing.prepare.tokenize.templates import OTHER_TEMPLATE, Message, Template, Tools
+from packing.pretrained.tokenizers import any_of, shared_length
 
 REASONING = "the reasoning"
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
@@ -81,15 +81,15 @@ class TurnFinder:
             message = {**message, "tool_calls": [_with_argument_text(call) for call in message["tool_calls"]]}
         return message
 
-    def find(self, messages: list[Message], tools: Any = None) -> Rendering:
+    def find(self, messages: list[Message], tools: Tools = None) -> Rendering:
         """Refuses a chat of which the template leaves out more than a part of an answer."""
         text = self.template.render(messages, tools)
         lost: dict[int, str] = {}
         if tools or (answers := self._forms.answers(messages, text)) is None:
-            placed = self._placed(messages, tools, text)
+            layout = self._layout(messages, tools, text)
             self._check_calls(messages)
-            answers = self._answers(messages, text, placed.stretches, tools)
-            lost = _losses(messages, tools, text, placed, answers)
+            answers = self._answers(messages, text, layout.stretches, tools)
+            lost = _losses(messages, tools, text, layout, answers)
         if self._stops_only_at_end:
             unstopped = (each.turn for each in answers if not text.endswith(self.stops, 0, each.end))
             lost = {turn: "the stop token" for turn in unstopped if turn < len(messages) - 1} | lost
@@ -100,7 +100,9 @@ class TurnFinder:
         written = self._stop.search(self._next["tool_calls" in message])
         return written.group() if written else self.stops[0]
 
-    def _answers(self, messages: list[Message], text: str, stretches: list[Stretch], tools: Any = None) -> list[Answer]:
+    def _answers(
+        self, messages: list[Message], text: str, stretches: list[Stretch], tools: Tools = None
+    ) -> list[Answer]:
         answers: list[Answer] = []
         floor = 0
         for n, own in enumerate(stretches):
@@ -114,7 +116,7 @@ class TurnFinder:
             answers.append(Answer(own.turn, start, floor, own.start))
         return answers
 
-    def _placed(self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False) -> Placed:
+    def _layout(self, messages: list[Message], tools: Tools, text: str, *, prompt: bool = False) -> Layout:
         return find_stretches(self.template, messages, tools, text, prompt=prompt, by_id=self._by_id)
 
     def _check_calls(self, messages: list[Message]) -> None:
@@ -129,7 +131,7 @@ class TurnFinder:
         return self._unprompted_after_result and messages[turn - 1]["role"] == "tool"
 
     def _start(
-        self, messages: list[Message], tools: Any, text: str, own: Stretch, floor: int, previous: Stretch | None
+        self, messages: list[Message], tools: Tools, text: str, own: Stretch, floor: int, previous: Stretch | None
     ) -> int:
         search = text.find if previous else text.rfind  # Text that was not placed may hold what looks like a header.
         for header in () if self._goes_on(messages, own.turn) else self._headers:
@@ -145,7 +147,7 @@ class TurnFinder:
         prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
         return prompt if floor <= prompt <= own.start else own.start
 
-    def _end(self, messages: list[Message], tools: Any, text: str, own: Stretch, ceiling: int) -> int:
+    def _end(self, messages: list[Message], tools: Tools, text: str, own: Stretch, ceiling: int) -> int:
         enders = self._call_enders if "tool_calls" in messages[own.turn] else self._enders
         if found := [(at, len(ender)) for ender in enders if (at := text.find(ender, own.end, ceiling)) >= 0]:
             end = sum(min(found))
@@ -159,13 +161,13 @@ class TurnFinder:
             return stop.end()
         return end
 
-    def _tail(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+    def _tail(self, messages: list[Message], tools: Tools, *, prompt: bool = False) -> str:
         """What follows the last message's text in a chat that ends there."""
         text = self.template.render(messages, tools, prompt=prompt)
-        stretches = self._placed(messages, tools, text, prompt=prompt).stretches
+        stretches = self._layout(messages, tools, text, prompt=prompt).stretches
         return text[max((each.end for each in stretches if each.turn == len(messages) - 1), default=len(text)) :]
 
-    def _tools_needed(self) -> list[Any] | None:
+    def _tools_needed(self) -> Tools:
         """The tools for trial chats: none, unless the template insists on some."""
         for tools in (None, [{"type": "function", "function": _TRIAL_TOOL}]):
             for content in (_TRIAL[0], [{"type": "text", "text": _TRIAL[0]}]):
@@ -251,26 +253,26 @@ class TurnFinder:
         return tail.rstrip() or tail
 
 
-def _losses(messages: list[Message], tools: Any, text: str, placed: Placed, answers: list[Answer]) -> dict[int, str]:
-    tools_at = placed.tools_at
+def _losses(messages: list[Message], tools: Tools, text: str, layout: Layout, answers: list[Answer]) -> dict[int, str]:
+    tools_at = layout.tools_at
     if tools_at is None:
         prompt = "".join(texts_of(messages[0])) if messages[0]["role"] in ("system", "developer") else ""
         if not all(name in prompt for name in tool_names(tools)):  # Some datasets list them there too.
             raise ValueError(f"the chat template leaves out the list of tools; {OTHER_TEMPLATE}")
         tools_at = 0
-    verbatim = {each.turn for each in placed.stretches if each.start < each.end}
+    verbatim = {each.turn for each in layout.stretches if each.start < each.end}
     generated: dict[int, str] = {}
     for answer in answers:
         generated[answer.turn] = generated.get(answer.turn, "") + text[answer.start : answer.end]
     lost = {}
     for turn, message in enumerate(messages):
         said, shown = texts_of(message), generated.get(turn, text)
-        if turn in placed.lost_reasoning or (turn in generated and not shows(shown, reasoning_of(message))):
+        if turn in layout.lost_reasoning or (turn in generated and not shows(shown, reasoning_of(message))):
             lost[turn] = REASONING
             said = said if "reasoning_content" in message else [each.partition(THOUGHT_END)[2] for each in said]
-        elif turn in verbatim and len(said) == 1 and turn not in placed.unseen:
+        elif turn in verbatim and len(said) == 1 and turn not in layout.unseen:
             continue
-        if turn in placed.unseen or not all(shows(shown, each) for each in said):
+        if turn in layout.unseen or not all(shows(shown, each) for each in said):
             if message["role"] != "assistant":
                 what = f"the text of a {message['role']} turn"
                 raise ValueError(f"the chat template leaves out or alters {what}; {OTHER_TEMPLATE}")
@@ -289,3 +291,71 @@ def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": text}}
+
+
+# A turn's role. Where its text has white space at either end, which templates may trim, also what is before and after.
+_Blank = str | tuple[str, str, str]
+
+
+class _Form(NamedTuple):
+    pieces: list[str]  # Every second one is a blank.
+    answers: list[Answer]  # Each start counts from the start of the answer's text, and each end from its end.
+
+
+class Forms:
+    """A short cut for chats of plain text, which a template only fills into a form.
+
+    The answers are found once for each order of roles, in a chat whose texts are blanks. Any chat rendered as that
+    form with its own texts in the blanks has its answers in the same places.
+    """
+
+    def __init__(
+        self, template: Template, as_parts: bool, find: Callable[[list[Message], str, list[Stretch]], list[Answer]]
+    ) -> None:
+        self._template, self._as_parts, self._find = template, as_parts, find
+        self._form = functools.lru_cache(maxsize=1024)(self._blank_form)
+
+    def answers(self, messages: list[Message], text: str) -> list[Answer] | None:
+        """None unless `text` is the form of these messages, filled in with their texts."""
+        blanks: list[_Blank] = []
+        texts = []
+        for message in messages:
+            content = message["content"]
+            if self._as_parts and len(content) == 1:
+                content = content[0].get("text")
+            if type(content) is not str or "tool_calls" in message or "reasoning_content" in message:
+                return None
+            if not (said := content.strip()) or ("<" in said and THOUGHT_END in said):
+                return None
+            blanks.append(message["role"] if said == content else (message["role"], *content.partition(said)[::2]))
+            texts.append(said)
+        if (form := self._form(*blanks)) is None:
+            return None
+        pieces = form.pieces.copy()
+        pieces[1::2] = texts
+        if "".join(pieces) != text:
+            return None
+        ends = list(accumulate(map(len, pieces)))
+        return [
+            Answer(turn, ends[2 * turn] + start, ends[2 * turn + 1] + end, ends[2 * turn])
+            for turn, start, end, _ in form.answers
+        ]
+
+    def _blank_form(self, *blanks: _Blank) -> _Form | None:
+        chat, texts = [], [f"{MARK}{turn}{MARK}" for turn in range(len(blanks))]
+        for blank, said in zip(blanks, texts, strict=True):
+            role, before, after = (blank, "", "") if isinstance(blank, str) else blank
+            content = before + said + after
+            chat.append({"role": role, "content": [{"type": "text", "text": content}] if self._as_parts else content})
+        try:
+            text = self._template.render(chat)
+            pieces = text.split(MARK)
+            if [f"{MARK}{label}{MARK}" for label in pieces[1::2]] != texts or len(pieces) % 2 == 0:
+                return None
+            pieces[1::2] = texts
+            ends = list(accumulate(map(len, pieces)))
+            own = [Stretch(turn, ends[2 * turn], ends[2 * turn + 1]) for turn in range(len(chat))]
+            found = self._find(chat, text, own)
+        except ValueError:
+            return None
+        return _Form(pieces, [a._replace(start=a.start - a.said, end=a.end - own[a.turn].end) for a in found])

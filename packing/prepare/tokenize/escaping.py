@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from packing.prepare.tokenize.templates import Message
-from packing.prepare.tokenize.tokenizer import Reference, Span, Tokens, any_of, joined
+from packing.pretrained.tokenizers import Reference, Span, Tokens, any_of, joined
 
 _OPENER = "~7392^"  # Unchanged by JSON escaping, trimming and changes of case, as are the digits that follow it.
 _STAND_IN = re.compile(rf"({re.escape(_OPENER)}[0-9a-fA-F]+\^)")
@@ -26,7 +26,7 @@ class TurnTokens:
         self._search, self._search_result = any_of(always).search, any_of(in_results).search
         self._spelling, self._spelling_in_result = any_of([*always, _OPENER]), any_of([*in_results, _OPENER])
 
-    def are_spelled(self, turns: list[Message], beside: Any) -> bool:
+    def are_spelled(self, turns: list[Message], beside: object) -> bool:
         for turn in turns:
             search = self._search_result if turn["role"] == "tool" else self._search
             if search(str(turn["content"] if len(turn) == 2 else turn)):

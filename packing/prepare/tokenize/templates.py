@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
 # No clock reading may enter a store: shards made on different days would disagree.
 TODAY = datetime.datetime(2025, 1, 1)
@@ -32,7 +33,7 @@ class Template:
         self.reads_date = "strftime_now" in source
         self._variables = {**self._compiled.environment.globals, "documents": None, **tokens, **arguments}
 
-    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt: the header that asks the model for its answer."""
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
@@ -66,7 +67,7 @@ class WatchedMessage(dict[str, Any]):
 
     def __init__(self, message: Message) -> None:
         super().__init__(message)
-        self._asked: set[Any] = set()
+        self._asked: set[object] = set()
 
     def __getitem__(self, key: str) -> Any:
         self._asked.add(key)

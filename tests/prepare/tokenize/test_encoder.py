@@ -9,7 +9,8 @@ from packing.prepare.rows import Row
 from packing.prepare.tokenize.answer_spans import TurnFinder
 from packing.prepare.tokenize.encoder import Encoder
 from packing.prepare.tokenize.templates import Template
-from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, bytes_facts
+from packing.pretrained.facts import CHATML, bytes_facts
+from packing.pretrained.tokenizers import ByteTokenizer
 from tests.prepare.support import chat
 
 END = "<|im_end|>"
@@ -37,6 +38,7 @@ def test_each_shape_of_row_gives_its_columns():
     assert listed(encoded.per_sample) == {
         "lengths": [3, 2, 3],
         "supervised": [2, 1, 2],
+        "media": [0, 0, 0],
         "images": [0, 0, 0],
         "image_tokens": [0, 0, 0],
         "sequences": [1, 1, 1],

@@ -13,10 +13,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from packing.prepare import SourceOptions, prepare_source
 from packing.prepare.tokenize import drafts as pieces
-from packing.prepare.tokenize import encoder, engine
+from packing.prepare.tokenize import engine
 from packing.prepare.tokenize.drafts import Draft
-from packing.prepare.tokenize.engine import FastTokenizer, Spellings
-from packing.prepare.tokenize.tokenizer import FileTokenizer
+from packing.prepare.tokenize.engine import FastTokenizer
+from packing.prepare.tokenize.spellings import Spellings
+from packing.pretrained.tokenizers import FileTokenizer
 from tests.prepare.support import SMOLLM, chat, contents, write_rows
 
 WORDS = "the The a don't it's 12 2024 café cafe\u0301 日本語 🙂 ﬁne Å \n \n\n \t , . ... <a> <b> <plain> ▁".split(" ")  # noqa: SIM905
@@ -158,7 +159,6 @@ def test_the_store_is_the_same_whichever_engine_made_it(rows, cache, monkeypatch
     assert fast.folder != slow.folder
     assert (contents(fast), fast.fingerprint) == (contents(slow), slow.fingerprint)
 
-    monkeypatch.setattr(encoder, "PIECE", 3000)
     monkeypatch.setattr(pieces, "PIECE", 3000)
     assert contents(built(rows, cache, on_error="skip")) == contents(slow)
 

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from packing.prepare.tokenize import engine
 from packing.prepare.tokenize.templates import Template
-from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer
+from packing.pretrained.facts import CHATML
+from packing.pretrained.tokenizers import ByteTokenizer
 from tests.prepare.support import SMOLLM, about, chat, picture, prepare, supervised_texts
 from tests.prepare.tokenize.processors import byte_tokenizer, trl_templates
 from tests.prepare.tokenize.test_encoder import encode, targets

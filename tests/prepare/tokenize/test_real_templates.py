@@ -12,9 +12,9 @@ import pytest
 from packing.prepare import SourceOptions
 from packing.prepare.rows import Row
 from packing.prepare.tokenize.encoder import Encoder
-from packing.prepare.tokenize.pretrained import backend_file, tokenizer_facts
+from packing.prepare.tokenize.learning import backend_file, tokenizer_facts
 from packing.prepare.tokenize.templates import TODAY
-from packing.prepare.tokenize.tokenizer import CHATML
+from packing.pretrained.facts import CHATML
 from tests.prepare.tokenize import oracle
 from tests.prepare.tokenize.processors import byte_tokenizer, trl_templates
 

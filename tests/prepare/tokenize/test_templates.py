@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from packing.prepare.tokenize.tokenizer import CHATML
+from packing.pretrained.facts import CHATML
 from tests.prepare.support import GPT2, chat, prepare, supervised_texts
 from tests.prepare.tokenize.oracle import control_tokens
 from tests.prepare.tokenize.processors import byte_tokenizer, trl_templates

@@ -3,9 +3,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from packing.media.processor import Processor
+from packing.media.images import Images
+from tests.media.processor_checks import check_samples, check_shapes
 from tests.prepare.support import SMOLVLM, about, chat, picture, prepare, recent_loaders
-from tests.prepare.tokenize.processor_checks import check_samples, check_shapes
 from tests.prepare.tokenize.processors import WITHOUT_TORCHVISION, byte_tokenizer, make_processor
 
 
@@ -27,7 +27,7 @@ def test_a_count_that_is_wrong_is_not_used(monkeypatch):
         "_get_num_multimodal_tokens",
         lambda image_sizes: true_count([(50, 50)] if image_sizes[0][0] < 40 else image_sizes),
     )
-    planner = Processor(real)
+    planner = Images(real)
     for shape in [(90, 30), (50, 50), (30, 90), (70, 31)]:
         assert real.tokenizer(planner.expansion(shape))["input_ids"] == planner.ids("<image>", [shape])
 
@@ -36,7 +36,7 @@ def test_a_count_that_is_wrong_is_not_used(monkeypatch):
 def test_gemmas_crops_are_planned_though_its_count_leaves_them_out():
     real = make_processor("gemma3")
     real.images_kwargs = real.images_kwargs | {"do_pan_and_scan": True}
-    planner = Processor(real)
+    planner = Images(real)
     assert [planner.expansion(shape).count("<start_of_image>") for shape in [(300, 300), (900, 300)]] == [1, 4]
 
 

@@ -9,7 +9,8 @@ from packing import PackCollator
 from packing.prepare import SourceOptions
 from packing.prepare.tokenize.answer_spans import TurnFinder
 from packing.prepare.tokenize.templates import Template
-from packing.prepare.tokenize.tokenizer import CHATML, ByteTokenizer, vocabulary_digest
+from packing.pretrained.facts import CHATML
+from packing.pretrained.tokenizers import ByteTokenizer, vocabulary_digest
 from tests.prepare.support import GPT2, SMOLLM, chat, prepare, supervised_texts
 
 END = "<|im_end|>"

@@ -8,10 +8,10 @@ import torch
 from PIL import Image, ImageFile
 
 from packing import PackCollator, pack_samples
-from packing.media import image_files as images
-from packing.media.processor import Processor
+from packing.media import images
+from packing.media.images import Images
 from packing.prepare import SourceOptions, current_key, prepare_source
-from packing.prepare.tokenize.loading import load_processor
+from packing.pretrained.loading import load_processor
 from tests.prepare.support import (
     GPT2,
     SMOLVLM,
@@ -214,7 +214,7 @@ def test_a_mistyped_processor_argument_is_named():
 def test_shapes_that_share_an_expansion_really_do(monkeypatch, settings):
     for name, value in settings.items():
         monkeypatch.setattr(processor(small=True).image_processor, name, value)
-    planner = Processor(processor(small=True))
+    planner = Images(processor(small=True))
     edges = [(1, 1), (1, 150), (150, 1), *((160, height + step) for height in (40, 80, 120) for step in range(-2, 3))]
     for shape in [*edges, *np.random.default_rng(0).integers(1, 150, (20, 2)).tolist()]:
         planned = processor(small=True).tokenizer(planner.expansion(tuple(shape)))["input_ids"]

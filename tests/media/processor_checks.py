@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from packing.media.processor import Processor, placeholder_of
+from packing.media.images import Images
 from packing.prepare import TokenStore
+from packing.pretrained.loading import placeholder_of
 from tests.prepare.support import chat, picture, prepare, supervised_texts
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 
@@ -37,9 +38,9 @@ def check_samples(family, folder):
 def check_shapes(family):
     """Every shape gets the processor's ids, though it is run on few of them."""
     real = make_processor(family)
-    planner, runs = Processor(real), []
-    run = planner._run
-    planner._run = lambda *arguments, **settings: runs.append(1) or run(*arguments, **settings)
+    planner, runs = Images(real), []
+    run = planner.ids
+    planner.ids = lambda *arguments, **settings: runs.append(1) or run(*arguments, **settings)
     shapes = [tuple(shape) for shape in np.random.default_rng(0).integers(8, 150, (150, 2)).tolist()]
     expansions = [planner.expansion(shape) for shape in shapes]
     assert len(set(expansions)) <= len(runs) <= len(set(expansions)) + 12 < len(shapes) / 2
