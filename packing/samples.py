@@ -29,6 +29,8 @@ class NextTokenSample(dict[str, Any]):
 class Pack(list[Any]):
     """A pack's samples as a plain list that also knows, in `sources`, which dataset each came from."""
 
+    max_length: int | None = None  # Set if it was planned with shared prefixes, and so may not fit without.
+
     def __init__(self, samples: Iterable[Any] = (), sources: Sequence[int] = ()) -> None:
         super().__init__(samples)
         self.sources = sources

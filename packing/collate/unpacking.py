@@ -29,6 +29,14 @@ def unpack(values: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
     return list((flat if real.all() else flat[real.flatten().to(flat.device)]).split(lengths))
 
 
+def unshared(values: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """`[rows, T, ...]` lined up with the batch's `labels`: what sequences share is repeated for each."""
+    places = batch.get("row_places")
+    if places is None or values.shape[:2] != (1, int(places.max()) + 1):
+        return values
+    return values.index_select(1, places[0].to(values.device))
+
+
 def sequence_logprobs(logits: torch.Tensor, batch: Batch, *, per_token: bool = False) -> torch.Tensor:
     """`[sequences]`: the sum of the log-probabilities of each sequence's targets, in float32 or better.
 
