@@ -64,7 +64,8 @@ class Placed(NamedTuple):
 
     def expanded(self, text: str) -> str:
         """The text, or a start of it, as the model reads it."""
-        pieces, done = [], 0
+        pieces: list[str] = []
+        done = 0
         for (start, end), expansion in zip(self.places, self.expansions, strict=True):
             if end <= len(text):
                 pieces += text[done:start], expansion
@@ -145,7 +146,7 @@ class Placeholders:
 
     def costs(self, placed: Placed, ids: Integers) -> dict[str, float]:
         """What a sequence adds to the store's columns."""
-        costs: dict[str, float] = Counter(item.kind.field for item in placed.items)
+        costs = Counter(item.kind.field for item in placed.items)
         return {**costs, "media": len(placed.items), "image_tokens": int(np.isin(ids, self._image_ids).sum())}
 
     def untaught(self, ids: Integers) -> NDArray[np.bool_]:

@@ -167,8 +167,8 @@ def test_a_changed_or_mended_image_gives_another_store(tmp_path):
         write_rows(tmp_path / "rows.jsonl", [about("a.png"), about("b.png")]),
         SourceOptions(on_error="skip"),
     )
-    with pytest.warns(UserWarning, match="skipped 1 row"):
-        first = prepare_source(file, options)
+    first = prepare_source(file, options)
+    assert first.skipped == 1
     picture(tmp_path / "b.png")
     assert current_key(file, options, store=first)["images"] != first.key["images"]
     second = prepare_source(file, options)
@@ -268,5 +268,5 @@ def test_another_architectures_processor_gives_its_own_ids_and_media(tmp_path):
     )
     # The template has no start token, so the processor's `apply_chat_template` would add it.
     assert store.decode(store[0]["input_ids"]).startswith("<repo_name><|im_start|>user\n" + "<image>" * 4 + "\nWhat")
-    assert supervised_texts(store) == ["A cat.<|im_end|>"]
+    assert supervised_texts(store) == ["A cat.<|im_end|>\n<end_of_utterance>"]  # Only the last token stops it.
     assert store[0]["pixel_values"].shape == (1, 3, 8, 8)

@@ -153,7 +153,7 @@ class TurnFinder:
             end = sum(min(found))
         else:  # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
             closing = text[own.end : ceiling]
-            closing = closing[: shared_length(closing, self._tail(messages[: own.turn + 1], tools))]
+            closing = self._shared(closing, self._tail(messages[: own.turn + 1], tools))
             end = own.end + len(closing.rstrip() or closing)
             if (stop := self._stop.search(text, own.end, end)) and stop.end() < end:
                 return stop.end()
@@ -166,6 +166,12 @@ class TurnFinder:
         text = self.template.render(messages, tools, prompt=prompt)
         stretches = self._layout(messages, tools, text, prompt=prompt).stretches
         return text[max((each.end for each in stretches if each.turn == len(messages) - 1), default=len(text)) :]
+
+    def _shared(self, one: str, other: str) -> str:
+        """The start that two texts have alike. `<|im_start|>` and `<|endoftext|>` have none."""
+        end = shared_length(one, other)
+        tokens = (token for text in (one, other) for token in self._special.finditer(text))
+        return one[: min((token.start() for token in tokens if token.start() < end < token.end()), default=end)]
 
     def _tools_needed(self) -> Tools:
         """The tools for trial chats: none, unless the template insists on some."""
@@ -210,7 +216,7 @@ class TurnFinder:
         self._next[False] = between
         # As under gpt-oss, which swaps the stop token for another once a turn is history.
         self._stops_only_at_end = final.lstrip().startswith(self.stops) and not self._stop.search(between)
-        enders = [self._ender(final[: shared_length(between, final)])]
+        enders = [self._ender(self._shared(between, final))]
         if not self._special.search(enders[0]) and not (enders[0].strip() and enders[0] == final.rstrip()):
             # The last turn ends in another way than the others, or the next role's token is what ends a turn.
             own = [match.group() for tail in (final, between) if (match := self._special.match(tail.lstrip()))]

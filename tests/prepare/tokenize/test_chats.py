@@ -106,7 +106,7 @@ def test_ids_equal_the_rendering_of_the_whole_chat(tmp_path, name, template):
         assert store[index]["input_ids"].tolist() == expected
     first, second = supervised_texts(store)
     assert first.endswith("日本語 🙂" + END)
-    assert "That." + END in second
+    assert second == "That." + END + "\n<|endoftext|>" * bool(template)
     assert store.vocab_digest == vocabulary_digest(pretrained(name).get_vocab())
     assert store.vocab_size == len(pretrained(name))
 
