@@ -1,89 +1,132 @@
 """How a source becomes samples. Each field but `ops_folder` is a recipe key."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, WithJsonSchema, field_validator, model_validator
 
 from packing.core.cache import cache_folder
-from packing.core.checks import check_choice, check_whole, nearest, shown
+from packing.core.checks import nearest, shown
+from packing.core.validation import Flag, PathText, Word, as_list, fix, one_of, whole
+from packing.prepare.formats.convert import check_convert
 from packing.prepare.readers import ReadOptions
 from packing.prepare.tokenize.tokenizer import BYTES, CHATML
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline
 
-LOSSES = ("assistant", "last_turn", "all", "after_prompt")
-LAYOUTS = ("input_ids", "pack_samples")
 GIVEN_BY_ROWS = ("messages", "tools", "add_generation_prompt")
 _NAMED_TEMPLATES: dict[str, dict[str, str]] = {"chatml": {"default": CHATML}, "none": {}}
 
 
-@dataclass(frozen=True, kw_only=True)
+def _as_json(arguments: Mapping[str, object]) -> object:
+    try:
+        return json.loads(json.dumps(dict(arguments)))
+    except (TypeError, ValueError):
+        raise AssertionError from None  # Which pydantic takes for a value of the wrong type.
+
+
+_Arguments = Annotated[
+    Mapping[str, Any], AfterValidator(_as_json), fix("give a mapping of names to text, numbers, true or false")
+]
+_StopTokens = Annotated[
+    Sequence[Word | Annotated[StrictInt, Field(ge=0)]],
+    Field(min_length=1),
+    BeforeValidator(as_list, json_schema_input_type=str | int | list[str | int]),
+    fix("list the tokens or ids that end generation, as in ['<|im_end|>']"),
+]
+_ImageTokens = Annotated[
+    Annotated[int, whole(high=1 << 20)] | Literal["processor"],
+    fix("give a number of tokens, such as 169, or 'processor'"),
+]
+_Template = Annotated[PathText, fix("give Jinja text, the path of a .jinja file, 'chatml' or 'none'")]
+
+
 class SourceOptions(ReadOptions):
-    tokenizer: Any = BYTES  # A tokenizer or processor object becomes the folder of its copy, so this is always text.
-    chat_template: str | None = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    trust_remote_code: bool = False
-    fast_tokenizer: bool = field(default=True, metadata={"changes": "nothing"})
-    loss: str = "assistant"
-    stop_tokens: Sequence[str | int] | None = None
-    append_stop_token: bool = True
-    image_tokens: int | str | None = None
-    processor_args: Mapping[str, Any] = field(default_factory=dict)
-    check_images: str = field(default="all", metadata={"changes": "nothing"})
-    on_error: str = "stop"
-    ops: Sequence[Any] = ()  # As a recipe writes them.
-    ops_folder: str | None = None  # Where users' own operators are looked for first. A recipe sets its own folder.
-    # These two shape samples as they are served, and are no part of a store's key.
-    layout: str = "input_ids"
-    image_size: int = 728
+    # An object becomes the folder of its copy, so once checked this is always text.
+    tokenizer: Annotated[Any, WithJsonSchema({"type": "string"})] = BYTES
+    """A Hugging Face name, a folder, or the built-in `bytes`; from Python also a tokenizer or processor."""
+    trust_remote_code: Flag = False
+    """Whether the tokenizer or processor may run code of its own."""
+    fast_tokenizer: Flag = True
+    """`false` leaves all tokenizing to transformers, which gives the same ids more slowly."""
+    chat_template: _Template | None = None
+    """Jinja text, a `.jinja` file, the built-in `chatml` or `none`; by default the tokenizer's."""
+    template_args: _Arguments = {}
+    """Further variables for the template, such as `{enable_thinking: false}`."""
+    loss: Annotated[str, one_of("assistant", "last_turn", "all", "after_prompt")] = "assistant"
+    """Which tokens of a chat are learnt: every answer, the last one, all, or all after the first prompt."""
+    stop_tokens: _StopTokens | None = None
+    """The tokens or ids at which generation stops; by default the model's."""
+    append_stop_token: Flag = True
+    """Adds a stop token after a last answer that has none."""
+    image_tokens: _ImageTokens | None = None
+    """The tokens that an image takes; by default as the model's processor counts them, or 169 without one."""
+    processor_args: _Arguments = {}
+    """Settings for the processor, such as `{do_image_splitting: false}`."""
+    image_size: Annotated[int, whole(high=8192)] = 728
+    """The side in pixels to which images are scaled, where `image_tokens` is a number."""
+    check_images: Annotated[str, one_of("all", "sample", "none")] = "all"
+    """Which images are decoded while building, so that a broken one is found before training."""
+    on_error: Annotated[str, one_of("stop", "skip")] = "stop"
+    """`skip` leaves broken rows out, and counts them."""
+    layout: Annotated[str, one_of("input_ids", "pack_samples")] = "input_ids"
+    """What a sample looks like: `input_ids` suits `PackCollator`, and `pack_samples` the function of that name."""
+    ops: Annotated[Sequence[Any], fix("give a list, with a dash before each operator")] = ()
+    """Operators that filter, rewrite or deduplicate rows; a source's own run after those at the top."""
+    ops_folder: PathText | None = None
+    """Where the user's operators and `convert` are looked for first; a recipe sets its own folder."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("trust_remote_code", "fast_tokenizer", "append_stop_token"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name} is {shown(getattr(self, name))}; give true or false.")
-        check_choice("check_images", self.check_images, ("all", "sample", "none"))
-        check_choice("loss", self.loss, LOSSES)
-        check_choice("on_error", self.on_error, ("stop", "skip"))
-        check_choice("layout", self.layout, LAYOUTS)
-        checked = {
-            "tokenizer": _check_tokenizer(self.tokenizer),
-            "chat_template": _check_template(self.chat_template),
-            "stop_tokens": _check_stop_tokens(self.stop_tokens),
-            "template_args": _check_arguments("template_args", self.template_args),
-            "processor_args": _check_arguments("processor_args", self.processor_args),
-            "image_tokens": _check_image_tokens(self.image_tokens),
-            "image_size": check_whole("image_size", self.image_size, high=8192),
-        }
-        for name in GIVEN_BY_ROWS:
-            if name in (self.template_args or ()):
-                raise ValueError(f"template_args has {name!r}, which is set anew for each row; take it out.")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+    @model_validator(mode="before")
+    @staticmethod
+    def _with_converter(keys: dict[str, Any]) -> dict[str, Any]:
+        return keys | {"convert": check_convert(keys["convert"], keys.get("ops_folder"))} if "convert" in keys else keys
+
+    @field_validator("tokenizer")
+    @staticmethod
+    def _as_text(tokenizer: Any) -> str:
+        if hasattr(tokenizer, "save_pretrained") and hasattr(getattr(tokenizer, "tokenizer", tokenizer), "get_vocab"):
+            from packing.prepare.tokenize.loading import saved_copy
+
+            return saved_copy(tokenizer, cache_folder())
+        if not isinstance(tokenizer, str | os.PathLike) or not str(tokenizer).strip():
+            raise ValueError(
+                f"tokenizer is {shown(tokenizer)}; give a hub name, a folder, a transformers tokenizer or {BYTES!r}."
+            )
+        folder = Path(tokenizer).expanduser()
+        return str(folder.absolute()) if tokenizer != BYTES and folder.is_dir() else str(tokenizer)
+
+    @field_validator("chat_template")
+    @staticmethod
+    def _known_template(text: str) -> str:
+        if _is_jinja(text) or text in _NAMED_TEMPLATES or text.endswith(".jinja"):
+            return text
+        raise ValueError(
+            f"chat_template is {shown(text)}; give Jinja text, the path of a .jinja file, 'chatml' or 'none'."
+            + nearest(text, _NAMED_TEMPLATES)
+        )
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        for name in self.template_args.keys() & GIVEN_BY_ROWS:
+            raise ValueError(f"template_args has {name!r}, which is set anew for each row; take it out.")
         load_pipeline(self)
-
-    def changed(self, **changes: object) -> "SourceOptions":
-        return SourceOptions(**vars(self) | changes)
-
-    def not_at_default(self) -> dict[str, Any]:
-        return {e.name: value for e in dataclasses.fields(self) if (value := getattr(self, e.name)) != e.default}
+        return self
 
 
 def reading_options(options: SourceOptions) -> ReadOptions:
-    return ReadOptions(**{each.name: getattr(options, each.name) for each in dataclasses.fields(ReadOptions)})
+    return ReadOptions(**{name: getattr(options, name) for name in ReadOptions.model_fields})
 
 
 def load_pipeline(options: SourceOptions) -> "Pipeline | None":
-    if options.ops in (None, (), []) and not options.convert:
+    if not options.ops and not options.convert:
         return None
     from packing.prepare.ops import Pipeline
 
-    return Pipeline(options.ops or (), folder=options.ops_folder, convert=options.convert)
+    return Pipeline(options.ops, folder=options.ops_folder, convert=options.convert)
 
 
 def chosen_templates(options: SourceOptions, own: dict[str, str]) -> dict[str, str]:
@@ -103,56 +146,3 @@ def chosen_templates(options: SourceOptions, own: dict[str, str]) -> dict[str, s
 
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
-
-
-def _check_tokenizer(value: Any) -> str:
-    if hasattr(value, "save_pretrained") and hasattr(getattr(value, "tokenizer", value), "get_vocab"):
-        from packing.prepare.tokenize.loading import saved_copy
-
-        return saved_copy(value, cache_folder())
-    if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise ValueError(
-            f"tokenizer is {shown(value)}; give a hub name, a folder, a transformers tokenizer or {BYTES!r}."
-        )
-    folder = Path(value).expanduser()
-    return str(folder.absolute()) if value != BYTES and folder.is_dir() else str(value)
-
-
-def _check_template(value: Any) -> str | None:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if text is None or (isinstance(text, str) and (_is_jinja(text) or text in _NAMED_TEMPLATES)):
-        return text
-    if isinstance(text, str) and text.endswith(".jinja"):
-        return text
-    raise ValueError(
-        f"chat_template is {shown(text)}; give Jinja text, the path of a .jinja file, 'chatml' or 'none'."
-        + nearest(text, _NAMED_TEMPLATES)
-    )
-
-
-def _check_stop_tokens(value: Any) -> list[str | int] | None:
-    if value is None:
-        return None
-    tokens = list(value) if isinstance(value, list | tuple) else [value]
-    if tokens and all((type(each) is int and each >= 0) or (isinstance(each, str) and each) for each in tokens):
-        return tokens
-    raise ValueError(
-        f"stop_tokens is {shown(value)}; list the tokens or ids that end generation, as in ['<|im_end|>']."
-    )
-
-
-def _check_arguments(name: str, value: Any) -> dict[str, Any]:
-    try:
-        if value is None or isinstance(value, Mapping):
-            return json.loads(json.dumps(dict(value or {})))
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} is {shown(value)}; give a mapping of names to text, numbers, true or false.")
-
-
-def _check_image_tokens(value: Any) -> int | str | None:
-    if value is None or value == "processor":
-        return value
-    if isinstance(value, str):
-        raise ValueError(f"image_tokens is {shown(value)}; give a number of tokens, such as 169, or 'processor'.")
-    return check_whole("image_tokens", value, high=1 << 20)

@@ -2,18 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from packing.core.checks import nearest, shown
+from packing.core.checks import shown
 from packing.core.paths import absolute
+from packing.core.validation import check_keys as check_keys  # MOVED
+from packing.core.validation import located as located  # MOVED
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -106,77 +106,8 @@ def plain(document: Any, keep: Callable[[str, Any], Any] = lambda key, value: va
     return copied(document, 0)
 
 
-def check_keys(entry: Any, known: Iterable[str], elsewhere: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The mapping without its empty keys. `elsewhere` says where a key that is real but misplaced belongs."""
-    if not isinstance(entry, dict):
-        raise ValueError(f"expected `key: value` lines and found {shown(entry)}.")
-    known = set(known)
-    for key in entry:
-        if key not in known:
-            if elsewhere and key in elsewhere:
-                raise ValueError(f"the key {key!r} belongs {elsewhere[key]}.")
-            hint = nearest(key, sorted(known)) or f" The keys here are {', '.join(sorted(known)[:100])}."
-            raise ValueError(f"unknown key {key!r}.{hint}")
-    return {key: value for key, value in entry.items() if value is not None}
+def check_path(path: object, root: Path, key: str) -> str:  # MOVED
+    return absolute(path, root)  # type: ignore[arg-type]
 
 
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-
-
-def check_path(path: Any, root: Path, key: str) -> str:
-    """A URL as it is, and any other path in full."""
-    if not isinstance(path, str) or not path:
-        raise ValueError(f"{key} is {shown(path)}; give a path, in quotes if need be.")
-    return absolute(path, root)
-
-
-def check_paths(value: Any, root: Path, key: str) -> list[str]:
-    return [check_path(each, root, key) for each in (value if isinstance(value, list) and value else [value])]
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is {shown(value)}; give true or false.")
-    return value
-
-
-_NUMBER = re.compile(
-    r"\s*(\d{1,3}(?:,\d{3})+|\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e[-+]?\d{1,2})?\s*([%kmbt]?)\s*", re.I
-)
-_PLAIN = {"": Decimal(1)}
-_PERCENT = _PLAIN | {"%": Decimal("0.01")}
-_THOUSANDS = _PLAIN | {ending: Decimal(1000**power) for power, ending in enumerate("kmbt", 1)}
-# A length takes no ending, as "8k" means 8,192 to some and 8,000 to others.
-_ENDINGS = (
-    dict.fromkeys(("max_length", "window", "align", "max_samples", "multiple_of", "limits", "image_tokens"), _PLAIN)
-    | dict.fromkeys(("version", "seed", "split_seed", "num_workers", "image_size", "packs", "skip", "ngram"), _PLAIN)
-    | dict.fromkeys(("validation", "test", "epochs", "max_epochs", "weight", "weights", "temperature"), _PERCENT)
-    | dict.fromkeys(("total_tokens", "total_samples", "rows"), _THOUSANDS)
-)
-_BY_NAME = ("limits", "epochs", "weights")
-
-
-def with_numbers(entry: dict[str, Any]) -> dict[str, Any]:
-    """Reads the text under keys that take numbers. What is no number stays as it is, for the key's own check."""
-
-    def read(key: str, value: Any) -> Any:
-        if key in _BY_NAME and isinstance(value, dict):
-            return {name: _number(each, _ENDINGS[key]) for name, each in value.items()}
-        return _number(value, _ENDINGS[key]) if key in _ENDINGS else value
-
-    return {key: read(key, value) for key, value in entry.items()}
-
-
-def _number(value: Any, endings: dict[str, Decimal]) -> Any:
-    match = _NUMBER.fullmatch(value) if isinstance(value, str) else None
-    if match is None or match[3].lower() not in endings:
-        return value
-    if "," in value and (endings is _PERCENT or match[3]):  # Where fractions are usual, "1,500" may mean 1.5.
-        return value
-    number = Decimal(re.sub("[,_]", "", match[1]) + (match[2] or "")) * endings[match[3].lower()]
-    return int(number) if number == int(number) else float(number)
+with_numbers = dict  # MOVED

@@ -1,32 +1,22 @@
-"""A recipe's keys, checked before any file is tokenized."""
+"""A recipe, checked as a whole before any file is read."""
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from packing.core.checks import check_choice, check_positive, check_whole, shown
-from packing.core.paths import is_url
-from packing.plan import OPTIONS, Settings
+from packing.core.checks import shown
+from packing.core.paths import absolute, is_url
+from packing.core.validation import check_keys, located
+from packing.media.kinds import COSTS as COSTS  # MOVED
 from packing.prepare import SourceOptions
 from packing.prepare.readers.file_names import default_name
-from packing.recipe.document import InMemory, check_keys, check_path, located, plain, read_yaml, with_numbers
-from packing.recipe.mix import SHARE_KEYS, Stage
-from packing.recipe.sources import HELD_OUT, INHERITED, SOURCE_KEYS, parse_exclude, parse_source
-
-SPLIT_SEED = 1234
-COSTS = ("images", "image_tokens")
-PLAN_DEFAULTS: dict[str, Any] = OPTIONS | {
-    "oversize_policy": "drop",
-    "mixing": "exact",
-    "strategy": "steady",
-    "shuffle_by": "name",
-}
-_RUN_KEYS = {"version", "sources", "stages", "max_length", "continue_from", "split_by", "split_seed"}
-_TOP_KEYS = INHERITED | _RUN_KEYS | {"cache_dir", "num_workers", "root", *PLAN_DEFAULTS, *SHARE_KEYS}
-_PLACES = dict.fromkeys(_TOP_KEYS, "at the top of the recipe") | dict.fromkeys(SOURCE_KEYS, "to an entry of `sources`")
-_PLACES["max_samples"] += ", where it limits the samples in one pack; to take only so many rows of a source, use `rows`"
+from packing.recipe.document import InMemory, plain, read_yaml
+from packing.recipe.keys import SPLIT_SEED as SPLIT_SEED  # MOVED
+from packing.recipe.keys import RecipeKeys, ShareKeys, StageKeys
+from packing.recipe.mix import Stage
+from packing.recipe.sources import HELD_OUT, excluded_by, source_of
 
 
 class ContinueFrom(NamedTuple):
@@ -37,46 +27,40 @@ class ContinueFrom(NamedTuple):
 
 class Recipe:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
-        written = with_numbers(check_keys(document, _TOP_KEYS, _PLACES))
-        self.root = _local_path(written.get("root", "."), folder, "root")
-        self._document = written | {"root": str(self.root)}
-        _check_version(written)
-        self.names_oversize_policy = "oversize_policy" in written
-        top = PLAN_DEFAULTS | {"oversize": "keep" if self.names_oversize_policy else "split"} | written
-        for key, example in ("max_length", "2048"), ("sources", "[{path: data.jsonl}]"):
-            if key not in top:
-                raise ValueError(f"the key {key!r} is missing; add a line such as `{key}: {example}`.")
-        if not isinstance(top["sources"], list) or not top["sources"]:
-            raise ValueError(f"`sources` is {shown(top['sources'])}; give a list, such as [{{path: data.jsonl}}].")
+        written = check_keys(document, RecipeKeys.model_fields, RecipeKeys.misplaced)
+        self.keys = keys = RecipeKeys(**written)
+        self.root = _local_path(keys.root or ".", folder, "root")
+        numbers = {key: value for key, value in keys.given().items() if isinstance(value, int | float)}
+        self._document = written | numbers | {"root": str(self.root)}
 
-        entries, self.sources = [], []
-        for number, entry in enumerate(top["sources"]):
+        self.sources = []
+        for number, entry in enumerate(keys.sources):
             with located(f"sources[{number}]"):
-                entry = check_keys({"path": entry} if isinstance(entry, str) else entry, SOURCE_KEYS, _PLACES)
-                entries.append(with_numbers(entry))
-                self.sources.append(parse_source(entries[-1], top, self.root))
+                self.sources.append(source_of(entry, keys, self.root))
         self.names = [source.name for source in self.sources]
         if twice := [name for name, count in Counter(self.names).items() if count > 1]:
             raise ValueError(f"two sources are named {twice[0]!r}; give each a `name` of its own.")
 
-        self.stages = _parse_stages(top, entries, self.names)
-        self.names_tokenizer = "tokenizer" in top
-        self.exclude = parse_exclude(top)
-        self.continue_from = _parse_continue_from(top["continue_from"], self.root) if "continue_from" in top else None
-        self.split_seed = check_whole("split_seed", top.get("split_seed", SPLIT_SEED), low=0, high=2**63 - 1)
-        self.cache_dir = _local_path(top["cache_dir"], self.root, "cache_dir") if "cache_dir" in top else None
-        self.num_workers = check_whole("num_workers", top["num_workers"], 0, 1024) if "num_workers" in top else None
-        planning = {key: top[key] for key in PLAN_DEFAULTS}
-        with located("limits"):
-            planning["limits"] = dict(sorted(check_keys(planning["limits"], COSTS).items()))
-        # Sizes and epochs are known only after tokenizing; stand-ins let the rest be checked now.
-        self.settings = Settings.checked(
-            source_sizes=[1], epochs=[1], source_names=self.names[:1], max_length=top["max_length"], **planning
-        )
+        self.options = keys.plan_options()
+        self.stages = _stages(keys, self.names) if keys.stages else [_only_stage(keys, self.names)]
         for number, stage in enumerate(self.stages):
-            if self.settings.mixing == "bridge" and not all(stage.takes_part):
-                where = f"stages[{number}]" if "stages" in top else "an `epochs` or `weight` of 0"
+            if keys.mixing == "bridge" and not all(stage.takes_part):
+                where = f"stages[{number}]" if keys.stages else "an `epochs` or `weight` of 0"
                 raise ValueError(f"{where} leaves a source out, which needs `mixing: exact`.")
+
+        self.names_tokenizer = "tokenizer" in written
+        self.names_oversize_policy = "oversize_policy" in written
+        self.exclude = excluded_by(keys)
+        self.split_seed, self.num_workers = keys.split_seed, keys.num_workers
+        self.cache_dir = _local_path(keys.cache_dir, self.root, "cache_dir") if keys.cache_dir else None
+        past = keys.continue_from
+        self.continue_from = ContinueFrom(absolute(past.plan, self.root), past.packs, past.skip) if past else None
+
+    @property
+    def settings(self) -> Any:  # MOVED
+        from packing.plan import Settings
+
+        return Settings.of(self.options, [1], [1], "random", self.names[:1])
 
     @classmethod
     def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", **overrides: Any) -> Self:
@@ -121,69 +105,67 @@ def _from_python(key: str, value: Any) -> Any:
     return value
 
 
-def _check_version(written: dict[str, Any]) -> None:
-    """The keys `version` and `split_by` choose nothing."""
-    if (version := check_whole("version", written.get("version", 2))) > 2:
-        raise ValueError(f"version is {version}, which this packplan does not know; upgrade packplan.")
-    if version == 1 or written.get("split_by") == "position":
-        raise ValueError(
-            f"`{'version: 1' if version == 1 else 'split_by: position'}` is no longer read, as it let copies of "
-            "held-out rows be trained on. For a new run, remove the line. To go on with a run, build its folder with "
-            "the release that began it (`packplan build RECIPE -o FOLDER`), then serve that or `continue_from` it."
-        )
-    check_choice("split_by", written.get("split_by", "content"), ("content",))
-
-
-def _local_path(path: Any, root: Path, key: str) -> Path:
-    if is_url(checked := check_path(path, root, key)):
+def _local_path(path: str, root: Path, key: str) -> Path:
+    if is_url(place := absolute(path, root)):
         raise ValueError(f"{key} is a URL; give a folder on this machine.")
-    return Path(checked)
+    return Path(place)
 
 
-def _parse_continue_from(value: Any, root: Path) -> ContinueFrom:
-    if not (isinstance(value, dict) and value.keys() >= {"plan", "packs"}):
-        raise ValueError(
-            f"continue_from is {shown(value)}; give the built plan that the run has used, and its optimizer steps "
-            "times the global batch size, as in {plan: first-plan, packs: 6400}."
-        )
-    with located("continue_from"):
-        keys = with_numbers(check_keys(value, ContinueFrom._fields))
-        packs, skip = check_whole("packs", keys.get("packs"), low=0), check_whole("skip", keys.get("skip", 0), low=0)
-        return ContinueFrom(check_path(keys.get("plan"), root, "plan"), packs, skip)
+def _stages(keys: RecipeKeys, names: list[str]) -> list[Stage]:
+    outside = [key for key in ShareKeys.model_fields if key != "unit" and getattr(keys, key)]
+    outside += [key for source in keys.sources for key in ("epochs", "weight") if getattr(source, key) is not None]
+    if outside:
+        raise ValueError(f"`stages` sets the mix, so `{outside[0]}` outside it would be ignored; move it into a stage.")
+    stages = []
+    for number, entry in enumerate(keys.stages or ()):
+        with located(f"stages[{number}]"):
+            stages.append(_stage(entry, names, keys.unit))
+    return stages
 
 
-def _parse_stages(top: dict[str, Any], entries: list[dict[str, Any]], names: list[str]) -> list[Stage]:
-    shares = {key: top[key] for key in SHARE_KEYS if key in top}
-    given = {
-        key: {
-            name: check_positive(f"{key} of {name!r}", e[key], or_zero=True)
-            for name, e in zip(names, entries, strict=True)
-            if key in e
-        }
-        for key in ("epochs", "weight")
-    }
-    if "stages" in top:
-        stray = [key for key in (*shares, *given) if key != "unit" and (shares.get(key) or given.get(key))]
-        if stray:
-            raise ValueError(
-                f"`stages` sets the mix, so `{stray[0]}` outside it would be ignored; move it into a stage."
-            )
-        if not isinstance(top["stages"], list) or not top["stages"]:
-            raise ValueError(f"`stages` is {shown(top['stages'])}; give a list, with a dash before each stage.")
-        stages = []
-        for number, entry in enumerate(top["stages"]):
-            with located(f"stages[{number}]"):
-                stages.append(Stage.parse(entry, names, top.get("unit")))
-        return stages
+def _only_stage(keys: RecipeKeys, names: list[str]) -> Stage:
+    """From the sources' `epochs` or `weight`, and the shares at the top."""
+    sources = dict(zip(names, keys.sources, strict=True))
     # Either 0 switches a source off, however the others are mixed.
-    off = {name: 0.0 for numbers in given.values() for name, number in numbers.items() if not number}
+    off = {name for name, source in sources.items() if 0 in (source.epochs, source.weight)}
     if len(off) == len(names):
         raise ValueError("every source is switched off; give one a positive `epochs` or `weight`.")
-    epochs, weights = ({name: n for name, n in numbers.items() if name not in off} for numbers in given.values())
-    if epochs or not (shares or weights):
-        shares["epochs"] = dict.fromkeys(names, 1.0) | epochs | off
-    if weights:
-        if not epochs and (missing := [name for name in names if name not in weights and name not in off]):
-            raise ValueError(f"source {missing[0]!r} has no `weight` while others have; give every source one.")
-        shares["weights"] = weights
-    return [Stage.parse(shares, names, off=off)]
+    on = {name: source for name, source in sources.items() if name not in off}
+    has_epochs = any(source.epochs for source in on.values())
+    weights = {name: source.weight for name, source in on.items() if source.weight}
+    stage = {key: value for key, value in keys.given().items() if key in ShareKeys.model_fields}
+    if has_epochs or not (stage or weights):
+        stage["epochs"] = {name: source.epochs or 1 for name, source in on.items()}
+    elif weights and (missing := [name for name in on if name not in weights]):
+        raise ValueError(f"source {missing[0]!r} has no `weight` while others have; give every source one.")
+    return _stage(StageKeys(**stage, weights=weights or None), names, keys.unit, off)
+
+
+def _stage(keys: StageKeys, names: list[str], default_unit: str, off: Container[str] = ()) -> Stage:
+    shares = keys.given()
+    if not shares:
+        raise ValueError("give `epochs` or `weights`, such as `epochs: {" + names[0] + ": 1}`.")
+    if shares.pop("epochs", None) is not None:
+        if shares:
+            raise ValueError(
+                f"`epochs` and `{next(iter(shares))}` are both given. Epochs fix the mix by themselves; give "
+                "either epochs, or weights or a temperature with an optional budget."
+            )
+        epochs = _by_source("epochs", keys.epochs, names)
+        return Stage(epochs, {}, list(map(bool, epochs)))
+    for rivals in ["weights", "temperature"], [key for key in shares if key.startswith("total_")]:
+        if len(both := [key for key in rivals if key in shares]) > 1:
+            raise ValueError(f"`{both[0]}` and `{both[1]}` are both given; keep one of them.")
+    shares.setdefault("unit", default_unit)
+    if keys.weights is None:
+        return Stage(None, shares, [name not in off for name in names])
+    weights = _by_source("weights", keys.weights, names)
+    return Stage(None, shares | {"weights": weights}, list(map(bool, weights)))
+
+
+def _by_source(key: str, numbers: object, names: list[str]) -> list[float]:
+    with located(f"`{key}` maps the names of sources to numbers"):
+        known = check_keys(numbers, names)
+    if not any(known.values()):
+        raise ValueError(f"`{key}` leaves every source out; give one a positive number.")
+    return [known.get(name, 0.0) for name in names]

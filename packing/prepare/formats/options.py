@@ -1,10 +1,12 @@
 """The keys of a source that say what its records mean."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from packing.core.checks import check_choice, nearest, shown
+from pydantic import BeforeValidator, Field, StrictInt, StrictStr, ValidationInfo, WithJsonSchema, field_validator
+
+from packing.core.checks import nearest, shown
+from packing.core.validation import Keys, Word, as_list, fix, one_of
 from packing.prepare.formats.columns import NAMES, PREFERENCE, shapes_for
 from packing.prepare.formats.convert import Converter, check_convert
 
@@ -13,32 +15,61 @@ FORMATS_VERSION = 5
 _FIELD_SPELLINGS = {"image": "images"}
 # A kept column is served beside these.
 _SERVED = ("input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "tokens", "images", "sequences")
+_Names = Annotated[
+    Sequence[Word],
+    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+    fix("give a list of columns' names, such as [reward]"),
+]
+_Column = Annotated[
+    Word | Annotated[StrictInt, Field(ge=0)] | None, fix("give a column's name, its position from 0, or null")
+]
+_Columns = Annotated[
+    Mapping[str, _Column], fix("map each field to a column's name or position, such as {prompt: question, completion: 1}")
+]
+_Convert = Annotated[
+    Callable[[Any], Any] | str,
+    fix("give a function as module.function, such as my_rows.convert"),
+    WithJsonSchema({"type": "string"}),
+]
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowOptions:
-    columns: Mapping[str, str | int | None] | None = None
-    prompt: str | None = None
-    convert: str | Callable[[Any], Any] | None = None
-    # A refusal that is answered in mid-run must not change a fingerprint.
-    ignore: Sequence[str] | None = field(default=None, metadata={"changes": "warnings"})
-    keep: Sequence[str] | None = None
-    task: str | None = None
+class RowOptions(Keys):
+    """Each value is kept in one spelling, since the options are part of a cache key."""
 
-    def __post_init__(self) -> None:
-        # Each value is stored in one spelling, since the options are part of a cache key.
-        checks: dict[str, Callable[[Any], Any]] = {
-            "task": lambda given: None if check_choice("task", given, ("sft", "preference")) == "sft" else given,
-            "columns": lambda given: _columns(given, self.task),
-            "prompt": _prompt,
-            # A source's options add the recipe's folder, where its operators are looked for too.
-            "convert": lambda given: check_convert(given, getattr(self, "ops_folder", None)),
-            "ignore": lambda given: _names("ignore", given),
-            "keep": _keep,
-        }
-        for name, check in checks.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(value))
+    task: Annotated[str, one_of("sft", "preference")] | None = None
+    """`preference` reads each row as a chosen and a rejected answer; by default a row is one sequence to learn."""
+    columns: _Columns | None = None
+    """Which column holds each field, as in `{prompt: question, completion: answer}`, where the names do not tell."""
+    prompt: Annotated[StrictStr, fix("give the text that asks for a caption")] | None = None
+    """What the user asks in rows that have only a caption."""
+    convert: _Convert | None = None
+    """Your function from one record to any number of rows, as `module.function`."""
+    ignore: _Names | None = None
+    """Columns that you mean to leave unread, although they seem to matter."""
+    keep: _Names | None = None
+    """Columns to serve with each sample, such as a reward."""
+
+    @field_validator("task")
+    @staticmethod
+    def _plain_task(task: str) -> str | None:
+        return None if task == "sft" else task
+
+    @field_validator("columns")
+    @staticmethod
+    def _known_columns(columns: Mapping[str, str | int | None], info: ValidationInfo) -> object:
+        return _columns(columns, info.data.get("task"))
+
+    @field_validator("convert", mode="wrap")
+    @staticmethod
+    def _loaded(convert: object, _: object) -> Converter:
+        return check_convert(convert, None)
+
+    @field_validator("ignore", "keep")
+    @staticmethod
+    def _sorted(names: Sequence[str], info: ValidationInfo) -> Sequence[str] | None:
+        if info.field_name == "keep" and (taken := [name for name in names if name in _SERVED]):
+            raise ValueError(f"keep has {taken[0]!r}, which a sample has of its own; rename that column with `convert`.")
+        return tuple(sorted(set(names))) or None
 
 
 def convert_key(options: RowOptions) -> dict[str, str]:
@@ -46,27 +77,7 @@ def convert_key(options: RowOptions) -> dict[str, str]:
     return {"convert_code": options.convert.code} if isinstance(options.convert, Converter) else {}
 
 
-def _names(key: str, given: object) -> tuple[str, ...] | None:
-    names = [given] if isinstance(given, str) else given
-    if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) and name for name in names):
-        raise ValueError(f"{key} is {shown(given)}; give a list of columns' names, such as [reward].")
-    return tuple(sorted(set(names))) or None
-
-
-def _keep(given: object) -> tuple[str, ...] | None:
-    names = _names("keep", given)
-    for name in names or ():
-        if name in _SERVED:
-            raise ValueError(f"keep has {name!r}, which a sample has of its own; rename that column with `convert`.")
-    return names
-
-
-def _columns(given: object, task: str | None) -> dict[str, str | int | None] | None:
-    if not isinstance(given, Mapping):
-        raise ValueError(
-            f"columns is {shown(given)}; map each field to a column's name or position, "
-            "such as {prompt: question, completion: 1}."
-        )
+def _columns(given: Mapping[str, str | int | None], task: str | None) -> dict[str, str | int | None] | None:
     columns: dict[str, str | int | None] = {}
     for key, column in given.items():
         name = _FIELD_SPELLINGS.get(key, key)
@@ -74,14 +85,7 @@ def _columns(given: object, task: str | None) -> dict[str, str | int | None] | N
             backwards = isinstance(column, str) and column in NAMES
             hint = f" The field comes first: {{{column}: {key}}}." if backwards else nearest(key, NAMES)
             raise ValueError(f"columns has the field {shown(key)}; use {', '.join(NAMES)}.{hint}")
-        if (
-            column is None
-            or (isinstance(column, str) and column)
-            or (isinstance(column, int) and not isinstance(column, bool) and column >= 0)
-        ):
-            columns[name] = column
-        else:
-            raise ValueError(f"columns.{key} is {shown(column)}; give a column's name, its position from 0, or null.")
+        columns[name] = column
     if columns.get("images") is not None and "text" in columns and "caption" not in columns:
         columns["caption"] = columns.pop("text")
     if task and not shapes_for(columns, task):
@@ -97,9 +101,3 @@ def _columns(given: object, task: str | None) -> dict[str, str | int | None] | N
             "name text, or prompt and completion, or messages, or images and caption, or input_ids."
         )
     return dict(sorted(columns.items())) or None
-
-
-def _prompt(given: object) -> str:
-    if isinstance(given, str):
-        return given
-    raise ValueError(f"prompt is {shown(given)}; give the text that asks for a caption.")

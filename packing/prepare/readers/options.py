@@ -1,77 +1,55 @@
 """The keys of a source that say how to read its files."""
 
 import codecs
-import os
-from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import StrictBool, field_validator
 
 from packing.core import paths
-from packing.core.checks import check_choice, check_whole, shown
+from packing.core.checks import shown
+from packing.core.validation import Count, Flag, PathText, Text, fix, one_of
 from packing.prepare.formats.options import RowOptions
 
 FORMATS = ("json", "jsonl", "csv", "tsv", "plain_tsv", "parquet", "arrow", "lines", "paragraphs", "document")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReadOptions(RowOptions):
     """Everything is optional: what is not given is recognised, and what is ambiguous is an error."""
 
-    format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    header: bool | int | None = None
-    image_root: str | None = None
-    whole_documents: bool | None = None
+    format: Annotated[str, one_of(*FORMATS)] | None = None
+    """The files' format; by default it is told from their content and then their names."""
+    encoding: Text | None = None
+    """Any that Python knows, such as `cp1252`; by default UTF-8, or what a byte-order mark says."""
+    delimiter: Text | None = None
+    """What parts a table's cells, as one ASCII character or `tab`; by default it is recognised."""
+    header: Annotated[StrictBool | Count, fix("give true, false, or the header's line number, from 1")] | None = None
+    """Whether a table has a header, or the number of its line; by default it is recognised."""
+    image_root: Annotated[PathText, fix("give the folder that image paths start from")] | None = None
+    """The folder that relative paths of media start from; by default the data file's."""
+    whole_documents: Flag | None = None
+    """For Megatron files, whether the sequences of a document are joined into one sample."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # Each value is stored in one spelling, since the options are part of a cache key.
-        for name, check in _CHECKS.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(value))
+    @field_validator("encoding")
+    @staticmethod
+    def _known_encoding(encoding: str) -> str:
+        try:
+            "".encode(encoding)
+            return codecs.lookup(encoding).name
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"encoding is {shown(encoding)}; give one such as 'utf-8', 'cp1252' or 'gb18030'."
+            ) from None
 
+    @field_validator("delimiter")
+    @staticmethod
+    def _one_character(given: str) -> str:
+        delimiter = "\t" if given in ("\\t", "tab") else given
+        if len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n':
+            return delimiter
+        raise ValueError(f"delimiter is {shown(given)}; give one ASCII character, such as ';', or 'tab'.")
 
-def _encoding(given: object) -> str:
-    try:
-        "".encode(given)  # type: ignore[arg-type]
-        return codecs.lookup(str(given)).name
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"encoding is {shown(given)}; give one such as 'utf-8', 'cp1252' or 'gb18030'.") from None
-
-
-def _delimiter(given: object) -> str:
-    delimiter = "\t" if given in ("\\t", "tab") else given
-    if isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n':
-        return delimiter
-    raise ValueError(f"delimiter is {shown(given)}; give one ASCII character, such as ';', or 'tab'.")
-
-
-def _header(given: object) -> bool | int:
-    if isinstance(given, bool):
-        return given
-    try:
-        return check_whole("header", given)
-    except ValueError:
-        raise ValueError(f"header is {shown(given)}; give true, false, or the header's line number, from 1.") from None
-
-
-def _image_root(given: object) -> str:
-    if isinstance(given, str | os.PathLike):
-        paths.absolute(given)  # Refuses a URL with credentials.
-        return os.fspath(given)
-    raise ValueError(f"image_root is {shown(given)}; give the folder that image paths start from.")
-
-
-def _whole_documents(given: object) -> bool:
-    if isinstance(given, bool):
-        return given
-    raise ValueError(f"whole_documents is {shown(given)}; give true or false.")
-
-
-_CHECKS = {
-    "format": lambda given: check_choice("format", given, FORMATS),
-    "encoding": _encoding,
-    "delimiter": _delimiter,
-    "header": _header,
-    "image_root": _image_root,
-    "whole_documents": _whole_documents,
-}
+    @field_validator("image_root")
+    @staticmethod
+    def _without_credentials(root: str) -> str:
+        paths.absolute(root)
+        return root
