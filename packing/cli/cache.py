@@ -72,8 +72,8 @@ def _totals(entries: Sequence["Entry"]) -> dict[str, Any]:
 
 
 def _as_table(stores: list[dict[str, Any]], others: dict[str, dict[str, Any]]) -> str:
-    from packing.report.sections import Table
-    from packing.report.terminal import rendered, tabled
+    from packing.report.text import Table
+    from packing.report.text import rendered, tabled
 
     labelled = [([each["source"] or "(unfinished or damaged)", _files(each["files"])], each) for each in stores]
     labelled += [([f"({_OTHER_KINDS[kind]}: {each['count']:,})", ""], each) for kind, each in others.items()]

@@ -24,7 +24,7 @@ from packing.report.steps import step_shape
 from packing.report.text import as_text
 from packing.report.verify import Outcome
 from packing.report.verify import verify as run_checks
-from packing.report.words import counted, percent
+from packing.report.text import counted, percent
 
 
 def inspect(arguments: Namespace) -> int:

@@ -1,11 +1,12 @@
 """What in a plan deserves a second look, in plain words and each time with the fix."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from packing.plan import PackPlan
 from packing.report.compare import packs_under, strategies_for
-from packing.report.words import counted, decimal, percent, quoted
+from packing.report.fields import Advice, Report, Source, Steps
+from packing.report.figures import shape_of
+from packing.report.text import counted, decimal, percent, quoted
 
 MANY_EPOCHS = 4
 MUCH_DRIFT, ENOUGH_SAMPLES = 0.1, 1000  # A smaller stretch is far off by chance alone.
@@ -19,10 +20,9 @@ TIGHTER = {
 }
 SOURCES_NAMED = 5
 
-Figures = dict[str, Any]
 
 
-def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
+def advise(plan: PackPlan, report: Report) -> list[Advice]:
     found: dict[str, Iterable[str]] = {
         "refused": [f"Training and `build` would be refused: {report['refusal']}"] if report["refusal"] else [],
         "dropped": _by_source(report, _dropped),
@@ -43,7 +43,7 @@ def advise(plan: PackPlan, report: Figures) -> list[dict[str, str]]:
     return [{"kind": kind, "message": message} for kind, messages in found.items() for message in messages]
 
 
-def _by_source(report: Figures, check: Callable[[Figures, Figures], tuple[float, str] | None]) -> Iterator[str]:
+def _by_source(report: Report, check: Callable[[Source, Report], tuple[float, str] | None]) -> Iterator[str]:
     """The worst few. `check` gives how bad a source is and what to say of it, or None."""
     checked = ((source["name"], check(source, report)) for source in report["sources"])
     found = sorted(((name, *result) for name, result in checked if result), key=lambda each: -each[1])
@@ -52,7 +52,7 @@ def _by_source(report: Figures, check: Callable[[Figures, Figures], tuple[float,
         yield f"{quoted(name)} {message}" + (f" {counted(more, 'more source')} like it: see --json." if more else "")
 
 
-def _dropped(source: Figures, report: Figures) -> tuple[float, str] | None:
+def _dropped(source: Source, report: Report) -> tuple[float, str] | None:
     drawn = source["samples"] + source["dropped"]
     tokens = source["dropped_tokens"] / max(source["tokens"] + source["dropped_tokens"], 1)
     can_split = bool(source["dropped_document_tokens"] and source["dropped"])
@@ -69,7 +69,7 @@ def _dropped(source: Figures, report: Figures) -> tuple[float, str] | None:
     return source["dropped"] / drawn, f"loses {lost} and {percent(tokens)} of its tokens. {fix}."
 
 
-def _extended(report: Figures) -> Iterator[str]:
+def _extended(report: Report) -> Iterator[str]:
     longest, max_length = report["lengths"]["max"], report["settings"]["max_length"]
     if report["extended"]:
         size = f"; the longest has {longest:,} positions, not {max_length:,}" * (longest > max_length)
@@ -79,7 +79,7 @@ def _extended(report: Figures) -> Iterator[str]:
         )
 
 
-def _repeats(source: Figures, report: Figures) -> tuple[float, str] | None:
+def _repeats(source: Source, report: Report) -> tuple[float, str] | None:
     if source["epochs"] <= MANY_EPOCHS:
         return None
     return source["epochs"], (
@@ -88,19 +88,19 @@ def _repeats(source: Figures, report: Figures) -> tuple[float, str] | None:
     )
 
 
-def _not_served(source: Figures, report: Figures) -> tuple[float, str] | None:
+def _not_served(source: Source, report: Report) -> tuple[float, str] | None:
     if source["epochs"] or not source["asked_share"]:
         return None
     return 0, "gives no samples: its share rounds to none. Raise its epochs or its weight."
 
 
-def _skipped(report: Figures) -> Iterator[str]:
+def _skipped(report: Report) -> Iterator[str]:
     for source in report["sources"]:
         if rows := source["skipped_rows"]:
             yield f"{quoted(source['name'])} had {counted(rows, 'row')} skipped. `on_error: stop` says which, and why."
 
 
-def _without_loss(report: Figures) -> Iterator[str]:
+def _without_loss(report: Report) -> Iterator[str]:
     for source in report["sources"]:
         if samples := source["without_loss"]:
             yield (
@@ -109,7 +109,7 @@ def _without_loss(report: Figures) -> Iterator[str]:
             )
 
 
-def _noted_while_reading(report: Figures) -> Iterator[str]:
+def _noted_while_reading(report: Report) -> Iterator[str]:
     for source in report["sources"]:
         yield from (f"In {quoted(source['name'])}: {message}" for message in source["file_warnings"] or ())
         for note in source["row_notes"] or ():
@@ -117,13 +117,13 @@ def _noted_while_reading(report: Figures) -> Iterator[str]:
             yield f"In {quoted(source['name'])} ({where}): {note['message']}"
 
 
-def _contaminated(source: Figures, report: Figures) -> tuple[float, str] | None:
+def _contaminated(source: Source, report: Report) -> tuple[float, str] | None:
     if not (rows := sum(step["matched"] for step in source["ops"] if step.get("action") == "report")):
         return None
     return rows, f"trains on {counted(rows, 'row')} with text from a benchmark. `action: remove` leaves them out."
 
 
-def _trained_held_out(report: Figures) -> Iterator[str]:
+def _trained_held_out(report: Report) -> Iterator[str]:
     """Only a continued run or a stored plan can have any, so the training data is past changing."""
     for split, rows in (report["trained_held_out"] or {}).items():
         if rows:
@@ -133,7 +133,7 @@ def _trained_held_out(report: Figures) -> Iterator[str]:
             )
 
 
-def _drift(report: Figures) -> Iterator[str]:
+def _drift(report: Report) -> Iterator[str]:
     for unit, drift in ("tokens", report["drift"]), ("samples", report["sample_drift"]):
         if drift is None or drift["gap"] < MUCH_DRIFT:
             continue
@@ -148,7 +148,7 @@ def _drift(report: Figures) -> Iterator[str]:
             return
 
 
-def _remainder(steps: Figures) -> Iterator[str]:
+def _remainder(steps: Steps) -> Iterator[str]:
     if steps["remainder"] and not steps["assumed"]:
         size = steps["global_batch_size"]
         yield (
@@ -157,19 +157,18 @@ def _remainder(steps: Figures) -> Iterator[str]:
         )
 
 
-def _balancing(steps: Figures) -> str:
-    sizes = ("global_batch_size", "data_parallel_size", "micro_batch_size")
-    return f"plan.balanced({', '.join(f'{name}={steps[name]}' for name in sizes)})"
+def _balancing(steps: Steps) -> str:
+    return f"plan.balanced({', '.join(f'{name}={size}' for name, size in vars(shape_of(steps)).items())})"
 
 
-def _balancing_helps(plan: PackPlan, steps: Figures) -> bool:
+def _balancing_helps(plan: PackPlan, steps: Steps) -> bool:
     """With one pack a rank, reordering inside a step changes nothing."""
     balanced = plan.provenance.balanced
-    done = balanced is not None and all(steps[name] == size for name, size in vars(balanced.shape).items())
+    done = balanced is not None and balanced.shape == shape_of(steps)
     return steps["global_batch_size"] > steps["data_parallel_size"] and not done
 
 
-def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
+def _uneven_images(plan: PackPlan, steps: Steps) -> Iterator[str]:
     if not steps["uneven_image_passes"]:
         return
     assumed = f" (assuming {steps['global_batch_size']} packs on {steps['data_parallel_size']} ranks)"
@@ -187,7 +186,7 @@ def _uneven_images(plan: PackPlan, steps: Figures) -> Iterator[str]:
     )
 
 
-def _waiting(plan: PackPlan, steps: Figures) -> Iterator[str]:
+def _waiting(plan: PackPlan, steps: Steps) -> Iterator[str]:
     if steps["assumed"] or (steps["waiting"] or 0) < MUCH_WAITING:
         return
     movable = _balancing_helps(plan, steps)
@@ -195,7 +194,7 @@ def _waiting(plan: PackPlan, steps: Figures) -> Iterator[str]:
     yield f"Ranks would wait for the slowest for {percent(steps['waiting'])} of the time (modelled). {fix}."
 
 
-def _strategy(plan: PackPlan, report: Figures) -> Iterator[str]:
+def _strategy(plan: PackPlan, report: Report) -> Iterator[str]:
     packs, steps, own = report["packs"], report["steps"], plan.settings.strategy
     worth = packs * (WORTH_UNEVEN_MIX if own == "steady" else WORTH_SAVING)
     if packs - report["lower_bound"] < worth:

@@ -1,13 +1,14 @@
 """The plan's own draws, packed in other ways."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from packing.core.progress import progress_bar
-from packing.plan import PackPlan, all_draws, chunks, make_plan, replan
+from packing.plan import PackPlan, Settings, all_draws, chunks, make_plan, replan
 from packing.report.counts import oversize
+from packing.report.fields import Alternative
 
 EXACT_UP_TO = 1_000_000  # Draws. A larger plan's saving is estimated from parts of it.
 _PARTS = 4
@@ -31,32 +32,35 @@ def packs_under(plan: PackPlan, strategy: str) -> tuple[int, bool]:
     settings = plan.settings
     if max(len(plan.piece_order), sum(settings.source_sizes)) <= EXACT_UP_TO:
         return len(replan(plan, may_be_empty=True, strategy=strategy)), True
+    options = dataclasses.replace(settings, strategy=strategy, shuffle_by="position", multiple_of=1)
     before = after = 0
     for part in range(_PARTS):
         chunk = next(chunks(plan, len(plan) * part // _PARTS))
         lengths = chunk.draws.lengths
-        one_source: dict[str, Any] = {"source_sizes": [len(lengths)], "epochs": [1], "dataset_sampling": "sequential"}
-        one_source |= {"shuffle_by": "position", "source_names": None, "multiple_of": 1, "continued_at": 0}
+        in_order = Settings.of(options, [len(lengths)], [1], "sequential")
         costs = {name: [chunk.draws.costs[name]] for name in settings.limits}
         before += chunk.stop - chunk.start
-        after += len(make_plan([lengths], settings.changed(strategy=strategy, **one_source), costs))
+        after += len(make_plan([lengths], in_order, costs))
     return max(round(len(plan) * after / before), plan.lower_bound), False
 
 
-def compare(plan: PackPlan, max_lengths: Sequence[int], global_batch_size: int) -> list[dict[str, Any]]:
+def compare(plan: PackPlan, max_lengths: Sequence[int], global_batch_size: int) -> list[Alternative]:
     """For each length a row for padding, and one for each strategy. Without lengths: half, the same and double."""
     own = plan.settings.max_length
     lengths = sorted({own, *(max_lengths or (max(own // 2, plan.settings.align), min(own * 2, 2**31 - 1)))})
     strategies, rows = strategies_for(plan), []
     with progress_bar("Comparing", len(lengths) * len(strategies)) as advance:
         for max_length in lengths:
-            for row in _rows_at(plan, max_length, strategies):
-                rows.append({"max_length": max_length, **row, "steps": row["packs"] // global_batch_size})
+            for row in _rows_at(plan, max_length, strategies, global_batch_size):
+                rows.append(row)
                 advance(row["strategy"] != "padding")
     return rows
 
 
-def _rows_at(plan: PackPlan, max_length: int, strategies: list[str]) -> Iterator[dict[str, Any]]:
+def _rows_at(plan: PackPlan, max_length: int, strategies: list[str], batch: int) -> Iterator[Alternative]:
+    def row(strategy: str, packs: int, fill: float, bound: int | None) -> Alternative:
+        return Alternative(max_length=max_length, strategy=strategy, packs=packs, fill=fill, dropped=len(plan.piece_order) - samples, lower_bound=bound, steps=packs // batch)
+
     settings = plan.settings.changed(max_length=max_length)
     policy = "extend" if settings.oversize_policy == "extend" else "drop"
     samples = tokens = room = 0
@@ -65,9 +69,7 @@ def _rows_at(plan: PackPlan, max_length: int, strategies: list[str]) -> Iterator
         samples += len(lengths)
         tokens += int(lengths.sum(dtype=np.int64))
         room += int(np.maximum(lengths, max_length).sum(dtype=np.int64))
-    dropped = len(plan.piece_order) - samples
-    fill = tokens / room if room else 0.0
-    yield {"strategy": "padding", "packs": samples, "fill": fill, "dropped": dropped, "lower_bound": None}
+    yield row("padding", samples, tokens / room if room else 0.0, None)
     other = None
     for strategy in strategies if samples else ():
         if (max_length, strategy) == (plan.settings.max_length, plan.settings.strategy):
@@ -76,5 +78,4 @@ def _rows_at(plan: PackPlan, max_length: int, strategies: list[str]) -> Iterator
         elif not (strategy == "optimal" and other is not None and len(other) == other.lower_bound):
             other = None  # Frees its memory first.
             other = replan(plan, may_be_empty=True, max_length=max_length, strategy=strategy, oversize_policy=policy)
-        figures = {"packs": len(other), "fill": other.fill, "dropped": dropped, "lower_bound": other.lower_bound}
-        yield {"strategy": strategy, **figures}
+        yield row(strategy, len(other), other.fill, other.lower_bound)

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.plan import Draws, PackPlan, Settings, chunks, dropped_draws
+from packing.report.fields import Drift, Spread
 from samplers.splitmix import splitmix
 
 SUPERVISED = "supervised_tokens"  # The name among a plan's costs.
@@ -62,7 +62,7 @@ class Tally:
         counts = np.bincount(values)
         self._dense[: len(counts)] += counts
 
-    def figures(self) -> dict[str, float]:
+    def spread(self) -> Spread:
         """A percentile is the smallest value that at least that share of the values do not exceed."""
         small, large = np.flatnonzero(self._dense), sorted(self._large)
         values = np.concatenate([small, np.array(large, np.int64)])
@@ -105,7 +105,8 @@ class Counts:
         self.of_sources: dict[str, NDArray[np.int64]] = defaultdict(lambda: np.zeros(self._count, np.int64))
         self.lengths, self.samples_per_pack = Tally(), Tally()
         self.oversize: Counter[str] = Counter()
-        self.drift: dict[str, dict[str, Any] | None] = {"tokens": None, "samples": None}
+        self.knows_loss = SUPERVISED in plan.samples(0, 0).costs
+        self.drift: dict[str, Drift | None] = {"tokens": None, "samples": None}
 
         # The mix may change where a plan continues another, as it does between stages.
         for start, stop in pairwise(sorted({*plan.totals.stage_offsets, plan.settings.continued_at})):
@@ -125,6 +126,12 @@ class Counts:
         # Whatever was packed is no longer than what was dropped for its length.
         self.length_for_99 = nth_longest(lambda: dropped_draws(plan), drawn // 100)
 
+    def total(self, figure: str) -> int:
+        return int(self.of_sources[figure].sum())
+
+    def of_source(self, source: int) -> Counter[str]:
+        return Counter({figure: int(counts[source]) for figure, counts in self.of_sources.items()})
+
     def _add(self, figure: str, draws: Draws, values: np.ndarray | None = None) -> NDArray[np.int64]:
         added = draws.by_source(self._count, values)
         self.of_sources[figure] += added
@@ -139,7 +146,7 @@ class Counts:
             tokens += self._add("tokens", draws, draws.lengths)
             self.lengths.add(draws.lengths)
             self.samples_per_pack.add(chunk.sizes)
-            if SUPERVISED in draws.costs:
+            if self.knows_loss:
                 self._add(SUPERVISED, draws, draws.costs[SUPERVISED])
                 if not draws.costs[SUPERVISED].all():
                     self._add("without_loss", draws, draws.costs[SUPERVISED] == 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +11,10 @@ from rich.text import Text
 from packing.core.digests import digest_of
 from packing.plan import Chunk, PackPlan, StepShape, chunks, fingerprint_before_balancing
 from packing.report.counts import Counts, sample_hashes
-from packing.report.figures import SETTINGS, source_figures
-from packing.report.sections import SHARES, Table
-from packing.report.steps import assumed_shape
-from packing.report.terminal import indented, labelled, plain, rendered, tabled
-from packing.report.words import clipped, counted, percent, quoted
+from packing.report.fields import Record
+from packing.report.figures import assumed_shape, options_of, source_figures
+from packing.report.sections import SHARES
+from packing.report.text import Table, clipped, counted, indented, labelled, percent, plain, quoted, rendered, tabled
 from samplers.splitmix import splitmix
 
 LINES_SHOWN, SOURCES_SHOWN = 30, 20
@@ -66,23 +64,22 @@ def _matched(of_a: list[str], of_b: list[str]) -> list[int]:
     return [places.get(name, place if place in renamed else len(of_a) + place) for place, name in enumerate(of_b)]
 
 
-def _changes(owner: str, of_a: dict[str, Any], of_b: dict[str, Any]) -> Iterator[str]:
+def _changes(owner: str, of_a: Record, of_b: Record) -> Iterator[str]:
     for name, before in of_a.items():
         if before != of_b[name]:
             yield f"{owner}{name}: {clipped(str(before), 120)} -> {clipped(str(of_b[name]), 120)}"
 
 
 def _settings(a: PackPlan, b: PackPlan, in_a: list[int]) -> Iterator[str]:
-    def of_run(plan: PackPlan) -> dict[str, Any]:
+    def of_run(plan: PackPlan) -> Record:
         balanced = plan.provenance.balanced
-        found = {name: getattr(plan.settings, name) for name in SETTINGS}
-        return found | {
+        return options_of(plan) | {
             "packs served before": plan.settings.continued_at,
             "stages": len(plan.settings.epochs),
             "balanced": balanced.arguments() if balanced else "no",
         }
 
-    def of_source(plan: PackPlan, source: int) -> dict[str, Any]:
+    def of_source(plan: PackPlan, source: int) -> Record:
         epochs = ", ".join(f"{stage[source]:.12g}" for stage in plan.settings.epochs)
         return {"epochs": epochs, "sampling": plan.settings.dataset_sampling[source], "place": source}
 
@@ -188,9 +185,9 @@ def _first_step(found: Difference) -> str:
 
 
 def _shares(found: Difference) -> Table:
-    of_a, of_b = (source_figures(plan, Counts(plan)) for plan in found.plans)
+    of_a, of_b = ([Record(source) for source in source_figures(plan, Counts(plan))] for plan in found.plans)
     shares = {title: key for title, key in SHARES.values() if of_a[0][key] is not None and of_b[0][key] is not None}
-    absent: dict[str, Any] = dict.fromkeys(shares.values(), 0.0)
+    absent: Record = dict.fromkeys(shares.values(), 0.0)
     before, after = dict(enumerate(of_a)), dict(zip(found.in_a, of_b, strict=True))
     pairs = [(before.get(source, absent), after.get(source, absent)) for source in before | after]
     pairs.sort(key=lambda pair: -round(abs(pair[1]["token_share"] - pair[0]["token_share"]), 9))

@@ -1,16 +1,14 @@
 """A report as one self-contained page with no script. page.html lays it out."""
 
-from typing import Any
-
 import jinja2
 from markupsafe import Markup
 
 from packing.core.progress import printable
 from packing.plan import PackPlan
 from packing.report import charts, sections
-from packing.report.figures import Report
-from packing.report.series import Series
-from packing.report.words import brief, clipped, counted, percent
+from packing.report.charts import Series
+from packing.report.fields import Report, Steps
+from packing.report.text import brief, clipped, counted, percent
 
 SOURCES_LISTED = 60
 SOURCES_IN_VIEW = 17  # The rows that the style sheet gives a table room for.
@@ -54,13 +52,13 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html", globals={"charts": charts, "sections": sections})
 
 
-def _spelled_out(value: Any) -> Any:
+def _spelled_out(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _tiles(report: Report) -> list[tuple[str, str, str]]:
     steps, supervised = report["steps"], report["supervised_tokens"]
-    lost = "extended" if report["extended"] else "dropped"
+    lost = sections.oversize_fate(report)
     extra = report["packs"] - report["lower_bound"]
     batch = f"{'assuming' if steps['assumed'] else 'at'} {counted(steps['global_batch_size'], 'pack')} each"
     tiles = [
@@ -115,7 +113,7 @@ def _lengths_note(report: Report, series: Series) -> str:
     return f"Of all scheduled samples{scale}. Those past the limit are {fate}."
 
 
-def _rank_load_note(steps: Report, series: Series) -> str:
+def _rank_load_note(steps: Steps, series: Series) -> str:
     if not series.step_stretches:
         needed = "a whole step" if steps["data_parallel_size"] > 1 else "more than one rank"
         return f"This needs {needed}; give --global-batch-size and --ranks."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from packing.core.checks import check_whole, nearest
 from packing.core.progress import printable
 from packing.plan import IMAGES, PackPlan, StepShape, chunks, dropped_draws
 from packing.report.counts import SUPERVISED
-from packing.report.words import counted, quoted
+from packing.report.text import counted, quoted
+from packing.store.views import Dataset, StoreView, store_of
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
 _PAIR = "chosen", "rejected"
@@ -36,7 +37,7 @@ class Viewer:
     """Gives lines to print. `datasets` are the plan's token stores, if at hand. Without `marks` no text is shown."""
 
     def __init__(
-        self, plan: PackPlan, datasets: Sequence[Any] | None, shape: StepShape | None, marks: Marks | None, colour: bool
+        self, plan: PackPlan, datasets: Sequence[Dataset] | None, shape: StepShape | None, marks: Marks | None, colour: bool
     ) -> None:
         self.plan, self.datasets, self.shape, self.colour = plan, datasets, shape, colour
         self.marks, self.names = None if datasets is None else marks, plan.provenance.names
@@ -136,8 +137,9 @@ class Viewer:
         return f" (step {pack // self.shape.global_batch_size:,}{rank})"
 
     def _title(self, source: int, index: int) -> str:
-        origin = "" if self.datasets is None else "  {}:{}".format(*self.datasets[source].origin(index))
-        if self.datasets is not None and (piece := _piece(self.datasets[source], index)):
+        dataset = None if self.datasets is None else self.datasets[source]
+        origin = "" if dataset is None else "  {}:{}".format(*dataset.origin(index))
+        if isinstance(dataset, StoreView) and (piece := dataset.piece(index)):
             origin += f"  (tokens {piece[0]:,} to {piece[1] - 1:,} of a document of {piece[2]:,})"
         return printable(f"{self.names[source]}:{index}{origin}")
 
@@ -171,16 +173,8 @@ class Viewer:
         yield from (f"    {marks.margin} {line}" for line in (lines if lines[-1] else lines[:-1]))
 
 
-def _piece(dataset: Any, index: int) -> tuple[int, int, int] | None:
-    from packing.store.views import StoreView
-
-    return dataset.piece(index) if isinstance(dataset, StoreView) else None
-
-
-def _runs(dataset: Any, ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[str, bool]]:
+def _runs(dataset: Dataset, ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[str, bool]]:
     """A sequence's text in pieces, each wholly under loss or wholly not."""
-    from packing.recipe import store_of
-
     mask = np.concatenate([[False], mask[1:]])  # Nothing predicts a sample's first token.
     image_ids = store_of(dataset).image_token_ids
     start = 0
@@ -193,7 +187,7 @@ def _runs(dataset: Any, ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[str
         start = stop
 
 
-def _decoded(dataset: Any, before: list[int], ids: list[int], image_ids: Sequence[int]) -> str:
+def _decoded(dataset: Dataset, before: list[int], ids: list[int], image_ids: Sequence[int]) -> str:
     pieces = []
     for image_id, group in groupby(ids, lambda token: token if token in image_ids else None):
         run = list(group)
@@ -203,7 +197,7 @@ def _decoded(dataset: Any, before: list[int], ids: list[int], image_ids: Sequenc
     return "".join(pieces)
 
 
-def _decoded_after(dataset: Any, before: list[int], ids: list[int]) -> str:
+def _decoded_after(dataset: Dataset, before: list[int], ids: list[int]) -> str:
     """With the token before them, since SentencePiece's decoders strip the space that a text starts with."""
     lead, text = dataset.decode(before), dataset.decode(before + ids)
-    return str(text.removeprefix(lead) if text.startswith(lead) else dataset.decode(ids))
+    return text.removeprefix(lead) if text.startswith(lead) else dataset.decode(ids)

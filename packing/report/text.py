@@ -1,66 +1,135 @@
-"""A report as one screen of text."""
+"""Numbers as words, and words laid out for a terminal. What a user wrote is never read as markup."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from rich.console import RenderableType
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from packing.core.progress import printable
-from packing.plan import PackPlan
-from packing.report import sections
-from packing.report.figures import Report, describe
-from packing.report.terminal import indented, labelled, plain, rendered, tabled
-from packing.report.words import counted, quoted
 
-SOURCES_SHOWN, CLEANED_SHOWN, SHIFTS_SHOWN = 12, 4, 2
+_GAP = 2
+_NARROWEST_LABEL = 10
+_WIDEST_TABLE, _UNLIMITED = 160, 10_000
 
 
-def summary(
-    plan: PackPlan,
-    *,
-    global_batch_size: int | None = None,
-    data_parallel_size: int | None = None,
-    micro_batch_size: int | None = None,
-) -> str:
-    """What `packplan inspect` prints, warnings included."""
-    report = describe(
-        plan,
-        global_batch_size=global_batch_size,
-        data_parallel_size=data_parallel_size,
-        micro_batch_size=micro_batch_size,
+@dataclass(frozen=True)
+class Table:
+    """The first `labels` columns hold words, and the others numbers."""
+
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    marked: int | None = None  # A row that stands out.
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float, digits: int = 1) -> str:
+    """Never 0% for something, nor 100% for less than everything."""
+    least = 10 ** -(digits + 2)
+    if 0 < share < least / 2:
+        return f"<{least:.{digits}%}"
+    if 1 - least / 2 <= share < 1:
+        return f">{1 - least:.{digits}%}"
+    return f"{share:.{digits}%}"
+
+
+def brief(number: float) -> str:
+    """Three digits and a suffix, for an axis or a narrow column."""
+    for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
+def decimal(number: float) -> str:
+    """At most two decimals, but never 0 for something."""
+    return f"{number:.2g}" if abs(number) < 0.1 else f"{number:,.2f}".rstrip("0").rstrip(".")
+
+
+def clipped(text: str, most: int) -> str:
+    """Cut in the middle, since names that are alike often differ at the end."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def quoted(name: object) -> str:
+    return f"'{clipped(str(name), 60)}'"
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def labelled(lines: Mapping[str, str]) -> RichTable:
+    grid = RichTable.grid(padding=(0, _GAP))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, line in lines.items():
+        grid.add_row(plain(label), plain(line))
+    return grid
+
+
+def indented(text: str, depth: int, style: str = "") -> Padding:
+    """Also where it wraps."""
+    return Padding.indent(plain(text, style), depth)
+
+
+def tabled(table: Table, width: int | None) -> Text:
+    """Labels are shortened to fit `width`. Numbers never are: the columns that do not fit go into a table below."""
+    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    most, labels = min(width or _WIDEST_TABLE, _WIDEST_TABLE), list(range(table.labels))
+
+    def span(columns: Iterable[int]) -> int:
+        return sum(widths[column] + _GAP for column in columns) - _GAP
+
+    widest = max(labels, key=widths.__getitem__)
+    room = most - span(range(len(widths))) + widths[widest]
+    if room < min(_NARROWEST_LABEL, widths[widest]):
+        room = max(most * 2 // 5, _NARROWEST_LABEL)
+    for row in rows:
+        row[widest] = _clipped_to_cells(row[widest], room)
+    widths[widest] = max(cell_len(row[widest]) for row in rows)
+
+    blocks = [[*labels, table.labels]]
+    for column in range(table.labels + 1, len(widths)):
+        if span([*blocks[-1], column]) > most:
+            blocks.append(list(labels))
+        blocks[-1].append(column)
+
+    def padded(cell: str, column: int) -> str:
+        spaces = " " * (widths[column] - cell_len(cell))
+        return cell + spaces if column in labels else spaces + cell
+
+    def block(columns: list[int]) -> Text:
+        head, *body = ((" " * _GAP).join(padded(row[column], column) for column in columns) for row in rows)
+        return Text.assemble((head, "bold"), *(f"\n{line}" for line in body))
+
+    return Text("\n\n").join(map(block, blocks))
+
+
+def _clipped_to_cells(text: str, cells: int) -> str:
+    """A Chinese or Japanese character takes two."""
+    return next((short for most in range(cells, 2, -1) if cell_len(short := clipped(text, most)) <= cells), text)
+
+
+def rendered(parts: Iterable[RenderableType], width: int | None, colour: bool) -> str:
+    """Without a `width`, no line is wrapped."""
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer,
+        width=width or _UNLIMITED,
+        force_terminal=colour,
+        color_system="standard" if colour else None,
+        force_jupyter=False,
     )
-    warnings = "\n".join(f"warning: {printable(message)}" for message in sections.warnings(report))
-    return f"{as_text(report)}\n\n{warnings}".rstrip()
-
-
-def as_text(report: Report, width: int | None = None, colour: bool = False) -> str:
-    """All but the warnings."""
-    shown = sections.largest_sources(report, SOURCES_SHOWN)
-    parts: list[RenderableType] = [
-        labelled({"Plan": sections.settings_line(report)} | sections.facts(report)),
-        Text(),
-        tabled(sections.sources_table(report, shown, narrow=(width or 110) < 110), width),
-        *_cleaning(report),
-    ]
-    if notes := sections.notes(report):
-        parts += [Text(), plain("Notes", "bold"), *(indented(note, 2) for note in notes)]
-    if report["comparison"]:
-        parts += [Text(), tabled(sections.comparison_table(report), width)]
-    return rendered(parts, width, colour)
-
-
-def _cleaning(report: Report) -> Iterator[RenderableType]:
-    cleaned = sections.cleaned_sources(report)
-    if cleaned:
-        yield Text()
-    for source in cleaned[:CLEANED_SHOWN]:
-        yield plain(f"Rows of {quoted(source['name'])}", "bold")
-        for step, counts in sections.op_counts(source["ops"]):
-            yield indented(f"{step['name']}: {counts}", 2)
-            for example in step["examples"][:1]:
-                text = f': "{example["text"][:48]}{"…" * (len(example["text"]) > 48)}"' if example["text"] else ""
-                yield indented(f"such as {sections.example_origin(example)}{text}", 4, "dim")
-            for shift in step["shifts"][:SHIFTS_SHOWN]:
-                yield indented(f"shifts {sections.shift_sentence(shift)}", 4)
-    if len(cleaned) > CLEANED_SHOWN:
-        yield plain(f"Rows of {counted(len(cleaned) - CLEANED_SHOWN, 'more source')}: see --html or --json.", "dim")
+    for part in parts:
+        console.print(part, crop=False)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from packing.plan import PackPlan, all_draws, chunks, dropped_draws, fingerprint_before_balancing, replan
 from packing.report.counts import oversize, sample_hashes
 from packing.report.diff import difference
-from packing.report.steps import step_shape
-from packing.report.words import counted, quoted
+from packing.report.figures import step_shape
+from packing.report.text import counted, quoted
+from packing.store.views import Dataset, lengths_of, store_of
 
 PROBLEMS_NAMED = 10
 _AT_ONCE = 1 << 16
@@ -151,7 +152,7 @@ def _reproduced(plan: PackPlan) -> Iterator[str]:
 
 
 def _stores(plan: PackPlan) -> Iterator[str]:
-    from packing.recipe import datasets_of, store_of
+    from packing.recipe import datasets_of
 
     datasets, names = datasets_of(plan), plan.provenance.names
     for name, dataset, facts in zip(names, datasets, plan.provenance.sources, strict=True):
@@ -167,9 +168,7 @@ def _is_inside(path: Path, plan: PackPlan) -> bool:
     return top in path.parents
 
 
-def _changed_lengths(plan: PackPlan, datasets: Sequence[Any], names: list[str]) -> Iterator[str]:
-    from packing.store.views import lengths_of
-
+def _changed_lengths(plan: PackPlan, datasets: Sequence[Dataset], names: list[str]) -> Iterator[str]:
     starts = np.cumsum([0, *map(len, datasets)])
     stored = np.concatenate(lengths_of(datasets, plan.settings.align))
     for draws in all_draws(plan):

@@ -3,7 +3,7 @@ import pytest
 
 from packing import build_plan
 from packing.report import describe, summary
-from packing.report.words import brief, percent
+from packing.report.text import brief, percent
 from tests.report.plans import in_order
 
 

@@ -19,7 +19,7 @@ from packing import PackPlan, build_plan
 from packing.report import describe
 from packing.report.compare import compare, packs_under
 from packing.report.page import as_page
-from packing.report.series import Series
+from packing.report.charts import Series
 from tests.report.plans import cases, in_order, tiny_chunks
 
 shapes = st.sampled_from([(1, 1, 1), (2, 2, 1), (4, 2, 1), (6, 3, 1), (8, 2, 2)])
@@ -268,6 +268,6 @@ def test_the_documented_fields_are_exactly_those_of_the_report():
             return set(value).union(*map(fields, value.values()))
         return set().union(*map(fields, value)) if isinstance(value, list) else set()
 
-    page = (Path(__file__).parents[2] / "docs/report-json.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/report-json.md").read_text()
     first_cells = re.findall(r"(?m)^\| (.*?) \|", page.partition("## Kinds of warning")[0])
     assert fields(report) == {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)}
