@@ -2,23 +2,19 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from packing.cli import cache
 from packing.core.progress import printable
 
+Command = Callable[..., argparse.ArgumentParser]  # Adds one, given its name, purpose, usage and examples.
+
+_PURPOSE = "Mix and pack training data, and look at the plan before you train."
 _TARGET = "a recipe (.yaml), a built plan, data files, or files of lengths (.npy, one a line, or length,count)"
 
-_USAGE = {
-    None: "COMMAND",
-    "build": "INPUT... -o PLAN",
-    "show": "INPUT... (--step N | --pack N | --sample SOURCE:INDEX)",
-    "diff": "A B",
-    "cache": cache.USAGE,
-}
-_EXAMPLES = {
-    None: """\
+_OVERVIEW = """\
+examples:
   packplan inspect data.jsonl --max-length 2048       how would this file pack?
   packplan inspect mix.yaml --html report.html        the whole run on one page
   packplan build mix.yaml -o plan                     tokenize, pack and store
@@ -27,32 +23,13 @@ _EXAMPLES = {
   packplan verify plan
 
 exit status: 0 fine, 1 a check failed or the plans differ, 2 a mistake in the input
-Set PACKPLAN_TRACEBACK=1 to see where an error comes from.""",
-    "inspect": """\
-  packplan inspect mix.yaml --global-batch-size 256 --ranks 32
-  packplan inspect chat.jsonl --max-length 4096 --tokenizer openai-community/gpt2
-  packplan inspect a.npy b.csv --max-length 2048 --epochs 1 0.5
-  packplan inspect plan --compare 2048 8192
-  packplan inspect plan --json --min-fill 98% --max-dropped 1%""",
-    "build": """\
-  packplan build mix.yaml -o plan
-  packplan build mix.yaml -o s3://bucket/plan --ray
-  packplan build mix.yaml -o second --continue-from first --step 100 --global-batch-size 64""",
-    "show": """\
-  packplan show plan --step 120 --global-batch-size 64 --ranks 8
-  packplan show plan --pack 7
-  packplan show plan --sample maths:42""",
-    "diff": """\
-  packplan diff old-plan new-plan --global-batch-size 64
-  packplan diff plan mix.yaml""",
-    "verify": """\
-  packplan verify plan
-  packplan verify plan --skip-sources     on a machine without the original files""",
-    "cache": cache.EXAMPLES,
-}
+Set PACKPLAN_TRACEBACK=1 to see where an error comes from."""
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *texts: Any, **how: Any) -> None:
+        super().__init__(*texts, **how | {"formatter_class": argparse.RawDescriptionHelpFormatter})
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)}\nSee `{self.prog} --help`.\n")
 
@@ -115,36 +92,40 @@ PLANNING: dict[str, dict[str, Any]] = {
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(**_help(None, "Mix and pack training data, and look at the plan before you train."))
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, **_help(name, f"{purpose[0].upper()}{purpose[1:]}."))
-
-    _inspect(command("inspect", "report packs, fill, mix and steps, and warn of what looks wrong"))
-    _build(command("build", "tokenize and pack, and store the plan in a folder"))
-    _show(command("show", "print the samples of a step or a pack, or find one sample"))
-    _diff(command("diff", "say how two plans differ, and from which step on"))
-    _verify(command("verify", "check a plan's checksums, guarantees and sources"))
-    cache.add_arguments(command("cache", cache.PURPOSE))
+    parser = parsers()["packplan"]
     arguments = parser.parse_args(argv)
     if arguments.command is None:
         parser.exit(2, parser.format_help())
     return arguments
 
 
-def _help(name: str | None, description: str) -> dict[str, Any]:
-    return {
-        "prog": f"packplan {name}" if name else "packplan",
-        "usage": f"%(prog)s {_USAGE.get(name, 'INPUT...')} [options]",
-        "description": description,
-        "epilog": f"examples:\n{_EXAMPLES[name]}",
-        "formatter_class": argparse.RawDescriptionHelpFormatter,
-    }
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    """The program's, and then each command's."""
+    top = _Parser("packplan", "%(prog)s COMMAND [options]", _PURPOSE, _OVERVIEW)
+    top.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = top.add_subparsers(prog="packplan", dest="command", metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str, *examples: str) -> argparse.ArgumentParser:
+        epilog = "examples:" + "".join(f"\n  packplan {name} {example}".rstrip() for example in examples)
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        return commands.add_parser(name, help=purpose, usage=f"%(prog)s {usage}", description=description, epilog=epilog)
+
+    for add in _inspect, _build, _show, _diff, _verify, _cache, _schema:
+        add(command)
+    return {"packplan": top, **commands.choices}
 
 
-def _inspect(parser: argparse.ArgumentParser) -> None:
+def _inspect(command: Command) -> None:
+    parser = command(
+        "inspect",
+        "report packs, fill, mix and steps, and warn of what looks wrong",
+        "INPUT... [options]",
+        "mix.yaml --global-batch-size 256 --ranks 32",
+        "chat.jsonl --max-length 4096 --tokenizer openai-community/gpt2",
+        "a.npy b.csv --max-length 2048 --epochs 1 0.5",
+        "plan --compare 2048 8192",
+        "plan --json --min-fill 98% --max-dropped 1%",
+    )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     parser.add_argument("--html", type=_destination, metavar="OUT", help="also write one self-contained page")
@@ -162,7 +143,15 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
     _add_planning(parser)
 
 
-def _build(parser: argparse.ArgumentParser) -> None:
+def _build(command: Command) -> None:
+    parser = command(
+        "build",
+        "tokenize and pack, and store the plan in a folder",
+        "INPUT... -o PLAN [options]",
+        "mix.yaml -o plan",
+        "mix.yaml -o s3://bucket/plan --ray",
+        "mix.yaml -o second --continue-from first --step 100 --global-batch-size 64",
+    )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a recipe (.yaml), data files, or files of lengths")
     parser.add_argument(
         "-o", "--output", required=True, type=_destination, metavar="PLAN", help="a folder or URL; replaces a plan"
@@ -177,7 +166,15 @@ def _build(parser: argparse.ArgumentParser) -> None:
     _add_planning(parser, splits=False)
 
 
-def _show(parser: argparse.ArgumentParser) -> None:
+def _show(command: Command) -> None:
+    parser = command(
+        "show",
+        "print the samples of a step or a pack, or find one sample",
+        "INPUT... (--step N | --pack N | --sample SOURCE:INDEX) [options]",
+        "plan --step 120 --global-batch-size 64 --ranks 8",
+        "plan --pack 7",
+        "plan --sample maths:42",
+    )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--step", type=_whole, metavar="N", help="a training step, from 0")
@@ -189,21 +186,52 @@ def _show(parser: argparse.ArgumentParser) -> None:
     _add_planning(parser)
 
 
-def _diff(parser: argparse.ArgumentParser) -> None:
+def _diff(command: Command) -> None:
+    parser = command(
+        "diff",
+        "say how two plans differ, and from which step on",
+        "A B [options]",
+        "old-plan new-plan --global-batch-size 64",
+        "plan mix.yaml",
+    )
     parser.add_argument("a", metavar="A", help="a recipe, a plan's folder, or one file of data or of lengths")
     parser.add_argument("b", metavar="B", help="another")
     _add_steps(parser)
     _add_planning(parser)
 
 
-def _verify(parser: argparse.ArgumentParser) -> None:
+def _verify(command: Command) -> None:
+    parser = command(
+        "verify",
+        "check a plan's checksums, guarantees and sources",
+        "INPUT... [options]",
+        "plan",
+        "plan --skip-sources     on a machine without the original files",
+    )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
     parser.add_argument("--skip-sources", action="store_true", help="do not look at the original files")
     _add_planning(parser, splits=False)
 
 
+def _cache(command: Command) -> None:
+    parser = command(
+        "cache",
+        "list what the cache holds, or remove what has gone unused",
+        "[--older-than AGE] [--max-size SIZE] [options]",
+        "",
+        "--older-than 30d",
+        "--max-size 200GB --dry-run",
+    )
+    cache.add_arguments(parser)
+
+
+def _schema(command: Command) -> None:
+    command("schema", "print a JSON Schema of recipes, for editors", "", "> recipe.schema.json")
+
+
 def _add_steps(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("training steps").add_argument
+    about = "With none given, reports assume a step of `multiple_of` or 64 packs, on up to 8 ranks."
+    add = parser.add_argument_group("training steps", about).add_argument
     add("--global-batch-size", type=_whole, metavar="N", help="packs in a step, on all ranks and accumulated")
     add(
         "--ranks",
@@ -211,13 +239,14 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
         dest="data_parallel_size",
         type=_whole,
         metavar="N",
-        help="data-parallel ranks",
+        help="data-parallel ranks (default: 1)",
     )
-    add("--micro-batch-size", type=_whole, metavar="N", help="packs that a rank takes at a time")
+    add("--micro-batch-size", type=_whole, metavar="N", help="packs that a rank takes at a time (default: 1)")
 
 
 def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
-    add = parser.add_argument_group("planning (these override a recipe)").add_argument
+    about = "These override a recipe's keys. A stored plan's samples are packed again, in memory."
+    add = parser.add_argument_group("planning", about).add_argument
     for name, how in PLANNING.items():
         placeholder: dict[str, Any] = {"metavar": "N" if "type" in how else "NAME"}
         add(f"--{name.replace('_', '-')}", **placeholder | how)

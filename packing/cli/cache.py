@@ -12,13 +12,6 @@ from packing.cli.output import has_colour, tell, terminal_width
 if TYPE_CHECKING:
     from packing.prepare.build.pruning import Entry
 
-PURPOSE = "list what the cache holds, or remove what has gone unused"
-USAGE = "[--older-than AGE] [--max-size SIZE]"
-EXAMPLES = """\
-  packplan cache
-  packplan cache --older-than 30d
-  packplan cache --max-size 200GB --dry-run"""
-
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _BYTE_SPELLINGS = {name.lower(): size for name, size in _BYTES.items()}
@@ -72,8 +65,7 @@ def _totals(entries: Sequence["Entry"]) -> dict[str, Any]:
 
 
 def _as_table(stores: list[dict[str, Any]], others: dict[str, dict[str, Any]]) -> str:
-    from packing.report.text import Table
-    from packing.report.text import rendered, tabled
+    from packing.report.text import Table, rendered, tabled
 
     labelled = [([each["source"] or "(unfinished or damaged)", _files(each["files"])], each) for each in stores]
     labelled += [([f"({_OTHER_KINDS[kind]}: {each['count']:,})", ""], each) for kind, each in others.items()]

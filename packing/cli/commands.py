@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from packing.cli.cache import cache as cache
 from packing.cli.inputs import LENGTHS, PLAN, Inputs
@@ -17,14 +16,14 @@ from packing.plan import PackPlan, StepShape, check_destination
 from packing.report import describe
 from packing.report import diff as diffs
 from packing.report.compare import compare
-from packing.report.figures import Report
-from packing.report.sections import BYTES_COUNTED, warnings
+from packing.report.fields import Report
+from packing.report.figures import step_shape
+from packing.report.sections import BYTES_COUNTED, as_text, warnings
 from packing.report.show import ASCII_MARKS, MARKS, Viewer
-from packing.report.steps import step_shape
-from packing.report.text import as_text
+from packing.report.text import counted, percent
 from packing.report.verify import Outcome
 from packing.report.verify import verify as run_checks
-from packing.report.text import counted, percent
+from packing.store.views import Dataset
 
 
 def inspect(arguments: Namespace) -> int:
@@ -73,7 +72,7 @@ def build(arguments: Namespace) -> int:
     return 0
 
 
-def _continuation(arguments: Namespace) -> dict[str, Any] | None:
+def _continuation(arguments: Namespace) -> dict[str, object] | None:
     """The recipe's `continue_from`, which counts packs, from the flags, which count steps."""
     needed = arguments.continue_from, arguments.step, arguments.global_batch_size
     if all(value is None for value in (*needed, arguments.skip_steps)):
@@ -84,7 +83,7 @@ def _continuation(arguments: Namespace) -> dict[str, Any] | None:
     steps = {"packs": check_whole("--step", arguments.step, low=0)}
     if arguments.skip_steps:
         steps["skip"] = check_whole("--skip-steps", arguments.skip_steps)
-    return {"plan": absolute(arguments.continue_from)} | {key: count * size for key, count in steps.items()}
+    return {"plan": absolute(arguments.continue_from), **{key: count * size for key, count in steps.items()}}
 
 
 def show(arguments: Namespace) -> int:
@@ -173,7 +172,14 @@ def _outcomes(inputs: Inputs, check_sources: bool) -> Iterator[tuple[str, Outcom
         yield from ((label, outcome) for outcome in run_checks(plan, check_sources))
 
 
-def _steps(arguments: Namespace) -> dict[str, Any]:
+def schema(arguments: Namespace) -> int:
+    from packing.recipe.keys import RecipeKeys
+
+    print(json.dumps(RecipeKeys.model_json_schema(), indent=2))
+    return 0
+
+
+def _steps(arguments: Namespace) -> dict[str, int | None]:
     return {name: getattr(arguments, name) for name in ("global_batch_size", "data_parallel_size", "micro_batch_size")}
 
 
@@ -207,7 +213,7 @@ def _missed_thresholds(report: Report, arguments: Namespace) -> Iterator[str]:
         yield f"{counted(dropped, 'sample')} dropped ({percent(share, 3)}), above --max-dropped {allowed}."
 
 
-def _datasets(plan: PackPlan) -> Sequence[Any] | None:
+def _datasets(plan: PackPlan) -> Sequence[Dataset] | None:
     if plan.provenance.recipe is None:
         tell("This plan was made from lengths, so it knows neither files nor text.")
         return None

@@ -105,20 +105,20 @@ class Inputs:
         )
 
     def _of_lengths(self, split: str) -> PackPlan:
-        from packing.recipe.schema import PLAN_DEFAULTS
+        from packing.recipe.keys import PlanKeys
 
         self._refuse(["tokenizer"], "files of lengths are counted already; leave it out")
         if split != "train":
             raise ValueError(f"files of lengths have no {split} split; leave --split out.")
-        given: dict[str, Any] = PLAN_DEFAULTS | self.options | {"epochs": self._epochs(), "dataset_sampling": "random"}
+        options = PlanKeys(**{name: value for name, value in self.options.items() if name != "epochs"}).plan_options()
+        epochs = self._epochs()
         files = list(map(Path, self.paths))
         stems = [file.name.partition(".")[0] or file.name for file in files]
         names = [stem if stems.count(stem) == 1 else str(path) for stem, path in zip(stems, self.paths, strict=True)]
-        settings = Settings.checked(source_sizes=[1] * len(files), source_names=names, **given)  # Before any is read.
         lengths = [read_lengths(file) for file in files]
         sizes, earlier = [len(each) for each in lengths], self._changes.get("continue_from")
         past = past_of(earlier and (earlier["plan"], earlier["packs"]), sizes, names)
-        settings = settings.changed(source_sizes=sizes, continued_at=past.packs if past else 0)
+        settings = Settings.of(options, sizes, epochs, "random", names, past.packs if past else 0)
         return make_plan(lengths, settings, {}, names, past=past)
 
     def _epochs(self) -> list[float]:
