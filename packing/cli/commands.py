@@ -59,6 +59,8 @@ def build(arguments: Namespace) -> int:
         if arguments.ray or is_url(output):
             raise ValueError("a plan from files of lengths is built on this machine; give a folder, and no --ray.")
         plan = inputs.plan()
+        if plan.provenance.refusal:
+            raise ValueError(plan.provenance.refusal)
         plan.save(output)
     else:
         from packing.recipe import build_folder

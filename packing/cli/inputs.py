@@ -106,6 +106,7 @@ class Inputs:
 
     def _of_lengths(self, split: str) -> PackPlan:
         from packing.recipe.keys import PlanKeys
+        from packing.select.oversize import refusal_to_drop
 
         self._refuse(["tokenizer"], "files of lengths are counted already; leave it out")
         if split != "train":
@@ -119,7 +120,11 @@ class Inputs:
         sizes, earlier = [len(each) for each in lengths], self._changes.get("continue_from")
         past = past_of(earlier and (earlier["plan"], earlier["packs"]), sizes, names)
         settings = Settings.of(options, sizes, epochs, "random", names, past.packs if past else 0)
-        return make_plan(lengths, settings, {}, names, past=past)
+        plan = make_plan(lengths, settings, {}, names, past=past)
+        if "oversize_policy" in self.options:
+            return plan
+        kept = [~mask for mask in options.dropped(lengths, {})]
+        return plan.with_provenance(refusal=refusal_to_drop(names, lengths, {}, kept, settings))
 
     def _epochs(self) -> list[float]:
         epochs = [check_positive("--epochs", value) for value in self.options.get("epochs", [1])]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from packing.core.checks import shown
 from packing.core.paths import absolute, is_url
 from packing.core.validation import check_keys, located
-from packing.media.kinds import COSTS as COSTS  # MOVED
+from packing.recipe.keys import COSTS as COSTS  # MOVED
 from packing.prepare import SourceOptions
 from packing.prepare.readers.file_names import default_name
 from packing.recipe.document import InMemory, plain, read_yaml

@@ -43,10 +43,10 @@ def test_a_recipe_means_the_same_from_any_folder_and_after_a_round_trip(write_re
     recipe = Recipe.load("mix.yaml", max_length=32, align=None)
     monkeypatch.chdir(tmp_path.parent)
     again = Recipe.load(recipe.as_mapping())
-    assert (again.sources, again.settings, again.cache_dir) == (recipe.sources, recipe.settings, tmp_path / "cache")
+    assert (again.sources, again.options, again.cache_dir) == (recipe.sources, recipe.options, tmp_path / "cache")
     options = again.sources[0].options
     assert (options.image_root, options.chat_template) == (str(tmp_path / "pictures"), str(tmp_path / "chat.jinja"))
-    assert (again.settings.max_length, again.settings.align) == (32, 1)
+    assert (again.options.max_length, again.options.align) == (32, 1)
 
 
 def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(write_recipe):
@@ -72,8 +72,8 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"sources": "a.jsonl"}, "give a list"),
         ({"a": {"path": None}}, "'path' is missing"),
         ({"a": {"name": "b"}}, "two sources are named 'b'"),
-        ({"a": {"epochs": -1}}, "epochs of 'a' is -1"),
-        ({"a": {"epochs": "1,500"}}, "epochs of 'a' is '1,500'"),
+        ({"a": {"epochs": -1}}, r"sources\[0\]: epochs is -1"),
+        ({"a": {"epochs": "1,500"}}, "epochs is '1,500'"),
         ({"a": {"epochs": 0}, "b": {"weight": 0}}, "every source is switched off"),
         ({"a": {"epochs": 0}, "mixing": "bridge"}, "needs `mixing: exact`"),
         ({"a": {"max_samples": 9}}, "use `rows`"),
@@ -116,21 +116,21 @@ def test_numbers_are_read_as_people_mean_them(tmp_path):
         "max_length: 0512\nseed: 089\nwindow: '2048'\nvalidation: 7%\ntotal_tokens: 1.5B\n"
         "sources:\n- {path: a, weight: 10%, rows: '1,200', test: '0.1'}\n- {path: b, weight: '0.9', rows: 50k}"
     )
-    assert (recipe.settings.max_length, recipe.settings.seed, recipe.settings.window) == (512, 89, 2048)
+    assert (recipe.options.max_length, recipe.options.seed, recipe.options.window) == (512, 89, 2048)
     assert recipe.stages[0].shares == {"total_tokens": 1_500_000_000, "weights": [0.1, 0.9], "unit": "samples"}
     assert [(source.rows, source.fractions) for source in recipe.sources] == [
         (1200, {"validation": 0.07, "test": 0.1}),
         (50_000, {"validation": 0.07}),
     ]
     for clock in "1:30", "1:30.5":
-        with pytest.raises(ValueError, match=f"epochs of 'a' is '{clock}'"):
+        with pytest.raises(ValueError, match=f"epochs is '{clock}'"):
             load(f"max_length: 8\nsources:\n- path: a\n  epochs: {clock}")
 
 
 def test_a_seed_with_a_leading_zero_is_decimal(tmp_path):
     (tmp_path / "mix.yaml").write_text("max_length: 010\nseed: 010\nsplit_seed: 010\nsources: [a]")
     recipe = Recipe.load(tmp_path / "mix.yaml")
-    assert (recipe.settings.max_length, recipe.settings.seed, recipe.split_seed) == (10, 10, 10)
+    assert (recipe.options.max_length, recipe.options.seed, recipe.split_seed) == (10, 10, 10)
 
 
 @pytest.mark.parametrize("where", ["path", "image_root", "validation", "exclude"])
