@@ -109,7 +109,9 @@ def command_page() -> Iterator[str]:
     yield from ("# The command", NOTICE, COMMAND_OPENING)
     for name, parser in list(parsers().items())[1:]:
         common = {str(group.title): group for group in parser._action_groups if group.description}
-        actions = [action for group in parser._action_groups if not group.description for action in group._group_actions]
+        actions = [
+            action for group in parser._action_groups if not group.description for action in group._group_actions
+        ]
         examples = textwrap.indent(str(parser.epilog).partition("\n")[2], "  ")
         yield from (f"## {name}", str(parser.description), examples)
         if own := [flag(action) for action in actions if action.dest != "help"]:

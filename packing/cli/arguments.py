@@ -108,7 +108,9 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     def command(name: str, purpose: str, usage: str, *examples: str) -> argparse.ArgumentParser:
         epilog = "examples:" + "".join(f"\n  packplan {name} {example}".rstrip() for example in examples)
         description = f"{purpose[0].upper()}{purpose[1:]}."
-        return commands.add_parser(name, help=purpose, usage=f"%(prog)s {usage}", description=description, epilog=epilog)
+        return commands.add_parser(
+            name, help=purpose, usage=f"%(prog)s {usage}", description=description, epilog=epilog
+        )
 
     for add in _inspect, _build, _show, _diff, _verify, _cache, _schema:
         add(command)

@@ -55,7 +55,7 @@ class SourceOptions(ReadOptions):
     """`false` leaves all tokenizing to transformers, which gives the same ids more slowly."""
     chat_template: _Template | None = None
     """Jinja text, a `.jinja` file, the built-in `chatml` or `none`; by default the tokenizer's."""
-    template_args: _Arguments = {}
+    template_args: _Arguments = Field(default={})
     """Further variables for the template, such as `{enable_thinking: false}`."""
     loss: Annotated[str, one_of("assistant", "last_turn", "all", "after_prompt")] = "assistant"
     """Which tokens of a chat are learnt: every answer, the last one, all, or all after the first prompt."""
@@ -65,7 +65,7 @@ class SourceOptions(ReadOptions):
     """Adds a stop token after a last answer that has none."""
     image_tokens: _ImageTokens | None = None
     """The tokens that an image takes; by default as the model's processor counts them, or 169 without one."""
-    processor_args: _Arguments = {}
+    processor_args: _Arguments = Field(default={})
     """Settings for the processor, such as `{do_image_splitting: false}`."""
     image_size: Annotated[int, whole(high=8192)] = 728
     """The side in pixels to which images are scaled, where `image_tokens` is a number."""

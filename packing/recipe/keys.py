@@ -3,7 +3,16 @@
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from packing.core.validation import (
     PERCENT,
@@ -36,6 +45,7 @@ _Seed = Annotated[int, whole(0, 2**63 - 1)]
 _Amount = Annotated[float, positive(or_zero=True)]
 _Budget = Annotated[float, positive(THOUSANDS)]
 _BySource = Annotated[dict[str, _Amount | None], fix("map the names of sources to numbers")]
+_Rows = Annotated[Words, fix('give rows such as "data.jsonl:17", or text files with one of those a line')]
 _HOLD_OUT = "give a fraction below 1, such as 0.02, or, in an entry of `sources`, files"
 _Fraction = Annotated[float, number(float, PERCENT, _HOLD_OUT, ge=0, lt=1)]
 
@@ -84,8 +94,8 @@ class SharedKeys(_SharedOptions):  # type: ignore[misc, valid-type]
     """Whether held-out files also go through the `ops` at the top."""
     oversize: Annotated[str, one_of("split", "keep")] | None = None
     """Whether a document longer than a pack is cut into pieces; by default it is, unless `oversize_policy` is given."""
-    exclude: Annotated[Words, fix('give rows such as "data.jsonl:17", or text files with one of those a line')] = []
-    """Rows to leave out, as `file:line` or in text files that list them; those at the top and in a source both apply."""
+    exclude: _Rows = Field(default=[])
+    """Rows to leave out, as `file:line` or in text files that list them; a source's add to those at the top."""
     decontaminate: Annotated[
         Literal[False] | dict[str, Any] | Word | list[Word],
         fix("give the benchmarks' files, as in {against: [test.jsonl]}"),
@@ -223,9 +233,9 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
         examples=[["data.jsonl"]]
     )
     """The data: each source is a path, or a mapping with keys of its own."""
-    stages: Annotated[list[StageKeys], Field(min_length=1), fix("give a list, with a dash before each stage")] | None = (
-        None
-    )
+    stages: (
+        Annotated[list[StageKeys], Field(min_length=1), fix("give a list, with a dash before each stage")] | None
+    ) = None
     """Mixes that follow each other, each with its own `epochs`, or its own shares and budget."""
     split_seed: _Seed = SPLIT_SEED
     """Decides which rows are held out, and which `rows` takes."""

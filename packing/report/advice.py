@@ -21,7 +21,6 @@ TIGHTER = {
 SOURCES_NAMED = 5
 
 
-
 def advise(plan: PackPlan, report: Report) -> list[Advice]:
     found: dict[str, Iterable[str]] = {
         "refused": [f"Training and `build` would be refused: {report['refusal']}"] if report["refusal"] else [],

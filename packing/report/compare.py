@@ -59,7 +59,15 @@ def compare(plan: PackPlan, max_lengths: Sequence[int], global_batch_size: int) 
 
 def _rows_at(plan: PackPlan, max_length: int, strategies: list[str], batch: int) -> Iterator[Alternative]:
     def row(strategy: str, packs: int, fill: float, bound: int | None) -> Alternative:
-        return Alternative(max_length=max_length, strategy=strategy, packs=packs, fill=fill, dropped=len(plan.piece_order) - samples, lower_bound=bound, steps=packs // batch)
+        return Alternative(
+            max_length=max_length,
+            strategy=strategy,
+            packs=packs,
+            fill=fill,
+            dropped=len(plan.piece_order) - samples,
+            lower_bound=bound,
+            steps=packs // batch,
+        )
 
     settings = plan.settings.changed(max_length=max_length)
     policy = "extend" if settings.oversize_policy == "extend" else "drop"

@@ -127,7 +127,10 @@ def rank_costs(plan: PackPlan, shape: StepShape, first: int, last: int) -> Itera
     batch, balanced = shape.global_batch_size, plan.provenance.balanced
     hidden_size, image_cost = (balanced.hidden_size, balanced.image_cost) if balanced else (HIDDEN_SIZE, 0)
     for chunk in chunks(plan, first * batch, last * batch, multiple=batch):
-        yield chunk, shape.by_rank(pack_costs(plan, chunk.start, chunk.stop, hidden_size=hidden_size, image_cost=image_cost))
+        yield (
+            chunk,
+            shape.by_rank(pack_costs(plan, chunk.start, chunk.stop, hidden_size=hidden_size, image_cost=image_cost)),
+        )
 
 
 def _steps(plan: PackPlan, given: StepShape | None) -> Steps:

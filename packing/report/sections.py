@@ -37,8 +37,8 @@ def as_text(report: Report, width: int | None = None, colour: bool = False) -> s
         text.tabled(sources_table(report, shown, narrow=(width or 110) < 110), width),
         *_cleaning(report),
     ]
-    if notes := notes(report):
-        parts += [Text(), text.plain("Notes", "bold"), *(text.indented(note, 2) for note in notes)]
+    if noted := notes(report):
+        parts += [Text(), text.plain("Notes", "bold"), *(text.indented(note, 2) for note in noted)]
     if report["comparison"]:
         parts += [Text(), text.tabled(comparison_table(report), width)]
     return text.rendered(parts, width, colour)
@@ -58,7 +58,9 @@ def _cleaning(report: Report) -> Iterator[RenderableType]:
             for shift in step["shifts"][:_SHIFTS_SHOWN]:
                 yield text.indented(f"shifts {shift_sentence(shift)}", 4)
     if len(cleaned) > _CLEANED_SHOWN:
-        yield text.plain(f"Rows of {counted(len(cleaned) - _CLEANED_SHOWN, 'more source')}: see --html or --json.", "dim")
+        yield text.plain(
+            f"Rows of {counted(len(cleaned) - _CLEANED_SHOWN, 'more source')}: see --html or --json.", "dim"
+        )
 
 
 def settings_line(report: Report) -> str:

@@ -37,7 +37,12 @@ class Viewer:
     """Gives lines to print. `datasets` are the plan's token stores, if at hand. Without `marks` no text is shown."""
 
     def __init__(
-        self, plan: PackPlan, datasets: Sequence[Dataset] | None, shape: StepShape | None, marks: Marks | None, colour: bool
+        self,
+        plan: PackPlan,
+        datasets: Sequence[Dataset] | None,
+        shape: StepShape | None,
+        marks: Marks | None,
+        colour: bool,
     ) -> None:
         self.plan, self.datasets, self.shape, self.colour = plan, datasets, shape, colour
         self.marks, self.names = None if datasets is None else marks, plan.provenance.names

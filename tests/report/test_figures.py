@@ -17,9 +17,9 @@ from pytest import approx
 
 from packing import PackPlan, build_plan
 from packing.report import describe
+from packing.report.charts import Series
 from packing.report.compare import compare, packs_under
 from packing.report.page import as_page
-from packing.report.charts import Series
 from tests.report.plans import cases, in_order, tiny_chunks
 
 shapes = st.sampled_from([(1, 1, 1), (2, 2, 1), (4, 2, 1), (6, 3, 1), (8, 2, 2)])

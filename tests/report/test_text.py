@@ -1,8 +1,7 @@
 import pytest
 from rich.cells import cell_len
 
-from packing.report.text import Table
-from packing.report.text import rendered, tabled
+from packing.report.text import Table, rendered, tabled
 
 NUMBERS = [f"{column},000,000" for column in range(1, 7)]
 TABLE = Table(["source", *"abcdef"], [["short", *NUMBERS], ["とても長い名前" * 20, *NUMBERS]])

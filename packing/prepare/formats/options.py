@@ -24,7 +24,8 @@ _Column = Annotated[
     Word | Annotated[StrictInt, Field(ge=0)] | None, fix("give a column's name, its position from 0, or null")
 ]
 _Columns = Annotated[
-    Mapping[str, _Column], fix("map each field to a column's name or position, such as {prompt: question, completion: 1}")
+    Mapping[str, _Column],
+    fix("map each field to a column's name or position, such as {prompt: question, completion: 1}"),
 ]
 _Convert = Annotated[
     Callable[[Any], Any] | str,
@@ -68,7 +69,9 @@ class RowOptions(Keys):
     @staticmethod
     def _sorted(names: Sequence[str], info: ValidationInfo) -> Sequence[str] | None:
         if info.field_name == "keep" and (taken := [name for name in names if name in _SERVED]):
-            raise ValueError(f"keep has {taken[0]!r}, which a sample has of its own; rename that column with `convert`.")
+            raise ValueError(
+                f"keep has {taken[0]!r}, which a sample has of its own; rename that column with `convert`."
+            )
         return tuple(sorted(set(names))) or None
 
 
