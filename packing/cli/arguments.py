@@ -28,7 +28,8 @@ Set PACKPLAN_TRACEBACK=1 to see where an error comes from."""
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, *texts: Any, **how: Any) -> None:
-        super().__init__(*texts, **how | {"formatter_class": argparse.RawDescriptionHelpFormatter})
+        super().__init__(*texts, **how)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)}\nSee `{self.prog} --help`.\n")
@@ -82,9 +83,9 @@ PLANNING: dict[str, dict[str, Any]] = {
     "max_length": {"type": _whole, "help": "positions in a pack; files need it"},
     "tokenizer": {"help": "a hub name or a folder (for files, by default, bytes are counted)"},
     "epochs": {"nargs": "+", "type": float, "metavar": "E", "help": "for files: one for all, or one each (default: 1)"},
-    "strategy": {"help": "steady (default), next_fit, lookahead, best_fit or optimal"},
-    "oversize_policy": {"help": "drop, extend or error (default: split documents, and drop up to 1%% of other tokens)"},
-    "mixing": {"help": "exact (default) or bridge"},
+    "strategy": {"help": "one of steady (default), next_fit, lookahead, best_fit or optimal"},
+    "oversize_policy": {"help": "for samples that fit no pack: drop, extend or error"},
+    "mixing": {"help": "either exact (default) or bridge"},
     "align": {"type": _whole, "help": "pad each sample to a multiple of this"},
     "multiple_of": {"type": _whole, "help": "make the number of packs a multiple of this, such as the global batch"},
     "seed": {"type": _whole, "help": "decides every shuffle (default: 1234)"},
@@ -139,8 +140,10 @@ def _inspect(command: Command) -> None:
         help="set padding and the strategies side by side, also at these lengths (default: half and double)",
     )
     checks = parser.add_argument_group("thresholds (exit 1 when missed)")
-    checks.add_argument("--min-fill", type=_share, metavar="SHARE", help="such as 0.98 or 98%%")
-    checks.add_argument("--max-dropped", type=_count_or_share, metavar="N", help="samples, or a share such as 1%%")
+    checks.add_argument("--min-fill", type=_share, metavar="SHARE", help="the least fill, such as 0.98 or 98%%")
+    checks.add_argument(
+        "--max-dropped", type=_count_or_share, metavar="N", help="the most samples dropped, or a share such as 1%%"
+    )
     _add_steps(parser)
     _add_planning(parser)
 
@@ -253,4 +256,4 @@ def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
         placeholder: dict[str, Any] = {"metavar": "N" if "type" in how else "NAME"}
         add(f"--{name.replace('_', '-')}", **placeholder | how)
     if splits:
-        add("--split", default="train", metavar="NAME", help="train (default), validation or test")
+        add("--split", default="train", metavar="NAME", help="which split: train (default), validation or test")

@@ -121,7 +121,7 @@ def diff(arguments: Namespace) -> int:
     return 1 if found else 0
 
 
-def _plans_to_compare(sides: Sequence[Inputs], split: str) -> tuple[PackPlan, PackPlan]:
+def _plans_to_compare(sides: Sequence[Inputs], split: str) -> list[PackPlan]:
     from packing.recipe.folder import comparable
 
     return comparable(*(side.plan(split) for side in sides))
@@ -134,7 +134,9 @@ def _held_out_differences(sides: Sequence[Inputs], plans: Sequence[PackPlan]) ->
     for split in dict.fromkeys(of_a + of_b):
         if split not in of_a or split not in of_b:
             yield f"the {split} split is only in {'A' if split in of_a else 'B'}"
-        elif diffs.difference(*_plans_to_compare(sides, split), None).data:
+            continue
+        a, b = _plans_to_compare(sides, split)
+        if diffs.difference(a, b, None).data:
             yield f"the {split} split differs: see --split {split}"
 
 

@@ -209,9 +209,10 @@ class PlanKeys(Keys):
     """Whether a source's shuffle follows from its name, or from its position among the sources."""
 
     def plan_options(self) -> PlanOptions:
-        limits = self.limits.given() if self.limits else {}  # type: ignore[attr-defined]
         given = {name: getattr(self, name) for name in PlanKeys.model_fields}
-        return PlanOptions(**given | {"limits": limits, "oversize_policy": self.oversize_policy or "drop"}).checked()
+        given["limits"] = given["limits"].given() if self.limits else {}
+        given["oversize_policy"] = self.oversize_policy or "drop"
+        return PlanOptions(**given).checked()
 
 
 _Source = Annotated[

@@ -138,7 +138,8 @@ def _only_stage(keys: RecipeKeys, names: list[str]) -> Stage:
         stage["epochs"] = {name: source.epochs or 1 for name, source in on.items()}
     elif weights and (missing := [name for name in on if name not in weights]):
         raise ValueError(f"source {missing[0]!r} has no `weight` while others have; give every source one.")
-    return _stage(StageKeys(**stage, weights=weights or None), names, keys.unit, off)
+    stage["weights"] = weights or None
+    return _stage(StageKeys(**stage), names, keys.unit, off)
 
 
 def _stage(keys: StageKeys, names: list[str], default_unit: str, off: Container[str] = ()) -> Stage:

@@ -132,7 +132,8 @@ def _decontamination(keys: SharedKeys) -> list[object]:
     """
     if keys.decontaminate is False:
         return []
-    arguments = dict(keys.decontaminate) if isinstance(keys.decontaminate, dict) else {"against": keys.decontaminate}
+    given = keys.decontaminate
+    arguments: dict[str, object] = dict(given) if isinstance(given, dict) else {"against": given}
     if "ngram" in arguments:
         arguments["ngram"] = read_number(arguments["ngram"])
     if arguments.get("action") in (None, "remove"):
@@ -148,4 +149,5 @@ def _options(top: RecipeKeys, keys: SourceKeys, root: Path, ops: list[object]) -
         options["chat_template"] = absolute(keys.chat_template, root)
     if keys.image_root:
         options["image_root"] = absolute(keys.image_root, root)
-    return SourceOptions(**options | {"ops": ops, "ops_folder": str(root)})
+    options["ops"] = ops
+    return SourceOptions(**options, ops_folder=str(root))

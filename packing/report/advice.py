@@ -186,11 +186,11 @@ def _uneven_images(plan: PackPlan, steps: Steps) -> Iterator[str]:
 
 
 def _waiting(plan: PackPlan, steps: Steps) -> Iterator[str]:
-    if steps["assumed"] or (steps["waiting"] or 0) < MUCH_WAITING:
+    if steps["assumed"] or (waiting := steps["waiting"] or 0) < MUCH_WAITING:
         return
     movable = _balancing_helps(plan, steps)
     fix = f"{_balancing(steps)} evens out each step" if movable else "More packs a rank in each step would even it out"
-    yield f"Ranks would wait for the slowest for {percent(steps['waiting'])} of the time (modelled). {fix}."
+    yield f"Ranks would wait for the slowest for {percent(waiting)} of the time (modelled). {fix}."
 
 
 def _strategy(plan: PackPlan, report: Report) -> Iterator[str]:
