@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from packing.collate.joined import is_pack
+from packing.collate.collator import Collator
 from packing.collate.media import MEDIA_KEYS
-from packing.collate.pack_collator import PackCollator
 from packing.core.imports import require
+from packing.samples import is_pack
 
 _COLUMNS = ("input_ids", "labels", "seq_lengths")
 _PACKS_AT_A_TIME = 256
@@ -17,14 +17,14 @@ def to_hf(packs: Iterable[Any]) -> Any:
     """One row a pack, held in memory at eight bytes a token."""
     datasets, arrow = require("datasets", "to_hf"), require("pyarrow", "to_hf")
     schema = arrow.schema([(name, arrow.list_(arrow.int32())) for name in _COLUMNS])
-    collator = PackCollator()
+    collator = Collator()
     rows = (_row(collator, number, pack) for number, pack in enumerate(packs))
     parts = iter(lambda: list(islice(rows, _PACKS_AT_A_TIME)), [])
     batches = [arrow.RecordBatch.from_pylist(part, schema) for part in parts]
     return datasets.Dataset(arrow.Table.from_batches(batches, schema))
 
 
-def _row(collator: PackCollator, number: int, pack: Any) -> dict[str, Any]:
+def _row(collator: Collator, number: int, pack: Any) -> dict[str, Any]:
     if not is_pack(pack):
         raise ValueError(
             f"pack {number} is a {type(pack).__name__}; to_hf needs lists of samples, so drop the transform."

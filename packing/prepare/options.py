@@ -13,7 +13,8 @@ from packing.core.checks import nearest, shown
 from packing.core.validation import Flag, PathText, Word, as_list, fix, one_of, whole
 from packing.prepare.formats.convert import check_convert
 from packing.prepare.readers import ReadOptions
-from packing.prepare.tokenize.tokenizer import BYTES, CHATML
+from packing.pretrained.facts import CHATML
+from packing.pretrained.tokenizers import BYTES
 
 if TYPE_CHECKING:
     from packing.prepare.ops import Pipeline
@@ -89,7 +90,7 @@ class SourceOptions(ReadOptions):
     @staticmethod
     def _as_text(tokenizer: Any) -> str:
         if hasattr(tokenizer, "save_pretrained") and hasattr(getattr(tokenizer, "tokenizer", tokenizer), "get_vocab"):
-            from packing.prepare.tokenize.loading import saved_copy
+            from packing.pretrained.loading import saved_copy
 
             return saved_copy(tokenizer, cache_folder())
         if not isinstance(tokenizer, str | os.PathLike) or not str(tokenizer).strip():

@@ -30,13 +30,13 @@ from packing.core.validation import (
     read_number,
     whole,
 )
+from packing.media.kinds import COSTS
 from packing.plan import SAMPLINGS, PlanOptions
 from packing.plan.options import MIXINGS, POLICIES, SHUFFLES
 from packing.prepare import SourceOptions
 from samplers.epochs import UNITS
 
 SPLIT_SEED = 1234
-COSTS = ("images", "image_tokens")
 _SAME_FOR_ALL = ("tokenizer", "trust_remote_code", "layout")
 
 _Path = Annotated[Word, fix("give a path, in quotes if need be")]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 from packing.core.checks import shown
 from packing.core.paths import absolute, is_url
 from packing.core.validation import check_keys, located
+from packing.media.kinds import COSTS as COSTS  # MOVED
 from packing.prepare import SourceOptions
 from packing.prepare.readers.file_names import default_name
 from packing.recipe.document import InMemory, plain, read_yaml
-from packing.recipe.keys import COSTS as COSTS  # MOVED
 from packing.recipe.keys import SPLIT_SEED as SPLIT_SEED  # MOVED
 from packing.recipe.keys import RecipeKeys, ShareKeys, StageKeys
 from packing.recipe.mix import Stage
