@@ -22,7 +22,7 @@ from packing.prepare.readers.file_names import format_of_name
 from packing.prepare.readers.source import Sizes
 from packing.prepare.readers.streams import CHUNK_BYTES, shard_bytes, whole_text, with_newlines
 from packing.prepare.readers.tables import NO_DELIMITER, Line, Sample, find_header, sample_of
-from packing.report.words import counted
+from packing.report.text import counted
 
 _NPY = b"\x93NUMPY"
 _HEAD_BYTES, _MAX_TITLE_ROWS, _LONGEST_LINE = 1 << 16, 10, 1 << 16
