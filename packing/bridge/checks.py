@@ -10,7 +10,7 @@ from packing.collate.placement import round_up
 from packing.loader.worker_dataset import SAME_VOCABULARY
 from packing.plan import chunks
 from packing.prepare import TokenStore
-from packing.prepare.tokenize.tokenizer import vocabulary_digest
+from packing.pretrained.tokenizers import vocabulary_digest
 
 
 def check_width(split: Split, seq_length: int, align: int) -> None:

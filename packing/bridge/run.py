@@ -21,7 +21,7 @@ from megatron.core.msc_utils import MultiStorageClientFeature
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from packing.bridge.options import ProviderOptions
-from packing.prepare.tokenize.loading import load_tokenizer, model_file
+from packing.pretrained.loading import load_tokenizer, model_file
 
 
 @dataclass(frozen=True)

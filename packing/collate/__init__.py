@@ -14,9 +14,3 @@ __all__ = [
     "sequence_logprobs",
     "unpack",
 ]
-
-
-def __getattr__(name: str) -> object:  # MOVED: PackCollator is in packing.train.collator
-    if name != "PackCollator":
-        raise AttributeError(name)
-    return __import__("packing.train.collator", fromlist=[name]).PackCollator

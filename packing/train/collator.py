@@ -14,14 +14,14 @@ from packing.collate.positions import lacks_three_axes
 from packing.core.checks import shown
 from packing.loader.ranks import rank_and_count
 from packing.loader.stand_ins import without_loss
+from packing.media.kinds import KINDS, Kind
 from packing.samples import Batch, Pack, Sample, is_group
 from packing.train import models
+from packing.train.data_checks import Positions, check_id, check_vocabulary
 from packing.train.isolation import NotIsolated, check_model
 from packing.train.loss import mend_own_loss
 from packing.train.models import Model
-from packing.train.positions import Positions
-from packing.train.probes import Packs, has_image, ids_of, image_sample, without_boundaries
-from packing.train.vocabulary import check_id, check_vocabulary
+from packing.train.probes import Packs, ids_of, kinds_in, sample_with, without_boundaries
 
 
 class PackCollator(Collator):
@@ -74,8 +74,8 @@ class ModelCollator(PackCollator):
     Args:
         token_types: A key, and the type of each placeholder token. Samples that lack the key get it.
         one_axis: The model takes grids of patches, and yet plain positions.
-        stand_in: A sample with an image and no loss, which is added to each batch that has no image.
-        refuse_images: Several ranks train, and no stand-in was found.
+        stand_ins: For a kind of media, a sample with it and no loss, which is added to each batch that lacks the kind.
+            None refuses the kind: several ranks train, and no such sample was found.
         single_samples: Each batch is one sample, as the model would get it without packing.
         longest_row: The model computes wrongly on several samples in a row longer than this.
         embeddings: How many the model has, which no token id may reach.
@@ -85,8 +85,7 @@ class ModelCollator(PackCollator):
     _: KW_ONLY
     token_types: tuple[str, dict[int, int]] | None = None
     one_axis: bool = False
-    stand_in: Sample | None = field(default=None, repr=False, compare=False)
-    refuse_images: bool = False
+    stand_ins: dict[Kind, Sample | None] = field(default_factory=dict, repr=False, compare=False)
     single_samples: bool = False
     longest_row: int | None = None
     embeddings: int | None = None
@@ -95,20 +94,22 @@ class ModelCollator(PackCollator):
     def __call__(self, packs: Sequence[Any]) -> Batch:
         packs = as_packs(packs)
         batch = self._collate(packs)
-        self._check_row(batch)  # The stand-in comes last, so it changes nothing before it.
-        if self.stand_in is not None and "pixel_values" not in batch:
+        self._check_row(batch)  # Stand-ins come last, so they change nothing before them.
+        present = kinds_in(batch)
+        for kind in present:
+            if kind in self.stand_ins and self.stand_ins[kind] is None:
+                raise ValueError(
+                    f"a pack has {kind.noun}, and for_model saw none, so ranks without one would fall out of step. "
+                    "Give for_model the dataset, or stand_in=(a sample with one), or stand_in=False if all packs have."
+                )
+        if missing := [sample for kind, sample in self.stand_ins.items() if sample and kind not in present]:
             kept = {key: batch[key][0].item() for key in self.keep if batch[key].ndim == 1}
-            batch = self._collate([*packs, Pack([{**self.stand_in, **kept}], [-1])])
-        if self.refuse_images and "pixel_values" in batch:
-            raise ValueError(
-                "a pack has an image, and for_model saw none, so ranks without one would fall out of step. Give "
-                "for_model the dataset, or stand_in=(a sample with an image), or stand_in=False if every pack has one."
-            )
+            batch = self._collate([*packs, Pack([{**sample, **kept} for sample in missing], [-1] * len(missing))])
         return without_boundaries(batch) if self.single_samples else batch
 
     def for_probes(self, *, own_samples: bool) -> Self:
         plain = super().for_probes(own_samples=own_samples)
-        return replace(plain, stand_in=None, refuse_images=False, longest_row=None)
+        return replace(plain, stand_ins={}, longest_row=None)
 
     def _collate(self, packs: Sequence[Sequence[Sample]]) -> Batch:
         if self.token_types or self.one_axis:
@@ -183,22 +184,24 @@ def unchecked_collator(
         "longest_row": models.longest_exact_row(inner),
         "embeddings": models.embedding_count(inner),
         "positions": Positions.of(inner),
+        "stand_ins": _stand_ins(inner, dataset, stand_in),
     }
     if (plan := getattr(dataset, "plan", None)) is not None:
         needs["align"] = plan.settings.align
-    return ModelCollator(**needs | _stand_in_options(inner, dataset, stand_in) | options)
+    return ModelCollator(**needs | options)
 
 
 def has_single_samples(dataset: Packs) -> bool:
     return hasattr(dataset, "plan") and dataset.plan.settings.max_samples == 1
 
 
-def _stand_in_options(model: Model, dataset: Packs, given: Sample | bool | None) -> dict[str, Any]:
-    if given is False or (given is None and (rank_and_count()[1] == 1 or not models.takes(model, "pixel_values"))):
+def _stand_ins(model: Model, dataset: Packs | None, given: Sample | bool | None) -> dict[Kind, Sample | None]:
+    if given is False or (given is None and rank_and_count()[1] == 1):
         return {}
     if given is None or given is True:
-        found = None if dataset is None else image_sample(model, dataset)
-        return {"refuse_images": True} if found is None else {"stand_in": without_loss(found)}
-    if not (isinstance(given, Mapping) and has_image(given)):
-        raise ValueError(f"stand_in is {shown(given)}; give a sample with 'input_ids' and 'pixel_values', or False.")
-    return {"stand_in": without_loss(given)}
+        kinds = [kind for kind in KINDS.values() if models.takes(model, kind.model_input)]
+        found = {kind: None if dataset is None else sample_with(kind, model, dataset) for kind in kinds}
+        return {kind: sample and without_loss(sample) for kind, sample in found.items()}
+    if not (isinstance(given, Mapping) and kinds_in(given)):
+        raise ValueError(f"stand_in is {shown(given)}; give a sample with 'input_ids' and media, or False.")
+    return dict.fromkeys(kinds_in(given), without_loss(given))

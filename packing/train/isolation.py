@@ -13,7 +13,7 @@ from packing.samples import Batch, Sample
 from packing.train import models, probes
 from packing.train.loss import targets_and_weights, weighted_loss
 from packing.train.models import Model
-from packing.train.probes import Collate, Packs, Probes, dataset_probes, has_image, length_of, made_up_probes
+from packing.train.probes import Collate, Packs, Probes, dataset_probes, length_of, made_up_probes
 
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
@@ -72,11 +72,12 @@ def check_model(
     models.check_is_language_model(inner)
     packs: Probes = {"the samples given": list(samples)} if samples else {}
     packs = packs or (made_up_probes(inner) if dataset is None else dataset_probes(inner, dataset))
-    if not models.takes(inner, "pixel_values") and any(has_image(each) for row in packs.values() for each in row):
-        raise ValueError(
-            f"the samples have images, which {type(inner).__name__} would ignore; "
-            "load a vision-language model, with AutoModelForImageTextToText."
-        )
+    for kind in (kind for row in packs.values() for sample in row for kind in probes.kinds_in(sample)):
+        if not models.takes(inner, kind.model_input):
+            raise ValueError(
+                f"the samples have {kind.field}, which {type(inner).__name__} would ignore; load a model that takes "
+                f"{kind.model_input}, such as a vision-language model with AutoModelForImageTextToText."
+            )
     if isinstance(collator, Collator):
         collator = collator.for_probes(own_samples=bool(samples))
     runner = models.runnable(model)

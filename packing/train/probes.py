@@ -12,15 +12,19 @@ from packing.collate.groups import sequences_of
 from packing.collate.media import MEDIA_KEYS
 from packing.collate.unpacking import sequences_in
 from packing.core.checks import shown
+from packing.media.kinds import KINDS, Kind
 from packing.samples import Batch, Pack, Sample, is_pack
+from packing.store.token_store import TokenStore
+from packing.store.views import store_of
 from packing.train.models import Model, text_config, two_way_key
 
 Packs: TypeAlias = Any  # A MixedPackedDataloader, or any other dataset of packs.
 Collate = Callable[..., Batch]
 Probes = dict[str, list[Sample]]  # By a description for messages.
 
+_MODEL_INPUTS = {"pixel_values", "pixel_values_videos", "input_features"}
 _LENGTHS = (7, 12, 5)
-_TEXT_TOKENS, _TOKENS_AFTER_IMAGE, _PACKS_LOOKED_AT = 48, 8, 16
+_TEXT_TOKENS, _TOKENS_AFTER_MEDIA, _PACKS_LOOKED_AT = 48, 8, 16
 # Relative to the largest logit. Rounding alone stays well below these.
 FULL_PRECISION_TOLERANCE = 1e-4
 _TOLERANCES = {torch.float64: FULL_PRECISION_TOLERANCE, torch.float32: FULL_PRECISION_TOLERANCE, torch.float16: 1e-2}
@@ -47,37 +51,45 @@ def made_up_probes(model: Model) -> Probes:
 
 
 def dataset_probes(model: Model, dataset: Packs) -> Probes:
-    """Text alone and, if the dataset has images, one of them before text and after it."""
-    found = [sample for sample in sequences_at(dataset, [0]) if not has_image(sample)]
+    """Text alone and, for each kind of media that the dataset has, an item before text and after it."""
+    found = [sample for sample in sequences_at(dataset, [0]) if not kinds_in(sample)]
     texts = [cut(sample, _TEXT_TOKENS - 5 * number) for number, sample in enumerate(found[:3])]
     probes = {"text": texts + made_up_text(model)[len(texts) :]}
-    if (image := image_sample(model, dataset)) is not None:
-        # A mask that is misplaced by one sample shows only in text that reaches as far as the image does.
-        (long_text,) = made_up_text(model, (length_of(image),))
-        probes |= {"an image and then text": [image, long_text], "text and then an image": [probes["text"][0], image]}
+    for kind in KINDS.values():
+        if (sample := sample_with(kind, model, dataset)) is not None:
+            # A mask that is misplaced by one sample shows only in text that reaches as far as the item does.
+            probes[f"{kind.noun} and then text"] = [sample, *made_up_text(model, (length_of(sample),))]
+            probes[f"text and then {kind.noun}"] = [probes["text"][0], sample]
     return probes
 
 
-def image_sample(model: Model, dataset: Packs) -> Sample | None:
-    """A short sample with an image, less its text after that. Every rank finds the same."""
-    plan = getattr(dataset, "plan", None)
-    if plan is not None and "images" in plan.costs:
-        lengths = np.ma.masked_array(plan.lengths, plan.costs["images"] == 0)
-        packs = [int(np.searchsorted(plan.offsets, lengths.argmin(), side="right")) - 1] if lengths.count() else []
-    elif plan is not None and all(hasattr(source, "images") for source in dataset.datasets):
-        packs = []  # A plan made from token stores counts their images, if they have any.
-    else:
-        packs = np.linspace(0, len(dataset) - 1, min(len(dataset), _PACKS_LOOKED_AT), dtype=int).tolist()
-    sample = min(filter(has_image, sequences_at(dataset, packs)), key=length_of, default=None)
-    if sample is None:
+def sample_with(kind: Kind, model: Model, dataset: Packs) -> Sample | None:
+    """A short sample with this kind of media, less the text after its last item. Every rank finds the same."""
+    samples = [sample for sample in sequences_at(dataset, _packs_with(kind, dataset)) if kind in kinds_in(sample)]
+    if not samples:
         return None
-    places = np.flatnonzero(ids_of(sample) == getattr(model.config, "image_token_id", None))
-    is_all_media = not sample.keys() & {"pixel_values_videos", "input_features"}
-    return cut(sample, int(places[-1]) + 1 + _TOKENS_AFTER_IMAGE) if len(places) and is_all_media else sample
+    sample = min(samples, key=length_of)
+    tokens = [getattr(model.config, each.token_attribute, None) for each in kinds_in(sample)]
+    places = np.flatnonzero(np.isin(ids_of(sample), tokens)) if None not in tokens else []
+    is_known = sample.keys() & _MODEL_INPUTS <= {each.model_input for each in KINDS.values()}
+    return cut(sample, int(places[-1]) + 1 + _TOKENS_AFTER_MEDIA) if len(places) and is_known else sample
 
 
-def has_image(sample: Sample) -> bool:
-    return holds_numbers(sample.get("pixel_values")) and len(sample["pixel_values"]) > 0
+def _packs_with(kind: Kind, dataset: Packs) -> list[int]:
+    """Where to look: at the shortest sample that the plan knows to have one, or else here and there."""
+    plan, cost = getattr(dataset, "plan", None), kind.costs[0]
+    if plan is not None and cost in plan.costs:
+        lengths = np.ma.masked_array(plan.lengths, plan.costs[cost] == 0)
+        return [int(np.searchsorted(plan.offsets, lengths.argmin(), side="right")) - 1] if lengths.count() else []
+    if plan is not None and all(isinstance(store_of(source), TokenStore) for source in dataset.datasets):
+        return []  # A plan made from token stores counts their media, if they have any.
+    return np.linspace(0, len(dataset) - 1, min(len(dataset), _PACKS_LOOKED_AT), dtype=int).tolist()
+
+
+def kinds_in(sample: Sample) -> list[Kind]:
+    """Of a batch too."""
+    values = {kind: sample.get(kind.model_input) for kind in KINDS.values()}
+    return [kind for kind, value in values.items() if value is not None and holds_numbers(value) and len(value)]
 
 
 def ids_of(sample: Sample) -> np.ndarray:
@@ -89,8 +101,8 @@ def length_of(sample: Sample) -> int:
 
 
 def cut(sample: Sample, tokens: int) -> Sample:
-    """The start of a sample. One with video or audio stays whole, as its placeholders must match them."""
-    if sample.keys() & MEDIA_KEYS and not has_image(sample):
+    """The start of a sample. One with media of an unknown kind stays whole, as its placeholders must match them."""
+    if sample.keys() & MEDIA_KEYS and not kinds_in(sample):
         return sample
     length = length_of(sample)
 

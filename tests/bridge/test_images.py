@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerFast
 from packing.recipe import Recipe
 from tests.bridge import harness
 from tests.bridge.harness import CudaAsCpu, built, provider_of
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<im_start>", "<im_patch>", "<im_end>", "<patch_start>", "<patch_end>"]
 TEMPLATE = (

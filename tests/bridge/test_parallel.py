@@ -14,7 +14,7 @@ from packing.bridge import forward_step, use_packplan
 from packing.plan.cost import StepShape, pack_costs, slowest_over_mean
 from tests.bridge import harness
 from tests.bridge.harness import WIDTH, CudaAsCpu, built, provider_of, recipe_in
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 def partitioned_indices(offsets, total, ranks, rank):

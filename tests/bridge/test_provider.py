@@ -16,7 +16,7 @@ from packing.bridge import MixedPackedDataProvider
 from packing.recipe import Recipe, build_folder
 from tests.bridge import harness, own_data
 from tests.bridge.harness import WIDTH, built, parallel, provider_of, recipe_in, rows_of
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 MIXED = "tests.bridge.own_data:mixed"
 

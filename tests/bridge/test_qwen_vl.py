@@ -8,7 +8,7 @@ from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVi
 from packing.bridge import forward_step, use_packplan
 from tests.bridge import harness, own_data
 from tests.bridge.harness import TINY_MODEL, CudaAsCpu
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 def qwen(**changes):

@@ -7,7 +7,7 @@ from megatron.bridge.training import gpt_step
 
 from tests.bridge import harness
 from tests.bridge.harness import CudaAsCpu, built, provider_of, recipe_in
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 STEPS, BATCH = 4, 2
 

@@ -3,7 +3,7 @@ from torch.utils.data import DataLoader
 
 from tests.bridge import harness, own_data
 from tests.bridge.harness import built, provider_of, recipe_in
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 def test_a_spawned_worker_serves_the_same_batch_without_importing_megatron(tmp_path):

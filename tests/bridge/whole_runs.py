@@ -17,7 +17,7 @@ from megatron.core.tensor_parallel import random
 
 from packing.bridge import forward_step
 from tests.bridge import harness
-from tests.ranks.launch import on_ranks
+from tests.launch import on_ranks
 
 
 def stock_config(checkpoints, stop_at=None, base=_sft_common):

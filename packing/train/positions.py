@@ -1,1 +1,0 @@
-from packing.train.data_checks import Positions  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from tests.launch import on_ranks  # noqa: F401  # MOVED
