@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from packing.recipe import Recipe
+from packing.store.views import store_of
 from tests.bridge import harness
 from tests.bridge.harness import CudaAsCpu, built, provider_of
 from tests.launch import on_ranks
@@ -73,9 +74,8 @@ def test_the_flickr8k_example_gives_every_tensor_of_bridges_provider(example, fi
     )
     theirs = bridges.build_datasets(DatasetBuildContext(4, 0, 0))[0]
     provider = provider_of(recipe=recipe, step="step37", fixed_pack_idx=fixed_pack_idx)
-    with pytest.warns(UserWarning, match="skipped 3 rows"):
-        ours, valid, test = built(provider, tokenizer=runs_tokenizer(folder / "step37-tokenizer"))
-    assert (valid, test) == (None, None)
+    ours, valid, test = built(provider, tokenizer=runs_tokenizer(folder / "step37-tokenizer"))
+    assert (valid, test, store_of(ours.packs.datasets[0]).skipped) == (None, None, 3)
     assert len(ours) > 4 and (fixed_pack_idx or len(ours) == len(theirs))
     for index in range(len(ours)):
         got, wanted = ours.collate_fn([ours[index]]), theirs.collate_fn([theirs[index]])

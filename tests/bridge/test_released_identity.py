@@ -12,8 +12,8 @@ from tests.bridge.harness import built, provider_of
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "release_1"
 
 
-@pytest.mark.parametrize("given", [{"recipe": "mix.yaml"}, {"plan": "plan"}])
-def test_a_released_checkpoint_resumes_with_an_empty_cache(given, tmp_path, monkeypatch):
+def test_a_released_checkpoint_resumes_on_its_plan_with_an_empty_cache(tmp_path, monkeypatch):
+    given = {"plan": "plan"}
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
     monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path / "cache"))
     identity = json.loads((FIXTURE / "plan_identity.json").read_text())
@@ -26,3 +26,5 @@ def test_a_released_checkpoint_resumes_with_an_empty_cache(given, tmp_path, monk
     assert provider.plan_identity["fingerprint"] == identity["fingerprint"]
     with pytest.raises(ValueError, match="dataloader_type is 'cyclic', not 'single'"):
         built(provider_of(**given, step="vlm", resume_from=tmp_path / "saved", dataloader_type="cyclic"), 8)
+    with pytest.raises(ValueError, match="strategy is 'steady', not 'lookahead'"):  # A default has changed since.
+        built(provider_of(recipe="mix.yaml", step="vlm", resume_from=tmp_path / "saved"), 8)
