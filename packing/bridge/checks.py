@@ -7,10 +7,10 @@ import numpy as np
 from packing.bridge.run import Run
 from packing.bridge.splits import Split
 from packing.collate.placement import round_up
-from packing.loader.worker_dataset import SAME_VOCABULARY
+from packing.loader.bridge_workers import SAME_VOCABULARY
 from packing.plan import chunks
-from packing.prepare import TokenStore
 from packing.pretrained.tokenizers import vocabulary_digest
+from packing.store.token_store import TokenStore
 
 
 def check_width(split: Split, seq_length: int, align: int) -> None:

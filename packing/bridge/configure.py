@@ -106,7 +106,7 @@ def _align(provider: MixedPackedDataProvider, cfg: Any) -> None:
     model = cfg.model
     planned = 1
     if provider.recipe:
-        planned = Recipe.load(provider.recipe, max_length=provider.seq_length).settings.align
+        planned = Recipe.load(provider.recipe, max_length=provider.seq_length).options.align
     elif provider.plan:
         planned = PackPlan.load(provider.plan).settings.align
 

@@ -137,8 +137,8 @@ class ProviderOptions(DatasetProvider):
         self._check_fields()
         self._check_combinations()
         if self.seq_length is None:
-            data = Recipe.load(self.recipe) if self.recipe else PackPlan.load(self.plan)
-            self.seq_length = data.settings.max_length
+            planned = Recipe.load(self.recipe).options if self.recipe else PackPlan.load(self.plan).settings
+            self.seq_length = planned.max_length
         self._make_plain()
 
     def _make_plain(self) -> None:

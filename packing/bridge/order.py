@@ -10,7 +10,7 @@ from packing.bridge.options import ProviderOptions
 from packing.bridge.run import Checkpoint, Run
 from packing.bridge.splits import Split
 from packing.collate.placement import round_up
-from packing.loader.worker_dataset import STAND_IN, ServedPacks
+from packing.loader.bridge_workers import STAND_IN, ServedPacks
 from packing.plan import StepShape, balanced_order
 
 

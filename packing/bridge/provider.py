@@ -14,9 +14,9 @@ from packing.bridge.options import ProviderOptions
 from packing.bridge.run import Run, read_checkpoint
 from packing.bridge.splits import Split, open_splits
 from packing.core.callers import calling_instance
+from packing.loader.bridge_workers import ServedPacks
 from packing.loader.ranks import together
 from packing.loader.resume import check_resume, check_same_plan, check_same_values, identity_of
-from packing.loader.worker_dataset import ServedPacks
 from packing.plan import announced
 
 # Bridge rebuilds a checkpoint's config only from packages that were named to it.
@@ -72,7 +72,7 @@ class MixedPackedDataProvider(ProviderOptions):
             held_out = {name: order.for_evaluation(self, run, name, each, checkpoint) for name, each in served.items()}
             if ranks.rank == 0:
                 self._tell(run, splits)
-        self.plan_identity = identity
+        self.plan_identity = dict(identity)
         if self.dataloader_type == "single" and self.fixed_pack_idx is None:
             passed = checkpoint.stand_ins
             self.stand_ins = {"passed": passed, "start": passed + len(splits["train"].plan)}

@@ -14,12 +14,12 @@ from packing.bridge.options import STEPS, ProviderOptions, check_layout, importe
 from packing.bridge.run import Run
 from packing.collate.placement import alignment
 from packing.core.checks import check_whole, shown
+from packing.core.validation import check_keys
 from packing.loader.dataset import MixedPackedDataloader
 from packing.plan import PackPlan, chunks, pack_images
 from packing.recipe import Recipe, open_split, splits_of
-from packing.recipe.document import check_keys
 from packing.store.token_store import TokenStore
-from packing.store.views import store_of
+from packing.store.views import StoreView, store_of
 
 SPLITS = ("train", "validation", "test")
 _FACTORY_KEYS = inspect.signature(MixedPackedDataloader).parameters.keys() - {"distributed"}
@@ -37,7 +37,7 @@ class Split:
 
     @property
     def stores(self) -> list[TokenStore]:
-        return [store for store in map(store_of, self.packs.datasets) if isinstance(store, TokenStore)]
+        return [store_of(each) for each in self.packs.datasets if isinstance(each, TokenStore | StoreView)]
 
     @property
     def most_samples(self) -> int:
@@ -64,9 +64,7 @@ def open_splits(provider: ProviderOptions, run: Run, names: Sequence[str] = SPLI
     elif provider.recipe:
         recipe = Recipe.load(provider.recipe, max_length=width, trust_remote_code=provider.trust_remote_code)
         check_layout(provider.step, recipe.as_mapping().get("layout"))
-        aligns = {
-            name: align_for(provider, run, name, recipe.settings.align) for name in names if name in recipe.splits
-        }
+        aligns = {name: align_for(provider, run, name, recipe.options.align) for name in names if name in recipe.splits}
         layout = STEPS[provider.step].layout
         made = {name: _packs_of(Recipe.load(recipe, align=aligns[name], layout=layout), name) for name in aligns}
     else:

@@ -17,7 +17,7 @@ from packing.bridge.run import Run
 from packing.bridge.splits import Split, padding_for
 from packing.collate import pack_samples
 from packing.core.checks import check_whole
-from packing.loader.worker_dataset import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
+from packing.loader.bridge_workers import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
 from packing.samples import Batch
 
 

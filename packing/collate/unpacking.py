@@ -85,7 +85,7 @@ def sequences_in(batch: Batch) -> tuple[torch.Tensor, list[int]]:
     """`[rows, T]`, true on real tokens, and how many of them each sequence has."""
     if "padding_mask" in batch:  # PackCollator, for Megatron
         real = ~batch["padding_mask"].cpu()
-        ends = batch.get("cu_seqlens_q_padded", batch["cu_seqlens_q"]).cpu().long()
+        ends = batch["cu_seqlens_q_padded" if "cu_seqlens_q_padded" in batch else "cu_seqlens_q"].cpu().long()
         lengths = functional.pad(real.cumsum(1), (1, 0)).gather(1, ends).diff().flatten()
     elif "cu_seq_lens_q" in batch:
         slots = batch["cu_seq_lens_q"].diff().cpu()

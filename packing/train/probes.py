@@ -69,10 +69,10 @@ def sample_with(kind: Kind, model: Model, dataset: Packs) -> Sample | None:
     if not samples:
         return None
     sample = min(samples, key=length_of)
-    tokens = [getattr(model.config, each.token_attribute, None) for each in kinds_in(sample)]
-    places = np.flatnonzero(np.isin(ids_of(sample), tokens)) if None not in tokens else []
-    is_known = sample.keys() & _MODEL_INPUTS <= {each.model_input for each in KINDS.values()}
-    return cut(sample, int(places[-1]) + 1 + _TOKENS_AFTER_MEDIA) if len(places) and is_known else sample
+    tokens = [getattr(model.config, each.token_attribute, None) or -1 for each in kinds_in(sample)]
+    places = np.flatnonzero(np.isin(ids_of(sample), tokens))
+    can_cut = len(places) and len(sample.keys() & _MODEL_INPUTS) <= len(tokens) and -1 not in tokens
+    return cut(sample, int(places[-1]) + 1 + _TOKENS_AFTER_MEDIA) if can_cut else sample
 
 
 def _packs_with(kind: Kind, dataset: Packs) -> list[int]:
