@@ -1,4 +1,4 @@
-"""All that Megatron-Bridge's loader workers receive. It lies outside `bridge`, so that they need not import Megatron."""
+"""All that Megatron-Bridge's loader workers receive: outside `bridge`, so that they need not import Megatron."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence

@@ -1,1 +1,0 @@
-from packing.train.collator import PackCollator  # noqa: F401  # MOVED
