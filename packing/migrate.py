@@ -76,7 +76,8 @@ def view(store: "TokenStore", part: Any) -> tuple[np.ndarray, str] | None:
         return None
     from samplers.shuffles import fill_independent
 
-    seed, start, stop, of_store = [*part, store.fingerprint][:4]
+    seed, start, stop = part[:3]
+    of_store = part[3] if part[3:] else store.fingerprint
     order = np.empty(len(store), np.int32)
     fill_independent(order, len(store), seed, source=-1)
     return np.sort(order[start:stop]), digest([of_store, [seed, start, stop]])
@@ -128,8 +129,8 @@ def is_damaged(arrays: Path, sha256: str | None) -> bool:
 
 # Keys and fingerprints. A digest cannot be respelt, so today's inputs are digested in the earlier way and compared.
 
-_TOKENIZER_FACTS = ("backend", "backend_digest", "vocab_size", "vocab_digest", "pad_token_id", "special_tokens")
-_TOKENIZER_FACTS += ("named_tokens", "document_start", "document_end", "templates", "fixed_image_ids", "processor")
+_TOKENIZER_FACTS = ["backend", "backend_digest", "vocab_size", "vocab_digest", "pad_token_id", "special_tokens"]
+_TOKENIZER_FACTS += ["named_tokens", "document_start", "document_end", "templates", "fixed_image_ids", "processor"]
 
 
 def key(recorded: Json, today: Json, made_from: Json, files: list[str]) -> Json:

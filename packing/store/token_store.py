@@ -256,7 +256,7 @@ class TokenStore:
             if target.exists() and Manifest.read(target).key != self.key:
                 raise ValueError(f"{target} holds another token store; give a new folder.")
         sources = {name: self.folder / name for name in self.manifest.files}
-        tokenizer = self.manifest.files.get(TOKENIZER_FILE, {}).get("sha256")
+        tokenizer = self.manifest.files[TOKENIZER_FILE]["sha256"]
         with contextlib.suppress(KeyError, OSError):
             if shared_digest(earlier := _copied_tokenizers[target.parent, tokenizer]).hex() == tokenizer:
                 sources[TOKENIZER_FILE] = earlier

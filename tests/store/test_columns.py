@@ -27,7 +27,6 @@ def test_a_store_of_version_2_opens_and_the_same_rows_still_give_it(tmp_path):
     assert [targets(stored, each) for each in stored[0]["sequences"]] == ["4<|im_end|>", "Five.<|im_end|>"]
     assert current_key(fresh.files, SourceOptions(task="preference", keep=["margin"]), store=stored) == stored.key
     assert served(stored) == served(fresh)
-    assert served(stored) == served(fresh)
     assert stored.column("row_hash").tolist() == fresh.column("row_hash").tolist()
     assert stored.token_hashes().tolist() == [11950214538994832308, 18181493078628592158]
 
