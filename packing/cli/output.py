@@ -42,6 +42,7 @@ def reporting() -> Iterator[None]:
     sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))  # None once closed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("NUMBA_DISABLE_ERROR_MESSAGE_HIGHLIGHTING", "1")  # It would write a colour code at exit.
     logger, handler = logging.getLogger("packplan"), _WarningHandler()
     logger.addHandler(handler)
     try:

@@ -76,7 +76,7 @@ class SourceOptions(ReadOptions):
     """`skip` leaves broken rows out, and counts them."""
     layout: Annotated[str, one_of("input_ids", "pack_samples")] = "input_ids"
     """What a sample looks like: `input_ids` suits `PackCollator`, and `pack_samples` the function of that name."""
-    ops: Annotated[Sequence[Any], fix("give a list, with a dash before each operator")] = ()
+    ops: Annotated[list[Any], fix("give a list, with a dash before each operator")] = Field(default=[])
     """Operators that filter, rewrite or deduplicate rows; a source's own run after those at the top."""
     ops_folder: PathText | None = None
     """Where the user's operators and `convert` are looked for first; a recipe sets its own folder."""

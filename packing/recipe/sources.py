@@ -65,7 +65,7 @@ def source_of(own: SourceKeys, top: RecipeKeys, root: Path) -> RecipeSource:
         max_epochs=keys.max_epochs or math.inf,
         fractions=fractions,
         held_out=held_out,
-        held_out_options=options.changed(ops=list(held_out_ops)) if held_out else options,
+        held_out_options=options.changed(ops=held_out_ops) if held_out else options,
         rows=keys.rows,
         splits_documents=keys.oversize == "split" if keys.oversize else top.oversize_policy is None,
         decontaminated=keys.decontaminate is not False,

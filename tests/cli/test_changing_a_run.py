@@ -80,7 +80,7 @@ def test_continuing_needs_the_plan_the_step_and_its_size(packplan, first):
 
 def test_the_advice_for_a_lost_document_works_and_show_places_its_pieces(packplan):
     write_rows(Path("notes.jsonl"), [{"text": "y" * 249}, *notes(range(300))])
-    recipe_with("notes.jsonl")
+    recipe_with("notes.jsonl", oversize_policy="drop")
     assert "`oversize: split`" in packplan("inspect mix.yaml").err
     recipe_with({"path": "notes.jsonl", "oversize": "split"})
     assert packplan("build mix.yaml -o plan").status == 0

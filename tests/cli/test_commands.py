@@ -48,7 +48,7 @@ def test_a_folder_of_text_with_one_file_of_numbers_is_data(packplan):
 
 
 def test_results_go_to_standard_output_and_warnings_to_standard_error(packplan, lengths):
-    status, out, err = packplan("inspect a.txt --max-length 10 --global-batch-size 2")
+    status, out, err = packplan("inspect a.txt --max-length 10 --global-batch-size 2 --oversize-policy drop")
     assert status == 0
     assert "83.33%" in out
     assert "1 at 2 packs a step, 1 pack left over" in out

@@ -59,7 +59,9 @@ def test_notes_are_no_warnings_and_inspect_shows_those_of_every_source(packplan)
     for number in range(7):
         write_rows(Path(f"{number}.jsonl"), [chat("a", "b"), chat("c", ""), "{oops"])
     sources = [{"name": f"s{number}", "path": f"{number}.jsonl"} for number in range(7)]
-    Path("mix.yaml").write_text(json.dumps({"max_length": 99, "on_error": "skip", "sources": sources}))
+    Path("mix.yaml").write_text(
+        json.dumps({"tokenizer": "bytes", "max_length": 99, "on_error": "skip", "sources": sources})
+    )
     assert packplan("build mix.yaml -o plan").status == 0
     for given in "mix.yaml", "plan":
         _, out, err = packplan(f"inspect {given} --html page.html")

@@ -99,6 +99,14 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"limits": {"images": 2}, "strategy": "best_fit"}, "lookahead"),
         ({"validation": "150%"}, "give a fraction below 1"),
         ({"validation": 0.5, "test": 0.5}, "take every row"),
+        ({"ops": "text_length_filter"}, "a dash before each operator"),
+        (
+            {"a": {"validation": {"spilt": "dev"}}},
+            r"sources\[0\]: validation: unknown key 'spilt'. Did you mean 'split'",
+        ),
+        ({"stages": [{"epochs": {"a": -1}}]}, r"stages\[0\]: epochs of 'a' is -1"),
+        ({"continue_from": {"plan": "first"}}, "continue_from: the key 'packs' is missing"),
+        ({"seed": True}, "seed is True; give a whole number"),
         ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
     ],
 )
