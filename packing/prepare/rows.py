@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from packing.core.errors import RowError as RowError
+from packing.media.kinds import Item, items_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,29 +45,24 @@ class Fields(Content, total=False):
     meta: Record  # The columns that play no part in the shape, for operators to read.
 
 
-def contents_of(fields: Fields) -> Sequence[Content]:
-    return fields.get("sequences") or (fields,)
-
-
 class Row(NamedTuple):
     file: str
     line: int  # From 1. In a format without lines, such as Parquet, the row's number.
-    fields: Fields
-
-    @property
-    def notes(self) -> Sequence[str]:
-        """Remarks that the store counts, for `inspect`."""
-        return self.fields.get("notes", ())
-
-    @property
-    def refusals(self) -> Mapping[str, str]:
-        """Why it would teach the wrong thing, by subject."""
-        return self.fields.get("refusals", {})
+    fields: Fields  # Empty for a record of which `convert` made nothing. The operators count and remove it.
+    notes: Sequence[str] = ()  # Remarks that the store counts, for `inspect`.
+    refusals: Mapping[str, str] = {}  # Why it would teach the wrong thing, by subject. See formats/refusals.py.
+    origin: bytes = b""  # The hash that it shares with the other rows that `convert` made of its record.
+    is_further: bool = False  # `convert` made it of a record after another.
 
     @property
     def contents(self) -> Sequence[Content]:
         """One, or the two sides of a pair."""
-        return contents_of(self.fields)
+        return self.fields.get("sequences") or (self.fields,)
+
+    @property
+    def items(self) -> list[Item]:
+        """Its media."""
+        return [item for content in self.contents for item in items_of(content)]
 
 
 class TokenRun(NamedTuple):
@@ -75,9 +71,3 @@ class TokenRun(NamedTuple):
     file: str
     line: int  # The first sample's number, from 1.
     lengths: "NDArray[np.int32]"
-
-
-class AbsolutePath(str):
-    """An image's path that its row gave in full. Unlike the others, it stays the same when the data moves."""
-
-    __slots__ = ()

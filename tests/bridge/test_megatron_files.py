@@ -1,13 +1,11 @@
 """Files from Megatron's own builder read as its own reader reads them."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from packing.prepare.readers import MegatronDataset, find_files
+from tests.prepare.readers.helpers import served_tokens
 
 
 def builder(prefix, **options):
@@ -22,11 +20,9 @@ def test_every_sequence_equals_megatrons(tmp_path, dtype):
         writer.add_document(random.integers(0, min(np.iinfo(dtype).max, 200_000), sum(sentences)), sentences)
     writer.finalize(f"{prefix}.idx")
 
-    theirs, pickled = IndexedDataset(str(prefix)), pickle.dumps(MegatronDataset(find_files(prefix)))
-    ours = pickle.loads(pickled)
-    assert len(pickled) < 1000
-    assert ours.lengths.tolist() == theirs.sequence_lengths.tolist() == [5, 3, 1, 4, 0, 2000]
-    assert [sample["input_ids"].tolist() for sample in ours] == [theirs[i].tolist() for i in range(len(theirs))]
+    theirs, ours = IndexedDataset(str(prefix)), served_tokens(prefix, whole_documents=False)
+    assert list(map(len, ours)) == theirs.sequence_lengths.tolist() == [5, 3, 1, 4, 0, 2000]
+    assert ours == [theirs[i].tolist() for i in range(len(theirs))]
 
 
 def test_merged_files_equal_their_parts(tmp_path):
@@ -39,8 +35,7 @@ def test_merged_files_equal_their_parts(tmp_path):
         merged.add_index(str(tmp_path / name))
     merged.finalize(str(tmp_path / "merged.idx"))
     for path in ("merged", "part*"):
-        dataset = MegatronDataset(find_files(tmp_path / path))
-        assert [sample["input_ids"].tolist() for sample in dataset] == [[1, 2, 3], [70_000]]
+        assert served_tokens(tmp_path / path) == [[1, 2, 3], [70_000]]
 
 
 def test_sequences_that_are_not_text_are_refused(tmp_path):
@@ -50,4 +45,4 @@ def test_sequences_that_are_not_text_are_refused(tmp_path):
     writer.end_document()
     writer.finalize(str(tmp_path / "a.idx"))
     with pytest.raises(ValueError, match="multimodal"):
-        MegatronDataset(find_files(tmp_path))
+        served_tokens(tmp_path, whole_documents=False)

@@ -19,7 +19,7 @@ from packing.media.kinds import COSTS, Item, items_of
 from packing.media.stored import short_digest
 from packing.prepare.build.results import Place, Result, surroundings, watched_records
 from packing.prepare.formats.hashing import row_hashes
-from packing.prepare.formats.records import unread_columns
+from packing.prepare.formats.survey import unread_columns
 from packing.prepare.options import SourceOptions
 from packing.prepare.readers import RowSource, SourceShard
 from packing.prepare.rows import Row, RowError, TokenRun

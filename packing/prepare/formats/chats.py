@@ -7,9 +7,10 @@ from typing import Any
 from packing.core.checks import nearest, shown
 from packing.prepare.formats.columns import Context
 from packing.prepare.formats.content_parts import are_parts, is_item, joined, read_parts, turn_of_parts
-from packing.prepare.formats.loss_flags import FLAGS, RANGES, Message, is_bad, ranges_as_parts, take_weight
+from packing.prepare.formats.loss_flags import FLAGS, RANGES, is_bad, ranges_as_parts, take_weight
 from packing.prepare.formats.tools import tool_calls, written_calls
 from packing.prepare.formats.values import as_list, as_object, as_string, exchange, is_empty, unpacked
+from packing.prepare.rows import Turn
 
 _CALL = "function_call"
 _SPEAKERS = {
@@ -73,7 +74,7 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and (start := _TRANSCRIPT.match(value)) is not None and start[1] == "Human"
 
 
-def turns(name: str, value: Any, context: Context) -> list[Message]:
+def turns(name: str, value: Any, context: Context) -> list[Turn]:
     """New messages. An image part still holds the image that it names, under `image`, or None."""
     items = _items(name, value)
     messages = plain_start(items)
@@ -91,7 +92,7 @@ def turns(name: str, value: Any, context: Context) -> list[Message]:
     return joined(messages, context)
 
 
-def plain_start(items: list[Any]) -> list[Message]:
+def plain_start(items: list[Any]) -> list[Turn]:
     """The turns up to the first that is more than a role and a text. In the usual chat, that is all of them."""
     messages = []
     try:
@@ -125,7 +126,7 @@ def _items(name: str, value: Any) -> list[Any]:
     return items
 
 
-def _exchange(item: Any, context: Context) -> list[Message]:
+def _exchange(item: Any, context: Context) -> list[Turn]:
     """The turns of an entry that holds a question and its answer, as Alpaca's history does."""
     if isinstance(item, list) and len(item) == 2:
         return exchange(*item)
@@ -146,7 +147,7 @@ def _exchange(item: Any, context: Context) -> list[Message]:
     return [*system, question, answer]
 
 
-def _turn(item: Any, context: Context) -> list[Message]:
+def _turn(item: Any, context: Context) -> list[Turn]:
     """One entry may give several turns, as Anthropic's user also brings the results of tools."""
     message = {"role": "assistant", "content": [item]} if is_item(item) else _with_known_keys(item)
     role = _role(message)
@@ -172,8 +173,8 @@ def _turn(item: Any, context: Context) -> list[Message]:
     return [*results, turn_of_parts(message, rest, context)]
 
 
-def _with_known_keys(item: Any) -> Message:
-    message: Message = {}
+def _with_known_keys(item: Any) -> Turn:
+    message: Turn = {}
     for key, value in (item if isinstance(item, dict) else as_object("the turn", item)).items():
         # ShareGPT's pages left a second rendering of some answers under `text`.
         if value is not None and not (key == "text" and isinstance(item, dict) and item.get("value")):
@@ -189,7 +190,7 @@ def _with_known_keys(item: Any) -> Message:
     return message
 
 
-def _role(message: Message) -> str:
+def _role(message: Turn) -> str:
     given = message.get("role")
     if isinstance(given, str) and (role := _ROLES.get(given.strip().lower().replace("-", "_"))):
         return role
@@ -199,7 +200,7 @@ def _role(message: Message) -> str:
     )
 
 
-def _settle_extras(message: Message, context: Context) -> None:
+def _settle_extras(message: Turn, context: Context) -> None:
     if calls := tool_calls(message.pop("tool_calls", None)):
         message["tool_calls"] = calls
     if _RARE_KEYS.isdisjoint(message):
@@ -219,7 +220,7 @@ def _settle_extras(message: Message, context: Context) -> None:
         if not is_empty(ranges := message.pop(key, None)) and not context.ignores(key):
             message["content"] = ranges_as_parts(key, ranges, message.get("content"))
     for key in sorted(_MEDIA_KEYS.intersection(message)):
-        is_turned_off = context.ignores(key) or (key.startswith("image") and not context.reads_images)
+        is_turned_off = context.ignores(key) or key.removesuffix("s") in context.left_out
         if is_turned_off:
             del message[key]
         elif not is_empty(message[key]):

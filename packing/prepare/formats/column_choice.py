@@ -6,10 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 from packing.core.checks import shown
-from packing.media import in_rows as images
+from packing.media.kinds import Kind
+from packing.prepare.formats.attachments import listed
 from packing.prepare.formats.chats import holds_chat
 from packing.prepare.formats.columns import (
-    CAPTION,
+    CAPTIONS,
+    FILE_NAMES,
     NAMES,
     PAIR,
     PREFERENCE,
@@ -22,13 +24,9 @@ from packing.prepare.formats.columns import (
     plain,
 )
 from packing.prepare.formats.loss_flags import ROW_FLAGS, VERDICTS, WEIGHTS
-from packing.prepare.formats.shapes import (
-    Record,
-    RowFormat,
-)
 from packing.prepare.formats.values import as_list, is_empty
+from packing.prepare.rows import Record
 
-_FILE_NAMES = ("filename", "filenames")
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
 _PIXELS = ("image", "images", "imagepaths", "pixelvalues")
 _VERDICTS_ON_DOCUMENTS = frozenset(("iscorrect", "correct", "ktotag"))  # Their `label` is a class.
@@ -74,16 +72,22 @@ class Reading:
     verdicts: list[str]  # Unread columns that may mark the answer as a bad one, as in KTO's data.
     refused: list[str]  # Unread columns without which the row would mean something else.
     is_chosen: bool  # The user picked the columns, and so knows that the others are left.
-    file_names: bool  # The images come from a column that may as well name documents.
+    file_names: list[str]  # The fields of media that come from a column which may as well name documents.
+
+    def items(self, kind: Kind, record: Record) -> list[object]:
+        """What the record's column for this kind lists."""
+        found = listed(kind.field, record[self.match.columns[kind.field]])
+        are_names = (isinstance(name, str) and kind.file_name.fullmatch(name) for name in found)
+        return found if kind.field not in self.file_names or all(are_names) else []
 
 
 class Readings:
     """Columns are matched once for each set of keys, not for each row."""
 
-    def __init__(self, row_format: RowFormat, context: Context) -> None:
-        self._format, self._context = row_format, context
-        self._chosen = dict(row_format.columns)
-        self.nested = [column for column in (*self._chosen.values(), *row_format.keep) if column and "." in column]
+    def __init__(self, context: Context) -> None:
+        self._format, self._context = context.format, context
+        self._chosen = dict(self._format.columns)
+        self.nested = [column for column in (*self._chosen.values(), *self._format.keep) if column and "." in column]
         self._readings: dict[tuple[str, ...], list[Reading]] = {}
 
     def is_settled(self, names: tuple[str, ...]) -> bool:
@@ -105,7 +109,7 @@ class Readings:
         half_filled = None
         for reading in readings:
             shape, columns = reading.match
-            if shape is CAPTION and not images_in(reading, record[columns["images"]]):
+            if shape in CAPTIONS and not reading.items(CAPTIONS[shape], record):
                 continue
             values = [record[columns[field]] for field in shape.needs]
             if half_filled is not None and shape is not PAIR:
@@ -116,7 +120,7 @@ class Readings:
                 half_filled = reading
                 if None not in values:
                     break
-        return half_filled or (readings[-1] if readings[0].match.shape is CAPTION else readings[0])
+        return half_filled or (readings[-1] if readings[0].match.shape in CAPTIONS else readings[0])
 
     def _by_values(self, record: Record) -> Reading:
         """Where no names fit, the one column that holds turns is the chat, or the prompt of a named completion."""
@@ -168,7 +172,11 @@ class Readings:
             verdicts=[name for name in unread if plain(name) in verdicts],
             refused=refused,
             is_chosen=is_chosen,
-            file_names="images" not in chosen and plain(match.columns.get("images", "")) in _FILE_NAMES,
+            file_names=[
+                field
+                for field, name in match.columns.items()
+                if field not in chosen and plain(name) in map(plain, FILE_NAMES)
+            ],
         )
 
 
@@ -176,13 +184,6 @@ class Readings:
 def _matches(names: tuple[str, ...], chosen: tuple[tuple[str, str | None], ...], task: str | None) -> list[Match]:
     """A source may have thousands of small files with the same columns."""
     return match_columns(names, dict(chosen), task)
-
-
-def images_in(reading: Reading, value: Any) -> list[Any]:
-    found = images.listed(value)
-    if reading.file_names and not all(isinstance(name, str) and images.IMAGE_NAME.fullmatch(name) for name in found):
-        return []
-    return found
 
 
 def check_harmless(column: str, value: Any) -> None:

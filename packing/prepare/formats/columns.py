@@ -1,14 +1,23 @@
-"""Which column holds which field."""
+"""Which column holds which field, and what is settled for all the rows of a file."""
 
 import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from packing.core.checks import shown
+from packing.media.kinds import KINDS
+from packing.prepare.rows import Record
 
+if TYPE_CHECKING:
+    from packing.prepare.formats.convert import Converter
+
+_FIELDS_OF_MEDIA = tuple(kind.field for kind in KINDS.values())
+_OF_A_FILE = ("", "_path", "_paths", "_file", "_name")
+FILE_NAMES = ("file_name", "file_names")  # These may as well name documents.
 # Each field, and the names that it goes by, likeliest first.
 NAMES = {
     "text": ("text", "content", "document"),
@@ -19,7 +28,7 @@ NAMES = {
     "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions", "tool_config"),
-    "images": ("images", "image", "image_path", "image_paths", "image_file", "image_name", "file_name", "file_names"),
+    **{kind.field: (kind.field, *(kind.name + end for end in _OF_A_FILE), *FILE_NAMES) for kind in KINDS.values()},
     "caption": ("caption", "caption_0", "captions", "text"),
     "input_ids": ("input_ids", "token_ids", "tokens"),
     "labels": ("labels",),
@@ -43,11 +52,11 @@ class Shape(NamedTuple):
 
 
 TOKENS = Shape(("input_ids",), ("labels", "loss_mask", "attention_mask"))
-CHAT = Shape(("messages",), ("system", "tools", "images", "template_args"))
-PAIR = Shape(("prompt", "completion"), ("input", "system", "history", "tools", "images", "template_args"))
-CAPTION = Shape(("images", "caption"), ("prompt", "system", "template_args"))
+CHAT = Shape(("messages",), ("system", "tools", *_FIELDS_OF_MEDIA, "template_args"))
+PAIR = Shape(("prompt", "completion"), ("input", "system", "history", "tools", *_FIELDS_OF_MEDIA, "template_args"))
+CAPTIONS = {Shape((kind.field, "caption"), ("prompt", "system", "template_args")): kind for kind in KINDS.values()}
 TEXT = Shape(("text",))
-SHAPES = (TOKENS, CHAT, PAIR, CAPTION, TEXT)
+SHAPES = (TOKENS, CHAT, PAIR, *CAPTIONS, TEXT)
 PREFERENCE = Shape(("chosen", "rejected"), ("prompt", *PAIR.takes))
 
 
@@ -118,23 +127,41 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str | None], task: 
 
 def is_ignored(name: str, ignore: Collection[str]) -> bool:
     """Whether the option `ignore` names a column, a key or a marker. `<image>` is not the column `image`."""
-    return Context(ignore).ignores(name)
+    if name.startswith("<"):
+        return name in ignore
+    return any(plain(name) == plain(each) and not each.startswith("<") for each in ignore)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """What the options and a file's first records settle for all of its rows."""
+
+    columns: tuple[tuple[str, str | None], ...] = ()
+    image_root: str = ""
+    prompt: str | None = None  # That of a caption.
+    has_media: bool = False
+    pair: tuple[str, ...] = ()  # The prompt and completion columns, where the first records have them.
+    classes: tuple[str, ...] = ()  # Columns such as `label` that number classes, so that their 0 is no verdict.
+    is_suspect: bool = True  # The file has media, or many first records seem to be placeholders or rendered chats.
+    convert: "Converter | None" = None
+    ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    task: str | None = None
 
 
 class Context:
-    def __init__(self, ignore: Collection[str] = (), *, reads_images: bool = True, is_suspect: bool = True) -> None:
-        self._ignored = {plain(name) for name in ignore if not name.startswith("<")}
-        self._markers = set(ignore)
-        self.reads_images = reads_images
-        self._is_suspect = is_suspect
-        # Of the row in hand.
+    """A file's format, and what has been found in the record in hand."""
+
+    def __init__(self, row_format: RowFormat) -> None:
+        self.format = row_format
+        # The kinds of media that `columns` turns off, so that the text is read alone.
+        self.left_out = {name for name, kind in KINDS.items() if (kind.field, None) in row_format.columns}
         self.refusals: dict[str, str] = {}
         self.notes: list[str] = []
-        self.tools: list[dict[str, Any]] = []
+        self.tools: list[Record] = []
 
     def ignores(self, name: str) -> bool:
-        """A marker such as `<image>` is told from the column `image`."""
-        return name in self._markers if name.startswith("<") else plain(name) in self._ignored
+        return is_ignored(name, self.format.ignore)
 
     def note_unread(self, name: str, what: str) -> None:
         if not self.ignores(name):
@@ -142,7 +169,7 @@ class Context:
 
     def refuse(self, subject: str, reason: str, *, is_certain: bool = True) -> None:
         """A sign that innocent text may also show counts only in a file where it is common."""
-        if is_certain or self._is_suspect:
+        if is_certain or self.format.is_suspect:
             self.refusals[subject] = reason
         else:
             self.notes.append(f"read as ordinary text, as few rows are like it, though {reason.partition(', so')[0]}")

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from packing.core.checks import shown
+from packing.media.kinds import KINDS
 from packing.prepare.formats.columns import Context
-from packing.prepare.formats.loss_flags import Message, take_weight
+from packing.prepare.formats.loss_flags import take_weight
 from packing.prepare.formats.tools import tool_calls, tool_list, vendor_call
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty
+from packing.prepare.rows import Turn
 
 # {"type": "text" or "reasoning", "text"}, {"type": "image", "image"}, {"type": "calls", "calls"},
 # {"type": "result", "turn"} or {"type": "tools"}, each perhaps with a `weight`.
@@ -135,7 +137,7 @@ def are_parts(content: Any) -> bool:
 
 def read_parts(content: Any, context: Context) -> list[Part]:
     parts = [_part(item, context) for item in as_list("content", content)]
-    return parts if context.reads_images else [part for part in parts if part["type"] != "image"]
+    return [part for part in parts if part["type"] not in context.left_out]
 
 
 def _part(item: Any, context: Context) -> Part:
@@ -175,7 +177,7 @@ _REASONING = "reasoning_content"
 _JOINED = ("role", "content", "weight", "tool_calls", _REASONING)
 
 
-def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Message:
+def turn_of_parts(message: Turn, parts: list[Part], context: Context) -> Turn:
     """The message with these parts in the place of its content. Text alone, all of it alike in loss, is a string."""
     turn = dict(message)
     is_learnt = turn["role"] == "assistant"
@@ -185,8 +187,8 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
     # The weights of reasoning and calls, which have no loss of their own.
     whole = [turn.get("weight", 1) for key in ("tool_calls", _REASONING) if is_learnt and turn.get(key)]
     for part, weight in zip(parts, weights, strict=True):
-        if part["type"] == "image":
-            content.append({"type": "image", "image": part["image"]})
+        if part["type"] in KINDS:
+            content.append({key: part[key] for key in ("type", part["type"])})
         elif part["type"] == "text":
             content.append({"type": "text", "text": part["text"], **({} if weight else {"weight": 0})})
         elif not is_learnt:
@@ -210,8 +212,8 @@ def turn_of_parts(message: Message, parts: list[Part], context: Context) -> Mess
     return turn
 
 
-def joined(messages: list[Message], context: Context) -> list[Message]:
-    result: list[Message] = []
+def joined(messages: list[Turn], context: Context) -> list[Turn]:
+    result: list[Turn] = []
     for message in messages:
         if result and result[-1]["role"] == message["role"] == "assistant" and _continues(result[-1], message):
             first = result.pop()
@@ -225,7 +227,7 @@ def joined(messages: list[Message], context: Context) -> list[Message]:
     return result
 
 
-def _continues(first: Message, second: Message) -> bool:
+def _continues(first: Turn, second: Turn) -> bool:
     if any(first[key] != second[key] for key in first.keys() & second.keys() if key not in _JOINED):
         return False  # Two speakers, or two channels.
     if "tool_calls" in first:
@@ -233,7 +235,7 @@ def _continues(first: Message, second: Message) -> bool:
     return "tool_calls" in second or (_REASONING in first and not first["content"])
 
 
-def _as_parts(message: Message) -> list[Part]:
+def _as_parts(message: Turn) -> list[Part]:
     content = message["content"]
     parts = [{"type": "reasoning", "text": str(message[_REASONING])}] if message.get(_REASONING) else []
     if content:

@@ -1,7 +1,7 @@
 """The 64-bit hash of a row's content. Held-out splits and continued plans rest on it, so its values never change."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -10,19 +10,19 @@ import orjson
 from numpy.typing import NDArray
 
 from packing.core.archives import without_place
+from packing.media.kinds import items_of
 from packing.prepare.rows import Row
 
-ORIGIN = "origin"  # The field that holds the hash of rows which share one.
 _STRUCTURE = ("tool_calls", "reasoning_content")
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def row_hashes(rows: Iterable[Row]) -> NDArray[np.uint64]:
     """Of what each row says: not of its other columns, its loss flags, or how and where its file stores it."""
-    return np.frombuffer(b"".join([row.fields.get(ORIGIN) or _hash(spelled(row.fields)) for row in rows]), "<u8")
+    return np.frombuffer(b"".join([row.origin or _hash(spelled(row.fields)) for row in rows]), "<u8")
 
 
-def value_hash(value: Any) -> bytes:
+def value_hash(value: object) -> bytes:
     return _hash(_canonical(value))
 
 
@@ -30,7 +30,7 @@ def _hash(text: str) -> bytes:
     return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
 
 
-def spelled(fields: dict[str, Any]) -> str:
+def spelled(fields: Mapping[str, Any]) -> str:
     """The content as one text. A pair is spelled like the chat that it stands for."""
     if "text" in fields:
         return "text\0" + fields["text"]
@@ -39,14 +39,14 @@ def spelled(fields: dict[str, Any]) -> str:
         for turn in fields["messages"]:
             content = turn["content"]
             if type(content) is not str:
-                content = "".join(part.get("text", "\0image\0") for part in content)
+                content = "".join(part.get("text", f"\0{part['type']}\0") for part in content)
             pieces += (turn["role"], content)
             if len(turn) > 2:
                 pieces += [_canonical(turn[key]) for key in _STRUCTURE if turn.get(key)]
         if "tools" in fields:
             pieces.append(_canonical(fields["tools"]))
-        if "images" in fields:
-            pieces.append(_canonical(list(map(_as_given, fields["images"]))))
+        if items := items_of(fields):
+            pieces.append(_canonical([_as_given(item.file) for item in items]))
         return "\0".join(pieces)
     if "prompt" in fields:
         return f"user\0{fields['prompt']}\0assistant\0{fields['completion']}"
@@ -55,11 +55,11 @@ def spelled(fields: dict[str, Any]) -> str:
     return "\0sequence\0".join(map(spelled, fields.get("sequences", ())))
 
 
-def _as_given(image: str | bytes) -> str | bytes:
-    return image if isinstance(image, bytes) else without_place(getattr(image, "given", image))
+def _as_given(file: str | bytes) -> str | bytes:
+    return file if isinstance(file, bytes) else without_place(getattr(file, "given", file))
 
 
-def _as_any_file_has_it(value: Any) -> Any:
+def _as_any_file_has_it(value: object) -> object:
     """A table adds null keys to objects, and turns whole numbers into floats."""
     if isinstance(value, dict):
         return {key: _as_any_file_has_it(item) for key, item in value.items() if item is not None}
@@ -68,14 +68,14 @@ def _as_any_file_has_it(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return blake2b(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
 _encode = json.JSONEncoder(sort_keys=True, ensure_ascii=False, separators=(",", ":"), default=_as_text).encode
 
 
-def _canonical(value: Any) -> str:
+def _canonical(value: object) -> str:
     """What `_encode` gives defines the hash. orjson gives the same far sooner, but for nulls and some floats."""
     try:
         quick = orjson.dumps(value, option=orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATETIME)

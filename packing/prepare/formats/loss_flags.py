@@ -1,12 +1,12 @@
 """The ways in which rows, turns and parts say what is not to be learnt: flags, weights and verdicts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from packing.core.checks import shown
 from packing.prepare.formats.columns import Context, plain
 from packing.prepare.formats.values import as_list, as_number, as_object, as_string
-
-Message = dict[str, Any]
+from packing.prepare.rows import Record, Turn
 
 FLAGS = ("weight", "loss", "loss_mask", "train", "training", "masked", "loss_weight", "loss_scale", "trainable")
 RANGES = ("train_detail", "training_detail")
@@ -23,7 +23,7 @@ VERDICTS = frozenset(
 _BAD = ("bad", "wrong", "incorrect", "undesirable", "rejected", "fail", "failed")
 
 
-def take_weight(item: dict[str, Any], context: Context) -> int | None:
+def take_weight(item: Record, context: Context) -> int | None:
     """Removes the flags of a turn or a part, and gives what they say."""
     flags = {key: item.pop(key) for key in FLAGS if key in item}
     weights = {}
@@ -40,7 +40,7 @@ def take_weight(item: dict[str, Any], context: Context) -> int | None:
     return next(iter(weights.values()), None)
 
 
-def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[dict[str, Any]]:
+def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[Record]:
     """Axolotl's ranges of characters, with both ends included. What no range covers is not learnt."""
     text, parts, done = as_string(f"the content beside {name}", content), [], 0
     for entry in as_list(name, ranges):
@@ -58,7 +58,7 @@ def _offset(value: Any) -> int:
     return -1 if number is None or number % 1 else int(number)
 
 
-def is_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
+def is_row_flag(column: str, value: object, fields: Mapping[str, object]) -> bool:
     """Whether a column is a flag, with a value that can be honoured on a row of this shape."""
     name = plain(column)
     if name == "mask":  # NeMo names the roles that have no loss.
@@ -74,7 +74,7 @@ def _roles(value: Any) -> set[str]:
     return set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
 
 
-def apply_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
+def apply_row_flag(column: str, value: Any, fields: Record) -> bool:
     """Masks what a column of the row masks. False if its value is none that we know."""
     name = plain(column)
     shapes = fields.get("sequences", [fields])
@@ -97,7 +97,7 @@ def apply_row_flag(column: str, value: Any, fields: dict[str, Any]) -> bool:
     return True
 
 
-def _mask(turns: list[Message]) -> None:
+def _mask(turns: list[Turn]) -> None:
     for turn in turns:
         if turn["role"] == "assistant":
             turn["weight"] = 0

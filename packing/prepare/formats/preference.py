@@ -3,16 +3,17 @@
 import os
 from typing import Any
 
+from packing.media.kinds import FIELDS
 from packing.prepare.formats.chats import holds_turns, is_transcript, turns
 from packing.prepare.formats.columns import Context
-from packing.prepare.formats.loss_flags import Message
-from packing.prepare.formats.shapes import Record, RowFormat, as_prompt, chat_fields, pair_fields, side_turns
+from packing.prepare.formats.shapes import as_prompt, chat_fields, pair_fields, side_turns
 from packing.prepare.formats.values import as_string, as_text, is_empty
+from packing.prepare.rows import Record, Turn
 
 _SIDES = ("chosen", "rejected")
 
 
-def preference_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
+def preference_fields(columns: dict[str, str], values: Record, context: Context) -> Record:
     prompt: Any = values.get("prompt")
     are_turns = [holds_turns(side, values[side]) for side in _SIDES]
     if is_transcript(prompt) and prompt.rstrip().endswith("Assistant:") and not any(are_turns):
@@ -23,13 +24,13 @@ def preference_fields(columns: dict[str, str], values: Record, row_format: RowFo
         chats = _sharing_a_start([turns(columns[side], values[side], context) for side in _SIDES], context)
     elif any(are_turns) or holds_turns("prompt", prompt):
         chats = _chats(columns, values, context)
-    elif has_prompt or prompt is not None or values.get("images"):
+    elif has_prompt or prompt is not None or any(map(values.get, FIELDS)):
         pairs = [({**columns, "completion": columns[side]}, {**values, "completion": values[side]}) for side in _SIDES]
-        sequences = [pair_fields(*pair, row_format, context, learns_history=False) for pair in pairs]
+        sequences = [pair_fields(*pair, context, learns_history=False) for pair in pairs]
         return _group(sequences, context)
     else:
         return _group(_cut_texts(*(as_string(columns[side], values[side]) for side in _SIDES)), context)
-    sequences = [chat_fields(chat, columns, values, row_format, context, learns_history=False) for chat in chats]
+    sequences = [chat_fields(chat, columns, values, context, learns_history=False) for chat in chats]
     return _group(sequences, context)
 
 
@@ -39,7 +40,7 @@ def _group(sequences: list[Record], context: Context) -> Record:
     return {"sequences": sequences}
 
 
-def _chats(columns: dict[str, str], values: Record, context: Context) -> list[list[Message]]:
+def _chats(columns: dict[str, str], values: Record, context: Context) -> list[list[Turn]]:
     chosen, rejected = sides = [side_turns(columns, values, side, context) for side in _SIDES]
     is_whole = [side[0]["role"] in ("system", "developer", "user") for side in sides]
     prompt = [] if is_empty(values.get("prompt")) else side_turns(columns, values, "prompt", context)
@@ -63,16 +64,16 @@ def _chats(columns: dict[str, str], values: Record, context: Context) -> list[li
         if role == "user":
             raise ValueError(f"{found}; if the answers are whole chats, set `columns: {{prompt: null}}`")
         context.notes.append(found)
-    if not prompt and not values.get("images"):
+    if not prompt and not any(map(values.get, FIELDS)):
         raise ValueError("the answers have no prompt; name its column, as in `columns: {prompt: NAME}`")
     return [_answered(prompt or [{"role": "user", "content": ""}], side) for side in sides]
 
 
-def _said(turn: Message) -> tuple[str, Any]:
+def _said(turn: Turn) -> tuple[str, Any]:
     return turn["role"], turn["content"].strip() if isinstance(turn["content"], str) else turn["content"]
 
 
-def _sharing_a_start(chats: list[list[Message]], context: Context) -> list[list[Message]]:
+def _sharing_a_start(chats: list[list[Turn]], context: Context) -> list[list[Turn]]:
     """The turns that both chats begin with are the prompt."""
     shared, most = 0, min(map(len, chats)) - 1
     while shared < most and chats[0][shared] == chats[1][shared]:
@@ -82,7 +83,7 @@ def _sharing_a_start(chats: list[list[Message]], context: Context) -> list[list[
     return [_answered(chat[:shared], chat[shared:]) for chat in chats]
 
 
-def _answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _answered(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
     if not any(turn["role"] == "assistant" for turn in answer):
         raise ValueError("one side of the pair has no assistant turn after the prompt")
     return as_prompt(prompt) + answer

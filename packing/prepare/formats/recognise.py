@@ -1,17 +1,25 @@
-"""Gives each record's fields, and accounts for the columns that are left unused."""
+"""From a file's records to its rows, with an account of the columns that are left unused."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 from packing.core.checks import shown
+from packing.media.kinds import FIELDS, KINDS
 from packing.prepare.formats.chats import is_turn
-from packing.prepare.formats.column_choice import MAX_REMEMBERED, Reading, Readings, check_harmless, images_in
-from packing.prepare.formats.columns import TEXT, TOKENS, Context, Match, find_column, plain
+from packing.prepare.formats.column_choice import (
+    MAX_REMEMBERED,
+    Reading,
+    Readings,
+    check_harmless,
+    with_convert,
+)
+from packing.prepare.formats.columns import TEXT, TOKENS, Context, Match, RowFormat, find_column, plain
+from packing.prepare.formats.convert import Converter
+from packing.prepare.formats.hashing import value_hash
 from packing.prepare.formats.loss_flags import apply_row_flag, is_bad
-from packing.prepare.formats.markers import check_document
 from packing.prepare.formats.preference import preference_fields
+from packing.prepare.formats.refusals import check_document
 from packing.prepare.formats.shapes import (
-    Record,
-    RowFormat,
     ShortCut,
     caption_fields,
     messages_fields,
@@ -22,12 +30,58 @@ from packing.prepare.formats.shapes import (
 from packing.prepare.formats.token_ids import tokenized
 from packing.prepare.formats.unread import check_column
 from packing.prepare.formats.values import as_string, is_empty, kept_value
+from packing.prepare.rows import Fields, Record, Row, RowError
 
-_MAKERS = {"messages": messages_fields, "prompt": pair_fields, "images": caption_fields, "chosen": preference_fields}
+_MAKERS = {
+    "messages": messages_fields,
+    "prompt": pair_fields,
+    "chosen": preference_fields,
+    **dict.fromkeys(FIELDS, caption_fields),
+}
+_SPLIT_BY = "split_by"
 _NOT_USUAL: tuple[None, ShortCut] = None, lambda record: None
 
 
-def as_record(value: Any) -> Record:
+def rows_of(
+    file: str, row_format: RowFormat, records: Iterable[tuple[int, object] | RowError]
+) -> Iterator[Row | RowError]:
+    """The rows of records, each given as its line and value. A broken one is yielded as its error."""
+    recogniser = Recogniser(row_format)
+    for record in records:
+        if isinstance(record, RowError):
+            yield record
+            continue
+        line, value = record
+        if row_format.convert:
+            yield from _converted(file, line, value, row_format.convert, recogniser)
+            continue
+        try:
+            yield recogniser.row(file, line, value if type(value) is dict else as_record(value))
+        except ValueError as error:
+            yield RowError(file, line, with_convert(str(error)))
+
+
+def _converted(
+    file: str, line: int, value: object, convert: Converter, recogniser: "Recogniser"
+) -> Iterator[Row | RowError]:
+    whole = value_hash(value)  # Now, as the function may change the record.
+    made, is_further = convert.rows(value, file, line), False
+    if not made:
+        yield Row(file, line, {})
+    for number, each in enumerate(made, 1):
+        try:
+            record = as_record(each)
+            split_by = record.pop(_SPLIT_BY, None)
+            row = recogniser.row(file, line, record)
+        except ValueError as error:
+            yield RowError(file, line, f"in row {number} that {convert} made of it, {error}")
+            continue
+        origin = value_hash({_SPLIT_BY: split_by}) if split_by is not None else whole if len(made) > 1 else b""
+        yield row._replace(origin=origin, is_further=is_further)
+        is_further = True
+
+
+def as_record(value: object) -> Record:
     """A JSON value that is not an object stands for the column that it can only be."""
     if isinstance(value, dict):
         return value
@@ -43,21 +97,19 @@ def as_record(value: Any) -> Record:
 
 
 class Recogniser:
-    """Gives the fields of one file's records."""
+    """Makes a row of each of one file's records."""
 
     def __init__(self, row_format: RowFormat) -> None:
-        self._format = row_format
-        reads_images = ("images", None) not in row_format.columns
-        self._context = Context(row_format.ignore, reads_images=reads_images, is_suspect=row_format.is_suspect)
-        self._readings = Readings(row_format, self._context)
+        self._format, self._context = row_format, Context(row_format)
+        self._readings = Readings(self._context)
         self._usual: dict[tuple[str, ...], tuple[Reading | None, ShortCut]] = {}
 
-    def __call__(self, record: Record) -> Record:
+    def row(self, file: str, line: int, record: Record) -> Row:
         names, context = tuple(record), self._context
         reading, shorter = self._usual.get(names, _NOT_USUAL)
         if reading is not None and (fields := shorter(record)):
             if not reading.unused:
-                return fields
+                return Row(file, line, cast(Fields, fields))
             context.notes, context.refusals = [], {}
         else:
             context.notes, context.refusals, context.tools = [], {}, []
@@ -71,11 +123,7 @@ class Recogniser:
         if reading.unused and (meta := {key: record[key] for key in reading.unused if record[key] is not None}):
             fields["meta"] = meta
             self._account_for(reading, meta, fields)
-        if context.notes:
-            fields["notes"] = list(dict.fromkeys(context.notes))
-        if context.refusals:
-            fields["refusals"] = context.refusals
-        return fields
+        return Row(file, line, cast(Fields, fields), tuple(dict.fromkeys(context.notes)), context.refusals)
 
     def _learn_short_cut(self, names: tuple[str, ...], reading: Reading) -> None:
         if reading.refused or self._readings.nested or self._format.keep:
@@ -106,14 +154,13 @@ class Recogniser:
             check_document(text, context)
         else:
             values = {field: record[column] for field, column in columns.items()}
-            if "images" in values:
-                values["images"] = images_in(reading, values["images"])
+            values |= {kind.field: reading.items(kind, record) for kind in KINDS.values() if kind.field in values}
             if type(values.get("prompt")) is dict and "messages" in values["prompt"]:
                 columns, values = _with_request(columns, values, context)
             if shape is TOKENS:
                 fields = tokenized(values, kept or {})
             else:
-                fields = _MAKERS[shape.needs[0]](columns, values, self._format, context)
+                fields = _MAKERS[shape.needs[0]](columns, values, context)
             if "template_args" in values and (
                 arguments := template_arguments(columns["template_args"], values["template_args"])
             ):

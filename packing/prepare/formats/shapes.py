@@ -3,60 +3,38 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from packing.core.checks import shown
-from packing.media import in_rows as images
+from packing.media.kinds import FIELDS, KINDS
+from packing.prepare.formats.attachments import attach
 from packing.prepare.formats.chats import holds_turns, plain_start, system_text, turns
 from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Context, Match
-from packing.prepare.formats.convert import Converter
-from packing.prepare.formats.loss_flags import Message
-from packing.prepare.formats.markers import MARKER, OPENS_A_CHAT, check_markers
+from packing.prepare.formats.refusals import MARKER, OPENS_A_CHAT, check_markers
 from packing.prepare.formats.tools import tool_list
 from packing.prepare.formats.values import as_list, as_object, as_text, exchange, is_empty
+from packing.prepare.rows import Record, Turn
 
-Record = dict[str, Any]
-
-_BESIDE_A_CHAT = ("system", "history", "tools", "images")
+_BESIDE_A_CHAT = ("system", "history", "tools", *FIELDS)
 _NO_PROMPT = "a prompt is empty, so its answer is an answer to nothing"
 _SET_FOR_EACH_ROW = ("messages", "tools", "add_generation_prompt")
 
 
-@dataclass(frozen=True)
-class RowFormat:
-    """What the options and a file's first records settle for all of its rows."""
-
-    columns: tuple[tuple[str, str | None], ...] = ()
-    image_root: str = ""
-    prompt: str = images.DEFAULT_PROMPT
-    has_images: bool = False
-    pair: tuple[str, ...] = ()  # The prompt and completion columns, where the first records have them.
-    classes: tuple[str, ...] = ()  # Columns such as `label` that number classes, so that their 0 is no verdict.
-    is_suspect: bool = True  # The file has images, or many first records seem to be placeholders or rendered chats.
-    convert: Converter | None = None
-    ignore: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    task: str | None = None
+# In the functions below, `columns` and `values` are keyed by field, and media are already listed.
 
 
-# In the functions below, `columns` and `values` are keyed by field, and `images` is already a list.
-
-
-def messages_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
+def messages_fields(columns: dict[str, str], values: Record, context: Context) -> Record:
     given = values["messages"]
     if is_empty(given) or not (messages := turns(columns["messages"], given, context)):
         raise ValueError(f"{columns['messages']} has no turns")
-    return chat_fields(messages, columns, values, row_format, context)
+    return chat_fields(messages, columns, values, context)
 
 
-def caption_fields(columns: dict[str, str], values: Record, row_format: RowFormat, context: Context) -> Record:
-    return chat_fields(_captioned(columns, values, row_format.prompt), columns, values, row_format, context)
+def caption_fields(columns: dict[str, str], values: Record, context: Context) -> Record:
+    return chat_fields(_captioned(columns, values, context.format.prompt), columns, values, context)
 
 
-def pair_fields(
-    columns: dict[str, str], values: Record, row_format: RowFormat, context: Context, *, learns_history: bool = True
-) -> Record:
+def pair_fields(columns: dict[str, str], values: Record, context: Context, *, learns_history: bool = True) -> Record:
     if _is_chat(values):
         messages = _prompted_chat(columns, values, context)
     else:
@@ -67,14 +45,13 @@ def pair_fields(
             check_markers([("user", prompt), ("assistant", completion)], context)
             return {"prompt": prompt, "completion": completion}
         messages = exchange(prompt, completion)
-    return chat_fields(messages, columns, values, row_format, context, learns_history=learns_history)
+    return chat_fields(messages, columns, values, context, learns_history=learns_history)
 
 
 def chat_fields(
-    messages: list[Message],
+    messages: list[Turn],
     columns: dict[str, str],
     values: Record,
-    row_format: RowFormat,
     context: Context,
     *,
     learns_history: bool = True,
@@ -93,13 +70,10 @@ def chat_fields(
     tools += [tool for tool in context.tools if tool not in tools]
     if tools:
         fields["tools"] = tools
-    if values.get("images") or any(map(_has_image_part, messages)):
-        # A pair's images belong to its prompt, which follows any history.
-        is_pair = "completion" in values or "history" in values
-        placed = images.place_images(messages, values.get("images", []), asking=-1 if is_pair else 0)
-        if placed:
-            fields["images"] = [images.located(image, row_format.image_root) for image in placed]
-    _check_text(messages, context, has_images="images" in fields)
+    # A pair's media belong to its prompt, which follows any history.
+    is_pair = "completion" in values or "history" in values
+    fields |= attach(messages, values, context.format.image_root, asking=-1 if is_pair else 0)
+    _check_text(messages, context, [name for name, kind in KINDS.items() if kind.field in fields])
     return fields
 
 
@@ -111,18 +85,14 @@ def template_arguments(name: str, value: Any) -> Record:
     return arguments
 
 
-def _check_text(messages: list[Message], context: Context, *, has_images: bool) -> None:
+def _check_text(messages: list[Turn], context: Context, filled: list[str]) -> None:
     texts = []
     for message in messages:
         role, content = message["role"], message["content"]
         if not content and role == "user":
             context.notes.append(_NO_PROMPT)
         texts.append((role, content if isinstance(content, str) else "".join(part.get("text", "") for part in content)))
-    check_markers(texts, context, has_images=has_images)
-
-
-def _has_image_part(message: Message) -> bool:
-    return not isinstance(message["content"], str) and any(part["type"] == "image" for part in message["content"])
+    check_markers(texts, context, filled)
 
 
 def _is_chat(values: Record) -> bool:
@@ -162,7 +132,7 @@ def _answer(name: str, value: Any, field: str) -> str:
     return as_text(name, value)
 
 
-def side_turns(columns: dict[str, str], values: Record, field: str, context: Context) -> list[Message]:
+def side_turns(columns: dict[str, str], values: Record, field: str, context: Context) -> list[Turn]:
     """A prompt or an answer as turns, whichever way the row gives it."""
     name, value = columns[field], values[field]
     if holds_turns(name, value) and (messages := turns(name, value, context)):
@@ -172,12 +142,12 @@ def side_turns(columns: dict[str, str], values: Record, field: str, context: Con
     return [{"role": "assistant", "content": _answer(name, value, field)}]
 
 
-def as_prompt(messages: list[Message]) -> list[Message]:
+def as_prompt(messages: list[Turn]) -> list[Turn]:
     """New turns, none of which is learnt."""
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else dict(turn) for turn in messages]
 
 
-def _prompted_chat(columns: dict[str, str], values: Record, context: Context) -> list[Message]:
+def _prompted_chat(columns: dict[str, str], values: Record, context: Context) -> list[Turn]:
     """TRL's prompt and completion as lists of turns. Only the completion is learnt."""
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
@@ -190,9 +160,10 @@ def _prompted_chat(columns: dict[str, str], values: Record, context: Context) ->
     return as_prompt(prompt) + completion
 
 
-def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Message]:
-    if not values["images"]:
-        raise ValueError(f"{columns['images']} names no image for the caption")
+def _captioned(columns: dict[str, str], values: Record, prompt: str | None) -> list[Turn]:
+    kind = next(kind for kind in KINDS.values() if kind.field in values)
+    if not values[kind.field]:
+        raise ValueError(f"{columns[kind.field]} names no {kind.name} for the caption")
     caption = values["caption"]
     if isinstance(caption, list) and len(caption) == 1:
         caption = caption[0]
@@ -202,16 +173,16 @@ def _captioned(columns: dict[str, str], values: Record, prompt: str) -> list[Mes
             f"choose one, as in `columns: {{caption: {columns['caption']}.0}}`"
         )
     if is_empty(caption):
-        raise ValueError(f"{columns['caption']} is empty, so the image has no caption")
+        raise ValueError(f"{columns['caption']} is empty, so the {kind.name} has no caption")
     caption = as_text(columns["caption"], caption).strip()  # As Megatron-Bridge does.
-    if images.PLACEHOLDER in caption:
-        raise ValueError(f"{columns['caption']} has an {images.PLACEHOLDER} placeholder; write the row as `messages`")
+    if kind.marker in caption:
+        raise ValueError(f"{columns['caption']} has the placeholder {kind.marker}; write the row as `messages`")
     if not is_empty(values.get("prompt")):
         prompt = as_text(columns["prompt"], values["prompt"])
-    return exchange(prompt, caption)
+    return exchange(kind.default_prompt if prompt is None else prompt, caption)
 
 
-def _with_system(messages: list[Message], system: str) -> list[Message]:
+def _with_system(messages: list[Turn], system: str) -> list[Turn]:
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     if messages[0]["content"] != system:
@@ -226,6 +197,7 @@ ShortCut = Callable[[Record], Record | None]
 
 
 def short_cut(match: Match) -> ShortCut | None:
+    """A quick way to read the usual record of a shape. It gives None for one that needs a closer look."""
     shape, columns = match
     first, last = columns[shape.needs[0]], columns[shape.needs[-1]]
 

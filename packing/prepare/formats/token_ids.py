@@ -7,12 +7,13 @@ from numpy.typing import NDArray
 
 from packing.core.checks import MAX_COUNT, shown
 from packing.prepare.formats.values import as_list, is_empty
+from packing.prepare.rows import Record
 from packing.samples import IGNORE_INDEX
 
 Integers = NDArray[np.int64]
 
 
-def tokenized(values: dict[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
+def tokenized(values: Record, kept: Record) -> Record:
     """`input_ids` without padding, and a `loss_mask` that is 1 on each token that is a target.
 
     The lists in `kept` are brought in line with those tokens, in place.
@@ -67,7 +68,7 @@ def _integers(name: str, value: Any, low: int, high: int) -> Integers:
     raise ValueError(f"{name} holds {shown(wrong)}; it must be a flat list of whole numbers from {low} to {high:,}")
 
 
-def _beside(ids: Integers, values: dict[str, Any], name: str, low: int, high: int) -> Integers | None:
+def _beside(ids: Integers, values: Record, name: str, low: int, high: int) -> Integers | None:
     """A column with one entry for each token."""
     value = values.get(name)
     if value != [] and is_empty(value):

@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty, parse_json, unpacked
-
-Call = dict[str, Any]
+from packing.prepare.rows import Record
 
 _ID_KEYS = ("call_id", "toolUseId", "id")
 _ARGUMENT_KEYS = ("parameters", "input", "args")
@@ -15,25 +14,25 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _LISTS_OF_TOOLS = ("tools", "functionDeclarations", "function_declarations")
 
 
-def _objects(name: str, value: Any) -> list[dict[str, Any]]:
+def _objects(name: str, value: Any) -> list[Record]:
     if type(value) is list:
         return [as_object(f"one of {name}", item) for item in value]
     items = None if is_empty(value) else unpacked(name, value)
     return [] if items is None else _objects(name, [items] if isinstance(items, dict) else as_list(name, items))
 
 
-def tool_calls(value: Any) -> list[Call]:
+def tool_calls(value: Any) -> list[Record]:
     return [_tool_call(call) for call in _objects("tool_calls", value)]
 
 
-def vendor_call(block: dict[str, Any]) -> Call:
+def vendor_call(block: Record) -> Record:
     """A call as Anthropic, Bedrock, Gemini and OpenAI's Responses write it: a name, arguments and perhaps an id."""
     function = {key: block[key] for key in ("name", "arguments", *_ARGUMENT_KEYS) if key in block}
     identifier = next((block[key] for key in _ID_KEYS if key in block), None)
     return _tool_call({"function": function} if identifier is None else {"id": identifier, "function": function})
 
 
-def written_calls(value: Any) -> tuple[str, list[Call]]:
+def written_calls(value: Any) -> tuple[str, list[Record]]:
     """The content of a turn whose role says that it is a call: any reasoning before the calls, and the calls."""
     before = ""
     if isinstance(value, str):
@@ -45,9 +44,9 @@ def written_calls(value: Any) -> tuple[str, list[Call]]:
     return before, tool_calls(value)
 
 
-def _tool_call(call: dict[str, Any]) -> Call:
+def _tool_call(call: Record) -> Record:
     if "function" not in call:
-        outer: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
+        outer: Record = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {**outer, "function": call}
     function = as_object("a tool call's function", call["function"])
     as_string("a tool call's name", function.get("name"))
@@ -64,7 +63,7 @@ def _tool_call(call: dict[str, Any]) -> Call:
     return {**call, "type": call.get("type", "function"), "function": function}
 
 
-def tool_list(value: Any, *, is_responses: bool = False) -> list[dict[str, Any]]:
+def tool_list(value: Any, *, is_responses: bool = False) -> list[Record]:
     """A bare `{name, description, parameters}` stays as it is, since its trainers show it to the model so."""
     tools = []
     for tool in _objects("tools", value):
@@ -84,7 +83,7 @@ def tool_list(value: Any, *, is_responses: bool = False) -> list[dict[str, Any]]
     return tools
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
+def _function(tool: Record) -> Record:
     function = {key: value for key, value in tool.items() if key not in ("type", "cache_control")}
     for key in ("input_schema", "inputSchema", "parametersJsonSchema"):
         if key in function:

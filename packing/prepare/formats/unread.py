@@ -7,11 +7,12 @@ from typing import Any
 
 from packing.core.checks import shown
 from packing.prepare.formats.chats import holds_chat, is_speaker, is_turn
-from packing.prepare.formats.columns import CAPTION, CHAT, NAMES, PAIR, TEXT, TOKENS, Context, Match, plain
+from packing.prepare.formats.columns import CAPTIONS, CHAT, NAMES, PAIR, TEXT, TOKENS, Context, Match, plain
 from packing.prepare.formats.hashing import spelled
 from packing.prepare.formats.loss_flags import WEIGHTS
-from packing.prepare.formats.markers import MARKER
+from packing.prepare.formats.refusals import MARKER
 from packing.prepare.formats.values import as_number
+from packing.prepare.rows import Record
 
 Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.
 _CONVERT = "use it in a `convert` function"
@@ -78,9 +79,7 @@ def _suspicion_of_name(column: str) -> Suspicion | None:
     return _LOSS if _LOSS in found else next(iter(found), None)
 
 
-def check_column(
-    column: str, value: Any, fields: dict[str, Any], context: Context, match: Match, *, is_chosen: bool
-) -> None:
+def check_column(column: str, value: Any, fields: Record, context: Context, match: Match, *, is_chosen: bool) -> None:
     """`is_chosen`: the user named the columns, and so knows that other text is left."""
     suspicion, kind, shape = _suspicion_of_name(column), type(value), match.shape
     if shape is TOKENS and suspicion is not _LOSS and _OF_TARGETS.search(column) and _is_numbers(value):
@@ -91,7 +90,7 @@ def check_column(
             suspicion = _suspicion_of_value(value)
     elif (kind in (int, float, bool) and suspicion is not _LOSS) or value in ("", "[]", [], {}):
         return
-    if suspicion is None or (suspicion is _IMAGES and not context.reads_images):
+    if suspicion is None or (suspicion is _IMAGES and "image" in context.left_out):
         return
     is_text = suspicion in _BY_NAME.values()
     is_missed = not (is_text and is_chosen) and _is_missed(suspicion, plain(column), value, fields, match)
@@ -100,7 +99,7 @@ def check_column(
     what, remedy = suspicion
     if "`columns: " in remedy and (
         shape in (TEXT, TOKENS)
-        or (shape is CAPTION and suspicion is _TOOLS)
+        or (shape in CAPTIONS and suspicion is _TOOLS)
         or (shape is not PAIR and suspicion is _TURNS)
         or (suspicion is _QUESTION and ("input" in match.columns or plain(column) == "context"))
     ):
@@ -112,7 +111,7 @@ def check_column(
         context.notes.append(found)
 
 
-def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: dict[str, Any], match: Match) -> bool:
+def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: Record, match: Match) -> bool:
     """Whether the row teaches something else without the column."""
     shape, first = match.shape, fields.get("sequences", [fields])[0]
     if suspicion is _LOSS:
@@ -149,7 +148,7 @@ def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: dict[str, An
     return shape is PAIR and bool(is_asked) and _is_new(value, first)
 
 
-def _is_new(value: Any, fields: dict[str, Any]) -> bool:
+def _is_new(value: Any, fields: Record) -> bool:
     """Whether a column says something that the row does not say already."""
     said = spelled(fields)
     return any(text.strip() not in said for text in _texts(value))

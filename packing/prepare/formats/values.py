@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from packing.core.checks import shown
+from packing.prepare.rows import Record
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
@@ -23,7 +24,7 @@ _MAX_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes of memory for 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:
@@ -94,7 +95,7 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def exchange(question: Any, answer: Any) -> list[dict[str, Any]]:
+def exchange(question: Any, answer: Any) -> list[Record]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
@@ -123,7 +124,7 @@ def as_list(name: str, value: Any) -> list[Any]:
     raise ValueError(f"{name} is {shown(value)}; it must be a list")
 
 
-def as_object(name: str, value: Any) -> dict[str, Any]:
+def as_object(name: str, value: Any) -> Record:
     """An object without its null keys."""
     if type(value) is dict and None not in value.values():
         return value.copy()

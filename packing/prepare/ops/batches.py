@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-Fields = dict[str, Any]  # Of one row, or of a turn or a part of it.
+from packing.media.kinds import FIELDS
+from packing.prepare.rows import Record
+
 Batch = dict[str, list[Any]]
 Dataset: TypeAlias = Any  # A dictionary of columns, a list of rows or a Hugging Face dataset.
 
@@ -15,7 +17,7 @@ CONTEXT = "__dj__context__"
 SEQUENCES = "sequences"
 SIDES = ("chosen", "rejected")
 TEXT_COLUMNS = ("text", "prompt", "completion", "messages")
-SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", "images", "input_ids", "loss_mask", "plain", "unlearnt")
+SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", *sorted(FIELDS), "input_ids", "loss_mask", "plain", "unlearnt")
 CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, SEQUENCES, "template_args", "keep")
 
 
@@ -59,13 +61,13 @@ def with_own_stats(batch: Batch) -> Batch:
     return {**batch, STATS: [{**stats} if stats else {} for stats in column_of(batch, STATS)]}
 
 
-def from_rows(rows: Sequence[Fields]) -> Batch:
+def from_rows(rows: Sequence[Mapping[str, object]]) -> Batch:
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def to_rows(batch: Batch) -> list[Fields]:
-    rows: list[Fields] = [{} for _ in range(row_count(batch))]
+def to_rows(batch: Batch) -> list[Record]:
+    rows: list[Record] = [{} for _ in range(row_count(batch))]
     for name, column in batch.items():
         for row, value in zip(rows, column, strict=True):
             if value is not None:
@@ -110,7 +112,7 @@ def sides_of(batch: Batch) -> tuple[Batch, list[int]]:
     rows, owners = [], []
     for position, row in enumerate(to_rows(batch)):
         sequences = row.pop(SEQUENCES, None)
-        for side, sequence in zip(SIDES, sequences, strict=True) if sequences else [("", Fields())]:
+        for side, sequence in zip(SIDES, sequences, strict=True) if sequences else [("", Record())]:
             own = {name: row[name].setdefault(side, {}) for name in (STATS, CONTEXT) if side and name in row}
             rows.append(row | sequence | own)
             owners.append(position)
@@ -119,7 +121,7 @@ def sides_of(batch: Batch) -> tuple[Batch, list[int]]:
 
 def pairs_of(sides: Batch, owners: list[int], original: Batch) -> Batch:
     """Undoes `sides_of`. Columns that belong to a whole pair are taken from its chosen side."""
-    rows: dict[int, Fields] = {}
+    rows: dict[int, Record] = {}
     for owner, row in zip(owners, to_rows(sides), strict=True):
         if not original[SEQUENCES][owner]:
             rows[owner] = row

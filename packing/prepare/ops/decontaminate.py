@@ -14,12 +14,12 @@ from packing.core import paths
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.formats.columns import find_column
-from packing.prepare.formats.convert import Folder
-from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, Fields, column_of, has_pairs, row_count, sides_of, where
+from packing.prepare.formats.user_code import Folder
+from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, has_pairs, row_count, sides_of, where
 from packing.prepare.ops.intermediates import shared, words_of
 from packing.prepare.ops.operators import Operator
 from packing.prepare.readers import Hub, ReadOptions, RowSource, open_source
-from packing.prepare.rows import Row, RowError, TokenRun
+from packing.prepare.rows import Record, RowError
 
 if TYPE_CHECKING:
     from packing.prepare.ops.word_scan import RunIndex
@@ -75,7 +75,7 @@ class Decontaminator(Operator):
             raise ValueError(f"columns is {shown(columns)}; give the benchmarks' columns to use, such as [question].")
 
     @cached_property
-    def _sources(self) -> list[tuple[RowSource, Fields]]:
+    def _sources(self) -> list[tuple[RowSource, Record]]:
         return [_open(entry, self.folder) for entry in self.against]
 
     def benchmarks_key(self) -> list[object]:
@@ -90,16 +90,21 @@ class Decontaminator(Operator):
         name_of = _short_names([file for source, _ in self._sources for file in source.files])
         benchmarks, runs, lines = list[Benchmark](), [], list[int]()
         for source, _ in self._sources:
-            rows = itertools.chain.from_iterable(map(source.read, source.shards()))
-            for file, items in itertools.groupby(rows, lambda row: row.file):
+            if source.holds_tokens:
+                raise ValueError(
+                    f"decontaminate compares words, and {source.name} holds tokens; give the benchmark's text."
+                )
+            for file, stretches in itertools.groupby(source.records(), lambda stretch: stretch[0]):
                 if any(each["name"] == name_of[file] for each in benchmarks):
                     continue  # Two patterns name it.
                 first, texts, owners = len(lines), list[str](), list[int]()
-                for item in items:
-                    own = self._texts_of(item)
+                for item in itertools.chain.from_iterable(records for _, records in stretches):
+                    if isinstance(item, RowError):
+                        raise ValueError(f"decontaminate cannot read the benchmark {item}")
+                    own = self._texts_of(item[1])
                     texts += own
                     owners += [len(lines)] * len(own)
-                    lines.append(item.line)
+                    lines.append(item[0])
                 found = runs_in(texts, self.ngram)
                 items_of_runs = np.array(owners, np.int32)[found.texts]
                 hashes, firsts = np.unique(found.hashes, return_index=True)
@@ -116,12 +121,7 @@ class Decontaminator(Operator):
             )
         return Loaded(benchmarks, RunIndex(runs), np.array(lines, np.int64))
 
-    def _texts_of(self, row: Row | RowError | TokenRun) -> list[str]:
-        if isinstance(row, TokenRun):
-            raise ValueError(f"decontaminate compares words, and {row.file} holds tokens; give the benchmark's text.")
-        if isinstance(row, RowError):
-            raise ValueError(f"decontaminate cannot read the benchmark {row}")
-        (record,) = row.fields["meta"]["item"]
+    def _texts_of(self, record: object) -> list[str]:
         if self.columns and isinstance(record, dict):
             record = [record[column] for name in self.columns if (column := find_column(name, list(record)))]
         return list(_texts(record))
@@ -153,21 +153,9 @@ class Decontaminator(Operator):
         return where(batch, [position not in gone for position in range(row_count(batch))])
 
 
-def with_unchecked_noted(batch: Batch) -> Batch:
-    if "input_ids" not in batch:
-        return batch
-    pairs = zip(batch["input_ids"], column_of(batch, "notes"), strict=True)
-    return {**batch, "notes": [notes if ids is None else [*(notes or ()), UNCHECKED] for ids, notes in pairs]}
-
-
-def as_item(record: object) -> Fields:
-    """A `convert` function that lets a record of any shape through."""
-    return {"text": "", "item": [record]}
-
-
-def _open(entry: object, folder: Folder) -> tuple[RowSource, Fields]:
+def _open(entry: object, folder: Folder) -> tuple[RowSource, Record]:
     """An entry of `against`, and its options for reading."""
-    given: Fields = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+    given: Record = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
     known = (*(("hub", *_HUB_KEYS) if "hub" in given else ("path",)), *_READING_KEYS)
     for key in given:
         if key not in known:
@@ -182,7 +170,7 @@ def _open(entry: object, folder: Folder) -> tuple[RowSource, Fields]:
     else:
         raise ValueError(f"the benchmark {shown(entry)} needs a `path` or a `hub`.")
     reading = {key: given[key] for key in _READING_KEYS if key in given}
-    return open_source(place, ReadOptions(convert=as_item, ignore=["item"], **reading), cache_folder(None)), reading
+    return open_source(place, ReadOptions(**reading), cache_folder(None)), reading
 
 
 def _texts(value: object) -> Iterator[str]:

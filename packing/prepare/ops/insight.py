@@ -102,7 +102,7 @@ def compare(before: Sequence[float | str], after: Sequence[float | str], pval_th
 def _compare_numbers(before: NDArray[np.float64], after: NDArray[np.float64]) -> Comparison:
     stats = require("scipy.stats", "Insight mining")
     ks, welch = stats.ks_2samp(after, before), stats.ttest_ind(after, before, equal_var=False)
-    # Welch's test is undefined for one value, and for sides batches.without spread.
+    # Welch's test is undefined for one value, and for sides without spread.
     has_spread = np.ptp(before) > 0 or np.ptp(after) > 0
     has_t = has_spread and math.isfinite(welch.statistic) and math.isfinite(welch.pvalue)
     welch_p = float(welch.pvalue) if has_t else 1.0

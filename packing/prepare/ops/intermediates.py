@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from packing.core.checks import check_choice
-from packing.media.image_files import decode_image, image_shape, read_image
-from packing.prepare.ops.batches import CONTEXT, TEXT_COLUMNS, Batch, Fields, column_of, row_count
+from packing.media.images import decode_image, image_shape, read_image
+from packing.prepare.ops.batches import CONTEXT, TEXT_COLUMNS, Batch, column_of, row_count
+from packing.prepare.rows import Record
 
 Roles = tuple[str, ...] | None
 Given = TypeVar("Given")
@@ -42,7 +43,7 @@ def _is_chosen(column: str, roles: Roles) -> bool:
     return roles is None or column not in _ROLE_OF_COLUMN or _ROLE_OF_COLUMN[column] in roles
 
 
-def _chat_text(messages: list[Fields], roles: Roles) -> str:
+def _chat_text(messages: list[Record], roles: Roles) -> str:
     pieces: list[str] = []
     for message in messages:
         content = message.get("content")
@@ -51,14 +52,14 @@ def _chat_text(messages: list[Fields], roles: Roles) -> str:
     return "\n".join(pieces)
 
 
-def _stretches(parts: list[Fields]) -> list[list[Fields]]:
+def _stretches(parts: list[Record]) -> list[list[Record]]:
     """Text that is in several parts because only some of it has loss is still one text."""
     if not any("weight" in part for part in parts):
         return [[part] for part in parts]
     return [list(stretch) for _, stretch in itertools.groupby(parts, lambda part: "text" in part)]
 
 
-def _joined(parts: list[Fields]) -> str:
+def _joined(parts: list[Record]) -> str:
     return "".join([part.get("text") or "" for part in parts])
 
 
@@ -79,13 +80,13 @@ def _column_texts(name: str, column: list[Any], roles: Roles) -> list[str | None
 def rewrite_texts(batch: Batch, change: Callable[[str], str], roles: Roles) -> Batch:
     """A new batch in which each document, turn and text between images has been through `change`."""
 
-    def changed_parts(parts: list[Fields]) -> list[Fields]:
+    def changed_parts(parts: list[Record]) -> list[Record]:
         if not _joined(parts):
             return parts
         texts = _changed_as_one([part["text"] for part in parts], change)
         return [{**part, "text": text} for part, text in zip(parts, texts, strict=True)]
 
-    def changed_turn(turn: Fields) -> Fields:
+    def changed_turn(turn: Record) -> Record:
         content = turn.get("content")
         if not content or (roles is not None and turn["role"] not in roles):
             return turn

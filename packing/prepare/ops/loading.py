@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 
 from packing.core.checks import check_choice, nearest, shown
-from packing.prepare.formats.convert import Folder, import_module, module_and_name, source_digest
+from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
 from packing.prepare.ops.decontaminate import Decontaminator
 from packing.prepare.ops.dedup import DocumentDeduplicator
 from packing.prepare.ops.intermediates import KINDS

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from packing.core.checks import check_whole, shown
-from packing.prepare.formats.convert import source_digest
+from packing.prepare.formats.user_code import source_digest
 from packing.prepare.ops import batches, intermediates
-from packing.prepare.ops.batches import CONTEXT, STATS, Batch, Dataset, Fields, row_count, where, with_scratch, without
+from packing.prepare.ops.batches import CONTEXT, STATS, Batch, Dataset, row_count, where, with_scratch, without
 from packing.prepare.ops.intermediates import Roles
+from packing.prepare.rows import Record
 
 KEPT = -1
 DEFAULT_BATCH_SIZE = 1000
@@ -42,7 +43,7 @@ class Operator:
         """Each row's "text", "lines", "words", "image_sizes" or "images". Others get the same lists: change none."""
         return intermediates.shared(kind, samples, self.roles and tuple(self.roles))
 
-    def stats(self, samples: Batch) -> list[Fields]:
+    def stats(self, samples: Batch) -> list[Record]:
         """Each row's statistics."""
         if STATS not in samples:
             samples[STATS] = [{} for _ in range(row_count(samples))]

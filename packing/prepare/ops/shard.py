@@ -10,24 +10,22 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NotRequired, TypedDict, TypeVar
+from typing import NotRequired, TypedDict, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import shown
-from packing.prepare.formats.hashing import ORIGIN
-from packing.prepare.formats.records import FURTHER, NO_ROWS
-from packing.prepare.formats.refusals import withdraw_refusals
+from packing.prepare.formats.refusals import without_refusals
 from packing.prepare.ops import batches, insight
-from packing.prepare.ops.batches import CONTENT_COLUMNS, SEQUENCES, SIDES, STATS, Batch, Fields, select, to_rows
-from packing.prepare.ops.decontaminate import Decontaminator, with_unchecked_noted
+from packing.prepare.ops.batches import CONTENT_COLUMNS, SEQUENCES, SIDES, STATS, Batch, select, to_rows
+from packing.prepare.ops.decontaminate import UNCHECKED, Decontaminator
 from packing.prepare.ops.dedup import DIGEST, DocumentDeduplicator, digests, first_equal
 from packing.prepare.ops.fusion import commuting_runs
 from packing.prepare.ops.intermediates import shared
 from packing.prepare.ops.operators import KEPT, Filter, Mapper, Operator, first_rejections
 from packing.prepare.ops.shipped import TextLengthFilter
-from packing.prepare.rows import Row
+from packing.prepare.rows import Fields, Record, Row
 
 Result = TypeVar("Result")
 
@@ -38,7 +36,7 @@ EXAMPLES = 3
 TRACED_ROWS = insight.SAMPLE_ROWS  # So every sampled row is traced.
 _LEAST_SAMPLE = 32
 _EXCERPT = 200
-_FIELDS = (*CONTENT_COLUMNS, "meta", "notes", "refusals", ORIGIN)
+_FIELDS = (*CONTENT_COLUMNS, "meta")
 _SHAPES: tuple[dict[str, type], ...] = (
     {"text": str},
     {"prompt": str, "completion": str},
@@ -111,11 +109,11 @@ def is_compared(ops: Sequence[Operator]) -> bool:
 
 class ShardRun:
     def __init__(self, ops: Sequence[Operator], rows: Sequence[Row], shard: int) -> None:
-        self.ops, self.rows = ops, rows
-        withdraw_refusals(rows, {name for op in ops for name in op.reads or ()} - set(CONTENT_COLUMNS))
+        reads = {name for op in ops for name in op.reads or ()} - set(CONTENT_COLUMNS)
+        self.ops, self.rows = ops, [without_refusals(row, reads) if row.refusals else row for row in rows]
         self.filters = {step: op for step, op in enumerate(ops) if isinstance(op, Filter)}
         # The number, within the shard, of each row of `batch`.
-        self.alive = np.flatnonzero([NO_ROWS not in row.fields for row in rows])
+        self.alive = np.flatnonzero([bool(row.fields) for row in rows])
         self.batch = batches.with_own_stats(batches.from_rows([rows[row].fields for row in self.alive.tolist()]))
         self.draws = insight.draw_order(len(rows), shard)
         # Later shards give fewer rows, since the report takes a fixed number from all of them together.
@@ -132,7 +130,7 @@ class ShardRun:
             digests=np.zeros((len(self.dedup_steps), len(rows)), dtype=DIGEST),
             sample=[{"row": row, "draw": int(self.draws[row]), "states": []} for row in sampled],
             cutoff=cutoff,
-            further_rows=sum(FURTHER in row.fields for row in rows),
+            further_rows=sum(row.is_further for row in rows),
         )
         self.summary.fates[self.alive] = len(ops)
 
@@ -150,11 +148,11 @@ class ShardRun:
                 self._decontaminate(stage[0], op)
             else:
                 self._deduplicate(stage[0])
-        if not any(isinstance(op, Mapper) for op in self.ops) and "input_ids" not in self.batch:
-            return [self.rows[row] for row in self.alive.tolist()], self.summary
-        fields = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
-        left = (self.rows[row] for row in self.alive.tolist())
-        return [Row(row.file, row.line, each) for row, each in zip(left, fields, strict=True)], self.summary
+        left = [self.rows[row] for row in self.alive.tolist()]
+        if any(isinstance(op, Mapper) for op in self.ops):
+            changed = to_rows({name: column for name, column in self.batch.items() if name in _FIELDS})
+            left = [row._replace(fields=cast(Fields, each)) for row, each in zip(left, changed, strict=True)]
+        return left, self.summary
 
     def _stages(self) -> Iterator[range]:
         """Neighbouring filters are one stage, and share their intermediates. Any other operator is its own."""
@@ -207,7 +205,7 @@ class ShardRun:
             fates[rejected] = np.resize(fates[traced], len(rejected))
             self.summary.estimated += run
 
-    def _reason(self, op: Filter, stats: Fields) -> str:
+    def _reason(self, op: Filter, stats: Record) -> str:
         if all(isinstance(stats.get(side), dict) for side in SIDES):
             return "; ".join(f"{side}: {self._reason(op, stats[side])}" for side in SIDES)
         declared = {stat for other in self.ops for stat in other.writes or ()}
@@ -225,7 +223,9 @@ class ShardRun:
             self._remove(np.where(repeats, step, len(self.ops)))
 
     def _decontaminate(self, step: int, op: Decontaminator) -> None:
-        self.batch = with_unchecked_noted(self.batch)
+        for row, ids in zip(self.alive.tolist(), self.batch.get("input_ids", ()), strict=False):
+            if ids is not None:
+                self.rows[row] = self.rows[row]._replace(notes=(*self.rows[row].notes, UNCHECKED))
         fates, shown_of = np.full(len(self.alive), len(self.ops)), Counter[int]()
         for overlap in op.overlaps(self.batch):
             self.summary.overlaps.append([int(self.alive[overlap.row]), step, overlap.benchmark])
@@ -268,7 +268,7 @@ class ShardRun:
             except Exception as error:
                 self._blame(positions[start : start + size], steps)
                 names = " or ".join(self.ops[step].name for step in steps)
-                file, line, _ = self.rows[self.alive[positions[start]]]
+                file, line, *_ = self.rows[self.alive[positions[start]]]
                 raise OperatorError(
                     f"{names} failed on the {batches.row_count(part)} rows from {file}, line {line}, "
                     f"though on none of them alone: {type(error).__name__}: {error}"
@@ -286,11 +286,11 @@ class ShardRun:
                     raise self._error(step, position, f"{type(error).__name__}: {error}") from error
 
     def _error(self, step: int, position: int, reason: str) -> OperatorError:
-        file, line, _ = self.rows[self.alive[position]]
+        file, line, *_ = self.rows[self.alive[position]]
         return OperatorError(f"{file}, line {line}: operator {self.ops[step].name} (step {step + 1}) failed: {reason}")
 
 
-def _has_one_shape(fields: Fields) -> bool:
+def _has_one_shape(fields: Record) -> bool:
     shapes = [shape for shape in _SHAPES if not fields.keys().isdisjoint(shape)]
     return len(shapes) == 1 and all(isinstance(fields.get(name), kind) for name, kind in shapes[0].items())
 

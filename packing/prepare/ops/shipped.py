@@ -12,9 +12,10 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from packing.core.checks import as_number, check_choice, check_whole, shown
-from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, Fields
+from packing.prepare.ops.batches import TEXT_COLUMNS, Batch
 from packing.prepare.ops.intermediates import ROLES, Roles, for_present, once
 from packing.prepare.ops.operators import Filter, Mapper
+from packing.prepare.rows import Record
 
 RoleNames = str | Sequence[str] | None
 _ODD_SPACE = re.compile(r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
@@ -170,7 +171,7 @@ class _ImageFilter(Filter):
     def process_batched(self, samples: Batch) -> list[bool]:
         return [self._keeps(stats) for stats in self.stats(samples)]
 
-    def _keeps(self, stats: Fields) -> bool:
+    def _keeps(self, stats: Record) -> bool:
         within = [[low <= value <= high for value in stats[stat]] for stat, (low, high) in self.bounds.items()]
         fits = [all(image) for image in zip(*within, strict=True)]
         return all(fits) or (self.any_or_all == "any" and any(fits))

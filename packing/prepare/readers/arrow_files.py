@@ -14,7 +14,7 @@ from packing.core import paths
 from packing.core.imports import require
 from packing.core.stamps import NO_STAMP, Stamp, settled, stamp_of
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
-from packing.prepare.formats.records import rows_of
+from packing.prepare.formats.recognise import rows_of
 from packing.prepare.formats.values import MAX_DEPTH, TOO_DEEP, parse_json
 from packing.prepare.readers.source import MAX_ROW_BYTES, TOO_LARGE, Labels, Records, Shard, Sizes
 from packing.prepare.readers.streams import CHUNK_BYTES, stretch

@@ -5,16 +5,14 @@ import itertools
 import json
 import os
 import re
-import warnings
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
 
-from packing.core import paths as places
+from packing.core import paths
 from packing.core.checks import nearest, shown
 from packing.core.stamps import stamps_of
-from packing.media.in_rows import IMAGE_NAME
+from packing.media.kinds import kind_of_file
 from packing.prepare.readers.file_names import (
     format_of_name,
     looks_like_hub,
@@ -32,27 +30,18 @@ _MAX_IN_BRACES = 1_000_000
 PathLike = str | os.PathLike[str]
 
 
-def find_files(paths: PathLike | Sequence[PathLike]) -> list[Any]:
-    """The data files under each file, folder or glob: in the order given, and by name within each.
-
-    A local file is a Path, and a remote one is its URL.
-    """
-    found = FoundFiles(paths)
-    for message in found.warnings:
-        warnings.warn(message, stacklevel=2)
-    return [file if places.is_url(file) else Path(file) for file in found.files]
-
-
 class FoundFiles:
-    def __init__(self, paths: PathLike | Sequence[PathLike]) -> None:
-        entries = [paths] if isinstance(paths, str | os.PathLike) else paths
+    """The data files under each file, folder or glob: in the order given, and by name within each."""
+
+    def __init__(self, given: object) -> None:
+        entries = [given] if isinstance(given, str | os.PathLike) else given
         if not isinstance(entries, list | tuple) or not entries or not all(map(is_path, entries)):
-            raise ValueError(f"path is {shown(paths)}; give a file, a folder, a glob, or a list of them.")
+            raise ValueError(f"path is {shown(given)}; give a file, a folder, a glob, or a list of them.")
         self.warnings: list[str] = []
         self.refusals: list[str] = []  # Why a recipe must not train on these files, though they can be read.
         self.beside: dict[str, tuple[str, ...]] = {}  # For a caption's file: its image, and any JSON about that.
         # Links stay as they are: in Hugging Face's cache, their targets have lost their names and their neighbours.
-        self.given = [places.absolute(entry) for entry in entries]
+        self.given = [paths.absolute(entry) for entry in entries]
         files = [file for path in self.given for file in self._expand(path)]
         self.files = _distinct(files)
         if len(self.files) < len(files):
@@ -62,15 +51,15 @@ class FoundFiles:
             )
 
     def _expand(self, path: str) -> list[str]:
-        if places.is_file(path):
+        if paths.is_file(path):
             return [_index_of(path)]
-        if places.is_dir(path):
+        if paths.is_dir(path):
             return self._checked(path, self._data_files(path, list(self._walk(path, frozenset()))))
-        if not places.is_url(path) and Path(path).exists():
+        if not paths.is_url(path) and Path(path).exists():
             raise ValueError(f"{path} is not a regular file; it is read more than once, so save it to a file first.")
-        if places.is_file(path + ".idx"):
+        if paths.is_file(path + ".idx"):
             return [path + ".idx"]
-        found = places.matches(path) if glob.has_magic(path) else []
+        found = paths.matches(path) if glob.has_magic(path) else []
         if not found and (listed := _in_braces(path)) != [path]:
             return [file for each in listed for file in self._expand(each)]
         if not found:
@@ -84,19 +73,19 @@ class FoundFiles:
         return self._checked(path, _distinct(list(map(_index_of, files))))
 
     def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := places.resolved(folder)) in above:
+        if (real := paths.resolved(folder)) in above:
             return
-        entries = dict(places.children(folder))
+        entries = dict(paths.children(folder))
         if "dataset_dict.json" in entries and (splits := _saved(folder, "dataset_dict.json", "splits")) is not None:
-            yield from self._walk(places.join(folder, self._training_split(folder, splits)), above | {real})
+            yield from self._walk(paths.join(folder, self._training_split(folder, splits)), above | {real})
         elif "state.json" in entries and (parts := _saved(folder, "state.json", "_data_files")) is not None:
-            yield from (places.join(folder, part) for part in parts)
-        elif ".nv-meta" in entries and places.is_file(places.join(folder, ".nv-meta/split.yaml")):
+            yield from (paths.join(folder, part) for part in parts)
+        elif ".nv-meta" in entries and paths.is_file(paths.join(folder, ".nv-meta/split.yaml")):
             yield from self._energon_shards(folder)
         else:
             for name, is_folder in entries.items():
                 if not name.startswith((".", "~$", "__MACOSX")):
-                    entry = places.join(folder, name)
+                    entry = paths.join(folder, name)
                     yield from self._walk(entry, above | {real}) if is_folder else [entry]
 
     def _training_split(self, folder: str, splits: list[str]) -> str:
@@ -111,9 +100,9 @@ class FoundFiles:
     def _energon_shards(self, folder: str) -> list[str]:
         import yaml
 
-        file = places.join(folder, ".nv-meta/split.yaml")
+        file = paths.join(folder, ".nv-meta/split.yaml")
         try:
-            listing = yaml.safe_load(places.read_bytes(file))
+            listing = yaml.safe_load(paths.read_bytes(file))
             parts = {
                 split: [shard for pattern in patterns for shard in _in_braces(pattern)]
                 for split, patterns in listing["split_parts"].items()
@@ -128,13 +117,13 @@ class FoundFiles:
                 "Give the training shards as `path`, and those samples under `exclude`."
             )
         shards = parts[self._training_split(folder, list(parts))]
-        return [places.join(folder, shard) for shard in shards if shard not in excluded]
+        return [paths.join(folder, shard) for shard in shards if shard not in excluded]
 
     def _data_files(self, source: str, found: list[str]) -> list[str]:
         """Leaves out what is plainly not data, and warns of whatever else it leaves out."""
         images, others = [], []
         for file in found:
-            if IMAGE_NAME.fullmatch(name := places.name(file)):
+            if kind_of_file(name := paths.name(file)):
                 images.append(file)
             elif not _PAPERWORK.fullmatch(name):
                 others.append(_index_of(file))
@@ -174,17 +163,17 @@ class FoundFiles:
 
     def _checked(self, source: str, files: list[str]) -> list[str]:
         """`files` are what one folder or glob holds. Those that are listed one by one are meant."""
-        stems = [(places.parent(file), stem_and_ending(file)[0]) for file in files if format_of_name(file)]
+        stems = [(paths.parent(file), stem_and_ending(file)[0]) for file in files if format_of_name(file)]
         counts = Counter(stems)
-        if copies := [places.join(*stem) + ".*" for stem, count in counts.items() if count > 1]:
+        if copies := [paths.join(*stem) + ".*" for stem, count in counts.items() if count > 1]:
             self.refusals.append(
                 f"{source} has {_some(copies)} in several formats, and their rows would be trained on twice. Give a "
                 "glob that chooses one ending; if they hold different rows, list a glob for each."
             )
         if splits := paths_by_split(files):
             keys = ", ".join(
-                f"{'path' if split == 'train' else split}: {json.dumps(paths, ensure_ascii=False)}"
-                for split, paths in splits.items()
+                f"{'path' if split == 'train' else split}: {json.dumps(listed, ensure_ascii=False)}"
+                for split, listed in splits.items()
             )
             self.warnings.append(f"{source} holds the files of several splits, and all are read.")
             self.refusals.append(
@@ -200,9 +189,9 @@ def is_path(entry: object) -> bool:
 
 def _distinct(files: list[str]) -> list[str]:
     """Each file once, by its shortest path where links to folders lead to it by several."""
-    real = {folder: places.resolved(folder) for folder in set(map(places.parent, files))}
+    real = {folder: paths.resolved(folder) for folder in set(map(paths.parent, files))}
     longest_first = sorted(files, key=lambda file: -file.count("/"))
-    kept = set({(real[places.parent(file)], file.rpartition("/")[2]): file for file in longest_first}.values())
+    kept = set({(real[paths.parent(file)], file.rpartition("/")[2]): file for file in longest_first}.values())
     return [file for file in dict.fromkeys(files) if file in kept]
 
 
@@ -239,7 +228,7 @@ def _in_braces(pattern: str) -> list[str]:
 
 
 def _hint(path: str) -> str:
-    if places.is_url(path):
+    if paths.is_url(path):
         return ""
     base = next(folder for folder in Path(path).parents if folder.is_dir())
     missing = Path(path).relative_to(base)
@@ -249,13 +238,13 @@ def _hint(path: str) -> str:
 
 
 def _index_of(file: str) -> str:
-    return index if file.endswith(".bin") and places.is_file(index := file[:-4] + ".idx") else file
+    return index if file.endswith(".bin") and paths.is_file(index := file[:-4] + ".idx") else file
 
 
 def _saved(folder: str, name: str, key: str) -> list[str] | None:
     """The splits or files that `datasets`' save_to_disk listed, or None where the file is something else."""
     try:
-        entries = json.loads(places.read_bytes(places.join(folder, name)))[key]
+        entries = json.loads(paths.read_bytes(paths.join(folder, name)))[key]
         return [entry if isinstance(entry, str) else entry["filename"] for entry in entries]
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return None

@@ -6,14 +6,10 @@ bad syntax breaks only itself so long as its brackets and quotes close.
 
 import contextlib
 import functools
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import orjson
 
 from packing.prepare.formats.chats import is_turn
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
@@ -21,7 +17,7 @@ from packing.prepare.formats.values import MAX_DEPTH, parse_json
 from packing.prepare.readers.source import MAX_ROW_BYTES, Records, Shard
 from packing.prepare.readers.streams import Window, decoded, shard_bytes
 from packing.prepare.readers.text_files import numbered_lines, plan_lines
-from packing.prepare.rows import RowError
+from packing.prepare.rows import Record, RowError
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = rb'%b|[^\s,"\[\]{}]++' % _STRING
@@ -32,11 +28,6 @@ _WRAPPER = re.compile(
     rb'\s*+\{(?:%b,)*\s*+"(?:data|rows|records|items|examples|instances|train)"\s*+:\s*+(?=\[\s*+\{)' % _PROPERTY
 )
 _WRAPPER_END = re.compile(rb"\s*+(?:,%b)*+\}\s*+\Z" % _PROPERTY)
-_ROWS_AT_ONCE = 64
-_MOST_FOR_ORJSON = 4 << 20  # Its buffers take many times the size of the text.
-_ORJSON_DEPTH = 255
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 
 @functools.cache
@@ -71,7 +62,7 @@ def plan_json(window: Window, *, may_unwrap: bool) -> Iterator[Shard]:
     return _plan_values(window, "json" if second else "json_on_one_line", wrapped=bool(wrapper))
 
 
-def one_object(data: bytes) -> dict[str, Any] | None:
+def one_object(data: bytes) -> Record | None:
     """The object that is all of `data`, unless it is a wrapper around rows."""
     try:
         value = parse_json(data.decode("utf-8-sig"))
@@ -80,15 +71,20 @@ def one_object(data: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) and not _WRAPPER.match(data) else None
 
 
-def plain_objects(data: bytes) -> list[tuple[int, bytes]]:
-    """The line and text of each row, where a small file looks like one object a line, or like one object."""
+def plain_objects(data: bytes) -> list[tuple[int, Record]]:
+    """The line and record of each row, where a small file is one object a line, or one object. Otherwise empty."""
     if not data.startswith(b"{") or _WRAPPER.match(data):
         return []
     lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
-    return lines if all(line.startswith(b"{") for _, line in lines) else [(1, data)]
+    if not all(line.startswith(b"{") for _, line in lines):
+        lines = [(1, data)]
+    try:
+        return [(number, parse_json(line.decode())) for number, line in lines]
+    except ValueError:
+        return []
 
 
-def _is_one_row(items: Any, *, alone: bool) -> bool:
+def _is_one_row(items: object, *, alone: bool) -> bool:
     """Whether a line that is a list is a chat, token ids or cells, rather than a list of rows."""
     if not isinstance(items, list) or not items:
         return False
@@ -142,7 +138,7 @@ def _values(data: bytes) -> Iterator[tuple[int, bytes]]:
         yield start, data[start:at]
 
 
-def _parsed(shard: Shard, line: int, data: bytes) -> tuple[int, Any] | RowError:
+def _parsed(shard: Shard, line: int, data: bytes) -> tuple[int, object] | RowError:
     try:
         return line, parse_json(decoded(data, shard.encoding))
     except json.JSONDecodeError as error:
@@ -153,63 +149,28 @@ def _parsed(shard: Shard, line: int, data: bytes) -> tuple[int, Any] | RowError:
         return RowError(shard.file, line, str(error))
 
 
-def _quickly_parsed(pieces: list[bytes]) -> list[Any] | None:
-    """The values by orjson, or None unless they are sure to be those of `parse_json`, which takes twice as long."""
-    if sum(map(len, pieces)) > _MOST_FOR_ORJSON:
-        return None
-    data = b",".join(pieces)
-    # It makes a float of an integer beyond 64 bits. An escaped colon would upset the count below.
-    if b"0" * 19 in data.translate(_DIGITS_AS_ZERO) or _ESCAPED_COLON.search(data):
-        return None
-    try:
-        nested = values = list(map(orjson.loads, pieces))
-        for _ in range(_ORJSON_DEPTH - 1 - MAX_DEPTH):  # So that its limit on writing is ours.
-            nested = [nested]
-        # It keeps the last of two equal keys, and then a colon is gone.
-        return values if orjson.dumps(nested).count(b":") == data.count(b":") else None
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return None
-
-
-def parsed_together(pieces: list[bytes]) -> list[Any]:
-    """Raises ValueError if any is broken."""
-    return _quickly_parsed(pieces) or [parse_json(piece.decode()) for piece in pieces]
-
-
-def _records(
-    shard: Shard, pieces: Iterator[tuple[int, bytes]], slowly: Callable[[Shard, int, bytes], Records]
-) -> Records:
-    while batch := list(itertools.islice(pieces, _ROWS_AT_ONCE)):
-        if len(batch) > 1 and (values := _quickly_parsed([data for _, data in batch])):
-            yield from zip([line for line, _ in batch], values, strict=True)
-        else:
-            for line, data in batch:
-                yield from slowly(shard, line, data)
-
-
 def read_lines(shard: Shard) -> Records:
-    return _records(shard, numbered_lines(shard), _in_line)
+    for line, data in numbered_lines(shard):
+        record = _parsed(shard, line, data)
+        if isinstance(record, RowError) and (objects := _objects_in_line(shard, line, data)):
+            yield from objects
+        else:
+            yield record
 
 
-def _in_line(shard: Shard, line: int, data: bytes) -> Records:
-    record = _parsed(shard, line, data)
-    pieces = []
-    # A comma after the object, or two objects that `cat` put on one line.
-    for _, piece in _values(data) if isinstance(record, RowError) else ():
-        pieces.append(_parsed(shard, line, piece))
-        if isinstance(pieces[-1], RowError) or not piece.startswith(b"{"):
-            pieces = []
-            break
-    yield from pieces or [record]
+def _objects_in_line(shard: Shard, line: int, data: bytes) -> list[tuple[int, object]]:
+    """Those of a line that has a comma after its object, or in which `cat` put two. Empty if it is broken otherwise."""
+    records = []
+    for _, piece in _values(data):
+        if not piece.startswith(b"{") or isinstance(record := _parsed(shard, line, piece), RowError):
+            return []
+        records.append(record)
+    return records
 
 
 def read_values(shard: Shard) -> Records:
-    return _records(shard, _numbered_values(shard), lambda *piece: iter([_parsed(*piece)]))
-
-
-def _numbered_values(shard: Shard) -> Iterator[tuple[int, bytes]]:
     data, line, at = shard_bytes(shard), shard.line, 0
     for index, (start, piece) in enumerate(_values(data)):
         line = line + data.count(b"\n", at, start) if shard.container == "json" else shard.line + index
         at = start
-        yield line, piece
+        yield _parsed(shard, line, piece)

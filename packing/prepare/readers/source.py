@@ -1,15 +1,15 @@
 """`RowSource`: all that the rest of packplan knows about where rows come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import xxhash
 
 from packing.core.digests import digest_of
-from packing.prepare.formats.shapes import RowFormat
-from packing.prepare.rows import Row, RowError, TokenRun
+from packing.prepare.formats.columns import RowFormat
+from packing.prepare.rows import Record, Row, RowError, TokenRun
 
 MAX_ROW_BYTES = 64 << 20
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB, which is the limit"
@@ -67,8 +67,7 @@ class Shard:
 
 
 # Raise it whenever the same data and options come to give other rows. It is in the cache's keys and no fingerprint.
-READING_VERSION = 2
-_FILES_A_SHARD = 256  # On average, where they are tiny.
+READING_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -116,12 +115,16 @@ class RowSource(ABC):
     def read(self, shard: SourceShard) -> Iterator[Row | RowError | TokenRun]:
         """A broken row is yielded as its error. Raises if the data has changed since the source was opened."""
 
-    def about(self) -> dict[str, Any]:
+    def records(self) -> Iterator[tuple[str, Records]]:
+        """The records as they are, with nothing recognised: in stretches, each after the name of its file."""
+        raise ValueError(f"{self.files[0]} holds tokens, and no records.")
+
+    def about(self) -> dict[str, object]:
         """What a built plan records besides the names of the files."""
         return {}
 
-    def serving(self) -> dict[str, Any]:
-        """What `open_tokens` needs besides the names of the files."""
+    def serving(self) -> Record:
+        """What `open_pairs` needs besides the names of the files."""
         return {}
 
 
@@ -132,28 +135,3 @@ def piece_key(piece: Shard, name: str, folder: str) -> str:
     # The digest of JSON lines says all, so a row that is deleted before them changes nothing.
     line = 0 if piece.container == "jsonl" else piece.line
     return xxhash.xxh3_128_hexdigest(ascii((READING_VERSION, name, line, piece.digest, reading)).encode())
-
-
-def gathered(keyed: Iterable[tuple[str, Shard]], size: int) -> Iterator[SourceShard]:
-    """Joins the pieces that are whole small files. Their keys say where a shard ends, so a new file changes one."""
-    keys: list[str] = []
-    pieces: list[Shard] = []
-    total = 0
-
-    def taken() -> SourceShard:
-        nonlocal keys, pieces, total
-        shard = SourceShard(xxhash.xxh3_128_hexdigest("".join(keys).encode()), tuple(pieces))
-        keys, pieces, total = [], [], 0
-        return shard
-
-    for key, piece in keyed:
-        if pieces and (piece.size >= size // 2 or piece.file == pieces[-1].file):
-            yield taken()
-        keys.append(key)
-        pieces.append(piece)
-        total += piece.size
-        share = max(piece.size / size, 1 / _FILES_A_SHARD)
-        if share >= 0.5 or int(key[:8], 16) < share * 16**8 or total >= 4 * size or len(keys) >= 4 * _FILES_A_SHARD:
-            yield taken()
-    if pieces:
-        yield taken()

@@ -3,7 +3,6 @@
 import bz2
 import codecs
 import gzip
-import json
 import lzma
 import os
 import re
@@ -22,46 +21,9 @@ from packing.core.imports import require
 from packing.core.stamps import stamp_of
 from packing.prepare.readers.source import MAX_ROW_BYTES, Shard, Sizes, Table
 
-
-class _Cursor(NamedTuple):
-    key: tuple[Any, ...]
-    position: int
-    piece: Any  # The items from `position` on that have left the stream.
-    stream: Iterator[Any]
-
-
-# One cursor a thread, on the file that it read last.
-_held = threading.local()
-
-
-def stretch(
-    file: str, variant: str, start: int, stop: int, open_stream: Callable[[], Iterator[Any]], origin: int = 0
-) -> list[Any]:
-    """Slices that cover items `start` to `stop` of a stream of bytes or record batches that begins at `origin`.
-
-    A process that reads its shards in order thus decodes the file once, however many shards it has.
-    """
-    # A forked child shares its parent's file offsets, so it must not go on with the parent's stream.
-    key = (os.getpid(), file, variant, stamp_of(file))
-    cursor: _Cursor | None = vars(_held).pop("cursor", None)
-    if cursor is None or cursor.key != key or not origin <= cursor.position <= start:
-        cursor = _Cursor(key, origin, b"", open_stream())
-    _, position, piece, stream = cursor
-    slices = []
-    while True:
-        if position + len(piece) > start:
-            slices.append(piece[max(start - position, 0) : stop - position])
-        if position + len(piece) >= stop:
-            _held.cursor = _Cursor(key, stop, piece[stop - position :], stream)
-            return slices
-        position += len(piece)
-        piece = next(stream, None)
-        if piece is None:
-            raise paths.shortened(file)
-
-
 CHUNK_BYTES = 1 << 20
 BOM = codecs.BOM_UTF8
+LINE_END = rb"(?:\r\n?|\n)"
 
 _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ)"
@@ -112,39 +74,63 @@ def raw_chunks(file: str) -> Iterator[bytes]:
 
 
 def encoding_of(file: str, head: bytes, given: str | None) -> str:
-    """A byte-order mark decides. Without one, only UTF-16 and UTF-32 are told from UTF-8; nothing else is guessed."""
+    """A byte-order mark decides, then the option. Otherwise it is UTF-8: nothing is guessed."""
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if given not in (None, "utf-16"):
-        return {"utf-8-sig": "utf-8", "utf-32": "utf-32-le"}.get(str(given), str(given))
-    if not given and b"\0" not in head:
-        return "utf-8"
-    sample, by_start = head[:65536], json.detect_encoding(head)
-    # Text that does not open with a Latin letter shows its byte order by its line ends.
-    orders = ("utf-16-le", "utf-16-be") if by_start == "utf-8" else (by_start,)
-    ends, order = max(((sample.decode(each, "replace").count("\n"), each) for each in orders), key=lambda each: each[0])
-    # Chinese in UTF-16 is far from valid UTF-8, unlike a UTF-8 text with a few bad bytes.
-    is_invalid = len(sample.decode(errors="ignore").encode()) < 0.9 * len(sample)
-    if given or (ends and is_invalid) or (order == by_start and (ends or is_invalid or b"\n" not in sample)):
-        return order
-    if order == by_start or 0 < ends == sample.count(b"\n"):
-        raise ValueError(f"{file} has zero bytes where UTF-16 would have them; set `encoding` to utf-16 or utf-8.")
-    return "utf-8"
+    if given in ("utf-16", "utf-32") or (not given and head.count(0) > len(head) // 200):
+        raise ValueError(
+            f"{file} seems to be UTF-16 or UTF-32, and has no byte-order mark that says which. Set `encoding` to "
+            "utf-16-le (as Windows writes it), utf-16-be or utf-32-le, or to utf-8 if its zero bytes are meant."
+        )
+    return "utf-8" if given in (None, "utf-8-sig") else str(given)
 
 
 def as_utf8(raw: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     if encoding == "utf-8":
-        yield from raw
-        return
-    decoder = codecs.getincrementaldecoder(encoding)(_MARK_BAD_BYTES)
-    for chunk in raw:
-        yield decoder.decode(chunk).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+        return iter(raw)
+    return (text.encode(errors="surrogatepass") for text in codecs.iterdecode(raw, encoding, _MARK_BAD_BYTES))
 
 
-def whole_text(file: str, given: str | None = None) -> Iterator[bytes]:
+def whole_text(file: str, given: str | None = None) -> Iterator[bytes]:  # MOVED
     return as_utf8(raw_chunks(file), encoding_of(file, next(raw_chunks(file), b""), given))
+
+
+class _Cursor(NamedTuple):
+    key: tuple[Any, ...]
+    position: int
+    piece: Any  # The items from `position` on that have left the stream.
+    stream: Iterator[Any]
+
+
+# One cursor a thread, on the file that it read last.
+_held = threading.local()
+
+
+def stretch(
+    file: str, variant: str, start: int, stop: int, open_stream: Callable[[], Iterator[Any]], origin: int = 0
+) -> list[Any]:
+    """Slices that cover items `start` to `stop` of a stream of bytes or record batches that begins at `origin`.
+
+    A process that reads its shards in order thus decodes the file once, however many shards it has.
+    """
+    # A forked child shares its parent's file offsets, so it must not go on with the parent's stream.
+    key = (os.getpid(), file, variant, stamp_of(file))
+    cursor: _Cursor | None = vars(_held).pop("cursor", None)
+    if cursor is None or cursor.key != key or not origin <= cursor.position <= start:
+        cursor = _Cursor(key, origin, b"", open_stream())
+    _, position, piece, stream = cursor
+    slices = []
+    while True:
+        if position + len(piece) > start:
+            slices.append(piece[max(start - position, 0) : stop - position])
+        if position + len(piece) >= stop:
+            _held.cursor = _Cursor(key, stop, piece[stop - position :], stream)
+            return slices
+        position += len(piece)
+        piece = next(stream, None)
+        if piece is None:
+            raise paths.shortened(file)
 
 
 def stored_bytes(shard: Shard) -> bytes:
@@ -183,9 +169,6 @@ def small_text(data: bytes, file: str, given: str | None) -> str:
     """The text of a caption's file."""
     encoding = encoding_of(file, data, given)
     return decoded(with_newlines(b"".join(as_utf8([data], encoding))), encoding)
-
-
-LINE_END = rb"(?:\r\n?|\n)"
 
 
 class Window:

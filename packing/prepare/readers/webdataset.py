@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from packing.core import archives, paths
-from packing.media.in_rows import IMAGE_NAME
+from packing.media.kinds import kind_of_file
 from packing.prepare.formats.columns import NAMES, plain
 from packing.prepare.formats.values import parse_json
 from packing.prepare.readers import json_files
@@ -29,7 +29,7 @@ def is_tar(file: str) -> bool:
 
 
 def _is_image(part: str) -> bool:
-    return IMAGE_NAME.fullmatch(f".{part}") is not None
+    return kind_of_file(f".{part}") is not None
 
 
 def _is_read(part: str) -> bool:
@@ -159,7 +159,7 @@ def _record(parts: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
     facts = others.pop("json", {})
     record = dict(facts) if isinstance(facts, dict) else {"messages" if _is_chat(facts) else "json": facts}
     if "txt" in others:
-        if not images and shard.row_format.has_images and len(parts) == 1:
+        if not images and shard.row_format.has_media and len(parts) == 1:
             raise ValueError("the text has no image, unlike the first samples")
         record["caption" if images else "text"] = others.pop("txt")
     if len(images) > 1 and "txt" in parts:  # Perhaps a picture and its mask, so `columns` has to choose.

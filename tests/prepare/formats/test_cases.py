@@ -156,7 +156,7 @@ def test_a_list_of_options_follows_the_question():
     ],
 )
 def test_the_documented_convert_functions_work(tmp_path, name, function, targets):
-    page = (Path(__file__).parents[3] / "docs/rows.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/rows.md").read_text()
     code = next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if f"def {function}(" in block)
     (tmp_path / "my_rows.py").write_text(code)
     for file in (name, "red.png"):

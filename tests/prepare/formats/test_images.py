@@ -1,7 +1,8 @@
 import pytest
 
-from packing.media.in_rows import located
-from packing.prepare.rows import AbsolutePath
+from packing.media import kinds
+from packing.media.files import AbsolutePath
+from packing.media.references import located
 from tests.prepare.readers.helpers import fields, write
 
 IMAGE = {"type": "image"}
@@ -67,7 +68,7 @@ def test_a_row_cannot_send_us_to_any_site(recognise, url):
 
 @pytest.mark.parametrize(("url", "root"), [("s3://b/a.png", "/data"), ("http://localhost/a.png", "http://localhost/x")])
 def test_object_stores_and_the_sources_own_site_are_allowed(url, root):
-    assert located(url, root) == url
+    assert located(kinds.IMAGE, url, root) == url
 
 
 def test_a_question_about_an_image_gets_it_in_front(recognise, tmp_path):

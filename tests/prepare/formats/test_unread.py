@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from packing.prepare.formats.options import RowOptions
-from packing.prepare.formats.records import unread_columns
+from packing.prepare.formats.survey import unread_columns
 from packing.prepare.rows import Row
 from tests.prepare.readers.helpers import fields
 from tests.prepare.support import prepare

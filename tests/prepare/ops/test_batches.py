@@ -22,7 +22,7 @@ def test_a_pair_stays_only_if_both_sides_pass():
 
 
 def test_a_mapper_rewrites_both_sides_and_the_rest_of_the_row_stays():
-    more = {"keep": {"margin": 1.0}, "template_args": {"a": 1}, "notes": ["N"], "meta": {"id": 1}}
+    more = {"keep": {"margin": 1.0}, "template_args": {"a": 1}, "meta": {"id": 1}}
     (row,), _ = build([own("Double"), {"text_length_filter": {"min_len": 7}}], [pair("a", "b", **more)])
     assert row.fields == {"sequences": [chat("Q Q", "a a"), chat("Q Q", "b b")], **more}
 

@@ -51,8 +51,8 @@ def test_a_build_names_the_words_and_the_item(tmp_path):
     entry = against(tmp_path, {"a/test.jsonl": [{"q": "Too short."}, {"q": QUESTION}], "b/test.jsonl": [{"x": "y"}]})
     thought = {"messages": [{"role": "assistant", "content": "A", "reasoning_content": QUESTION}]}
     rows = [chat("Clean?", "Yes."), chat("So: LEAVES Aby at six and stays?", "No."), thought, {"input_ids": [1, 2]}]
-    with pytest.warns(UserWarning, match="cannot check a row that is already tokenized"):
-        store = prepare(tmp_path, rows, ops=[entry], ops_folder=str(tmp_path))
+    store = prepare(tmp_path, rows, ops=[entry], ops_folder=str(tmp_path))
+    assert "cannot check a row that is already tokenized" in str(store.manifest.warnings)
     assert [store.origin(n)[1] for n in range(len(store))] == [1, 4]
     first, second = store.ops_report["steps"][0]["benchmarks"]
     assert (first["name"], first["items"], first["too_short"], first["rows"], second["rows"]) == (

@@ -4,15 +4,22 @@ import io
 import json
 import pickle
 import struct
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+from packing.media.images import decode_image
 from PIL import Image
 
 from packing.core.cache import cache_folder
-from packing.media.image_files import decode_image
 from packing.prepare.formats.refusals import check_refusals
-from packing.prepare.readers import ReadOptions, open_source, plan_shards, read_shard
+from packing.prepare.readers import ReadOptions, open_source
+from packing.prepare.readers.file_formats import Planner, records_in, rows_in
+from packing.prepare.readers.finding import FoundFiles
+from packing.prepare.readers.source import Sizes
 from packing.prepare.rows import RowError
+from packing.store.megatron import open_pairs
 
 
 def write(file, content):
@@ -25,18 +32,39 @@ def jsonl(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
+def plan_shards(file, shard_bytes=1 << 20, **options):
+    planner = Planner(ReadOptions(**options))
+    shards = list(planner.shards_of(str(file), (), Sizes(shard_bytes, shard_bytes)))
+    planner.finish()
+    return shards
+
+
+def read_shard(shard):
+    return [row for row in rows_in(shard, records_in(shard)) if isinstance(row, RowError) or row.fields]
+
+
 def read(file, shard_bytes=1 << 20, **options):
-    shards = list(plan_shards([file], ReadOptions(**options), shard_bytes=shard_bytes))
-    return [row for shard in shards for row in read_shard(shard)]
+    return [row for shard in plan_shards(file, shard_bytes, **options) for row in read_shard(shard)]
+
+
+def find_files(paths):
+    """Local ones as paths. It says the warnings, as a build would."""
+    found = FoundFiles(paths)
+    for message in found.warnings:
+        warnings.warn(message, stacklevel=2)
+    return [file if "://" in file else Path(file) for file in found.files]
 
 
 def fields(file, **options):
-    rows = read(file, **options)
-    for row in rows:
+    """Each row's fields, with its notes and refusals among them. Raises for a row that a build would refuse."""
+    found = []
+    for row in read(file, **options):
         if isinstance(row, RowError):
             raise row
-        check_refusals(row.fields, "assistant")
-    return [row.fields for row in rows]
+        check_refusals(row, "assistant")
+        remarks = {"notes": list(row.notes), "refusals": row.refusals}
+        found.append(row.fields | {name: value for name, value in remarks.items() if value})
+    return found
 
 
 def outline(rows):
@@ -75,3 +103,18 @@ def megatron_pair(prefix, sequences, documents=None):
     write(prefix.with_suffix(".bin"), np.array([token for each in sequences for token in each], "<u2").tobytes())
     header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(documents))
     return write(prefix.with_suffix(".idx"), header + lengths.tobytes() + pointers.tobytes() + documents.tobytes())
+
+
+def serving(source):
+    """What a store keeps of Megatron pairs."""
+    return SimpleNamespace(**{"files": source.files, "whole_documents": False} | source.serving()), source.identity()
+
+
+def served_tokens(given, **options):
+    """The samples of Megatron pairs, as a store would serve them after its build."""
+    source = opened(given, **options)
+    lengths = [length for run in all_rows(source) for length in run.lengths]
+    tokens = pickle.loads(pickle.dumps(open_pairs(*serving(source))))
+    samples = [tokens.ids(index).tolist() for index in range(len(tokens))]
+    assert lengths == list(map(len, samples))
+    return samples

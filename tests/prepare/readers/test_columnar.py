@@ -6,8 +6,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from packing.prepare.readers import plan_shards, read_shard
-from tests.prepare.readers.helpers import fields, outline, read, write
+from tests.prepare.readers.helpers import fields, outline, plan_shards, read, read_shard, write
 
 RECORDS = [{"text": f"row {number}"} for number in range(1000)]
 
@@ -35,7 +34,7 @@ def parquet(tmp_path, table):
 def test_a_file_spreads_over_shards_whatever_its_row_groups(tmp_path, save):
     file = tmp_path / "data"
     save(pa.Table.from_pylist(RECORDS), file)
-    assert len(list(plan_shards([file], shard_bytes=1000))) > 5
+    assert len(list(plan_shards(file, shard_bytes=1000))) > 5
     assert outline(read(file, 1000)) == list(enumerate(RECORDS, 1))
 
 
@@ -77,7 +76,7 @@ def test_an_arrow_file_that_is_cut_while_it_is_read_gives_an_error(tmp_path):
     file = tmp_path / "rows.arrow"
     table = pa.Table.from_pylist([{"text": f"{number:0>100}"} for number in range(4000)])
     pyarrow.feather.write_feather(table, file, compression="uncompressed", chunksize=1000)
-    first, *_, last = plan_shards([file], shard_bytes=100_000)
+    first, *_, last = plan_shards(file, shard_bytes=100_000)
     rows = read_shard(first)
     os.truncate(file, 100)
     assert [row.line for row in rows] == list(range(1, first.stop + 1))

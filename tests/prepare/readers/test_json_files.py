@@ -1,13 +1,10 @@
 import json
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packing.prepare.formats.values import parse_json
-from packing.prepare.readers import json_files, plan_shards
 from packing.prepare.readers.source import MAX_ROW_BYTES
-from packing.prepare.rows import RowError
 from tests.prepare.readers.helpers import fields, jsonl, outline, read, write
 
 A, B = {"text": 'é "]}\\'}, {"text": "b\u2028c"}
@@ -108,46 +105,6 @@ def test_a_row_with_a_list_of_examples_is_not_taken_for_a_wrapper(tmp_path):
     assert [row["text"] for row in fields(file)] == ["T"]
 
 
-def outcome(parse, text):
-    try:
-        return repr(parse(text))
-    except ValueError:
-        return None
-
-
-def by_the_reader(tmp_path, text):
-    """Beside another row, so that orjson gets its turn."""
-    (shard,) = plan_shards([write(tmp_path / "a.jsonl", f'{{"text": "a"}}\n{text}\n')])
-    _, record = json_files.read_lines(shard)
-    if isinstance(record, RowError):
-        raise record
-    return record[1]
-
-
-ATOMS = [
-    *["0", "-0", "-0.0", "1.0", "1E2", "1e999", "5e-324", "0.1234567890123456789012", "NaN", "-Infinity", "null", "01"],
-    *[str(number) for number in (2**63 - 1, 2**64, -(2**63) - 1, 10**30)],
-    *['"a:b"', r'"\u003a"', r'"\ud83d\ude00"', r'"\ud83d"', r'"\u0000"', '"\t"', '"é\u2028"', r'"\":"'],
-]
-KEYS = st.sampled_from(['"a"', '"a" ', r'"\u0061"', '"b"', '":"', r'"\u003A"'])
-JSON_TEXT = st.recursive(
-    st.sampled_from(ATOMS) | st.floats(allow_nan=False, allow_infinity=False).map(repr),
-    lambda inner: (
-        st.lists(inner, max_size=3).map(lambda items: f"[{','.join(items)}]")
-        | st.lists(st.tuples(KEYS, inner).map(":".join), max_size=3).map(lambda items: f"{{{','.join(items)}}}")
-    ),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=300)
-@given(JSON_TEXT)
-@example("[" * 63 + "]" * 63)
-@example("[" * 64 + "]" * 64)
-@example("[" * 63 + "1" + "]" * 63)
-@example("[" * 64 + "1" + "]" * 64)
-@example("[" * 63 + "{}" + "]" * 63)
-@example(r'{"a":1,"a":"\u003a"}')
-def test_the_quick_parser_gives_what_the_careful_one_does(tmp_path, value):
-    text = f'{{"text": "b", "x": {value}}}'
-    assert outcome(lambda text: by_the_reader(tmp_path, text), text) == outcome(parse_json, text)
+def test_numbers_are_read_exactly(tmp_path):
+    file = write(tmp_path / "a.jsonl", f'{{"text": "a", "id": {10**30}, "score": 1.0, "gap": NaN}}')
+    assert repr(fields(file)[0]["meta"]) == repr({"id": 10**30, "score": 1.0})

@@ -1,7 +1,8 @@
 import pytest
 
-from packing.prepare.readers import find_files, is_megatron, read_rows
-from tests.prepare.readers.helpers import write
+from packing.prepare.readers import read_rows
+from packing.prepare.readers.megatron import is_megatron
+from tests.prepare.readers.helpers import find_files, write
 
 
 def make(folder, names):

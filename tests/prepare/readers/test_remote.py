@@ -6,11 +6,22 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from packing.media.images import read_image
 
 from packing.core import paths, stamps
-from packing.media.image_files import read_image
-from packing.prepare.readers import ReadOptions, find_files, open_tokens
-from tests.prepare.readers.helpers import all_rows, colours, jsonl, megatron_pair, opened, png, write
+from packing.prepare.readers import ReadOptions
+from packing.store.megatron import open_pairs
+from tests.prepare.readers.helpers import (
+    all_rows,
+    colours,
+    find_files,
+    jsonl,
+    megatron_pair,
+    opened,
+    png,
+    serving,
+    write,
+)
 from tests.prepare.readers.servers import SECRET
 
 RECORDS = [{"text": f"row {number} é"} for number in range(200)]
@@ -116,13 +127,12 @@ def test_megatron_tokens_are_fetched_sample_by_sample(s3, tmp_path):
     megatron_pair(tmp_path / "a", [[1, 2], [9] * 50_000, [3, 4, 5]])
     source = opened(s3.put_folder(tmp_path) + "/a")
     assert [run.lengths.tolist() for run in all_rows(source)] == [[2, 50_000, 3]]
-    serving = source.serving() | {"files": source.files}
-    tokens = open_tokens(serving, source.identity())
+    tokens = open_pairs(*serving(source))
     assert [tokens.ids(2).tolist(), tokens.ids(1, 7, 9).tolist()] == [[3, 4, 5], [9, 9]]
     assert s3.server.downloaded() < 1000
     s3.put("a.bin", bytes(2 * 50_005))
     with pytest.raises(ValueError, match="has changed since"):
-        open_tokens(serving, source.identity())
+        open_pairs(*serving(source))
 
 
 @pytest.mark.parametrize("ranges", [True, False])

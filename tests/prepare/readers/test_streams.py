@@ -10,8 +10,8 @@ import sys
 import pytest
 import zstandard
 
-from packing.prepare.readers import plan_shards, read_shard, streams
-from tests.prepare.readers.helpers import fields, jsonl, outline, read, write
+from packing.prepare.readers import streams
+from tests.prepare.readers.helpers import fields, jsonl, outline, plan_shards, read, read_shard, write
 
 RECORDS = [{"text": f"café 中文 😀 {number}"} for number in range(300)]
 TEXT = jsonl(RECORDS)
@@ -37,14 +37,9 @@ def test_a_cut_compressed_file_is_an_error_not_a_shorter_file(tmp_path, suffix):
         read(write(tmp_path / f"a.jsonl.{suffix}", COMPRESSORS[suffix](TEXT.encode())[:-3]))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_unicode_encodings_need_no_option(tmp_path, encoding, small_chunks):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_with_a_mark_needs_no_option(tmp_path, encoding, small_chunks):
     assert fields(write(tmp_path / "a.jsonl", TEXT.encode(encoding)), shard_bytes=500) == RECORDS
-
-
-def test_chinese_utf16_without_a_mark_is_recognised(tmp_path):
-    line = "文艺复兴时期的雕塑也非常有名"
-    assert fields(write(tmp_path / "a.txt", f"{line}\n{line}".encode("utf-16-le"))) == [{"text": line}] * 2
 
 
 @pytest.mark.parametrize("odd", ["\ufffd".encode(), b"\xff"])
@@ -55,12 +50,14 @@ def test_a_stray_zero_byte_does_not_make_utf8_into_utf16(tmp_path, odd):
         assert (len(rows), rows[1].fields) == (500, {"text": "An ordinary line."})
 
 
-@pytest.mark.parametrize("order", ["utf-16-le", "utf-16-be"])
-def test_utf16_that_is_also_valid_utf8_is_asked_about(tmp_path, order):
-    file = write(tmp_path / "a.txt", "“Hello”\nМир\n".encode(order))
-    with pytest.raises(ValueError, match="set `encoding`"):
-        read(file)
-    assert fields(file, encoding="utf-16") == [{"text": "“Hello”"}, {"text": "Мир"}]
+@pytest.mark.parametrize("order", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("line", ["“Hello”", "Мир", "文艺复兴时期的雕塑也非常有名"])
+def test_unicode_without_a_mark_is_asked_about(tmp_path, order, line):
+    file = write(tmp_path / "a.txt", f"{line}\n{line}".encode(order))
+    for given in (None, "utf-16"):
+        with pytest.raises(ValueError, match=f"no byte-order mark.*{order}"):
+            read(file, encoding=given)
+    assert fields(file, encoding=order) == [{"text": line}] * 2
 
 
 def test_zstd_with_a_long_window_is_read(tmp_path):
@@ -87,7 +84,7 @@ def texts(shard):
 
 @pytest.fixture
 def shards(tmp_path, small_chunks):
-    return list(plan_shards([write(tmp_path / "a.jsonl.gz", gzip.compress(TEXT.encode()))], shard_bytes=500))
+    return list(plan_shards(write(tmp_path / "a.jsonl.gz", gzip.compress(TEXT.encode())), shard_bytes=500))
 
 
 def test_shards_read_in_order_decompress_the_file_once(shards, monkeypatch):
@@ -109,7 +106,7 @@ def test_shards_give_the_same_rows_in_any_order_and_any_process(shards):
 
 def test_a_file_that_shrinks_after_planning_is_an_error(tmp_path):
     file = write(tmp_path / "a.jsonl", TEXT)
-    (shard,) = plan_shards([file])
+    (shard,) = plan_shards(file)
     write(file, jsonl(RECORDS[:5]))
     with pytest.raises(ValueError, match="became shorter"):
         texts(shard)

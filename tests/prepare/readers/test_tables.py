@@ -50,7 +50,7 @@ def test_whatever_the_csv_module_writes_comes_back(tmp_path, cells, delimiter, s
     assert [(row["prompt"], row["completion"]) for row in found] == rows
 
 
-@pytest.mark.parametrize("title", ["Maths problems\n", "Text\n\n", "Maths,\nMade in,2024\n\n", "# a note\n"])
+@pytest.mark.parametrize("title", ["Maths problems\n", "Text\n\n", "Maths,\n,2024\n\n", "# a note\n"])
 def test_a_title_is_left_out_and_said_to_be(tmp_path, title):
     file, line = write(tmp_path / "a.csv", title + CLEAN), title.count("\n") + 1
     with pytest.warns(UserWarning, match=f"header is on line {line}"):
@@ -58,9 +58,10 @@ def test_a_title_is_left_out_and_said_to_be(tmp_path, title):
     assert outline(read(file, header=line)) == [(line + 1, ROWS[0]), (line + 3, ROWS[1])]
 
 
-def test_rows_above_a_header_are_not_taken_for_a_title(tmp_path):
+@pytest.mark.parametrize("content", ["What is 1+1?,2\n" + CLEAN, "A first document.\ntext\nAnother.\n"])
+def test_rows_above_a_header_are_not_taken_for_a_title(tmp_path, content):
     with pytest.raises(ValueError, match=r"line 2 looks like the header.*`header: 2`"):
-        read(write(tmp_path / "a.csv", "What is 1+1?,2\n" + CLEAN))
+        read(write(tmp_path / "a.csv", content))
 
 
 def test_a_cell_that_is_a_known_word_does_not_make_its_row_a_header(tmp_path):
@@ -68,10 +69,10 @@ def test_a_cell_that_is_a_known_word_does_not_make_its_row_a_header(tmp_path):
     assert [row["completion"] for row in fields(file, columns=POSITIONS)] == ["books", "text"]
 
 
-def test_two_columns_without_a_header_are_a_pair_and_said_to_be(tmp_path):
+def test_two_columns_without_a_header_need_their_positions(tmp_path):
     file = write(tmp_path / "a.tsv", BODY.format("\t"))
-    with pytest.warns(UserWarning, match="no header.*prompt: 0, completion: 1"):
-        assert fields(file) == ROWS
+    with pytest.raises(ValueError, match=r"no header.*prompt: 0, completion: 1"):
+        read(file)
     assert fields(file, columns=POSITIONS) == ROWS
 
 
@@ -139,10 +140,10 @@ def test_a_cell_may_be_larger_than_what_planning_reads_at_once(tmp_path):
     assert rows == [{"text": long}, {"text": "end"}]
 
 
-def test_commas_below_a_lone_header_are_text_unless_the_writer_quoted_others(tmp_path):
-    with pytest.warns(UserWarning, match="names one column"):
-        assert fields(write(tmp_path / "a.csv", "text\na\nb, c\n")) == [{"text": "a"}, {"text": "b, c"}]
-    assert outline(read(write(tmp_path / "b.csv", 'text\n"a, b"\nc,d\n'))) == [(2, {"text": "a, b"}), (3, None)]
+def test_commas_below_a_lone_header_are_text_on_request(tmp_path):
+    file = write(tmp_path / "a.csv", "text\na\nb, c\n")
+    assert "`delimiter: tab`" in read(file)[1].reason
+    assert fields(file, delimiter="tab") == [{"text": "a"}, {"text": "b, c"}]
 
 
 def test_a_title_above_an_unknown_header_is_not_learnt(tmp_path):

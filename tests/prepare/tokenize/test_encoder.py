@@ -18,7 +18,7 @@ END = "<|im_end|>"
 
 def encode(*rows, **options):
     encoder = Encoder(SourceOptions(on_error="skip", **options), bytes_facts(), Path("unused"))
-    return encoder.encode([Row("rows", line, fields) for line, fields in enumerate(rows, 1)])
+    return encoder.encode([Row("rows", line, fields, fields.pop("notes", ())) for line, fields in enumerate(rows, 1)])
 
 
 def targets(encoded):
