@@ -54,12 +54,6 @@ def test_files_as_people_save_them_read_like_clean_ones(read, content):
     assert read(content) == LENGTHS
 
 
-@pytest.mark.parametrize("content", ["7,2\n120,1\n1500,1\n", "My run\n7\n7\n120\n1500\n"])
-def test_a_guess_is_said_aloud(read, content):
-    with pytest.warns(UserWarning, match="no header|'My run' on line 1 is taken for a title"):
-        assert read(content) == LENGTHS
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -70,15 +64,17 @@ def test_a_guess_is_said_aloud(read, content):
         ("7\n1e999\n", r"csv:2: '1e999'"),
         ("nan\n7\n9\n", r"csv:1: 'nan'"),
         ("length\nabout 5\n7\n9\n", r"csv:2: 'about 5'"),
-        ('length\n7\n""\n9\n', r"csv:3: the value is missing"),
+        ('length\n7\n""\n9\n', r"csv:3: '' is not a whole number"),
         ("length,count\n#REF!,4\n7,1\n", r"csv:2: '#REF!'"),
         ("length,count\n7,1\n9\n", r"csv:3: '9' does not have 2 values"),
         ("length,count\n7,1,200\n", r"csv:2: .* does not have 2 values"),
         ("length,count\n", "holds no samples"),
         ("length,count\n7,2000000000\n8,2000000000\n", "this machine can plan"),
-        ("0,7\n1,7\n2,120\n", "put a header above them"),
-        ("1,500\n3,200\n", "put a header above them"),
-        ("length,weight\n7,2\n9,4\n", "put a header above them"),
+        ("0,7\n1,7\n2,120\n", "csv:1: .* under the header `length,count`"),
+        ("7,2\n120,1\n1500,1\n", "csv:1: .* under the header `length,count`"),
+        ("My run\n7\n7\n120\n1500\n", "csv:1: 'My run' is not a whole number"),
+        ("1,500\n3,200\n", "put `length` or `length,count` above them"),
+        ("length,weight\n7,2\n9,4\n", "csv:1: .* under the header `length,count`"),
         ("[7, 8", "not one JSON list"),
         ("[7, -8]", r"\[1\] is -8"),
         (saved(np.save, np.array([[7, 2], [9, 1]])), r"shape \(2, 2\)"),

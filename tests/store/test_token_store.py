@@ -97,9 +97,9 @@ def test_a_source_with_no_usable_row_says_why(tmp_path):
 
 
 def test_a_readers_note_is_kept_for_a_warm_start_and_follows_the_file(tmp_path):
-    (tmp_path / "a.tsv").write_text("What is two and two?\tIt makes four.\nAnd three and three?\tThat makes six.\n")
+    (tmp_path / "a.tsv").write_text("Sums\nquestion\tanswer\nTwo and two?\tIt makes four.\n")
     for _ in range(2):
-        assert "no header" in prepare_source(tmp_path / "a.tsv").file_warnings[0]
+        assert "the title" in prepare_source(tmp_path / "a.tsv").file_warnings[0]
     store = prepare_source((tmp_path / "a.tsv").rename(tmp_path / "b.tsv"))
     assert "b.tsv" in store.file_warnings[0]
     assert store.copy_to(tmp_path / "copy").file_warnings == store.file_warnings

@@ -92,10 +92,6 @@ def as_utf8(raw: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     return (text.encode(errors="surrogatepass") for text in codecs.iterdecode(raw, encoding, _MARK_BAD_BYTES))
 
 
-def whole_text(file: str, given: str | None = None) -> Iterator[bytes]:  # MOVED
-    return as_utf8(raw_chunks(file), encoding_of(file, next(raw_chunks(file), b""), given))
-
-
 class _Cursor(NamedTuple):
     key: tuple[Any, ...]
     position: int

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from packing.media.images import decode_image
 from PIL import Image
 
 from packing.core.cache import cache_folder
+from packing.media.images import decode_image
 from packing.prepare.formats.refusals import check_refusals
 from packing.prepare.readers import ReadOptions, open_source
 from packing.prepare.readers.file_formats import Planner, records_in, rows_in

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from packing.media.images import read_image
 
 from packing.core import paths, stamps
+from packing.media.images import read_image
 from packing.prepare.readers import ReadOptions
 from packing.store.megatron import open_pairs
 from tests.prepare.readers.helpers import (

@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 import webdataset
-from packing.media.images import read_image
 
 from packing.core.stamps import NO_DIGEST, digest_or_zeros
+from packing.media.images import read_image
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.readers import read_rows
 from tests.prepare.readers.helpers import all_rows, answer, colours, find_files, jsonl, opened, png, write
