@@ -141,7 +141,7 @@ def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, m
     assert calls == [0, 1, 2, 3, 3, 4, 5]
 
 
-@pytest.mark.parametrize(("room", "kept"), [(20_000, 0), (600_000, 3)], ids=["in a shard", "in the merge"])
+@pytest.mark.parametrize(("room", "kept"), [(20_000, 0), (600_000, SHARDS)], ids=["in a shard", "in the merge"])
 def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room, kept):
     program = f"""
 import resource
