@@ -1,7 +1,7 @@
 """Turns shares and a budget into epochs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -43,18 +43,34 @@ def epochs_for(
         raise ValueError("total_samples and total_tokens are both given; the shares leave room for only one budget.")
     if unit == "supervised_tokens" and supervised is None:
         raise ValueError('unit="supervised_tokens" needs supervised=, one array of counts for each dataset.')
-    per_epoch = amounts_per_epoch(lengths, supervised, max_length)
+    arrays = check_lengths(lengths)
+    limit = math.inf if max_length is None else check_whole("max_length", max_length)
+    targets = arrays if supervised is None else check_costs("supervised", supervised, map(len, arrays))
+    per_epoch = amounts_per_epoch(arrays, targets, [each <= limit for each in arrays])
+    labels, caps = [f"dataset {i}" for i in range(len(arrays))], _caps(max_epochs, len(arrays))
+    return epochs_by_shares(per_epoch, labels, caps, weights, temperature, unit, total_samples, total_tokens)
+
+
+def epochs_by_shares(
+    per_epoch: Mapping[str, Numbers],
+    labels: Sequence[str],
+    caps: Numbers,
+    weights: Iterable[float] | None = None,
+    temperature: float | None = None,
+    unit: str = "samples",
+    total_samples: float | None = None,
+    total_tokens: float | None = None,
+) -> list[float]:
+    """`epochs_for`, given `amounts_per_epoch` and what to call each source in a message."""
     amounts = per_epoch[unit]
     shares = _shares(amounts, weights, temperature)
     hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None)))
     if len(hollow):
-        within = "" if max_length is None else " that fit a pack"
         raise ValueError(
-            f"dataset {hollow[0]} has no {unit.replace('_', ' ')}{within}, so the only share it can have is 0; "
+            f"{labels[hollow[0]]} has no {unit.replace('_', ' ')} that fit a pack, so the only share it can have is 0; "
             "leave it out, give it a weight of 0, or raise max_length."
         )
     epochs = np.divide(shares * amounts.sum(), amounts, out=np.zeros(len(amounts)), where=amounts > 0)
-    caps = _caps(max_epochs, len(amounts))
     overshoot = epochs / caps
 
     budget_unit, budget = ("samples", total_samples) if total_tokens is None else ("tokens", total_tokens)
@@ -67,7 +83,7 @@ def epochs_for(
     tightest = int(overshoot.argmax())
     if overshoot[tightest] * scale > 1 + 1e-12:
         raise ValueError(
-            f"dataset {tightest} would need {epochs[tightest] * scale:.4g} epochs for its {shares[tightest]:.1%} share "
+            f"{labels[tightest]} would need {epochs[tightest] * scale:.4g} epochs for its {shares[tightest]:.1%} share "
             f"of total_{budget_unit}={budget:,.0f}, but max_epochs is {caps[tightest]:g}. At these shares at most "
             f"{math.floor(served / overshoot[tightest] * (1 + 1e-13)):,} {budget_unit} are achievable; at this budget "
             f"its share can be at most {shares[tightest] / (overshoot[tightest] * scale):.2%}. "
@@ -76,15 +92,14 @@ def epochs_for(
     return np.minimum(epochs * scale, caps).tolist()
 
 
-def amounts_per_epoch(lengths: object, supervised: object, max_length: int | None) -> dict[str, Numbers]:
-    """What one epoch of each source serves, in every unit."""
-    arrays = check_lengths(lengths)
-    limit = math.inf if max_length is None else check_whole("max_length", max_length)
-    targets = arrays if supervised is None else check_costs("supervised", supervised, map(len, arrays))
-    rows = []
-    for tokens, counted in zip(arrays, targets, strict=True):
-        kept = tokens <= limit
-        rows.append((kept.sum(), tokens.sum(where=kept, dtype=np.int64), counted.sum(where=kept, dtype=np.int64)))
+def amounts_per_epoch(
+    lengths: Sequence[np.ndarray], supervised: Sequence[np.ndarray], kept: Sequence[NDArray[np.bool_]]
+) -> dict[str, Numbers]:
+    """What one epoch of each source serves of its `kept` samples, in every unit."""
+    rows = [
+        (mask.sum(), tokens.sum(where=mask, dtype=np.int64), targets.sum(where=mask, dtype=np.int64))
+        for tokens, targets, mask in zip(lengths, supervised, kept, strict=True)
+    ]
     return dict(zip(UNITS, np.array(rows, dtype=np.float64).T, strict=True))
 
 

@@ -1,36 +1,27 @@
 """`continue_from`: what an earlier plan did with the rows of today's sources, and its packs in today's numbering."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing import migrate
-from packing.continuation.matching import Copies, Match, match_samples, row_numbers
+from packing.continuation.matching import Match, match_samples
+from packing.continuation.served import Continuation, EarlierRows
 from packing.core.checks import MAX_COUNT
-from packing.plan import PackPlan
-from packing.prepare import TokenStore
-from packing.recipe.schema import SPLIT_SEED
-from packing.recipe.sources import HELD_OUT
-from packing.select.held_out import History, Side, tickets_of
+from packing.plan import PackPlan, Past
+from packing.select import HELD_OUT, SPLIT_SEED, History, Selection, Side, Source
+from packing.select.copies import Copies, row_numbers
+from packing.select.sides import tickets_of
+from packing.store.token_store import TokenStore
 from packing.store.views import Dataset, StoreView, as_view, entries_of, stretches
 
 Opened = tuple[list[Dataset], PackPlan]
 _MANY_UNMATCHED = 0.05
 _SAME_SOURCE = 0.1  # A source is an earlier one if it has more than this share of the rows that were used of that.
-
-
-class Renumbered(NamedTuple):
-    """The samples of the packs served. Those that no source has any more make up further sources, `earlier`."""
-
-    sources: NDArray[np.uint16]
-    indices: NDArray[np.int32]
-    stands_for: tuple[NDArray[np.int32], NDArray[np.int32]]  # The source and index of its row today, or -1.
-    earlier: dict[str, tuple[str, StoreView]]  # By name: the source that it was part of, and its samples.
 
 
 @dataclass(eq=False)
@@ -62,6 +53,8 @@ class _OldSource:
 
 
 class EarlierRun:
+    """The splits of a plan, of which the first `packs` have been served and the next `skip` are never to be."""
+
     def __init__(self, splits: Mapping[str, Opened], packs: int, skip: int) -> None:
         datasets, self.plan = splits["train"]
         self.packs = packs
@@ -97,12 +90,12 @@ class EarlierRun:
                 held.append((view.store, view.rows))
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
-        self.held_out = Copies(held)
-        self.served = Copies((old.view.store, old.view.rows[old.served]) for old in self._old)
+        self._held_out = Copies(held)
+        self._served = Copies((old.view.store, old.view.rows[old.served]) for old in self._old)
         barred = held + [(old.view.store, old.kept_from_training()) for old in self._old]
-        self.barred = Copies(barred, self.plan.provenance.absent_held_out)  # From training.
+        self._barred = Copies(barred, self.plan.provenance.absent_held_out)  # From training.
         recorded = self.plan.provenance.excluded
-        self.excluded = Copies((), recorded) if recorded else Copies(self._excluded_samples(splits))
+        self._excluded = Copies((), recorded) if recorded else Copies(self._excluded_samples(splits))
         self._closed = {split: Copies((o.view.store, o.closed_to(split)) for o in self._old) for split in HELD_OUT}
 
     def _excluded_samples(self, splits: Mapping[str, Opened]) -> Iterator[tuple[TokenStore, NDArray[np.intp]]]:
@@ -115,15 +108,18 @@ class EarlierRun:
         for parts in by_store.values():
             if excluded := sum(number for _, number in parts):
                 store = parts[0][0].store
-                explained = store.column("contaminated") | self.barred.in_store(store)
+                explained = store.column("contaminated") | self._barred.in_store(store)
                 placed = np.zeros(len(store), np.bool_)
                 for view, _ in parts:
                     placed[view.rows] = placed[view.withheld] = True
                 # Those that `rows` leaves out have the highest tickets.
                 yield store, np.lexsort([tickets_of(store, seed, "rows"), explained, placed])[:excluded]
 
-    def history(self, name: str, store: TokenStore, splits: Iterable[str]) -> History:
-        """`splits` are those that take a fraction of the source now."""
+    def histories(self, sources: Sequence[Source]) -> dict[str, History]:
+        return {source.name: self._history(source) for source in sources}
+
+    def _history(self, source: Source) -> History:
+        name, store = source.name, source.store
         if store.layout != (layout := self._old[0].view.store.layout):
             raise ValueError(
                 f"the plan to continue has the layout {layout!r}, and the recipe {store.layout!r}; keep it."
@@ -146,16 +142,20 @@ class EarlierRun:
         for old in self._by_name.get(name, []):
             if not old.is_earlier:
                 untrained[self._match(old, store).rows[old.view.rows]] = False
-        barred = untrained[:-1] & (untrained[:-1].any() and self.barred.in_store(store))
+        barred = untrained[:-1] & (untrained[:-1].any() and self._barred.in_store(store))
         unplaced = untrained & ~np.isin(sides, [Side[split] for split in HELD_OUT])
-        excluded = unplaced[:-1] & self.excluded.in_store(store)
+        excluded, too_late = {"train": unplaced[:-1] & self._excluded.in_store(store)}, {}
+        for split in source.files_held_out:
+            is_new = ~self._held_out.in_store(source.stores[split])
+            excluded[split] = is_new & self._excluded.in_store(source.stores[split])
+            too_late[split] = is_new & self._served.in_store(source.stores[split])
         # Contaminated rows were in no dataset, so they look new every time.
-        closed = {
-            each: served[:-1] | store.column("contaminated") | self._closed[each].in_store(store) for each in splits
-        }
-        return History(sides[:-1], served[:-1], barred, excluded, closed, cuts[:-1])
+        taken = served[:-1] | store.column("contaminated")
+        closed = {split: taken | self._closed[split].in_store(store) for split in source.fractions}
+        notes = self._check_same_rows(name, store)
+        return History(sides[:-1], served[:-1], barred, closed, cuts[:-1], excluded, too_late, notes)
 
-    def check_same_rows(self, name: str, store: TokenStore) -> list[str]:
+    def _check_same_rows(self, name: str, store: TokenStore) -> list[str]:
         """Rows that go while others come may be the same ones in another form. Gives notes for the report."""
         if name not in self._by_name:
             return []
@@ -181,35 +181,36 @@ class EarlierRun:
         is_many = min(lost, fresh) > _MANY_UNMATCHED * used.sum()
         return [f"{finding} A row that was edited counts as a new one."] if is_many else []
 
-    def renumbered(self, datasets: Mapping[str, Dataset]) -> Renumbered:
-        """`datasets` are today's training sources."""
-        total = sum(len(old.places) for old in self._old)
-        result = Renumbered(
-            np.empty(total, np.uint16),
-            np.empty(total, np.int32),
-            (np.full(total, -1, np.int32), np.full(total, -1, np.int32)),
-            {},
-        )
-        numbers = {name: number for number, name in enumerate(datasets)}
+    def continued(self, selection: Selection) -> Continuation:
+        datasets = selection.datasets("train")
         self._check_not_renamed(datasets)
+        numbers = {name: number for number, name in enumerate(datasets)}
+        # For each served sample, where its row is today, and where the very same tokens are.
+        today = np.full((2, sum(len(old.places) for old in self._old)), -1, np.int32)
+        kept, earlier = today.copy(), dict[str, EarlierRows]()
         for old in self._old:
-            today, same = np.full(len(old.served), -1), np.zeros(len(old.served), np.bool_)
+            same = np.zeros(len(old.served), np.bool_)
             if old.name in datasets:
-                today, same = self._entries_today(old, as_view(datasets[old.name]))
-                result.sources[old.places], result.indices[old.places] = numbers[old.name], today
-                result.stands_for[0][old.places[today >= 0]] = numbers[old.name]
-                result.stands_for[1][old.places] = today
+                indices, same = self._entries_today(old, as_view(datasets[old.name]))
+                today[:, old.places] = kept[:, old.places] = np.where(indices >= 0, numbers[old.name], -1), indices
             if not same.all():
                 # A document's other pieces go with it, as they show how to cut it if it comes back.
                 gone = np.flatnonzero(np.isin(old.view.rows, old.view.rows[old.served[~same]]))
-                result.sources[old.places[~same]] = len(datasets) + len(result.earlier)
-                result.indices[old.places[~same]] = np.searchsorted(gone, old.served[~same])
+                kept[0, old.places[~same]] = len(datasets) + len(earlier)
+                kept[1, old.places[~same]] = np.searchsorted(gone, old.served[~same])
                 names = (f"{old.name} (earlier{f' {n}' * (n > 1)})" if n else old.name for n in count())
-                name = next(name for name in names if name not in datasets and name not in result.earlier)
+                name = next(name for name in names if name not in datasets and name not in earlier)
                 # A source that was removed may come back, and must then know what not to train on.
                 withheld = None if old.name in datasets else old.kept_from_training()
-                result.earlier[name] = old.name, entries_of(old.view, gone, withheld)
-        return result
+                earlier[name] = EarlierRows(old.name, entries_of(old.view, gone, withheld))
+        also_seen = today[:, (today[0] >= 0) & (today[0] != kept[0])]
+        past = Past.of(self.plan, self.packs, kept[0], kept[1], list(also_seen))
+
+        held = [as_view(each) for split in selection.held_out for each in selection.datasets(split).values()]
+        trained = [*map(as_view, datasets.values()), *(each.view for each in earlier.values())]
+        present = Copies([*((view.store, view.rows) for view in held), *((v.store, v.withheld) for v in trained)])
+        absent = self._barred.stored(without=present)
+        return Continuation(past, earlier, today[0], today[1], absent, self._excluded.stored())
 
     def _check_not_renamed(self, datasets: Mapping[str, Dataset]) -> None:
         added = {name: as_view(dataset) for name, dataset in datasets.items() if name not in self._by_name}

@@ -12,19 +12,22 @@ from packing.plan.cost import StepShape as StepShape
 from packing.plan.cost import by_pack as by_pack
 from packing.plan.cost import pack_costs as pack_costs
 from packing.plan.cost import pack_images as pack_images
+from packing.plan.options import MIXINGS as MIXINGS
 from packing.plan.options import OPTIONS as OPTIONS
 from packing.plan.options import PEAK_BYTES_PER_DRAW as PEAK_BYTES_PER_DRAW
+from packing.plan.options import POLICIES as POLICIES
 from packing.plan.options import SAMPLINGS as SAMPLINGS
+from packing.plan.options import SHUFFLES as SHUFFLES
 from packing.plan.options import Costs as Costs
 from packing.plan.options import PlanOptions as PlanOptions
 from packing.plan.options import Settings as Settings
 from packing.plan.options import check_sampling as check_sampling
-from packing.plan.options import checked_arguments as checked_arguments  # MOVED
 from packing.plan.options import split_limits as split_limits
 from packing.plan.past import Past as Past
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
 from packing.plan.plan import fingerprint_before_balancing as fingerprint_before_balancing
+from packing.plan.provenance import Json as Json
 from packing.plan.rollouts import RankPacks, pack_for_ranks
 from packing.plan.storage import MANIFEST as MANIFEST
 from packing.plan.storage import check_destination as check_destination

@@ -176,13 +176,6 @@ class Settings(PlanOptions):
         )
 
 
-def checked_arguments(sizes: Sequence[int], given: Mapping[str, Any], past: Any) -> tuple[Settings, Costs]:  # MOVED
-    budgets, costs = split_limits(given["limits"], sizes)
-    options = PlanOptions(**{name: given[name] for name in ("max_length", *OPTIONS)} | {"limits": budgets})
-    mix = given["epochs"], given["dataset_sampling"], given["names"], past.packs if past else 0
-    return Settings.of(options, sizes, *mix), costs
-
-
 def check_names(names: object, count: int) -> list[str] | None:
     if names is None:
         return None

@@ -82,7 +82,7 @@ class Provenance:
     asked: Json | None = None  # The `shares` that the recipe asked for, and their `unit`.
     trained_held_out: dict[str, int] | None = None  # For each held-out split, its rows that are trained on too.
     absent_held_out: dict[str, str] | None = None  # Hashes of rows that an ancestor held out or skipped, now gone.
-    excluded: dict[str, str] | None = None  # In a continued plan, hashes of the rows that it or an ancestor excludes.
+    excluded: dict[str, str] | None = None  # Hashes of the rows that it or an ancestor excludes.
     refusal: str | None = None  # Why the recipe cannot be trained on as it stands. Only a plan for a report has one.
     balanced: Balancing | None = None
     ancestors: tuple[Ancestor, ...] = ()  # Oldest first.

@@ -1,47 +1,48 @@
 """What a plan records of its recipe and its data, so that reports and checkpoints need no token store."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from packing.continuation.matching import Hashes, among, row_contents
-from packing.plan import PackPlan
-from packing.select.splits import Splits
+from packing.continuation import Continuation
+from packing.plan import Json, PackPlan
+from packing.recipe.planning import Samples
+from packing.recipe.schema import Recipe
+from packing.select import Selection
+from packing.select.copies import Copies, Hashes, Mask, among, row_contents
 from packing.store.views import Dataset, as_view, content_of, entries_of, store_of
 
 
-def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArray[np.bool_]] | None) -> PackPlan:
-    """With `kept`, which marks the samples that fit a pack, also the facts that take longer to find."""
-    recipe, datasets = splits.recipe, splits.with_earlier_rows(split)
-    earlier = splits.renumbered.earlier if split == "train" and splits.renumbered else {}
-    if kept is not None:
-        for each in recipe.splits[1:] if split == "train" else ():  # For what they have to note.
-            splits.datasets(each)
-    facts = [
-        _of_earlier_rows(dataset, earlier[name][0])
-        if name in earlier
-        else _of_source(dataset, splits.left_out[split, name], splits.notes[name] if split == "train" else [])
-        for name, dataset in datasets.items()
-    ]
-    if kept is not None:
-        for name, dataset, entry, mask in zip(datasets, datasets.values(), facts, kept, strict=True):
-            entry["ops"] = _insights(dataset, mask, name in earlier)
-            entry["rows"]["documents_dropped"] = _tokens_of_documents(dataset, ~mask)
-        if held_out := recipe.splits[1:] if split == "train" else [split]:
-            trained = _trained_hashes(splits)
-            counts = {each: [_count_among(d, trained) for d in splits.datasets(each).values()] for each in held_out}
-            plan = plan.with_provenance(trained_held_out={each: sum(found) for each, found in counts.items()})
-            if split != "train":
-                plan = plan.with_source_facts(also_trained=counts[split])
-    if split == "train" and (absent := splits.absent_held_out()):
-        plan = plan.with_provenance(absent_held_out=absent)
-    if split == "train" and (excluded := splits.ever_excluded()):
-        plan = plan.with_provenance(excluded=excluded)
-    stores = [store_of(dataset) for dataset in datasets.values()]
+def with_facts(
+    plan: PackPlan,
+    recipe: Recipe,
+    split: str,
+    samples: Samples,
+    selection: Selection,
+    continuation: Continuation | None,
+    insights: bool,
+) -> PackPlan:
+    """With `insights`, also the facts that take longer to find."""
+    earlier = continuation.earlier_rows if continuation and split == "train" else {}
+    facts = []
+    for name, dataset, kept in zip(samples.names, samples.datasets, samples.kept, strict=True):
+        if name in earlier:
+            facts.append(_of_earlier_rows(dataset, earlier[name].source))
+        else:
+            notes = selection.notes[name] if split == "train" else []
+            facts.append(_of_source(dataset, selection.parts[split][name].left_out, notes))
+        if insights:
+            facts[-1]["ops"] = _insights(dataset, kept, name in earlier)
+            facts[-1]["rows"]["documents_dropped"] = _tokens_of_documents(dataset, ~kept)
+    if insights and (held_out := selection.held_out if split == "train" else [split]):
+        trained = _trained_hashes(recipe, selection, continuation)
+        counts = {each: [_count_among(d, trained) for d in selection.datasets(each).values()] for each in held_out}
+        plan = plan.with_provenance(trained_held_out={each: sum(found) for each, found in counts.items()})
+        if split != "train":
+            plan = plan.with_source_facts(also_trained=counts[split])
+    if split == "train":
+        plan = plan.with_provenance(**_never_trained(selection, continuation))
+    stores = [store_of(dataset) for dataset in samples.datasets]
     lists = {key: [entry.get(key) for entry in facts] for key in dict.fromkeys(key for entry in facts for key in entry)}
-    return plan.with_source_facts(name=list(datasets), **lists).with_provenance(
+    return plan.with_source_facts(name=samples.names, **lists).with_provenance(
         layout=stores[0].layout,
         tokenizer=next((store.tokenizer_name for store in stores if store.vocab_digest), None),
         split=split,
@@ -49,12 +50,22 @@ def with_facts(plan: PackPlan, splits: Splits, split: str, kept: Sequence[NDArra
     )
 
 
-def _identity(dataset: Dataset) -> dict[str, Any]:
+def _never_trained(selection: Selection, continuation: Continuation | None) -> Json:
+    """Hashes by which a continuation knows such rows, wherever they turn up."""
+    named = ((store, np.flatnonzero(mask)) for store, mask in selection.excluded)
+    hashes = {
+        "excluded": Copies(named, continuation.excluded if continuation else None).stored(),
+        "absent_held_out": continuation and continuation.absent_held_out,
+    }
+    return {name: found for name, found in hashes.items() if found}
+
+
+def _identity(dataset: Dataset) -> Json:
     store = store_of(dataset)
     return {"fingerprint": dataset.fingerprint, "key": store.key, "content": content_of(dataset)}
 
 
-def _of_source(dataset: Dataset, left_out: dict[str, int], notes: list[str]) -> dict[str, Any]:
+def _of_source(dataset: Dataset, left_out: dict[str, int], notes: list[str]) -> Json:
     store = store_of(dataset)
     without_loss = int((dataset.supervised == 0).sum())
     rows = {"read": store.rows_read, "skipped": store.skipped, "without_loss": without_loss, "warnings": store.warnings}
@@ -62,20 +73,20 @@ def _of_source(dataset: Dataset, left_out: dict[str, int], notes: list[str]) -> 
     return _identity(dataset) | said | {"rows": rows, "left_out": left_out, "origin": store.about or None}
 
 
-def _of_earlier_rows(dataset: Dataset, source: str) -> dict[str, Any]:
+def _of_earlier_rows(dataset: Dataset, source: str) -> Json:
     """What there was to say about reading them, the earlier plan has said."""
     rows = {"read": len(dataset), "skipped": 0, "without_loss": 0, "warnings": []}
     return _identity(dataset) | {"rows": rows, "earlier_rows_of": source}
 
 
-def _insights(dataset: Dataset, kept: NDArray[np.bool_], is_earlier: bool) -> dict[str, Any]:
+def _insights(dataset: Dataset, kept: Mask, is_earlier: bool) -> Json:
     from packing.prepare.ops import with_oversize_step
 
     report = None if is_earlier else store_of(dataset).ops_report
     return with_oversize_step(report, dataset.lengths, ~kept, locate=dataset.origin)
 
 
-def _tokens_of_documents(dataset: Dataset, dropped: NDArray[np.bool_]) -> int:
+def _tokens_of_documents(dataset: Dataset, dropped: Mask) -> int:
     """Those that `oversize: split` would save."""
     if not dropped.any():
         return 0
@@ -83,12 +94,13 @@ def _tokens_of_documents(dataset: Dataset, dropped: NDArray[np.bool_]) -> int:
     return int(view.lengths[dropped & view.store.column("is_document")[view.rows]].sum(dtype=np.int64))
 
 
-def _trained_hashes(splits: Splits) -> Hashes:
+def _trained_hashes(recipe: Recipe, selection: Selection, continuation: Continuation | None) -> Hashes:
     """In order. A source that is switched off trains on nothing but what a continued run has served of it."""
-    datasets, served = list(splits.with_earlier_rows("train").values()), splits.renumbered
-    for source in np.flatnonzero(~np.any([stage.takes_part for stage in splits.recipe.stages], axis=0)):
-        indices = served.indices[served.sources == source] if served else np.empty(0, np.intp)
+    datasets, past = list(selection.datasets("train").values()), continuation.past if continuation else None
+    for source in np.flatnonzero(~np.any([stage.takes_part for stage in recipe.stages], axis=0)):
+        indices = past.indices[past.sources == source] if past else np.empty(0, np.intp)
         datasets[source] = entries_of(as_view(datasets[source]), indices, None)
+    datasets += [each.view for each in continuation.earlier_rows.values()] if continuation else []
     return np.sort(np.concatenate([row_contents(store_of(each))[as_view(each).rows] for each in datasets]))
 
 

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from packing import migrate
 from packing.core import paths
@@ -18,29 +18,29 @@ from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
 from packing.prepare import TokenStore, current_key, prepare_source
 from packing.recipe.document import InMemory
-from packing.recipe.planning import plan_split
 from packing.recipe.schema import Recipe
-from packing.recipe.sources import HELD_OUT
-from packing.select.splits import prepare_split
+from packing.select import HELD_OUT
 from packing.store.folder import STORES
 from packing.store.token_store import name_of_copy
 from packing.store.views import Dataset, open_view, store_of, view_part
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
-_CHANGED = "source {!r} has changed since the plan was built; restore it, or build a new plan. " + migrate.UPGRADE_STEP
 _LOCK = ".build.lock"
 _KEY_PARTS = {"data": "files or reading options", "options": "options", "ops": "operators"}
 
 Place = str | os.PathLike[str]
 ImageRoot = Place | Mapping[str, Place] | None  # Where images have moved to: one folder, or one for each source.
-Splits = dict[str, tuple[list[Dataset], PackPlan]]
 
 
-def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> PackPlan:
-    """Writes all that training needs, images aside, into a folder that can move to another machine, or to a URL.
+class Planned(NamedTuple):
+    datasets: list[Dataset]
+    plan: PackPlan
 
-    `ray` is True or a cluster's address, to tokenize there.
-    """
+
+Run = dict[str, Planned]  # By split.
+
+
+def check_target(recipe: Recipe, folder: Place) -> None:
     target = paths.absolute(folder)
     check_destination(target)
     for source in recipe.sources:
@@ -48,16 +48,19 @@ def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> P
             raise ValueError(f"{folder} lies in source {source.name!r} and would be read as data; build elsewhere.")
     if recipe.continue_from and paths.resolved(recipe.continue_from.plan) == paths.resolved(target):
         raise ValueError(f"{folder} is the plan that the recipe continues, and has to stay; build into a new folder.")
-    how: dict[str, Any] = {"cache_plan": False, "insights": True, "ray": ray, "check": True}
-    splits = {split: plan_split(recipe, split, **how) for split in recipe.splits}
+
+
+def write_folder(run: Run, folder: Place) -> PackPlan:
+    """Gives the training plan, as it is stored."""
+    target = paths.absolute(folder)
     if paths.is_url(target):
         with _folder_in_the_cache() as staged:
-            _write(splits, staged)
+            _write(run, staged)
             return PackPlan.load(publish(staged, target))
     with writing_to(Path(target), "the plan", "build into another folder"):
         Path(target).mkdir(parents=True, exist_ok=True)
         with locked(Path(target, _LOCK)):  # Of two builds into one folder, the later replaces the earlier whole.
-            _write(splits, Path(target))
+            _write(run, Path(target))
             return PackPlan.load(target)
 
 
@@ -73,11 +76,11 @@ def _folder_in_the_cache() -> Iterator[Path]:
                 remove(folder)
 
 
-def _write(splits: Splits, folder: Path) -> None:
+def _write(run: Run, folder: Path) -> None:
     from packing.prepare.ops import write_insights
 
     home, plans, copied = folder / STORES, {}, set()
-    for split, (datasets, plan) in splits.items():
+    for split, (datasets, plan) in run.items():
         entries = []
         for dataset in datasets:
             name = name_of_copy(store_of(dataset))
@@ -97,58 +100,8 @@ def _write(splits: Splits, folder: Path) -> None:
     remove_partials(home)
 
 
-def open_split(
-    recipe_or_plan: Place | Mapping[str, Any] | Recipe, split: str = "train", *, image_root: ImageRoot = None
-) -> tuple[list[Dataset], PackPlan]:
-    if isinstance(recipe_or_plan, str | os.PathLike) and _is_built(recipe_or_plan):
-        plan = load_split(recipe_or_plan, split)
-        return _with_datasets(plan, image_root)
-    if image_root is not None:
-        raise ValueError("image_root is for a built plan whose images have moved; a recipe's sources have their own.")
-    return plan_split(Recipe.load(recipe_or_plan), split)
-
-
-def _is_built(place: Place) -> bool:
-    where = paths.absolute(place)
-    return not where.endswith((".yaml", ".yml", ".json")) if paths.is_url(where) else paths.is_dir(where)
-
-
 def splits_of(plan: PackPlan) -> list[str]:
     return ["train", *(plan.provenance.splits or ())]
-
-
-def datasets_of(plan: PackPlan, *, image_root: ImageRoot = None) -> list[Dataset]:
-    """The token stores in the plan's folder, or else those that its recipe gives if they are still the same."""
-    return _with_datasets(plan, image_root)[0]
-
-
-def _with_datasets(plan: PackPlan, image_root: ImageRoot) -> tuple[list[Dataset], PackPlan]:
-    datasets = _stored_datasets(plan, image_root)
-    if not datasets and image_root is not None:
-        raise ValueError("this plan has no token stores in its folder, so it takes no image_root; build it again.")
-    datasets = datasets or _prepared_again(plan)
-    plan = migrate.plan_for(plan, zip(plan.provenance.names, datasets, strict=True))
-    for facts, size, dataset in zip(plan.provenance.sources, plan.settings.source_sizes, datasets, strict=True):
-        if (dataset.fingerprint, len(dataset)) != (facts.fingerprint, size):
-            raise ValueError(_CHANGED.format(facts.name))
-    return datasets, plan
-
-
-def _prepared_again(plan: PackPlan) -> list[Dataset]:
-    by_name = prepare_split(_recipe_of(plan), plan.provenance.split or "train")
-    if gone := [name for name in plan.provenance.names if name not in by_name]:
-        raise ValueError(_CHANGED.format(gone[0]))
-    datasets = [by_name[name] for name in plan.provenance.names]
-    parts = [migrate.part(plan, number, store_of(dataset)) for number, dataset in enumerate(datasets)]
-    return [open_view(store_of(each), part) if part else each for each, part in zip(datasets, parts, strict=True)]
-
-
-def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
-    """By name, the training datasets of the plans that this one continues."""
-    for _ in plan.provenance.ancestors:
-        if earlier := _recipe_of(plan).continue_from:
-            datasets, plan = open_split(earlier.plan)
-            yield from zip(plan.provenance.names, datasets, strict=True)
 
 
 def comparable(a: PackPlan, b: PackPlan) -> list[PackPlan]:
@@ -156,15 +109,15 @@ def comparable(a: PackPlan, b: PackPlan) -> list[PackPlan]:
 
     def stored(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:
         with contextlib.suppress(OSError, ValueError):
-            yield from zip(plan.provenance.names, _stored_datasets(plan), strict=False)
+            yield from zip(plan.provenance.names, stored_datasets(plan), strict=False)
 
     return migrate.plans_alike((a, stored(b)), (b, stored(a)))
 
 
 def changed_sources(plan: PackPlan) -> list[str]:
     """In words, how the sources differ from what the plan was built on. With stores in its folder, builds nothing."""
-    recipe, changes = _recipe_of(plan), []
-    stored = _stored_datasets(plan)
+    recipe, changes = recipe_of(plan), []
+    stored = stored_datasets(plan)
     sources = dict(zip(recipe.names, recipe.sources, strict=True))
     for number, facts in enumerate(plan.provenance.sources):
         if facts.earlier_rows_of:
@@ -185,7 +138,7 @@ def changed_sources(plan: PackPlan) -> list[str]:
     return changes
 
 
-def _stored_datasets(plan: PackPlan, image_root: ImageRoot = None) -> list[Dataset]:
+def stored_datasets(plan: PackPlan, image_root: ImageRoot = None) -> list[Dataset]:
     provenance = plan.provenance
     recorded = [facts.store for facts in provenance.sources if facts.store]
     if not recorded or plan.folder is None:
@@ -210,7 +163,7 @@ def _trusts_remote_code(plan: PackPlan) -> bool:
     return bool((plan.provenance.recipe or {}).get("trust_remote_code")) and os.environ.get(TRUST_VARIABLE) == "1"
 
 
-def _recipe_of(plan: PackPlan) -> Recipe:
+def recipe_of(plan: PackPlan) -> Recipe:
     if plan.provenance.recipe is None:
         raise ValueError(
             "this plan was made from lengths, not from a recipe, so it does not know where its samples are; "
@@ -238,3 +191,11 @@ def load_split(place: Place, split: str) -> PackPlan:
     if _identity(other) != splits[split]:
         raise ValueError(f"the {split} plan in {place} is from another build, which was cut short; build it again.")
     return other
+
+
+def __getattr__(name: str) -> object:  # MOVED
+    import importlib
+
+    if name not in ("datasets_of", "earlier_datasets"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("packing.recipe.pipeline"), name)

@@ -1,21 +1,18 @@
 """How much of each source a recipe asks for: epochs, or shares and a budget, in one stage or several."""
 
-import math
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from packing.continuation import SLACK, Spent
 from packing.core.checks import check_choice, check_positive
-from packing.recipe.document import check_keys, with_numbers
-from samplers.epochs import UNITS, amounts_per_epoch, epochs_for
+from packing.recipe.document import check_keys, located, with_numbers
+from samplers.epochs import UNITS, Numbers, epochs_by_shares
 
 SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
-# By unit, what a continued run has served in a stage from rows that it draws no more: of each source, then of others.
-Spent = dict[str, np.ndarray]
-SLACK = 1.02  # Shares become epochs by way of mean lengths, which move a little whenever a source's rows change.
 
 
 @dataclass(frozen=True)
@@ -51,35 +48,35 @@ class Stage:
             shares["weights"] = _by_source("weights", shares["weights"], names)
         return cls(None, shares, list(map(bool, shares.get("weights") or [name not in off for name in names])))
 
+    @property
+    def unit(self) -> str | None:
+        return self.shares.get("unit")
+
     def epochs_for(
-        self, lengths: Any, supervised: Any, caps: list[float | None], spent: Spent, longest: int
-    ) -> list[float]:
-        """Raises in terms of "dataset N". A source that is switched off has no say in the others' epochs."""
-        shares, had = dict(self.shares), np.zeros(len(self.takes_part))
+        self, per_epoch: Mapping[str, Numbers], labels: Sequence[str], caps: Numbers, spent: Spent
+    ) -> Numbers:
+        """A source that is switched off has no say in the others' epochs."""
+        shares, had = dict(self.shares), np.zeros(len(labels))
         for unit, amounts in spent.items():
             if (key := f"total_{unit}") in shares and amounts.any():
-                own, per_epoch = amounts[:-1] * self.takes_part, amounts_per_epoch(lengths, None, longest)[unit]
+                own = amounts[:-1] * self.takes_part
                 if (others := amounts.sum() - own.sum()) >= shares[key]:
                     raise ValueError(
                         f"{key} is {shares[key]:,.0f}, and the packs already served hold {others:,.0f} from sources "
                         "that the recipe no longer draws; raise it above that."
                     )
                 shares[key] -= others
-                had = own / np.maximum(per_epoch, 1)
-                caps = [cap and cap + done for cap, done in zip(caps, had, strict=True)]
-        present = [i for i, takes_part in enumerate(self.takes_part) if takes_part or "weights" in shares]
-        lengths, supervised, caps = ([values[i] for i in present] for values in (lengths, supervised, caps))
-        epochs = np.zeros(len(self.takes_part))
-        try:
-            epochs[present] = epochs_for(lengths, supervised=supervised, max_length=longest, max_epochs=caps, **shares)
-        except ValueError as error:
-            raise ValueError(re.sub(r"dataset (\d+)", lambda m: f"dataset {present[int(m[1])]}", str(error))) from None
-        if len(over := np.flatnonzero(had > epochs * SLACK)):
+                had = own / np.maximum(per_epoch[unit], 1)
+        present = np.flatnonzero(np.logical_or(self.takes_part, "weights" in shares))
+        of_present = {unit: amounts[present] for unit, amounts in per_epoch.items()}
+        epochs = np.zeros(len(labels))
+        epochs[present] = epochs_by_shares(of_present, [labels[i] for i in present], (caps + had)[present], **shares)
+        for over in np.flatnonzero(had > epochs * SLACK):
             raise ValueError(
-                f"the packs already served give dataset {over[0]} {had[over[0]] / epochs[over[0]]:.3g} times its "
+                f"the packs already served give {labels[over]} {had[over] / epochs[over]:.3g} times its "
                 "share, from rows that it no longer has. Raise its share or the budget, or give it a weight of 0."
             )
-        return np.maximum(epochs - had, 0).tolist()
+        return np.maximum(epochs - had, 0)
 
 
 def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
@@ -93,46 +90,39 @@ def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
     return result
 
 
+class Mixture(NamedTuple):
+    epochs: list[list[float]]  # By stage and source.
+    shares: list[float] | None  # Of the whole run, where all stages ask in one unit.
+
+
 def resolve_epochs(
     stages: Sequence[Stage],
     names: Sequence[str],
     caps: Sequence[float],
-    lengths: Sequence[np.ndarray],
-    supervised: Sequence[np.ndarray],
-    kept: Sequence[np.ndarray],
-    spent: Sequence[Spent],
-) -> tuple[list[list[float]], dict[str, Any] | None]:
-    """Epochs by stage and source, and the shares asked for where all stages ask in one unit.
-
-    `kept` marks the samples that will be served. `caps` holds for the whole run. `spent` has one entry a stage.
-    """
-    if any(stage.epochs is None for stage in stages):
-        # `epochs_for` knows one reason for a drop, so every dropped sample is made to look too long.
-        longest = max(int(array.max(initial=1, where=mask)) for array, mask in zip(lengths, kept, strict=True))
-        lengths = [np.where(mask, array, longest + 1) for array, mask in zip(lengths, kept, strict=True)]
+    per_epoch: Mapping[str, Numbers],
+    spent: Sequence[Spent] | None,
+) -> Mixture:
+    """`caps` holds for the whole run. `spent` has one entry a stage, if the run is a continued one."""
     result: list[list[float]] = []
-    used = np.zeros(len(names))
+    used, labels = np.zeros(len(names)), [f"source {name!r}" for name in names]
     for number, stage in enumerate(stages):
-        left = [None if cap == math.inf else max(cap - done, 1e-12) for cap, done in zip(caps, used, strict=True)]
-        try:
-            epochs = stage.epochs or stage.epochs_for(lengths, supervised, left, spent[number], longest)
-        except ValueError as error:
-            message = re.sub(r"dataset (\d+)", lambda match: f"source {names[int(match[1])]!r}", str(error))
-            raise ValueError(f"stage {number}: {message}" if len(stages) > 1 else message) from None
-        for name, cap, room, asked_for in zip(names, caps, left, epochs, strict=True):
-            if stage.epochs is None and asked_for and room is not None and room < 1e-9:
+        left = np.maximum(caps - used, 1e-12)
+        with located(f"stage {number}") if len(stages) > 1 else nullcontext():
+            epochs = stage.epochs or stage.epochs_for(per_epoch, labels, left, spent[number] if spent else {}).tolist()
+        for label, cap, room, asked_for in zip(labels, caps, left, epochs, strict=True):
+            if stage.epochs is None and asked_for and room < 1e-9:
                 raise ValueError(
-                    f"stage {number}: source {name!r} has used up max_epochs={cap:g} in the stages before, so the only "
+                    f"stage {number}: {label} has used up max_epochs={cap:g} in the stages before, so the only "
                     "share it can have is 0. Give those stages a budget, raise max_epochs, or leave it out here."
                 )
         result.append(epochs)
         used += epochs
-    for name, total, cap in zip(names, used, caps, strict=True):
+    for label, total, cap in zip(labels, used, caps, strict=True):
         if total > cap * (1 + 1e-9):
-            raise ValueError(f"source {name!r} would get {total:g} epochs, more than max_epochs={cap:g}; change one.")
+            raise ValueError(f"{label} would get {total:g} epochs, more than max_epochs={cap:g}; change one.")
 
-    units = {stage.shares.get("unit") for stage in stages}
+    units = {stage.unit for stage in stages}
     if len(units) > 1 or (unit := units.pop()) is None:
-        return result, None
-    asked = used * amounts_per_epoch(lengths, supervised, longest)[unit]
-    return result, {"unit": unit, "shares": (asked / asked.sum()).tolist()}
+        return Mixture(result, None)
+    asked = used * per_epoch[unit]
+    return Mixture(result, (asked / asked.sum()).tolist())

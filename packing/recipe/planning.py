@@ -1,115 +1,85 @@
-"""From a recipe to a split's datasets and plan."""
+"""The last stage: one split's samples become its plan."""
 
-from collections.abc import Sequence
+import dataclasses
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from packing.continuation.shares import with_served
+from packing.continuation import Continuation, with_served
 from packing.core.cache import cache_folder
-from packing.plan import Costs, PackPlan, Past, Settings, cached_plan, make_plan
-from packing.recipe.facts import with_facts
-from packing.recipe.mix import Spent, resolve_epochs
-from packing.recipe.schema import COSTS, Recipe
-from packing.select.oversize import kept_samples, refusal_of_recipe
-from packing.select.splits import Splits
-from packing.store.views import Dataset, costs_of, lengths_of
+from packing.media.kinds import COSTS, KINDS
+from packing.plan import Costs, PackPlan, PlanOptions, Settings, cached_plan, make_plan
+from packing.recipe.document import located
+from packing.recipe.mix import Mixture, resolve_epochs
+from packing.recipe.schema import Recipe
+from packing.select.copies import Mask
+from packing.select.oversize import refusal_to_drop
+from packing.store.views import Dataset, as_view, costs_of, lengths_of
+from samplers.epochs import amounts_per_epoch
 
 
-def plan_split(
-    recipe: Recipe,
-    split: str = "train",
-    *,
-    passes: int = 1,
-    cache_plan: bool = True,
-    insights: bool = False,
-    for_training: bool = True,
-    **preparing: Any,
-) -> tuple[list[Dataset], PackPlan]:
-    """Safe to call on every rank at once: the work is shared through the cache folder.
+class Samples:
+    """A split's datasets by name, and all that a plan needs to know of them."""
 
-    `passes` repeats the run, freshly shuffled. `insights` records what each operator and the oversize drop removed,
-    and how many held-out rows are also trained on. Unless the plan is `for_training`, it records why training would be
-    refused, in place of raising that. `preparing` goes to `prepare_source`.
-    """
-    splits = Splits(recipe, **preparing)
-    refusals = splits.stores.refusals()
-    if refusals and for_training:  # Before anything is tokenized.
-        raise ValueError("\n".join(refusals))
-    by_name = splits.with_earlier_rows(split)
-    names, datasets = list(by_name), list(by_name.values())
-    lengths, costs = lengths_of(datasets, recipe.settings.align), _costs(datasets, recipe.settings)
-    kept = kept_samples(lengths, costs, recipe.settings)
-    if split == "train" and (refusal := refusal_of_recipe(recipe, datasets, lengths, costs, kept)):
-        # With nothing left there is no plan to report on either.
-        if for_training or not any(mask.any() for mask in kept):
-            raise ValueError(refusal)
-        refusals.append(refusal)
-
-    changes: dict[str, Any] = {"source_sizes": [len(dataset) for dataset in datasets], "source_names": names}
-    past = asked = None
-    if split == "train":
-        own, further = slice(len(recipe.sources)), len(datasets) - len(recipe.sources)
-        caps, supervised = [source.max_epochs for source in recipe.sources], costs["supervised_tokens"]
-        stages, asked = resolve_epochs(
-            recipe.stages, names[own], caps, lengths[own], supervised[own], kept[own], _spent(splits)
-        )
-        if (run := splits.earlier_run) and run.packs and (served := splits.renumbered):
-            sources, indices = served.stands_for
-            if any(stage.epochs is None for stage in recipe.stages):
-                starts = np.cumsum([0, *changes["source_sizes"]])
-                seen = np.split(
-                    np.bincount((starts[sources] + indices)[sources >= 0], minlength=starts[-1]), starts[1:]
-                )
-                amounts: Costs = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
-                shuffled = [source.sampling == "random" for source in recipe.sources]
-                stages = with_served(recipe.stages, stages, asked, names[own], amounts, seen, shuffled, passes)
-            changed = (sources >= 0) & (sources != served.sources)
-            past = Past.of(run.plan, run.packs, served.sources, served.indices, (sources[changed], indices[changed]))
-            changes["continued_at"] = run.packs
-        stages = [[*stage, *[0.0] * further] for stage in stages]
-        asked = asked and asked | {"shares": [*asked["shares"], *[0.0] * further]}
-        changes["dataset_sampling"] = [source.sampling for source in recipe.sources] + ["random"] * further
-    else:  # Every held-out row once, shuffled, so that an evaluation of the first packs is a fair sample.
-        stages = [[1.0] * len(datasets)]
-        changes |= {"dataset_sampling": "random", "mixing": "exact"}
-    settings = recipe.settings.changed(epochs=stages * passes, **changes)
-
-    build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache_plan else make_plan
-    try:
-        plan = build(lengths, settings, costs, names, past=past)
-    except ValueError as error:
-        if split == "train":
-            raise
-        raise ValueError(f"in the {split} split, {error}") from None
-    if asked:
-        plan = plan.with_provenance(asked=asked)
-    if refusals:
-        plan = plan.with_provenance(refusal="\n".join(refusals))
-    return datasets, with_facts(plan, splits, split, kept if insights else None)
+    def __init__(self, by_name: dict[str, Dataset], options: PlanOptions) -> None:
+        self.names, self.datasets = list(by_name), list(by_name.values())
+        self.sizes = [len(dataset) for dataset in self.datasets]
+        self.lengths = lengths_of(self.datasets, options.align)
+        # Costs are recorded in the plan, so that reports and balancing need no token store.
+        present = [kind for kind in KINDS.values() if any(as_view(d).per_row(kind.field).any() for d in self.datasets)]
+        of_media = [name for name in COSTS if name in options.limits or any(name in kind.costs for kind in present)]
+        recorded = [*of_media, "supervised_tokens"]
+        self.costs: Costs = {name: costs_of(self.datasets, name) for name in recorded}
+        self.kept: list[Mask] = [~each for each in options.dropped(self.lengths, self.costs)]
 
 
-def _costs(datasets: Sequence[Dataset], settings: Settings) -> Costs:
-    """Recorded in the plan, so that reports and balancing need no token store."""
-    with_images = any(dataset.images.any() for dataset in datasets)
-    names = [*(name for name in COSTS if with_images or name in settings.limits), "supervised_tokens"]
-    return {name: costs_of(datasets, name) for name in names}
+def plan_training(recipe: Recipe, samples: Samples, continuation: Continuation | None, cache: bool) -> PackPlan:
+    """After the recipe's sources, `samples` has the continuation's earlier rows, of which no more is drawn."""
+    epochs, shares = _mixture(recipe, samples, continuation)
+    further, past = len(samples.names) - len(recipe.names), continuation.past if continuation else None
+    stages = [[*stage, *[0.0] * further] for stage in epochs]
+    sampling = [source.sampling for source in recipe.sources] + ["random"] * further
+    settings = Settings.of(recipe.settings, samples.sizes, stages, sampling, samples.names, past.packs if past else 0)
+    build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache else make_plan
+    plan = build(samples.lengths, settings, samples.costs, samples.names, past=past)
+    if shares is None:
+        return plan
+    return plan.with_provenance(asked={"unit": recipe.stages[0].unit, "shares": [*shares, *[0.0] * further]})
 
 
-def _spent(splits: Splits) -> list[Spent]:
-    stages, names, run, served = splits.recipe.stages, splits.recipe.names, splits.earlier_run, splits.renumbered
-    if run is None or served is None:
-        return [{} for _ in stages]
-    still_drawn = np.append(np.any([stage.takes_part for stage in stages], axis=0), False)
-    lost = np.flatnonzero(~still_drawn[served.stands_for[0]])
-    ends = run.plan.offsets[run.plan.totals.stage_offsets[1:]]
-    stage_of = np.minimum(np.searchsorted(ends, lost, "right"), len(stages) - 1)
-    numbers = {name: number for number, name in enumerate(names)}
-    owners = np.array([*numbers.values(), *(numbers.get(name, len(names)) for name, _ in served.earlier.values())])
-    cells, width = stage_of * (len(names) + 1) + owners[served.sources[lost]], len(names) + 1
-    samples, tokens = (
-        np.bincount(cells, amounts, len(stages) * width).reshape(-1, width)
-        for amounts in (None, run.plan.samples(0, run.packs).lengths[lost])
-    )
-    return [{"samples": a, "tokens": b} for a, b in zip(samples, tokens, strict=True)]
+def plan_held_out(recipe: Recipe, split: str, samples: Samples, cache: bool) -> PackPlan:
+    """Every row once, shuffled, so that an evaluation of the first packs is a fair sample."""
+    options = dataclasses.replace(recipe.settings, mixing="exact")
+    settings = Settings.of(options, samples.sizes, [1.0] * len(samples.sizes), "random", samples.names)
+    build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache else make_plan
+    with located(f"in the {split} split"):
+        return build(samples.lengths, settings, samples.costs, samples.names)
+
+
+def _mixture(recipe: Recipe, samples: Samples, continuation: Continuation | None) -> Mixture:
+    own, stages = slice(len(recipe.names)), recipe.stages
+    lengths, supervised, kept = samples.lengths[own], samples.costs["supervised_tokens"][own], samples.kept[own]
+    caps = [source.max_epochs for source in recipe.sources]
+    spent = continuation.spent(recipe.names, [stage.takes_part for stage in stages]) if continuation else None
+    mixture = resolve_epochs(stages, recipe.names, caps, amounts_per_epoch(lengths, supervised, kept), spent)
+    if continuation is None or not any(units := [stage.unit for stage in stages]):
+        return mixture
+    amounts = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
+    seen, shuffled = continuation.times_seen(samples.sizes), [each.sampling == "random" for each in recipe.sources]
+    epochs = with_served(mixture.epochs, units, mixture.shares, recipe.names, amounts, seen, shuffled)
+    return mixture._replace(epochs=epochs)
+
+
+def refusal_of_losses(recipe: Recipe, samples: Samples) -> str | None:
+    """Documents do not count: they are split, unless the recipe says to keep them whole."""
+    if recipe.names_oversize_policy or all(mask.all() for mask in samples.kept):
+        return None
+    views, is_drawn = list(map(as_view, samples.datasets)), np.any([each.takes_part for each in recipe.stages], axis=0)
+    spared = [
+        kept | (view.per_row("is_document") & (view.per_row("media") == 0)) | ~drawn
+        for kept, view, drawn in zip(samples.kept, views, is_drawn, strict=False)
+    ]
+    refusal = refusal_to_drop(recipe.names, samples.lengths, samples.costs, spared, recipe.settings)
+    if refusal and any(view.starts is not None for view in views):
+        refusal += " With that, `oversize: split` keeps the long documents."
+    return refusal

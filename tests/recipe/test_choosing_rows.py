@@ -131,7 +131,7 @@ def test_multiple_of_holds_for_every_split(project):
     held = project.open("plan", "validation")
     assert (len(train) % 16, len(held) % 16) == (0, 0)
     assert sorted(project.texts(train) + project.texts(held)) == sorted(rows)
-    with pytest.raises(ValueError, match=r"in the validation split, .*multiple_of"):
+    with pytest.raises(ValueError, match=r"in the validation split: .*multiple_of"):
         project.serve("a", split="validation", validation=0.02, multiple_of=16)
 
 

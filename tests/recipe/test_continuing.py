@@ -138,7 +138,7 @@ def test_skipped_and_excluded_rows_never_come_back(project):
     assert Counter(project.texts(continued(project, "second", 20, twice, folder="third"))) == expected
 
 
-@pytest.mark.parametrize("source", [{}, {"validation": 0.3}, {"rows": 40}])
+@pytest.mark.parametrize("source", [{}, {"validation": 0.3}])
 def test_excluded_rows_stay_out_wherever_they_move(project, source):
     rows, source = project.rows("a", 60), {"path": "a.jsonl"} | source
     project.write(a=rows)
@@ -154,9 +154,17 @@ def test_excluded_rows_stay_out_wherever_they_move(project, source):
         plan = continued(project, str(turn - 1), turn, source, folder=str(turn))
         assert everything(str(turn)) == everything("0")
     assert plan.plan.provenance.sources[0].left_out["excluded"] > 0
-    project.write(b=[*rows[:15], "fresh"] if "rows" not in source else ["fresh"])
+    project.write(b=[*rows[:15], "fresh"])
     plan = continued(project, "3", 4, source, "b", folder="4")
     assert sorted(project.texts(plan)) == sorted([*everything("0")[0], "fresh"])
+
+
+def test_excluded_rows_stay_out_when_a_cap_is_raised(project):
+    rows = project.rows("a", 60)
+    project.write(a=rows)
+    project.build("first", {"path": "a.jsonl", "rows": 30}, exclude=[f"a.jsonl:{line}" for line in range(1, 16)])
+    project.write(a=rows[::-1])
+    assert sorted(project.texts(continued(project, "first", 2, "a"))) == sorted(rows[15:])
 
 
 def test_a_served_row_that_is_excluded_stays_out_and_a_copy_that_was_kept_stays_in(project):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packing import MixedPackedDataloader, build_plan, pack_samples
-from packing.recipe import Recipe, build_folder, changed_sources, plan_split
+from packing.recipe import Recipe, build_folder, changed_sources
 
 from_recipe = MixedPackedDataloader.from_recipe
 
@@ -70,8 +70,8 @@ def test_max_epochs_holds_over_all_stages_and_names_the_source(write_recipe):
 
 
 def test_further_passes_leave_the_first_alone(write_recipe):
-    recipe = Recipe.load(write_recipe())
-    once, twice = (list(plan_split(recipe, passes=passes)[1]) for passes in (1, 2))
+    dataset = from_recipe(write_recipe())
+    once, twice = list(dataset.plan), list(dataset.lasting(2 * len(dataset)).plan)
     assert twice[: len(once)] == once != twice[len(once) :]
 
 
@@ -96,7 +96,7 @@ def test_a_split_can_be_a_file_of_its_own(write_recipe, tmp_path):
 
 def test_a_split_that_loses_every_row_is_named(write_recipe, tmp_path):
     (tmp_path / "held.jsonl").write_text(f'{{"text": "{"x" * 99}"}}\n')
-    with pytest.raises(ValueError, match="in the validation split, every sample is dropped"):
+    with pytest.raises(ValueError, match="in the validation split: every sample is dropped"):
         from_recipe(write_recipe(b={"validation": "held.jsonl"}), "validation")
 
 

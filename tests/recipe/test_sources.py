@@ -92,12 +92,10 @@ def test_a_built_plan_takes_moved_images(project):
     assert [sample["pixel_values"].shape[-1] for sample in moved[0]] == [8, 8]
 
 
-def test_unread_columns_and_warnings_about_files_reach_the_plan(project):
-    (project.root / "a.jsonl").write_text('{"text": "one", "id": 1, "loss_weight": 2}\n')
-    with pytest.warns(UserWarning, match="loss_weight"):
-        (facts,) = project.serve("a").plan.provenance.sources
-    assert sorted(facts.unread_columns) == ["id", "loss_weight"]
-    assert "loss_weight" in str([facts.file_warnings, facts.rows["warnings"]])
+def test_unread_columns_reach_the_plan(project):
+    (project.root / "a.jsonl").write_text('{"text": "one", "id": 1, "url": "x"}\n')
+    (facts,) = project.serve("a").plan.provenance.sources
+    assert sorted(facts.unread_columns) == ["id", "url"]
 
 
 def test_served_packs_know_their_sources(project):

@@ -3,16 +3,15 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import shown
-from packing.core.paths import is_file, read_bytes
-from packing.prepare import TokenStore
-from packing.recipe.document import check_path
+from packing.core.paths import absolute, is_file, read_bytes
+from packing.store.token_store import TokenStore
 
 _ROW = re.compile(r"(?P<file>.+?):(?P<line>[0-9]{1,18})(?:\s+#.*|\s\s.*)?")
 _SHOWN = re.compile(r"\S.*?:[0-9]+  (?!#)" + _ROW.pattern)  # `show` puts the source and the sample's index first.
@@ -26,16 +25,14 @@ class Exclusions:
         self._root = root
         self._lines: defaultdict[str, set[int]] = defaultdict(set)
         for entry in entries:
-            for file, line in [row] if (row := _row(entry)) else _listed(check_path(entry, root, "exclude")):
+            for file, line in [row] if (row := _row(entry)) else _listed(absolute(entry, root)):
                 self._lines[file].add(line)
         self._named: dict[str, list[int]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
-
-    def locate(self, stores: Iterable[TokenStore], where: str) -> None:
+    def locate(self, stores: Sequence[TokenStore], where: str) -> None:
         """Finds each file among those of `stores`: by its path, or else by the end of it."""
-        stores = list(stores)
+        if not self._lines:
+            return
         files, by_name = {file for store in stores for file in store.files}, defaultdict(list)
         for file in sorted(files):
             by_name[Path(file).name].append(file)
@@ -52,7 +49,7 @@ class Exclusions:
                 self._named[file] = sorted({*lines, *self._named.get(file, ())})
         unused = {(file, line) for file, lines in self._named.items() for line in lines}
         for store in stores:
-            unused -= {store.origin(row) for row in self.rows_of(store).tolist()}
+            unused -= {store.origin(row) for row in np.flatnonzero(self.marks(store)).tolist()}
             if store.ops_report or store.skipped:  # The row may be there, and left out already.
                 filtered = set(store.files)
                 unused = {(file, line) for file, line in unused if file not in filtered}
@@ -62,11 +59,11 @@ class Exclusions:
                 "and would be trained on. Correct or remove those entries.".format(len(unused), *min(unused))
             )
 
-    def rows_of(self, store: TokenStore) -> NDArray[np.intp]:
+    def marks(self, store: TokenStore) -> NDArray[np.bool_]:
         wanted = [number << 44 | line for number, file in enumerate(store.files) for line in self._named.get(file, ())]
         if not wanted:
-            return np.empty(0, np.intp)
-        return np.flatnonzero(np.isin(store.column("files").astype(np.int64) << 44 | store.column("lines"), wanted))
+            return np.zeros(len(store), np.bool_)
+        return np.isin(store.column("files").astype(np.int64) << 44 | store.column("lines"), wanted)
 
 
 def _same_file(file: str, given: str, root: Path) -> bool:

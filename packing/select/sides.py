@@ -1,17 +1,18 @@
 """Which side each sample of a source is on: trained on, held out, or left out."""
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.continuation.matching import row_numbers
 from packing.core.digests import digest
-from packing.prepare import TokenStore
-from packing.recipe.sources import HELD_OUT, RecipeSource
+from packing.select.copies import Mask, row_numbers
+from packing.store.token_store import TokenStore
 from samplers.splitmix import splitmix
 
+HELD_OUT = ("validation", "test")
+SPLIT_SEED = 1234
 Sides = NDArray[np.int8]
 
 
@@ -28,18 +29,44 @@ class Side(IntEnum):
     new = 9  # Only in a `History`.
 
 
-class History(NamedTuple):
-    """What the plan that is being continued did with each sample of a source's store as it is now."""
+@dataclass(frozen=True)
+class Source:
+    """A source that has been prepared: its tokens, and what its recipe says about choosing among them."""
+
+    name: str
+    stores: dict[str, TokenStore]  # For "train", and for each held-out split that has data of its own.
+    excluded: dict[str, Mask]  # For each of those, the samples that `exclude` names.
+    fractions: dict[str, float]  # The splits that take a fraction of the training data.
+    rows: int | None  # How many rows to take, if not all.
+    longest_piece: int  # Longer documents are cut.
+    is_converted: bool
+
+    @property
+    def store(self) -> TokenStore:
+        return self.stores["train"]
+
+    @property
+    def files_held_out(self) -> list[str]:
+        return [split for split in self.stores if split != "train"]
+
+
+@dataclass(frozen=True)
+class History:
+    """What the run that is being continued did with each sample of a source as it is now."""
 
     sides: Sides
-    served: NDArray[np.bool_]
-    barred: NDArray[np.bool_]  # Samples that were not being trained on, and are copies of held-out or skipped ones.
-    excluded: NDArray[np.bool_]  # Samples that were in no split, and are copies of excluded ones.
-    closed: dict[str, NDArray[np.bool_]]  # By split, the samples that it may not take, and their copies.
+    served: Mask
+    barred: Mask  # Samples that were not being trained on, and are copies of held-out or skipped ones.
+    closed: dict[str, Mask]  # By split, the samples that it may not take, and their copies.
     cuts: NDArray[np.int32]  # If it has been served, the longest that a piece of it may be; otherwise 0.
+    excluded: dict[str, Mask]  # For each store, samples that were in no split, and are copies of excluded ones.
+    too_late: dict[str, Mask]  # For each held-out file, copies of what has been trained on.
+    notes: list[str]  # For the report.
 
 
-def choose_sides(source: RecipeSource, store: TokenStore, seed: int, history: History | None) -> Sides:
+def choose_sides(source: Source, seed: int, history: History | None) -> Sides:
+    """For the samples of the source's training data, before anything is excluded."""
+    store = source.store
     sides = np.full(len(store), Side.train, np.int8)
     if source.rows is not None and source.rows < len(store):
         # A continued run keeps the rows that it has, and first of all those that it has used.
@@ -48,7 +75,7 @@ def choose_sides(source: RecipeSource, store: TokenStore, seed: int, history: Hi
         )
         order = np.lexsort([tickets_of(store, seed, "rows"), *reversed(used_first)])
         # What `convert` makes of one row counts as several.
-        rows = np.arange(len(store)) if source.options.convert else row_numbers(store)
+        rows = np.arange(len(store)) if source.is_converted else row_numbers(store)
         rows_in_order = rows[order[np.sort(np.unique(rows[order], return_index=True)[1])]]
         sides[np.isin(rows, rows_in_order[source.rows :])] = Side.beyond_rows
     if source.fractions:
@@ -64,13 +91,13 @@ def tickets_of(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64
     return (splitmix(store.column("row_hash") ^ salt) >> np.uint64(11)) * 2.0**-53
 
 
-def _by_content(sides: Sides, source: RecipeSource, tickets: NDArray[np.float64]) -> None:
+def _by_content(sides: Sides, source: Source, tickets: NDArray[np.float64]) -> None:
     free = sides == Side.train
     sides[free & (tickets < source.fractions.get("validation", 0))] = Side.validation
     sides[free & (tickets >= 1 - source.fractions.get("test", 0))] = Side.test
 
 
-def _as_before(sides: Sides, source: RecipeSource, history: History) -> None:
+def _as_before(sides: Sides, source: Source, history: History) -> None:
     """Rows keep their side. Only a split that the source did not have may take rows that are still to be trained on."""
     before = history.sides
     for split in HELD_OUT:
