@@ -232,11 +232,3 @@ def _check_stage(name: str, epochs: object, count: int, zero_allowed: bool) -> l
 
 def _is_list(value: object) -> bool:
     return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0
-
-
-# MOVED
-def _checked(self: Any = None, **keys: Any) -> Any:
-    return Settings(**{"dataset_sampling": "random"} | keys).changed() if self is None else PlanOptions.checked(self)
-
-
-Settings.checked = _checked  # type: ignore[method-assign]  # MOVED

@@ -1,18 +1,15 @@
 """How much of each source a recipe asks for: epochs, or shares and a budget, in one stage or several."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packing.continuation import SLACK, Spent
-from packing.core.checks import check_choice, check_positive
-from packing.recipe.document import check_keys, located, with_numbers
-from samplers.epochs import UNITS, Numbers, epochs_by_shares
-
-SHARE_KEYS = ("temperature", "unit", "total_samples", "total_tokens")
+from packing.core.validation import located
+from samplers.epochs import Numbers, epochs_by_shares
 
 
 @dataclass(frozen=True)
@@ -22,31 +19,6 @@ class Stage:
     epochs: list[float] | None
     shares: dict[str, Any]
     takes_part: list[bool]  # For each source.
-
-    @classmethod
-    def parse(cls, entry: Any, names: Sequence[str], default_unit: str | None = None, off: Container[str] = ()) -> Self:
-        """`epochs` and `weights` map names to numbers. A source that they do not name sits the stage out."""
-        entry = with_numbers(check_keys(entry, ("epochs", "weights", *SHARE_KEYS)))
-        shares = {key: value for key, value in entry.items() if key != "epochs"}
-        if "epochs" in entry:
-            if shares:
-                raise ValueError(
-                    f"`epochs` and `{next(iter(shares))}` are both given. Epochs fix the mix by themselves; give "
-                    "either epochs, or weights or a temperature with an optional budget."
-                )
-            epochs = _by_source("epochs", entry["epochs"], names)
-            return cls(epochs, {}, list(map(bool, epochs)))
-        if not shares:
-            raise ValueError("give `epochs` or `weights`, such as `epochs: {" + names[0] + ": 1}`.")
-        for first, second in ("weights", "temperature"), ("total_samples", "total_tokens"):
-            if first in shares and second in shares:
-                raise ValueError(f"`{first}` and `{second}` are both given; keep one of them.")
-        for key in shares.keys() - {"weights", "unit"}:
-            check_positive(key, shares[key])
-        shares["unit"] = check_choice("unit", shares.get("unit", default_unit or "samples"), UNITS)
-        if "weights" in shares:
-            shares["weights"] = _by_source("weights", shares["weights"], names)
-        return cls(None, shares, list(map(bool, shares.get("weights") or [name not in off for name in names])))
 
     @property
     def unit(self) -> str | None:
@@ -77,17 +49,6 @@ class Stage:
                 "share, from rows that it no longer has. Raise its share or the budget, or give it a weight of 0."
             )
         return np.maximum(epochs - had, 0)
-
-
-def _by_source(key: str, numbers: Any, names: Sequence[str]) -> list[float]:
-    try:
-        numbers = check_keys(numbers, names)
-    except ValueError as error:
-        raise ValueError(f"`{key}` maps the names of sources to numbers: {error}") from None
-    result = [check_positive(f"{key} of {name!r}", numbers.get(name, 0), or_zero=True) for name in names]
-    if not any(result):
-        raise ValueError(f"`{key}` leaves every source out; give one a positive number.")
-    return result
 
 
 class Mixture(NamedTuple):

@@ -8,8 +8,8 @@ from packing import migrate
 from packing.continuation import Continuation, EarlierRun
 from packing.core import paths
 from packing.core.checks import check_choice
+from packing.core.validation import located
 from packing.plan import PackPlan
-from packing.recipe.document import located
 from packing.recipe.facts import with_facts
 from packing.recipe.folder import (
     ImageRoot,
@@ -54,7 +54,7 @@ def plan_recipe(
 
     run = {}
     for split in splits or recipe.splits:
-        samples = Samples(_datasets(split, selection, continuation), recipe.settings)
+        samples = Samples(_datasets(split, selection, continuation), recipe.options)
         if split == "train":
             reasons = refusals + _losses(recipe, samples, for_training)
             plan = plan_training(recipe, samples, continuation, cache_plan)

@@ -7,9 +7,9 @@ import numpy as np
 
 from packing.continuation import Continuation, with_served
 from packing.core.cache import cache_folder
+from packing.core.validation import located
 from packing.media.kinds import COSTS, KINDS
 from packing.plan import Costs, PackPlan, PlanOptions, Settings, cached_plan, make_plan
-from packing.recipe.document import located
 from packing.recipe.mix import Mixture, resolve_epochs
 from packing.recipe.schema import Recipe
 from packing.select.copies import Mask
@@ -39,7 +39,7 @@ def plan_training(recipe: Recipe, samples: Samples, continuation: Continuation |
     further, past = len(samples.names) - len(recipe.names), continuation.past if continuation else None
     stages = [[*stage, *[0.0] * further] for stage in epochs]
     sampling = [source.sampling for source in recipe.sources] + ["random"] * further
-    settings = Settings.of(recipe.settings, samples.sizes, stages, sampling, samples.names, past.packs if past else 0)
+    settings = Settings.of(recipe.options, samples.sizes, stages, sampling, samples.names, past.packs if past else 0)
     build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache else make_plan
     plan = build(samples.lengths, settings, samples.costs, samples.names, past=past)
     if shares is None:
@@ -49,7 +49,7 @@ def plan_training(recipe: Recipe, samples: Samples, continuation: Continuation |
 
 def plan_held_out(recipe: Recipe, split: str, samples: Samples, cache: bool) -> PackPlan:
     """Every row once, shuffled, so that an evaluation of the first packs is a fair sample."""
-    options = dataclasses.replace(recipe.settings, mixing="exact")
+    options = dataclasses.replace(recipe.options, mixing="exact")
     settings = Settings.of(options, samples.sizes, [1.0] * len(samples.sizes), "random", samples.names)
     build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache else make_plan
     with located(f"in the {split} split"):
@@ -64,7 +64,7 @@ def _mixture(recipe: Recipe, samples: Samples, continuation: Continuation | None
     mixture = resolve_epochs(stages, recipe.names, caps, amounts_per_epoch(lengths, supervised, kept), spent)
     if continuation is None or not any(units := [stage.unit for stage in stages]):
         return mixture
-    amounts = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
+    amounts: Costs = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
     seen, shuffled = continuation.times_seen(samples.sizes), [each.sampling == "random" for each in recipe.sources]
     epochs = with_served(mixture.epochs, units, mixture.shares, recipe.names, amounts, seen, shuffled)
     return mixture._replace(epochs=epochs)
@@ -79,7 +79,7 @@ def refusal_of_losses(recipe: Recipe, samples: Samples) -> str | None:
         kept | (view.per_row("is_document") & (view.per_row("media") == 0)) | ~drawn
         for kept, view, drawn in zip(samples.kept, views, is_drawn, strict=False)
     ]
-    refusal = refusal_to_drop(recipe.names, samples.lengths, samples.costs, spared, recipe.settings)
+    refusal = refusal_to_drop(recipe.names, samples.lengths, samples.costs, spared, recipe.options)
     if refusal and any(view.starts is not None for view in views):
         refusal += " With that, `oversize: split` keeps the long documents."
     return refusal

@@ -49,7 +49,7 @@ def prepare_sources(
         for source in recipe.sources
     ]
     shared.locate([store for by_split in stores for store in by_split.values()], "any source")
-    room = recipe.settings.max_length - recipe.settings.max_length % recipe.settings.align
+    room = recipe.options.max_length - recipe.options.max_length % recipe.options.align
     sources = []
     for source, by_split, own in zip(recipe.sources, stores, exclusions, strict=True):
         own.locate(list(by_split.values()), f"source {source.name!r} (at the top it is for all sources)")

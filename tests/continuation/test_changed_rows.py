@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from packing.recipe import Recipe, build_folder, plan_split
-from tests.recipe.test_continuing import RELEASE, continued
+from tests.continuation.test_earlier_run import RELEASE, continued
 
 
 def test_a_copy_that_was_served_and_removed_costs_no_other_row_its_turn(project):

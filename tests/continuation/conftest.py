@@ -1,0 +1,1 @@
+from tests.recipe.conftest import project, write_recipe  # noqa: F401
