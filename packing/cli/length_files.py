@@ -64,7 +64,7 @@ def read_lengths(path: Path) -> NDArray[np.int32]:
     if _is_npy(path):
         lengths = _read_npy(path)
     elif _is_json_list(path):
-        lengths = check_counts(str(path), [value for _, value in _records(path, "json")])
+        lengths = check_counts(str(path), list(_json_values(path)))
     else:
         lengths = _read_table(path)
     if not len(lengths):
@@ -99,12 +99,19 @@ def _records(path: Path, file_format: str) -> Iterator[tuple[int, Any]]:
         yield record
 
 
+def _json_values(path: Path) -> Iterator[object]:
+    """A list of numbers on one line is one record, as a row of token ids is. Here it must be the only one."""
+    values = (value for _, value in _records(path, "json"))
+    first = list(islice(values, 2))
+    return iter(first[0]) if len(first) == 1 and isinstance(first[0], list) else chain(first, values)
+
+
 def _is_json_list(path: Path) -> bool:
     with suppress(ValueError, StopIteration):  # Only a list can stand on a line that is too long to read.
         if not next(_lines(path))[1].startswith("["):
             return False
     with suppress(ValueError, StopIteration):
-        return type(next(_records(path, "json"))[1]) in (int, float)
+        return type(next(_json_values(path))) in (int, float)
     return False
 
 
@@ -121,23 +128,28 @@ def _cells(text: str, delimiter: str) -> tuple[str, ...]:
 
 
 def _role(cell: str) -> str:
-    name = re.sub(r"\(.*\)|[\W_]", "", cell.lower())
+    name = re.sub(r"\(.*\)|[^\w,;|]|_", "", cell.lower())
     patterns = {"length": _LENGTH, "count": _COUNT, "label": _LABEL}
     return next((role for role, known in patterns.items() if known.fullmatch(name)), "other")
 
 
 def _header(head: list[tuple[int, str]]) -> _Header:
-    """A line that names the lengths, alone or beside a count or labels. A title above it may read the same."""
-    for line, text in reversed(head[:_MAX_TITLE_ROWS]):
-        for delimiter in ["", *_DELIMITERS] if len(text) < _LONGEST_HEADER and "{" not in text else []:
+    """A line that names the lengths, alone or beside a count or labels."""
+    header = _Header()
+    for line, text in head[:_MAX_TITLE_ROWS]:
+        if _NUMBERS.fullmatch(text) or len(text) > _LONGEST_HEADER or "{" in text:
+            break
+        for delimiter in _DELIMITERS:
             cells = _cells(text.lstrip("# "), delimiter)  # `np.savetxt` writes it as a comment.
             roles = list(map(_role, cells))
             # Between spaces, any other word makes it prose.
             is_known = "other" not in roles or (roles.count("count") == 1 and delimiter != " ")
-            if roles.count("length") == 1 and is_known:
+            if roles == ["length"]:
+                header = _Header(line, cells)  # Unless this is a title, and the header follows.
+            elif roles.count("length") == 1 and is_known:
                 places = tuple(roles.index(role) for role in ("length", "count") if role in roles)
                 return _Header(line, cells, delimiter, places)
-    return _Header()
+    return header
 
 
 def _read_table(path: Path) -> NDArray[np.int32]:
