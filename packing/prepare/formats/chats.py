@@ -38,18 +38,18 @@ _VERDICTS = ("label", "kto_tag", "is_correct", "correct")
 _RARE_KEYS = _MEDIA_KEYS.union(FLAGS, RANGES, _VERDICTS)
 
 
-def is_turn(value: Any) -> bool:
+def is_turn(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     keys = {_KEYS.get(name := str(key).strip().lower(), name) for key in value}
     return "role" in keys and not keys.isdisjoint(("content", "tool_calls", *_OTHER_CONTENT))
 
 
-def is_speaker(value: Any) -> bool:
+def is_speaker(value: object) -> bool:
     return isinstance(value, str) and value.lower() in _SPEAKERS
 
 
-def holds_turns(name: str, value: Any) -> bool:
+def holds_turns(name: str, value: object) -> bool:
     """Whether a prompt or a completion is one turn or a list of them, which a table holds as text."""
     if isinstance(value, str):
         try:  # A single turn as text may be the very JSON that is asked for.
@@ -61,7 +61,7 @@ def holds_turns(name: str, value: Any) -> bool:
     return bool(value) and (is_turn(value[0]) or is_item(value[0]))
 
 
-def holds_chat(value: Any) -> bool:
+def holds_chat(value: object) -> bool:
     """Whether a column can only be a chat, whatever its name."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and (
@@ -69,12 +69,12 @@ def holds_chat(value: Any) -> bool:
     )
 
 
-def is_transcript(value: Any) -> bool:
+def is_transcript(value: object) -> bool:
     """Anthropic's older form: one text, in which `Human:` and `Assistant:` each follow a blank line."""
     return isinstance(value, str) and (start := _TRANSCRIPT.match(value)) is not None and start[1] == "Human"
 
 
-def turns(name: str, value: Any, context: Context) -> list[Turn]:
+def turns(name: str, value: object, context: Context) -> list[Turn]:
     """New messages. An image part still holds the image that it names, under `image`, or None."""
     items = _items(name, value)
     messages = plain_start(items)
@@ -126,7 +126,7 @@ def _items(name: str, value: Any) -> list[Any]:
     return items
 
 
-def _exchange(item: Any, context: Context) -> list[Turn]:
+def _exchange(item: object, context: Context) -> list[Turn]:
     """The turns of an entry that holds a question and its answer, as Alpaca's history does."""
     if isinstance(item, list) and len(item) == 2:
         return exchange(*item)
@@ -230,14 +230,14 @@ def _settle_extras(message: Turn, context: Context) -> None:
             )
 
 
-def _as_json(content: Any) -> str:
+def _as_json(content: object) -> str:
     try:
         return json.dumps(content, ensure_ascii=False)  # A tool may return any JSON.
     except TypeError:
         return as_string("content", content)
 
 
-def system_text(name: str, value: Any, context: Context) -> str:
+def system_text(name: str, value: object, context: Context) -> str:
     """A system prompt may be Anthropic's or Bedrock's text blocks, or Gemini's turn."""
     if isinstance(value, dict):
         value = value.get("parts", value)

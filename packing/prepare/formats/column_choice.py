@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from packing.core.checks import shown
 from packing.media.kinds import Kind
@@ -186,7 +185,7 @@ def _matches(names: tuple[str, ...], chosen: tuple[tuple[str, str | None], ...],
     return match_columns(names, dict(chosen), task)
 
 
-def check_harmless(column: str, value: Any) -> None:
+def check_harmless(column: str, value: object) -> None:
     if is_empty(value):
         return
     name = plain(column)

@@ -81,7 +81,7 @@ def _result(part: Part, context: Context) -> Part:
     return {"type": "result", "turn": turn}
 
 
-def _is_bedrock_block(block: Any) -> bool:
+def _is_bedrock_block(block: object) -> bool:
     return isinstance(block, dict) and len(block) == 1 and next(iter(block)) in ("text", "json", "image")
 
 
@@ -114,7 +114,7 @@ _BY_KEY: dict[str, _Reader] = {
 }
 
 
-def is_item(value: Any) -> bool:
+def is_item(value: object) -> bool:
     """Whether this is one of OpenAI's Responses items that stand between turns, without a role."""
     return (
         isinstance(value, dict)
@@ -123,10 +123,10 @@ def is_item(value: Any) -> bool:
     )
 
 
-def are_parts(content: Any) -> bool:
+def are_parts(content: object) -> bool:
     """Whether what a tool returned is content, rather than JSON that happens to be a list."""
 
-    def is_part(item: Any) -> bool:
+    def is_part(item: object) -> bool:
         if not isinstance(item, dict):
             return False
         reader = _BY_TYPE.get(str(item.get("type"))) or _BY_KEY.get(next(iter(item), ""))
@@ -135,12 +135,12 @@ def are_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
-def read_parts(content: Any, context: Context) -> list[Part]:
+def read_parts(content: object, context: Context) -> list[Part]:
     parts = [_part(item, context) for item in as_list("content", content)]
     return [part for part in parts if part["type"] not in context.left_out]
 
 
-def _part(item: Any, context: Context) -> Part:
+def _part(item: object, context: Context) -> Part:
     given = {"text": item} if isinstance(item, str) else as_object("a content part", item)
     weight = take_weight(given, context)
     reader: _Reader | None

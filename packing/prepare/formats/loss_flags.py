@@ -1,7 +1,6 @@
 """The ways in which rows, turns and parts say what is not to be learnt: flags, weights and verdicts."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from packing.core.checks import shown
 from packing.prepare.formats.columns import Context, plain
@@ -40,7 +39,7 @@ def take_weight(item: Record, context: Context) -> int | None:
     return next(iter(weights.values()), None)
 
 
-def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[Record]:
+def ranges_as_parts(name: str, ranges: object, content: object) -> list[Record]:
     """Axolotl's ranges of characters, with both ends included. What no range covers is not learnt."""
     text, parts, done = as_string(f"the content beside {name}", content), [], 0
     for entry in as_list(name, ranges):
@@ -53,7 +52,7 @@ def ranges_as_parts(name: str, ranges: Any, content: Any) -> list[Record]:
     return [part for part in (*parts, {"text": text[done:], "train": False}) if part["text"]]
 
 
-def _offset(value: Any) -> int:
+def _offset(value: object) -> int:
     number = as_number(value)
     return -1 if number is None or number % 1 else int(number)
 
@@ -70,11 +69,11 @@ def is_row_flag(column: str, value: object, fields: Mapping[str, object]) -> boo
     return name != "masked" or not number or "text" not in fields  # A document may be "masked" in other ways.
 
 
-def _roles(value: Any) -> set[str]:
+def _roles(value: object) -> set[str]:
     return set(value.lower().replace(",", " ").split()) if isinstance(value, str) else {""}
 
 
-def apply_row_flag(column: str, value: Any, fields: Record) -> bool:
+def apply_row_flag(column: str, value: object, fields: Record) -> bool:
     """Masks what a column of the row masks. False if its value is none that we know."""
     name = plain(column)
     shapes = fields.get("sequences", [fields])
@@ -103,6 +102,6 @@ def _mask(turns: list[Turn]) -> None:
             turn["weight"] = 0
 
 
-def is_bad(verdict: Any) -> bool:
+def is_bad(verdict: object) -> bool:
     """Whether the value of a column such as `label` marks the answer as a bad one."""
     return as_number(verdict) in (0, -1) or (isinstance(verdict, str) and verdict.strip().lower() in _BAD)

@@ -189,7 +189,7 @@ class Recogniser:
         return self._readings.choose(record).match
 
 
-def _has_a_bad_answer(column: str, value: Any, fields: Record) -> bool:
+def _has_a_bad_answer(column: str, value: object, fields: Record) -> bool:
     if not is_bad(value) or "unlearnt" in fields:
         return False
     if "input_ids" in fields and "loss_mask" not in fields:  # A document.

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from packing.core.checks import shown
 from packing.media.kinds import FIELDS, KINDS
@@ -77,7 +76,7 @@ def chat_fields(
     return fields
 
 
-def template_arguments(name: str, value: Any) -> Record:
+def template_arguments(name: str, value: object) -> Record:
     arguments = {} if is_empty(value) else as_object(name, value)
     for key in _SET_FOR_EACH_ROW:
         if key in arguments:
@@ -121,7 +120,7 @@ def _field_of(columns: dict[str, str], column: str) -> str:
     return next(field for field, each in columns.items() if each == column)
 
 
-def _answer(name: str, value: Any, field: str) -> str:
+def _answer(name: str, value: object, field: str) -> str:
     if type(value) is str:
         return value
     if isinstance(value, list) and value:

@@ -1,7 +1,5 @@
 """Rows that are already tokenized."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -55,7 +53,7 @@ def _on_targets(name: str, numbers: list[float], mask: Integers | None, tokens: 
     return spread.tolist()
 
 
-def _integers(name: str, value: Any, low: int, high: int) -> Integers:
+def _integers(name: str, value: object, low: int, high: int) -> Integers:
     items = as_list(name, value)
     if len(items) == 1 and isinstance(items[0], list):  # A tokenizer's return_tensors= gives [1, n].
         items = items[0]

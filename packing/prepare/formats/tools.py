@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import Any
 
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty, parse_json, unpacked
 from packing.prepare.rows import Record
@@ -14,14 +13,14 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _LISTS_OF_TOOLS = ("tools", "functionDeclarations", "function_declarations")
 
 
-def _objects(name: str, value: Any) -> list[Record]:
+def _objects(name: str, value: object) -> list[Record]:
     if type(value) is list:
         return [as_object(f"one of {name}", item) for item in value]
     items = None if is_empty(value) else unpacked(name, value)
     return [] if items is None else _objects(name, [items] if isinstance(items, dict) else as_list(name, items))
 
 
-def tool_calls(value: Any) -> list[Record]:
+def tool_calls(value: object) -> list[Record]:
     return [_tool_call(call) for call in _objects("tool_calls", value)]
 
 
@@ -32,7 +31,7 @@ def vendor_call(block: Record) -> Record:
     return _tool_call({"function": function} if identifier is None else {"id": identifier, "function": function})
 
 
-def written_calls(value: Any) -> tuple[str, list[Record]]:
+def written_calls(value: object) -> tuple[str, list[Record]]:
     """The content of a turn whose role says that it is a call: any reasoning before the calls, and the calls."""
     before = ""
     if isinstance(value, str):
@@ -63,7 +62,7 @@ def _tool_call(call: Record) -> Record:
     return {**call, "type": call.get("type", "function"), "function": function}
 
 
-def tool_list(value: Any, *, is_responses: bool = False) -> list[Record]:
+def tool_list(value: object, *, is_responses: bool = False) -> list[Record]:
     """A bare `{name, description, parameters}` stays as it is, since its trainers show it to the model so."""
     tools = []
     for tool in _objects("tools", value):

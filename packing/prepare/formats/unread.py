@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 from packing.core.checks import shown
 from packing.prepare.formats.chats import holds_chat, is_speaker, is_turn
@@ -79,7 +78,9 @@ def _suspicion_of_name(column: str) -> Suspicion | None:
     return _LOSS if _LOSS in found else next(iter(found), None)
 
 
-def check_column(column: str, value: Any, fields: Record, context: Context, match: Match, *, is_chosen: bool) -> None:
+def check_column(
+    column: str, value: object, fields: Record, context: Context, match: Match, *, is_chosen: bool
+) -> None:
     """`is_chosen`: the user named the columns, and so knows that other text is left."""
     suspicion, kind, shape = _suspicion_of_name(column), type(value), match.shape
     if shape is TOKENS and suspicion is not _LOSS and _OF_TARGETS.search(column) and _is_numbers(value):
@@ -111,7 +112,7 @@ def check_column(column: str, value: Any, fields: Record, context: Context, matc
         context.notes.append(found)
 
 
-def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: Record, match: Match) -> bool:
+def _is_missed(suspicion: Suspicion, name: str, value: object, fields: Record, match: Match) -> bool:
     """Whether the row teaches something else without the column."""
     shape, first = match.shape, fields.get("sequences", [fields])[0]
     if suspicion is _LOSS:
@@ -148,13 +149,13 @@ def _is_missed(suspicion: Suspicion, name: str, value: Any, fields: Record, matc
     return shape is PAIR and bool(is_asked) and _is_new(value, first)
 
 
-def _is_new(value: Any, fields: Record) -> bool:
+def _is_new(value: object, fields: Record) -> bool:
     """Whether a column says something that the row does not say already."""
     said = spelled(fields)
     return any(text.strip() not in said for text in _texts(value))
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
@@ -163,11 +164,11 @@ def _texts(value: Any) -> Iterator[str]:
                 yield from _texts(str(each) if isinstance(value, list) and type(each) in (int, float) else each)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return type(value[0] if isinstance(value, list) and value else value) is int
 
 
-def _suspicion_of_value(value: Any) -> Suspicion | None:
+def _suspicion_of_value(value: object) -> Suspicion | None:
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, str):
         return _BY_ENDING.get(first[-4:].lower())

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from packing.core.checks import shown
-from packing.prepare.rows import Record
+from packing.prepare.rows import Record, Turn
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
@@ -44,16 +44,19 @@ _DECODER = json.JSONDecoder(
 def parse_json(text: str) -> Any:
     """Raises `json.JSONDecodeError` for bad syntax, and another ValueError for JSON that we refuse."""
     try:
-        value = _DECODER.decode(text)
+        # For a short row, `decode` spends a quarter of its time looking for white space at the ends.
+        value, end = _DECODER.raw_decode(text) if text[:1] == "{" else (None, -1)
+        if end != len(text):
+            value = _DECODER.decode(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     # Walking every value would cost more than parsing it, and these two tests clear nearly all rows.
-    if text.count("{") + text.count("[") > MAX_DEPTH or _ESCAPED_SURROGATE.search(text):
+    if text.count("{") + text.count("[") > MAX_DEPTH or ("\\" in text and _ESCAPED_SURROGATE.search(text)):
         _check(value, 1)
     return value
 
 
-def _check(value: Any, depth: int) -> None:
+def _check(value: object, depth: int) -> None:
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise ValueError(f"the text holds half of a character, {half[0]!a}, such as a cut emoji; remove it")
@@ -64,20 +67,20 @@ def _check(value: Any, depth: int) -> None:
             _check(item, depth + 1)
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     """Whether an optional column says nothing."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == []
 
 
-def as_string(name: str, value: Any) -> str:
+def as_string(name: str, value: object) -> str:
     if isinstance(value, str):
         return value
     raise ValueError(f"{name} is {'missing or null' if value is None else shown(value)}; it must be a string")
 
 
-def as_text(name: str, value: Any) -> str:
+def as_text(name: str, value: object) -> str:
     """A string, or a number such as the answer to a sum, so that JSON reads like the same table in CSV."""
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
@@ -95,7 +98,7 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def exchange(question: Any, answer: Any) -> list[Record]:
+def exchange(question: object, answer: object) -> list[Turn]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
@@ -117,14 +120,14 @@ def unpacked(name: str, value: Any) -> Any:
         raise ValueError(reason) from None
 
 
-def as_list(name: str, value: Any) -> list[Any]:
+def as_list(name: str, value: object) -> list[Any]:
     items = unpacked(name, value)
     if isinstance(items, list):
         return items
     raise ValueError(f"{name} is {shown(value)}; it must be a list")
 
 
-def as_object(name: str, value: Any) -> Record:
+def as_object(name: str, value: object) -> Record:
     """An object without its null keys."""
     if type(value) is dict and None not in value.values():
         return value.copy()
@@ -164,7 +167,7 @@ def _encoded(picture: Any) -> bytes:
     return saved.getvalue()
 
 
-def kept_value(name: str, value: Any) -> float | list[float]:
+def kept_value(name: str, value: object) -> float | list[float]:
     if isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("[")):
         items = as_list(name, value)
         numbers = list(map(as_number, items))

@@ -155,7 +155,10 @@ class FoundFiles:
                 f"{source}: {len(left):,} file(s) are not read: {_some(left)}. List paths or globs to choose the files."
             )
         if wanted == {"lines"} and paired and (alone := [file for file in files if file not in paired]):
-            self.warnings.append(f"{source}: unlike the other files, {_some(alone)} have no image of the same name.")
+            self.refusals.append(
+                f"{source}: unlike the other files, {_some(alone)} have no image of the same name, and would be learnt "
+                "as documents. Add their images, or move them out of the folder."
+            )
         if wanted == {"lines"} and paired and (alone := [file for file in images if file not in read_along]):
             self.warnings.append(f"{source}: {len(alone):,} image(s) have no caption of their own: {_some(alone)}.")
         self.beside |= paired

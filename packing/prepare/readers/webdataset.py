@@ -179,7 +179,7 @@ def _value(part: str, content: Any, shard: Shard) -> Any:
     return parse_json(text) if part.endswith("json") else text
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 

@@ -11,6 +11,7 @@ from packing.core.stamps import NO_DIGEST, digest_or_zeros
 from packing.media.images import read_image
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.readers import read_rows
+from packing.prepare.readers.finding import FoundFiles
 from tests.prepare.readers.helpers import all_rows, answer, colours, find_files, jsonl, opened, png, write
 
 
@@ -162,7 +163,7 @@ def test_a_json_file_of_rows_is_no_pair_with_a_figure_of_its_name(tmp_path):
 def test_a_caption_or_an_image_without_the_other_is_named(tmp_path):
     for name, content in {"a.png": png("red"), "a.txt": "Red", "b.txt": "Blue", "c.png": png("red")}.items():
         write(tmp_path / name, content)
-    texts, images = opened(tmp_path).warnings
+    (texts,), (images,) = FoundFiles(tmp_path).refusals, opened(tmp_path).warnings
     assert "b.txt have no image" in texts
     assert images.endswith("c.png.")
 
