@@ -122,7 +122,7 @@ def diff(arguments: Namespace) -> int:
 
 
 def _plans_to_compare(sides: Sequence[Inputs], split: str) -> list[PackPlan]:
-    from packing.recipe.folder import comparable
+    from packing.recipe import comparable
 
     return comparable(*(side.plan(split) for side in sides))
 

@@ -92,7 +92,7 @@ class Inputs:
         if split == "train":
             plan = PackPlan.load(self.paths[0])
         else:
-            from packing.recipe.folder import load_split
+            from packing.recipe import load_split
 
             plan = load_split(Path(self.paths[0]), split)
         if all(getattr(plan.settings, name) == value for name, value in self.options.items()):
@@ -124,7 +124,7 @@ class Inputs:
         if "oversize_policy" in self.options:
             return plan
         kept = [~mask for mask in options.dropped(lengths, {})]
-        return plan.with_provenance(refusal=refusal_to_drop(names, lengths, {}, kept, settings))
+        return plan.with_provenance(refusal=refusal_to_drop(names, lengths, {}, kept, options))
 
     def _epochs(self) -> list[float]:
         epochs = [check_positive("--epochs", value) for value in self.options.get("epochs", [1])]

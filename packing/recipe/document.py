@@ -11,9 +11,6 @@ import numpy as np
 import yaml
 
 from packing.core.checks import shown
-from packing.core.paths import absolute
-from packing.core.validation import check_keys as check_keys  # MOVED
-from packing.core.validation import located as located  # MOVED
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -104,10 +101,3 @@ def plain(document: Any, keep: Callable[[str, Any], Any] = lambda key, value: va
         raise ValueError(f"holds {shown(value)}; a recipe takes only text, numbers, lists and mappings.")
 
     return copied(document, 0)
-
-
-def check_path(path: object, root: Path, key: str) -> str:  # MOVED
-    return absolute(path, root)  # type: ignore[arg-type]
-
-
-with_numbers = dict  # MOVED

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from packing.core.checks import shown
 from packing.core.validation import (
     PERCENT,
     THOUSANDS,
@@ -31,12 +32,11 @@ from packing.core.validation import (
     whole,
 )
 from packing.media.kinds import COSTS
-from packing.plan import SAMPLINGS, PlanOptions
-from packing.plan.options import MIXINGS, POLICIES, SHUFFLES
+from packing.plan import MIXINGS, POLICIES, SAMPLINGS, SHUFFLES, PlanOptions
 from packing.prepare import SourceOptions
+from packing.select import SPLIT_SEED
 from samplers.epochs import UNITS
 
-SPLIT_SEED = 1234
 _SAME_FOR_ALL = ("tokenizer", "trust_remote_code", "layout")
 
 _Path = Annotated[Word, fix("give a path, in quotes if need be")]
@@ -168,9 +168,9 @@ class StageKeys(ShareKeys):
 class ContinueKeys(Keys):
     """The value of `continue_from`."""
 
-    plan: _Path = Field(examples=["first-plan"])
+    plan: _Path
     """The built plan that the run has used."""
-    packs: Annotated[int, whole(0)] = Field(examples=[6400])
+    packs: Annotated[int, whole(0)]
     """The packs that it has trained on: its optimizer steps times the global batch size."""
     skip: Annotated[int, whole(0)] = 0
     """Leaves out the rows of so many of that plan's next packs."""
@@ -219,10 +219,6 @@ _Source = Annotated[
     SourceKeys,
     BeforeValidator(lambda x: {"path": x} if isinstance(x, str) else x, json_schema_input_type=str | SourceKeys),
 ]
-_CONTINUE = (
-    "give the built plan that the run has used, and its optimizer steps times the global batch size, "
-    "as in {plan: first-plan, packs: 6400}"
-)
 
 
 class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[misc, valid-type]
@@ -240,7 +236,7 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
     """Mixes that follow each other, each with its own `epochs`, or its own shares and budget."""
     split_seed: _Seed = SPLIT_SEED
     """Decides which rows are held out, and which `rows` takes."""
-    continue_from: Annotated[ContinueKeys, fix(_CONTINUE)] | None = None
+    continue_from: ContinueKeys | None = None
     """Keeps the packs that a run has trained on, and plans the rest anew."""
     root: _Path | None = None
     """The folder that paths are relative to; by default the recipe's."""
@@ -264,6 +260,16 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
                     "(`packplan build RECIPE -o FOLDER`), then serve that or `continue_from` it."
                 )
         return keys
+
+    @field_validator("continue_from", mode="before")
+    @staticmethod
+    def _in_packs(value: object) -> object:
+        if not (isinstance(value, dict) and value.keys() >= {"plan", "packs"}):
+            raise ValueError(
+                f"continue_from is {shown(value)}; give the built plan that the run has used, and its optimizer steps "
+                "times the global batch size, as in {plan: first-plan, packs: 6400}."
+            )
+        return value
 
     @model_validator(mode="after")
     def _known_version(self) -> Self:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Self
 from packing.core.checks import shown
 from packing.core.paths import absolute, is_url
 from packing.core.validation import check_keys, located
-from packing.media.kinds import COSTS as COSTS  # MOVED
 from packing.prepare import SourceOptions
 from packing.prepare.readers.file_names import default_name
 from packing.recipe.document import InMemory, plain, read_yaml
-from packing.recipe.keys import SPLIT_SEED as SPLIT_SEED  # MOVED
 from packing.recipe.keys import RecipeKeys, ShareKeys, StageKeys
 from packing.recipe.mix import Stage
-from packing.recipe.sources import HELD_OUT, excluded_by, source_of
+from packing.recipe.sources import excluded_by, source_of
+from packing.select import HELD_OUT
 
 
 class ContinueFrom(NamedTuple):
@@ -55,12 +54,6 @@ class Recipe:
         self.cache_dir = _local_path(keys.cache_dir, self.root, "cache_dir") if keys.cache_dir else None
         past = keys.continue_from
         self.continue_from = ContinueFrom(absolute(past.plan, self.root), past.packs, past.skip) if past else None
-
-    @property
-    def settings(self) -> Any:  # MOVED
-        from packing.plan import Settings
-
-        return Settings.of(self.options, [1], [1], "random", self.names[:1])
 
     @classmethod
     def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", **overrides: Any) -> Self:

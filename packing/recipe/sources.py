@@ -12,8 +12,8 @@ from packing.prepare.readers import Hub
 from packing.prepare.readers.file_names import default_name
 from packing.recipe.document import InMemory
 from packing.recipe.keys import DataKeys, RecipeKeys, SharedKeys, SourceKeys
+from packing.select import HELD_OUT
 
-HELD_OUT = ("validation", "test")
 _KINDS = ("path", "hub", "dataset")
 _OF_HUB = ("subset", "split", "revision")
 

@@ -105,7 +105,7 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
             r"sources\[0\]: validation: unknown key 'spilt'. Did you mean 'split'",
         ),
         ({"stages": [{"epochs": {"a": -1}}]}, r"stages\[0\]: epochs of 'a' is -1"),
-        ({"continue_from": {"plan": "first"}}, "continue_from: the key 'packs' is missing"),
+        ({"continue_from": {"plan": "first"}}, "optimizer steps times the global batch size"),
         ({"seed": True}, "seed is True; give a whole number"),
         ({"ops": ["text_lenght_filter"]}, "text_length_filter"),
     ],
