@@ -159,7 +159,7 @@ def _named_datasets(plan: PackPlan, datasets: Sequence[Indexable]) -> Iterator[t
     """The plan's, and those of the plans that it continues, as far as they can be opened."""
     yield from zip(plan.provenance.names, datasets, strict=False)
     if plan.provenance.recipe is not None:
-        from packing.recipe.folder import datasets_of, earlier_datasets
+        from packing.recipe import datasets_of, earlier_datasets
 
         with contextlib.suppress(OSError, ValueError):
             if not datasets:

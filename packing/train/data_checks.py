@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from packing.prepare.tokenize.loading import load_tokenizer, model_file
-from packing.prepare.tokenize.tokenizer import BYTES, TOKENIZER_FILE, vocabulary_digest
+from packing.pretrained.loading import load_tokenizer, model_file
+from packing.pretrained.tokenizers import BYTES, TOKENIZER_FILE, vocabulary_digest
 from packing.store.token_store import TokenStore
 from packing.store.views import StoreView, store_of
 from packing.train import models
