@@ -191,11 +191,3 @@ def load_split(place: Place, split: str) -> PackPlan:
     if _identity(other) != splits[split]:
         raise ValueError(f"the {split} plan in {place} is from another build, which was cut short; build it again.")
     return other
-
-
-def __getattr__(name: str) -> object:  # MOVED
-    import importlib
-
-    if name not in ("datasets_of", "earlier_datasets"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("packing.recipe.pipeline"), name)
