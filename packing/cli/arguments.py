@@ -78,6 +78,13 @@ def _destination(text: str) -> str:
     return text
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals and value.strip()):  # An empty one is most often a shell variable that was not set.
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE; give one such as seed=7, or seed=null for none")
+    return key.strip(), value
+
+
 # The recipe keys that have a flag. Their defaults and checks are the recipe's.
 PLANNING: dict[str, dict[str, Any]] = {
     "max_length": {"type": _whole, "help": "positions in a pack; files need it"},
@@ -124,6 +131,7 @@ def _inspect(command: Command) -> None:
         "report packs, fill, mix and steps, and warn of what looks wrong",
         "INPUT... [options]",
         "mix.yaml --global-batch-size 256 --ranks 32",
+        "mix.yaml --set total_packs=640",
         "chat.jsonl --max-length 4096 --tokenizer openai-community/gpt2",
         "a.npy b.csv --max-length 2048 --epochs 1 0.5",
         "plan --compare 2048 8192",
@@ -164,10 +172,10 @@ def _build(command: Command) -> None:
     parser.add_argument("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="tokenize on Ray")
     add = parser.add_argument_group("changing a run").add_argument
     add("--continue-from", type=_destination, metavar="PLAN", help="keep the packs that a run has used of this plan")
-    add("--step", type=_whole, metavar="N", help="the steps that it has finished, as in its checkpoint's name")
-    add("--global-batch-size", type=_whole, metavar="N", help="the packs in each of those steps")
+    add("--step", type=_whole, metavar="N", help="the steps of --global-batch-size that it has finished")
     add("--skip-steps", type=_whole, metavar="N", help="leave out the rows of that plan's next N steps")
     add("--exclude", nargs="+", metavar="ROWS", help="leave out rows, as FILE:LINE or in a file that lists them")
+    _add_steps(parser)
     _add_planning(parser, splits=False)
 
 
@@ -255,5 +263,13 @@ def _add_planning(parser: argparse.ArgumentParser, splits: bool = True) -> None:
     for name, how in PLANNING.items():
         placeholder: dict[str, Any] = {"metavar": "N" if "type" in how else "NAME"}
         add(f"--{name.replace('_', '-')}", **placeholder | how)
+    add(
+        "--set",
+        action="append",
+        default=[],
+        type=_assignment,
+        metavar="KEY=VALUE",
+        help="any recipe key, as YAML: total_packs=640, sources.maths.weight=3, validation=null; may be repeated",
+    )
     if splits:
         add("--split", default="train", metavar="NAME", help="which split: train (default), validation or test")

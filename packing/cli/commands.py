@@ -54,6 +54,7 @@ def build(arguments: Namespace) -> int:
     if inputs.kind == PLAN:
         raise ValueError(f"{inputs.paths[0]} is built already; give its recipe, or copy the folder.")
     check_destination(absolute(output))
+    step_shape(None, **_steps(arguments))  # Mistakes come out before hours of tokenizing.
     inputs.change_run(_continuation(arguments), arguments.exclude)
     if inputs.kind == LENGTHS:
         if arguments.ray or is_url(output):
@@ -66,7 +67,7 @@ def build(arguments: Namespace) -> int:
         from packing.recipe import build_folder
 
         plan = build_folder(inputs.recipe(), output, ray=arguments.ray)
-    _print_report(describe(plan, global_batch_size=arguments.global_batch_size), as_json=False)
+    _print_report(describe(plan, **_steps(arguments)), as_json=False)
     held_out = inputs.held_out(plan)
     for split in held_out:
         tell(f"{split}: {PackPlan.load(Path(plan.folder or output, split)).summary()}")
@@ -76,10 +77,9 @@ def build(arguments: Namespace) -> int:
 
 def _continuation(arguments: Namespace) -> dict[str, object] | None:
     """The recipe's `continue_from`, which counts packs, from the flags, which count steps."""
-    needed = arguments.continue_from, arguments.step, arguments.global_batch_size
-    if all(value is None for value in (*needed, arguments.skip_steps)):
+    if (arguments.continue_from, arguments.step, arguments.skip_steps) == (None, None, None):
         return None
-    if None in needed:
+    if None in (arguments.continue_from, arguments.step, arguments.global_batch_size):
         raise ValueError("to continue a run, give all three of --continue-from, --step and --global-batch-size.")
     size = check_whole("--global-batch-size", arguments.global_batch_size)
     steps = {"packs": check_whole("--step", arguments.step, low=0)}

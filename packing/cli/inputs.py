@@ -27,7 +27,7 @@ class Inputs:
     def __init__(self, paths: Sequence[str], arguments: argparse.Namespace) -> None:
         self.paths = [path for given in paths for path in _found(given)]
         self._changes: dict[str, Any] = {}
-        self.options = {name: value for name in PLANNING if (value := getattr(arguments, name)) is not None}
+        self.options = _options(arguments)
         kinds = [_kind(path) for path in self.paths]
         self.kind = kinds[0]
         for path, kind in zip(self.paths[1:], kinds[1:], strict=True):
@@ -54,7 +54,7 @@ class Inputs:
         """Rows to `exclude` are added to those that a recipe names."""
         if self.kind == LENGTHS and (exclude or "skip" in (continue_from or ())):
             raise ValueError("files of lengths have no rows to leave out; drop --exclude and --skip-steps.")
-        self._changes = {"continue_from": continue_from}
+        self._changes = {"continue_from": continue_from} if continue_from else {}
         if exclude:
             # A file is looked for from here, not from the recipe's folder.
             given = [absolute(each) if Path(each).is_file() else each for each in exclude]
@@ -76,18 +76,19 @@ class Inputs:
         from packing.recipe import Recipe
 
         keys = {name: value for name, value in self.options.items() if name != "epochs"} | self._changes
-        if "tokenizer" in keys and Path(keys["tokenizer"]).exists():  # From here, not from the recipe's folder.
+        if (
+            isinstance(keys.get("tokenizer"), str) and Path(keys["tokenizer"]).exists()
+        ):  # From here, not from the recipe's folder.
             keys["tokenizer"] = str(Path(keys["tokenizer"]).absolute())
         if self.kind == RECIPE:
             self._refuse(["epochs"], "a recipe gives each source its own; change them there")
             return Recipe.load(self.paths[0], **keys)
-        mapping = Recipe.for_files(self.paths, **keys).as_mapping()
-        for source, epochs in zip(mapping["sources"], self._epochs(), strict=True):
-            source["epochs"] = epochs
-        return Recipe.load(mapping)
+        recipe = Recipe.for_files(self.paths, **keys)
+        epochs = zip(recipe.names, self._epochs(), strict=True) if "epochs" in self.options else ()
+        return Recipe.load(recipe, **{f"sources.{name}.epochs": number for name, number in epochs})
 
     def _stored(self, split: str) -> PackPlan:
-        fixed = [name for name in PLANNING if name not in _REPACKING]
+        fixed = [name for name in self.options if name not in _REPACKING]
         self._refuse(fixed, "a stored plan has drawn its samples already; give its recipe instead")
         if split == "train":
             plan = PackPlan.load(self.paths[0])
@@ -108,7 +109,8 @@ class Inputs:
         from packing.recipe.keys import PlanKeys
         from packing.select.oversize import refusal_to_drop
 
-        self._refuse(["tokenizer"], "files of lengths are counted already; leave it out")
+        others = [name for name in self.options if name not in (*PlanKeys.model_fields, "epochs") or name == "limits"]
+        self._refuse(others, "files of lengths are counted already, and take only the keys for packing; leave it out")
         if split != "train":
             raise ValueError(f"files of lengths have no {split} split; leave --split out.")
         options = PlanKeys(**{name: value for name, value in self.options.items() if name != "epochs"}).plan_options()
@@ -121,7 +123,7 @@ class Inputs:
         past = past_of(earlier and (earlier["plan"], earlier["packs"]), sizes, names)
         settings = Settings.of(options, sizes, epochs, "random", names, past.packs if past else 0)
         plan = make_plan(lengths, settings, {}, names, past=past)
-        if "oversize_policy" in self.options:
+        if self.options.get("oversize_policy"):
             return plan
         kept = [~mask for mask in options.dropped(lengths, {})]
         return plan.with_provenance(refusal=refusal_to_drop(names, lengths, {}, kept, options))
@@ -135,7 +137,24 @@ class Inputs:
     def _refuse(self, options: Sequence[str], reason: str) -> None:
         for name in options:
             if name in self.options:
-                raise ValueError(f"--{name.replace('_', '-')} does not apply here: {reason}.")
+                given = f"--{name.replace('_', '-')}" if name in PLANNING else f"--set {name}"
+                raise ValueError(f"{given} does not apply here: {reason}.")
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The recipe's keys that are given by a flag of their own, or by --set."""
+    options = {name: value for name in PLANNING if (value := getattr(arguments, name)) is not None}
+    for key, text in arguments.set:
+        from packing.core.validation import located, read_number
+        from packing.recipe.document import parse_yaml
+
+        if key in options:
+            raise ValueError(f"{key} is given twice; give it once.")
+        if key == "epochs":
+            raise ValueError("epochs belong to a source; give --set sources.NAME.epochs=2, or for files --epochs 2.")
+        with located(f"--set {key}"):
+            options[key] = read_number(parse_yaml(text)) if key in PLANNING else parse_yaml(text)
+    return options
 
 
 def _found(given: str) -> list[str]:

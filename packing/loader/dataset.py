@@ -275,9 +275,14 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
 
     def to_hf(self) -> Any:
         """The packs as a `datasets.Dataset`, one row a pack, in the form that TRL's `SFTTrainer` takes."""
-        from packing.collate.hf_rows import to_hf
+        from packing.collate.hf_dataset import to_hf
+        from packing.store.token_store import TokenStore
+        from packing.store.views import StoreView, content_of, store_of
 
-        return to_hf(self)
+        stores = [each for each in self.datasets if isinstance(each, TokenStore | StoreView)]
+        is_known = len(stores) == len(self.datasets) and self.transform is None and type(self) is MixedPackedDataloader
+        content = [(content_of(each), store_of(each).layout) for each in stores] if is_known else None
+        return to_hf(self, len(self), self.plan.fingerprint, content)
 
     def lasting(self, packs: int) -> Self:
         """With as many further passes as it takes to have this many packs. They change no earlier pack."""

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from packing.core.checks import shown
+from packing.core.checks import nearest, shown
+from packing.prepare.readers.file_names import format_of_name
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -57,12 +58,30 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 def read_yaml(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"there is no recipe at {path}; give the path of a YAML file.")
+    if _is_data(path):
+        raise ValueError(
+            "this is a file of data, not a recipe. Name it in one, as in "
+            f"{ {'tokenizer': 'your/model', 'max_length': 2048, 'sources': [str(path)]} }."
+        )
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(
             f"the file is larger than {MAX_BYTES >> 20} MiB, so it is no recipe; name data under `sources`."
         )
+    return parse_yaml(path.read_bytes())  # From bytes, PyYAML handles byte-order marks and UTF-16.
+
+
+def _is_data(path: Path) -> bool:
+    """By its name. A recipe may be JSON too, or have been saved as .txt: then it is a mapping with `sources`."""
+    if path.suffix.lower() not in (".json", ".txt"):
+        return bool(format_of_name(path.name)) or path.suffix in (".bin", ".idx")
+    with path.open("rb") as file:
+        head = file.read(1 << 16).replace(b"\0", b"")
+    return head.lstrip().startswith(b"[") or not re.search(rb"""sources["']?\s*:""", head)
+
+
+def parse_yaml(text: bytes | str) -> Any:
     try:
-        return yaml.load(path.read_bytes(), _Loader)  # From bytes, PyYAML handles byte-order marks and UTF-16.
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(
@@ -101,3 +120,28 @@ def plain(document: Any, keep: Callable[[str, Any], Any] = lambda key, value: va
         raise ValueError(f"holds {shown(value)}; a recipe takes only text, numbers, lists and mappings.")
 
     return copied(document, 0)
+
+
+def change_inside(document: dict[str, Any], key: str, value: object, source_names: Sequence[str]) -> None:
+    """Sets a key such as `limits.images` or `stages.0.total_tokens`. A source goes by its name, which may have dots."""
+    names = "|".join(map(re.escape, sorted(source_names, key=len, reverse=True)))
+    *steps, last = re.findall(rf"(?<=^sources\.)(?:{names})(?=\.|$)|[^.]+", key) or [key]
+    holder: Any = document
+    for depth, step in enumerate([*steps, last]):
+        place: str | int = step
+        if isinstance(holder, list):
+            known = list(source_names) if steps[:depth] == ["sources"] else list(map(str, range(len(holder))))
+            if step not in known:
+                raise ValueError(
+                    f"{key}: there is no entry {step!r}; use {', '.join(known[:20])}.{nearest(step, known)}"
+                )
+            place = known.index(step)
+        elif not isinstance(holder, dict):
+            raise ValueError(f"{key}: `{steps[depth - 1]}` is {shown(holder)}, which has no keys; set it as a whole.")
+        if depth == len(steps):
+            holder[place] = value
+        elif isinstance(holder, dict) and holder.get(place) is None:
+            holder[place] = {}
+        elif steps[:depth] == ["sources"] and isinstance(holder[place], str):
+            holder[place] = {"path": holder[place]}
+        holder = holder[place]

@@ -10,8 +10,9 @@ from packing.core.checks import shown
 from packing.core.paths import absolute, is_url
 from packing.core.validation import check_keys, located
 from packing.prepare import SourceOptions
+from packing.prepare.formats.convert import check_convert
 from packing.prepare.readers.file_names import default_name
-from packing.recipe.document import InMemory, plain, read_yaml
+from packing.recipe.document import InMemory, change_inside, plain, read_yaml
 from packing.recipe.keys import RecipeKeys, ShareKeys, StageKeys
 from packing.recipe.mix import Stage
 from packing.recipe.sources import excluded_by, source_of
@@ -56,18 +57,29 @@ class Recipe:
         self.continue_from = ContinueFrom(absolute(past.plan, self.root), past.packs, past.skip) if past else None
 
     @classmethod
-    def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", **overrides: Any) -> Self:
-        """From a YAML file or a mapping. `overrides` replace top-level keys, unless they are None."""
+    def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe", /, **changes: object) -> Self:
+        """From a YAML file or a mapping, with `changes` as if they were written there.
+
+        None removes a key, a budget replaces any other, and a key such as `sources.maths.weight` reaches inside.
+        """
         if isinstance(recipe, Recipe):
             recipe = recipe._document
         if not isinstance(recipe, Mapping | str | os.PathLike):
             raise ValueError(f"the recipe is {shown(recipe)}; give the path of a YAML file, or a mapping.")
         path = None if isinstance(recipe, Mapping) else Path(recipe).expanduser()
+        folder = path.absolute().parent if path else Path.cwd()
         with located(str(path or "the recipe")):
             document = plain(recipe, _from_python) if path is None else plain(read_yaml(path))
-            if isinstance(document, dict):
-                document |= plain({key: value for key, value in overrides.items() if value is not None}, _from_python)
-            return cls(document, path.absolute().parent if path else Path.cwd())
+            document = check_keys(document, RecipeKeys.model_fields, RecipeKeys.misplaced)
+            if any(key.startswith("total_") and value is not None for key, value in changes.items()):
+                document = {key: value for key, value in document.items() if not key.startswith("total_")}
+            changes = plain(changes, _from_python)
+            document |= {key: value for key, value in changes.items() if "." not in key}
+            inner = {key: value for key, value in changes.items() if "." in key}
+            names = cls(document, folder).names if any(key.startswith("sources.") for key in inner) else []
+            for key, value in inner.items():
+                change_inside(document, key, value, names)
+            return cls(document, folder)
 
     @classmethod
     def for_files(cls, paths: Sequence[str | os.PathLike[str]], **keys: Any) -> Self:
@@ -91,6 +103,9 @@ class Recipe:
 
 def _from_python(key: str, value: Any) -> Any:
     """The objects that a mapping may hold beside plain data."""
+    key = str(key).rpartition(".")[2]
+    if key == "convert" and callable(value):
+        return check_convert(value, None)
     if key == "dataset" and hasattr(value, "__iter__") and not isinstance(value, str | os.PathLike):
         return InMemory(value)
     if key == "tokenizer" and hasattr(value, "save_pretrained"):

@@ -14,7 +14,7 @@ BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenize
 _NOTES = "not_served", "without_loss", "skipped_rows", "data"  # The kinds of advice that only inform.
 _LEFT_OUT = {
     "beyond_rows": "beyond `rows`",
-    "held_out_elsewhere": "copied in held-out data",
+    "held_out_elsewhere": "shared with held-out data",
     "served": "already trained on",
     "withheld": "held out or skipped earlier",
     "contaminated": "with text from a benchmark",

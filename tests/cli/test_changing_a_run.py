@@ -111,4 +111,4 @@ def test_what_was_noted_of_files_and_held_out_rows_reaches_the_json_and_the_page
     text = packplan("inspect mix.yaml").out
     for told in "licence", "have no rows":
         assert told in result.out and told in page and told in text
-    assert "2 copied in held-out data" in text
+    assert "2 shared with held-out data" in text

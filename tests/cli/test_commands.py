@@ -16,6 +16,10 @@ def edit(name, old, new):
     Path(name).write_text(Path(name).read_text().replace(old, new))
 
 
+def report_of(packplan, line):
+    return json.loads(packplan(f"inspect {line} --json").out)
+
+
 @pytest.fixture
 def lengths(packplan):
     Path("a.txt").write_text("6\n4\n6\n4\n5\n11\n")  # Three packs of 10, fill 5/6, and one of six dropped.
@@ -317,3 +321,38 @@ def test_verify_exits_1_for_any_damage_in_any_split(packplan, recipe, damage):
     damage()
     status, out, _ = packplan("verify plan")
     assert (status, "FAILED" in out) == (1, True)
+
+
+def test_set_changes_any_key_without_a_copy_of_the_recipe(packplan, recipe):
+    report = report_of(
+        packplan, "mix.yaml --set sources.sums.epochs=3 --set max_samples=1 --set oversize_policy=extend"
+    )
+    assert (report["sources"][0]["epochs"], report["packs"], report["extended"]) == (3, 27, 3)
+    assert report_of(packplan, "sums.jsonl --set max_length=1,024 --set loss=all")["settings"]["max_length"] == 1024
+    assert packplan("build mix.yaml -o plan --set seed=7").status == 0
+    assert "seed: 7 -> 8" in packplan("diff plan mix.yaml --set seed=8").out
+    assert report_of(packplan, "plan --set max_length=64")["settings"]["max_length"] == 64
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("mix.yaml --set seed", "is not KEY=VALUE"),
+        ("mix.yaml --set seed=", "is not KEY=VALUE"),
+        ("mix.yaml --set seed=1 --seed 2", "seed is given twice"),
+        ("mix.yaml --set sead=1", "Did you mean 'seed'"),
+        ("mix.yaml --set limits={images", "--set limits: line 1: not valid YAML"),
+        ("mix.yaml --set epochs=2", "sources.NAME.epochs"),
+        ("plan --set loss=all", "--set loss does not apply here"),
+        ("a.txt --max-length 10 --set loss=all", "--set loss does not apply here"),
+    ],
+)
+def test_a_wrong_set_is_refused(packplan, lengths, built, line, message):
+    status, _, err = packplan(f"inspect {line}")
+    assert status == 2 and message in err
+
+
+def test_build_counts_steps_of_a_batch_size_that_is_given_alone(packplan, recipe):
+    status, out, _ = packplan("build mix.yaml -o plan --global-batch-size 2")
+    assert status == 0 and "at 2 packs a step" in out
+    assert "give all three" in packplan("build mix.yaml -o second --step 1 --global-batch-size 2").err

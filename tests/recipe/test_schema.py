@@ -151,3 +151,65 @@ def test_a_credential_in_a_url_is_refused_and_not_repeated(where):
 def test_a_source_is_named_after_its_file_or_folder():
     paths = ["data/llama-3.1-chat.jsonl", "maths.csv.xz", "chats/*.json", "v1.5", ".hidden"]
     assert Recipe.for_files(paths, max_length=8).names == ["llama-3.1-chat", "maths", "chats", "v1.5", ".hidden"]
+
+
+def test_changes_are_read_as_if_they_were_written_in_the_file(write_recipe):
+    path = write_recipe(a={"name": "v1.5", "weight": 1}, b={"weight": 1}, total_tokens=900, validation=0.1)
+    changes = {"total_samples": "2k", "validation": None, "sources.v1.5.weight": 3, "limits.images": 4}
+    recipe = Recipe.load(path, **changes)
+    assert recipe.stages[0].shares == {"total_samples": 2000, "weights": [3, 1], "unit": "samples"}
+    assert (recipe.splits, recipe.options.limits) == (["train"], {"images": 4})
+    assert Recipe.load(recipe.as_mapping()).stages == recipe.stages
+
+
+def test_a_change_reaches_a_bare_path_and_a_stage_and_leaves_the_mapping_as_it_was():
+    mapping = {"max_length": 8, "sources": ["a.jsonl", "b.jsonl"], "stages": [{"epochs": {"a": 1}}]}
+    recipe = Recipe.load(mapping, **{"sources.b.rows": 5, "stages.0.epochs.b": 2})
+    assert (recipe.sources[1].rows, recipe.stages[0].epochs) == (5, [1, 2])
+    assert mapping == {"max_length": 8, "sources": ["a.jsonl", "b.jsonl"], "stages": [{"epochs": {"a": 1}}]}
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("sed", "unknown key 'sed'. Did you mean 'seed'"),
+        ("sources.aa.rows", "no entry 'aa'; use a, b. Did you mean 'a'"),
+        ("sources.a.row", "unknown key 'row'"),
+        ("max_length.a", "`max_length` is 64, which has no keys"),
+        (".", "unknown key '.'"),
+    ],
+)
+def test_a_wrong_change_is_named(write_recipe, key, message):
+    with pytest.raises(ValueError, match=message):
+        Recipe.load(write_recipe(), **{key: 1})
+
+
+def shouted(record):
+    return {"text": record["text"].upper()}
+
+
+def test_convert_may_be_a_function(project):
+    project.write(a=["one", "two"])
+    assert sorted(project.texts(project.serve({"path": "a.jsonl", "convert": shouted}))) == ["ONE", "TWO"]
+    assert sorted(project.texts(project.build("plan", "a", convert=shouted))) == ["ONE", "TWO"]
+    with pytest.raises(ValueError, match="defined at the top of a module"):
+        project.serve("a", convert=lambda record: record)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"}\n'),
+        ("a.json", '[{"text": "a", "sources": []}]'),
+        ("a.json", '{"text": "a"}'),
+        ("a.txt", "Once upon a time"),
+        ("a.csv.gz", ""),
+        ("a.parquet", "PAR1\0"),
+    ],
+)
+def test_data_that_is_given_as_a_recipe_is_told_how_to_become_one(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match="a file of data, not a recipe") as refusal:
+        Recipe.load(tmp_path / name)
+    (tmp_path / "mix.json").write_text(str(refusal.value).partition("as in ")[2][:-1])
+    assert Recipe.load(tmp_path / "mix.json").sources[0].paths == [str(tmp_path / name)]

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictInt, StrictStr, ValidationInfo, WithJsonSchema, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    StrictInt,
+    StrictStr,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 
 from packing.core.checks import nearest, shown
 from packing.core.validation import Keys, Word, as_list, fix, one_of
@@ -28,7 +37,7 @@ _Columns = Annotated[
     fix("map each field to a column's name or position, such as {prompt: question, completion: 1}"),
 ]
 _Convert = Annotated[
-    Callable[[Any], Any] | str,
+    Callable[[Any], Any] | InstanceOf[str],  # A `Converter` is text, and must not be made plain.
     fix("give a function as module.function, such as my_rows.convert"),
     WithJsonSchema({"type": "string"}),
 ]
