@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from packing.train.attention import use_packed_attention as use_packed_attention
     from packing.train.collator import PackCollator as PackCollator
     from packing.train.isolation import check_isolation as check_isolation
+    from packing.train.loss import packed_loss as packed_loss
+    from packing.train.loss import token_logprobs as token_logprobs
     from packing.train.loss import weighted_loss as weighted_loss
     from packing.train.trainer import PackTrainer as PackTrainer
     from samplers import epochs_for as epochs_for
@@ -47,6 +49,8 @@ _HOMES = {
     "pack_for_ranks": ".plan",
     "pack_lengths": ".algorithms",
     "pack_samples": ".collate",
+    "packed_loss": ".train.loss",
+    "token_logprobs": ".train.loss",
     "trainer_arguments": ".train.arguments",
     "sequence_logprobs": ".collate",
     "unpack": ".collate",

@@ -32,6 +32,15 @@ def rank_and_count() -> tuple[int, int]:
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def from_all_ranks(value: Value) -> list[Value]:
+    """Every rank's value, in rank order, or this process's alone."""
+    values = [value]
+    if is_started():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value)
+    return values
+
+
 class Ranks:
     """The ranks that work together. This base is a process on its own."""
 
@@ -95,9 +104,7 @@ class _ManyRanks(Ranks):
         for _ in self._until_all_reach(f"meeting/{self._meetings}"):
             if not self._watcher.is_alive():
                 raise RuntimeError(self._failure)
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
+        return from_all_ranks(value)
 
     def fail(self, reason: str) -> None:
         self._publish(reason)

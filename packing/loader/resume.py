@@ -47,6 +47,7 @@ class ResumeState:
     plan: Identity
     dealing: dict[str, Any] | None = None  # A batch sampler's sizes and order, which matter inside a step.
     unfilled: int = 0  # The places that short steps have left empty.
+    evaluated: str | None = None  # A digest of the data on which a trainer has chosen its best checkpoint.
 
     @classmethod
     def of(cls, plan: PackPlan, consumed: int, dealing: dict[str, Any] | None = None, unfilled: int = 0) -> Self:
@@ -57,7 +58,7 @@ class ResumeState:
         if not (isinstance(saved, Mapping) and {"consumed_packs", "plan"} <= saved.keys()):
             raise ValueError(f"state is {shown(saved)}; give what PackBatchSampler.state_dict returned.")
         consumed, unfilled = (check_whole(key, saved.get(key, 0), low=0) for key in ("consumed_packs", "unfilled"))
-        return cls(consumed, saved["plan"], saved.get("dealing"), unfilled)
+        return cls(consumed, saved["plan"], saved.get("dealing"), unfilled, saved.get("evaluated"))
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value or name == "consumed_packs"}

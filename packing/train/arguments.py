@@ -83,3 +83,17 @@ def following_the_plan(given: Any) -> Any:
     args.num_train_epochs, args.train_sampling_strategy = 1, "sequential"
     args.dataloader_drop_last, args.dataloader_in_order, args.average_tokens_across_devices = False, True, True
     return args
+
+
+def tell_deepspeed(config: Any, told: Any, args: Any) -> None:
+    """DeepSpeed's config took its batch sizes from the arguments as they were `told`. It now takes those of `args`."""
+    micro, passes = told.per_device_train_batch_size, told.gradient_accumulation_steps
+    for key, size in [
+        ("train_micro_batch_size_per_gpu", micro),
+        ("gradient_accumulation_steps", passes),
+        ("train_batch_size", told.world_size * micro * passes),
+    ]:
+        if config.config.get(key, size) == size:
+            config.config[key] = "auto"
+    config.mismatches.clear()  # Any that remain are found again, and Trainer reports them.
+    config.trainer_config_process(args)

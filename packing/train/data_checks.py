@@ -1,18 +1,19 @@
-"""Checks that a model can read the data: that the token ids are its own, and that no sequence outruns its positions."""
+"""Checks on a run's data that need no forward pass: its token ids, its lengths, its collator and what is held out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from packing.core.digests import digest
 from packing.pretrained.loading import load_tokenizer, model_file
 from packing.pretrained.tokenizers import BYTES, TOKENIZER_FILE, vocabulary_digest
 from packing.store.token_store import TokenStore
 from packing.store.views import StoreView, store_of
 from packing.train import models
-from packing.train.probes import length_of, sequences_at
+from packing.train.probes import Packs, ids_of, length_of, sequences_at
 
 # A model without a tokenizer of its own and with no more embeddings than this may have been trained on `bytes`.
 _MOST_BYTE_EMBEDDINGS = 1024
@@ -138,3 +139,48 @@ class Positions:
         if not isinstance(source, TokenStore | StoreView):
             return False
         return store_of(source).column("sequence_lengths").max(initial=0) <= self.limit
+
+
+def check_collator(collator: Any, dataset: Packs | None) -> None:
+    """For one that the user gave a trainer."""
+    name = getattr(collator, "__name__", type(collator).__name__)
+    fix = "Leave data_collator out, or give a PackCollator for transformers."
+    if not callable(collator):
+        raise ValueError(f"data_collator, the third argument, is a {name}; give datasets as train_dataset=. {fix}")
+    if dataset is None or not len(dataset):
+        return
+    pack = dataset[0]
+    try:
+        batch = collator([pack])
+    except Exception as error:
+        if type(collator).__module__.startswith("packing."):
+            raise
+        raise ValueError(
+            f"data_collator {name} cannot collate packs, each of which is a list of samples "
+            f"({type(error).__name__}: {error}). {fix}"
+        ) from error
+    if not (isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()):
+        raise ValueError(f"data_collator {name} gives no batch with 'input_ids' and 'labels'. {fix}")
+
+
+def check_held_out(train: Packs | None, evaluated: Sequence[Packs]) -> None:
+    """`from_recipe` gives the training split unless it is told otherwise."""
+    trained = {source.fingerprint for source in train.plan.provenance.sources} if train is not None else set()
+    for facts in (dataset.plan.provenance for dataset in evaluated if hasattr(dataset, "plan")):
+        if facts.split == "train" and (same := [each.name for each in facts.sources if each.fingerprint in trained]):
+            raise ValueError(
+                f"eval_dataset is the training split, with the rows of {same[0]!r} that are trained on; open it with "
+                'from_recipe(recipe, split="validation"). To measure the training data, call trainer.evaluate(dataset).'
+            )
+
+
+def evaluation_digest(evaluated: Sequence[Packs]) -> str:
+    """Changes with the samples, and as far as can be told not with how they are packed."""
+
+    def described(dataset: Packs) -> object:
+        if (plan := getattr(dataset, "plan", None)) is None:
+            return digest(None, *map(ids_of, sequences_at(dataset, list(range(len(dataset))))))
+        contents = [source.content or source.fingerprint for source in plan.provenance.sources]
+        return contents, plan.settings.source_sizes, plan.totals.tokens
+
+    return digest([described(dataset) for dataset in evaluated if len(dataset)])

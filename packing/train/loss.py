@@ -1,20 +1,42 @@
 """The loss that honours a batch's `loss_weights`, which a transformers model's own loss ignores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn import functional
 
-from packing.loader.ranks import is_started
-from packing.samples import IGNORE_INDEX
+from packing.samples import IGNORE_INDEX, Batch
+from packing.train import models
+from packing.train.head import Scored, Targets, logprobs_in, score
 
 LOSS_KEYS = ("labels", "shift_labels", "loss_weights", "source_ids")
 
 
-def targets_and_weights(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def packed_loss(model: torch.nn.Module, batch: Batch, total_weight: torch.Tensor | float | None = None) -> torch.Tensor:
+    """The weighted mean of the next-token cross-entropy; 0 for a batch with no target. The logits are never all held.
+
+    A mixture of experts' balancing loss is added if the model returns one.
+
+    Args:
+        model: A transformers model, perhaps wrapped by PEFT, DDP or FSDP.
+        batch: From `PackCollator` or `InputProcessor`, for transformers, on the model's device.
+        total_weight: What to divide by, if not this batch's weights: their sum over all micro-batches of a step.
+    """
+    targets = targets_of(batch)
+    return loss_of(model, score(model, model_inputs(batch), targets, total_only=True), targets, total_weight)
+
+
+def token_logprobs(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+    """Each target's log-probability, lined up with the batch's `labels`, and 0 elsewhere.
+
+    The logits are never all held. `unpack` cuts the result into sequences. Gradients flow through.
+    """
+    return at_labels(score(model, model_inputs(batch), targets_of(batch)).logprobs, batch)
+
+
+def targets_and_weights(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     """Both lined up with the logits. Without `loss_weights`, every target weighs 1."""
     if "tokens" in batch or not batch.keys() & {"labels", "shift_labels"}:
         raise ValueError(
@@ -31,7 +53,7 @@ def targets_and_weights(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.T
 
 
 def weighted_loss(
-    logits: torch.Tensor, batch: Mapping[str, Any], *, total_weight: torch.Tensor | float | None = None
+    logits: torch.Tensor, batch: Batch, *, total_weight: torch.Tensor | float | None = None
 ) -> torch.Tensor:
     """The weighted mean of the next-token cross-entropy; 0 for a batch with no target.
 
@@ -40,8 +62,47 @@ def weighted_loss(
         batch: From `PackCollator` or `InputProcessor`, for transformers.
         total_weight: What to divide by, if not this batch's weights: their sum over all micro-batches of a step.
     """
-    targets, weights = targets_and_weights(batch)
-    return weighted_mean(token_losses(logits, targets), weights, total_weight)
+    targets = targets_of(batch)
+    return _share(-(logprobs_in(logits, targets) * targets.weights.to(logits.device)).sum(), targets, total_weight)
+
+
+def targets_of(batch: Batch) -> Targets:
+    ids, weights = (each.flatten() for each in targets_and_weights(batch))
+    (places,) = (ids != IGNORE_INDEX).nonzero(as_tuple=True)
+    # Where sequences share their prefixes, the model's row is shorter than the labels.
+    positions = batch["row_places"].flatten()[places] if "row_places" in batch else places
+    return Targets(positions, ids[places], weights[places])
+
+
+def model_inputs(batch: Batch) -> Batch:
+    """Given labels, a model would compute a loss of its own, and given Liger's `skip_logits` it would want them."""
+    return {key: value for key, value in batch.items() if key not in (*LOSS_KEYS, "skip_logits")}
+
+
+def at_labels(values: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Lays out one value for each target as the batch's labels are."""
+    is_target = (targets_and_weights(batch)[0] != IGNORE_INDEX).to(values.device)
+    laid_out = values.new_zeros(is_target.shape).masked_scatter(is_target, values)
+    return laid_out if "shift_labels" in batch else laid_out.roll(1, dims=-1)
+
+
+def loss_of(
+    model: torch.nn.Module, scored: Scored, targets: Targets, total_weight: torch.Tensor | float | None
+) -> torch.Tensor:
+    balancing = balancing_loss(model, scored.outputs, scored.total.device)
+    return _share(balancing * targets.weights.sum().to(scored.total.device) - scored.total, targets, total_weight)
+
+
+def balancing_loss(model: torch.nn.Module, outputs: object, device: torch.device) -> torch.Tensor | float:
+    """A mixture of experts' term, for which each batch counts by its share of the step."""
+    if not isinstance(balancing := getattr(outputs, "aux_loss", None), torch.Tensor):
+        return 0.0
+    return models.balancing_weight(models.unwrapped(model)) * balancing.to(device)
+
+
+def _share(loss: torch.Tensor, targets: Targets, total_weight: torch.Tensor | float | None) -> torch.Tensor:
+    total = torch.as_tensor(targets.weights.sum() if total_weight is None else total_weight, device=loss.device)
+    return loss / torch.where(total == 0, 1, total)
 
 
 def mend_own_loss(model: Any) -> None:
@@ -51,58 +112,8 @@ def mend_own_loss(model: Any) -> None:
 
 
 def _mended(own: Callable[..., Any], logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("loss_weights") is not None:
-        batch = {key: value for key, value in kwargs.items() if key in LOSS_KEYS and value is not None}
+    if kwargs.get("loss_weights") is not None or kwargs.get("row_places") is not None:
+        batch = {key: value for key, value in kwargs.items() if key in (*LOSS_KEYS, "row_places") and value is not None}
         return weighted_loss(logits, batch | {"labels": labels}, total_weight=kwargs.get("num_items_in_batch"))
     loss = own(logits, labels, *args, **kwargs)
     return loss if labels is None else torch.where((labels != IGNORE_INDEX).any().to(loss.device), loss, 0)
-
-
-def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The cross-entropy at each position, flat, and 0 where there is no target."""
-    return functional.cross_entropy(
-        logits.flatten(0, -2).float(), targets.flatten().to(logits.device), ignore_index=IGNORE_INDEX, reduction="none"
-    )
-
-
-def weighted_mean(losses: torch.Tensor, weights: torch.Tensor, total: torch.Tensor | float | None) -> torch.Tensor:
-    weights = weights.flatten().to(losses.device)
-    total = weights.sum() if total is None else torch.as_tensor(total, device=losses.device)
-    return (losses * weights).sum() / torch.where(total == 0, 1, total)
-
-
-_MOST_WAITING = 256  # Batches' sums stay on their device this long, as fetching them makes the CPU wait for a GPU.
-
-
-class SourceLosses:
-    """Every target counts once, whatever its weight, so that the figures of different runs can be compared."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._sums = torch.zeros(1 + len(names), 2, dtype=torch.float64)  # The first row is for unknown sources.
-        self._waiting: list[torch.Tensor] = []
-
-    def add(self, losses: torch.Tensor, targets: torch.Tensor, batch: Mapping[str, Any]) -> None:
-        values = torch.stack([losses.detach(), targets.flatten().to(losses.device) != IGNORE_INDEX], dim=1)
-        # A target lies in the sample of the token that predicts it, so the sources need no shift.
-        sources = batch.get("source_ids", torch.full_like(targets, -1)).flatten().to(losses.device)
-        rows = torch.where(sources < len(self._names), sources + 1, 0)
-        self._waiting.append(values.new_zeros(self._sums.shape).index_add_(0, rows, values))
-        if len(self._waiting) == _MOST_WAITING:
-            self._fetch()
-
-    def _fetch(self) -> None:
-        if self._waiting:
-            self._sums += torch.stack(self._waiting).cpu().double().sum(dim=0)
-            self._waiting.clear()
-
-    def take(self, key: str) -> dict[str, float]:
-        """The mean under `key`, and under `key_NAME` for each source seen; then starts anew. Every rank must call."""
-        self._fetch()
-        by_rank: list[Any] = [self._sums]
-        if is_started():
-            by_rank *= dist.get_world_size()
-            dist.all_gather_object(by_rank, self._sums)
-        sums, self._sums = torch.stack(by_rank).sum(dim=0), torch.zeros_like(self._sums)
-        rows = {key: sums.sum(dim=0)} | {f"{key}_{name}": row for name, row in zip(self._names, sums[1:], strict=True)}
-        return {name: float(loss / tokens) for name, (loss, tokens) in rows.items() if tokens}

@@ -7,17 +7,18 @@ import torch
 from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState
 from torch.testing import assert_close
-from transformers import HfArgumentParser, Trainer, TrainingArguments
+from transformers import DataCollatorWithFlattening, HfArgumentParser, Trainer, TrainingArguments, default_data_collator
 from trl import SFTConfig
 
 from packing import (
     MixedPackedDataloader,
     PackCollator,
     PackTrainer,
+    packed_loss,
     sequence_logprobs,
     trainer_arguments,
 )
-from tests.collate.tiny_models import llama, loss_alone, random_samples
+from tests.collate.tiny_models import VOCAB, llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, qwen2_vl, typed
 from tests.train.trainer_runs import (
     DESCENT,
@@ -254,3 +255,87 @@ def test_three_epochs_written_out_are_told_from_the_default(tmp_path, kind):
 def test_under_autocast_the_check_allows_for_its_rounding(tmp_path):
     trainer = PackTrainer(llama(), arguments(tmp_path, bf16=True, max_steps=1), train_dataset=nine_packs())
     assert torch.isfinite(torch.tensor(trainer.train().training_loss))
+
+
+def test_the_step_that_runs_is_told_at_the_start(tmp_path, capsys):
+    PackTrainer(llama(), arguments(tmp_path, per_device_train_batch_size=8, max_steps=1), None, nine_packs()).train()
+    told = capsys.readouterr().err
+    assert "9 packs, 139 tokens, 9 steps of 1 pack of 16 positions. max_steps ends the run after 1." in told
+    assert "per_device_train_batch_size of 8 is read as 1" in told
+
+
+def test_the_best_checkpoint_is_chosen_among_those_evaluated_on_the_same_data(tmp_path):
+    def best_after(folder, evaluated, **options):
+        settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+        args = arguments(folder, **settings, load_best_model_at_end=True, learning_rate=0, **options)
+        trainer = PackTrainer(llama(), args, None, nine_packs(), evaluated, global_batch_size=STEP)
+        trainer.train(None if options else str(tmp_path / "checkpoint-1"))
+        return trainer.state.best_global_step, trainer.state.best_metric
+
+    easy, hard = sorted([two_sources(), nine_packs()], key=lambda each: loss_alone(llama(), steps_of(each, 99)[0]))
+    step, loss = best_after(tmp_path, easy, max_steps=1)
+    assert best_after(tmp_path / "same", easy) == (step, loss)
+    step, higher = best_after(tmp_path / "other", hard)
+    assert step == 2 and higher > loss
+
+
+def test_the_training_split_is_no_evaluation_data(tmp_path, request):
+    recipe = request.config.rootpath / "examples/tutorial.yaml"
+    train, forgotten = (MixedPackedDataloader.from_recipe(recipe) for _ in range(2))
+    model = causal("llama", vocab_size=512)
+    for evaluated in forgotten, {"held": forgotten}:
+        with pytest.raises(ValueError, match=r'training split.*split="validation"'):
+            PackTrainer(model, arguments(tmp_path), None, train, evaluated)
+    PackTrainer(model, arguments(tmp_path), None, train, MixedPackedDataloader.from_recipe(recipe, "validation"))
+
+
+@pytest.mark.parametrize(
+    ("collator", "told"),
+    [
+        (default_data_collator, "default_data_collator .*Leave data_collator out"),
+        (DataCollatorWithFlattening(), "DataCollatorWithFlattening cannot collate packs"),
+        (PackCollator("megatron"), "PackCollator for transformers"),
+        (nine_packs(), "the third argument, is a MixedPackedDataloader"),
+    ],
+)
+def test_a_wrong_collator_is_named(tmp_path, collator, told):
+    with pytest.raises(ValueError, match=told):
+        PackTrainer(llama(), arguments(tmp_path), collator, nine_packs())
+
+
+def test_only_those_who_ask_for_logits_get_them(tmp_path):
+    class Asking(PackTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            assert outputs.logits.shape == (*inputs["input_ids"].shape, VOCAB)
+            return (loss, outputs) if return_outputs else loss
+
+    def width(prediction):
+        return {"width": prediction.predictions.shape[-1]}
+
+    model, dataset, widths = llama(), nine_packs(), []
+    trainer = PackTrainer(model, arguments(tmp_path, learning_rate=0), None, dataset, dataset)
+    packed_loss(model, PackCollator()([dataset[0]]))
+    model.lm_head.register_forward_hook(lambda module, inputs, output: widths.append(output.shape[-1]))
+    trainer.train()
+    loss = pytest.approx(trainer.evaluate()["eval_loss"])
+    assert set(widths) == {1}
+    assert trainer.predict(dataset).predictions.shape[::2] == (9, VOCAB)
+    metrics = PackTrainer(model, arguments(tmp_path), None, None, dataset, compute_metrics=width).evaluate()
+    assert (metrics["eval_width"], metrics["eval_loss"]) == (VOCAB, loss)
+    assert Asking(model, arguments(tmp_path), None, None, dataset).evaluate()["eval_loss"] == loss
+
+
+def test_a_model_is_checked_again_once_liger_has_changed_it(tmp_path, monkeypatch):
+    """Liger's kernels need a GPU, so this stands in for them with a change that leaks."""
+
+    def patch(model, config):
+        model.model.norm.register_forward_hook(lambda module, inputs, output: output.cumsum(dim=1))
+
+    if "apply_liger_kernel" not in Trainer.train.__code__.co_names:
+        pytest.skip("this release applies Liger before any check")
+    monkeypatch.setattr("transformers.trainer.apply_liger_kernel", patch)
+    trainer = PackTrainer(llama(), arguments(tmp_path, use_liger_kernel=True), None, nine_packs(), two_sources())
+    assert trainer.evaluate()["eval_loss"] > 0
+    with pytest.raises(ValueError, match="does not keep packed"):
+        trainer.train()

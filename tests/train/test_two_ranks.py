@@ -1,5 +1,9 @@
-"""Two ranks reach the weights that one process does, sample by sample."""
+"""Two ranks reach the weights that one process does, sample by sample.
 
+Beside `-k`, name the scenarios that those tests need in SCENARIOS, and no others are run.
+"""
+
+import os
 import pickle
 import subprocess
 import sys
@@ -9,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.collate.tiny_models import llama, loss_alone
-from tests.train.architectures import llava, text_and_images
+from tests.train.architectures import causal, llava, text_and_images
 from tests.train.trainer_runs import LEARNING_RATE, nine_packs, steps_of, trained_sample_by_sample, two_sources
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -19,7 +23,7 @@ fsdp_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 in thi
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.train.two_ranks", str(folder)]
+    command = [sys.executable, "-m", "tests.train.two_ranks", str(folder), *os.environ.get("SCENARIOS", "").split()]
     subprocess.run(command, cwd=request.config.rootpath, check=True, timeout=900)
 
     def of(scenario):
@@ -91,3 +95,12 @@ def test_lightning_resumes_exactly_up_to_the_end(results):
     for weights, *resumed in results("with_lightning"):
         assert_close(weights, trained_sample_by_sample(steps_of(nine_packs(), 2)))
         assert_close(resumed, [weights] * 3, atol=0, rtol=0)
+
+
+@fsdp_on_cpu
+def test_the_loss_without_logits_is_right_wherever_the_head_lies(results):
+    untied, tied = (
+        trained_sample_by_sample(steps_of(nine_packs(), 2), model=causal("gemma2", "eager", tie_word_embeddings=tie))
+        for tie in (False, True)
+    )
+    assert_close(results("without_logits"), [[untied] * 6 + [tied] * 2] * 2, **CLOSE)

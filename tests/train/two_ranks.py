@@ -6,6 +6,7 @@ One fresh process forks them all: that imports once, and accelerate's and autogr
 import os
 import pickle
 import sys
+import warnings
 from itertools import islice
 from pathlib import Path
 
@@ -29,12 +30,14 @@ from packing import (
     PackBatchSampler,
     PackCollator,
     PackTrainer,
+    packed_loss,
+    token_logprobs,
     use_packed_attention,
     weighted_loss,
 )
 from tests.collate.tiny_models import llama
 from tests.launch import on_ranks
-from tests.train.architectures import llava, text_and_images
+from tests.train.architectures import causal, llava, text_and_images
 from tests.train.trainer_runs import LEARNING_RATE, STEP, arguments, nine_packs, train, two_sources
 
 
@@ -135,6 +138,34 @@ def images_under_fsdp(folder):
     return weights(model)
 
 
+def without_logits(folder):
+    """Under DDP, and under FSDP with the head in the root, sharded alone, and tied. Both functions are tried."""
+    mesh, results = init_device_mesh("cpu", (2,)), []
+    for wrap in "ddp", "root", "head", "tied":
+        for by_token in False, True:
+            model, dataset = causal("gemma2", "eager", tie_word_embeddings=wrap == "tied"), nine_packs()
+            use_packed_attention(model)
+            sampler, collator = PackBatchSampler(dataset, global_batch_size=2), PackCollator.for_model(model, dataset)
+            wrapped = DistributedDataParallel(model, find_unused_parameters=True) if wrap == "ddp" else model
+            for module in [] if wrap == "ddp" else [*model.model.layers, *[model.lm_head] * (wrap == "head"), model]:
+                fully_shard(module, mesh=mesh)
+            optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+            for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=collator):
+                targets = (batch["labels"] != -100).sum()
+                dist.all_reduce(targets)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", ".*computes the logits of whole packs")
+                    if by_token:
+                        loss = -token_logprobs(wrapped, batch).sum() / (targets / 2)
+                    else:
+                        loss = packed_loss(wrapped, batch, targets / 2)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            results.append(weights(model))
+    return results
+
+
 def with_accelerate(folder, prepared=False):
     accelerator, model, dataset = Accelerator(cpu=True), llama(), nine_packs()
     use_packed_attention(model)
@@ -200,6 +231,7 @@ SCENARIOS = [
     images_under_trainer,
     images_under_trainer_with_fsdp,
     images_under_fsdp,
+    without_logits,
     with_accelerate,
     with_accelerate_dealing,
     with_lightning,
