@@ -95,6 +95,12 @@ def overlapping(places: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray[
     return np.stack([places.searchsorted(spans[:, 0], "right") - 1, places.searchsorted(spans[:, 1])], axis=1)
 
 
+def byte_level_characters() -> list[str]:
+    """How a byte-level tokenizer writes each byte: those that do not print, as the characters from U+0100 on."""
+    hidden = [byte for byte in range(256) if byte < 0x21 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
+
+
 class ByteTokenizer:
     """One id for each byte of UTF-8, and from 256 a few special tokens."""
 

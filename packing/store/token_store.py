@@ -59,7 +59,7 @@ class TokenStore:
         image_root: str | os.PathLike[str] | None = None,
     ) -> None:
         self.folder = Path(folder).absolute()
-        self._trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
+        self.trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
         self._stored = StoreFolder(self.folder)
         self.manifest = manifest = self._stored.manifest
         self._serve(replace(manifest.serving, moved_images=absolute(image_root)) if image_root else manifest.serving)
@@ -95,7 +95,7 @@ class TokenStore:
             settings=self.manifest.tokenizer.processor,
             image_token_ids=self.manifest.tokenizer.image_token_ids,
             tokenizer=serving.tokenizer,
-            trust_remote_code=self._trust_remote_code,
+            trust_remote_code=self.trust_remote_code,
             processor_file=self._processor_file,
             image_size=serving.image_size,
             moved_to=serving.moved_images,
@@ -107,7 +107,7 @@ class TokenStore:
         self.file_warnings: list[str] = [*serving.warnings, *said]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return open_store, (str(self.folder), self.manifest.serving, self._trust_remote_code, self.fingerprint)
+        return open_store, (str(self.folder), self.manifest.serving, self.trust_remote_code, self.fingerprint)
 
     def __repr__(self) -> str:
         return f"TokenStore({str(self.folder)!r})"
@@ -265,7 +265,7 @@ class TokenStore:
                 link_or_copy(partial / name, source)
             self.manifest.write(partial)
         _copied_tokenizers[target.parent, tokenizer] = target / TOKENIZER_FILE
-        return TokenStore(target, trust_remote_code=self._trust_remote_code)
+        return TokenStore(target, trust_remote_code=self.trust_remote_code)
 
     def _checked(self, index: int) -> int:
         index = operator.index(index)
@@ -284,6 +284,9 @@ class TokenStore:
         first, last = self._stored.read("first_images", index, index + 2).tolist()
         spans = pairwise(self._stored.read("image_offsets", first, last + 1).tolist())
         return [self._stored.read("image_data", start, stop).tobytes() for start, stop in spans]
+
+    def side_file(self, name: str) -> Path:
+        return self._stored.side_file(name) if name in self.manifest.tokenizer_files else self.folder / name
 
     def _processor_file(self) -> Path:
         is_saved = PROCESSOR_FILE in self.manifest.tokenizer_files
@@ -330,7 +333,7 @@ class TokenStore:
 
     @cached_property
     def _tokenizer(self) -> Reference | None:
-        backend, how = self.manifest.tokenizer.backend, (self.tokenizer_name, self._trust_remote_code)
+        backend, how = self.manifest.tokenizer.backend, (self.tokenizer_name, self.trust_remote_code)
         if self.vocab_digest is None:
             return None
         if backend == "tokenizers":

@@ -57,7 +57,7 @@ class TurnFinder:
         self.around_turns = self.around_call = self.around_result = ""
         self._forms = Forms(template, self._needs_parts, self._answers)
         self._headers: list[str] = []
-        self._enders: list[str] = []
+        self.enders: list[str] = []
         self._call_enders: list[str] = []
         self._next = {False: "", True: ""}  # What comes between an answer, or a call, and the next turn's text.
         # A template may refuse a trial chat, say for want of a system turn. `find` then asks it turn by turn.
@@ -99,6 +99,15 @@ class TurnFinder:
         """The stop token that the template writes when another turn follows this one, or else the first."""
         written = self._stop.search(self._next["tool_calls" in message])
         return written.group() if written else self.stops[0]
+
+    def missing_stop(self) -> str:
+        """The stop token that has to follow the rendering of a plain chat, where the template writes none."""
+        chat = [self.adapted({"role": role, "content": _TRIAL[n]}) for n, role in enumerate(("user", "assistant"))]
+        with contextlib.suppress(ValueError):
+            text, [answer], _ = self.find(chat, self._trial_tools)
+            if self.stops and not text.endswith(self.stops, 0, answer.end) and not text[answer.end :].strip():
+                return self.stop_after(chat[-1])
+        return ""
 
     def _answers(
         self, messages: list[Message], text: str, stretches: list[Stretch], tools: Tools = None
@@ -148,7 +157,7 @@ class TurnFinder:
         return prompt if floor <= prompt <= own.start else own.start
 
     def _end(self, messages: list[Message], tools: Tools, text: str, own: Stretch, ceiling: int) -> int:
-        enders = self._call_enders if "tool_calls" in messages[own.turn] else self._enders
+        enders = self._call_enders if "tool_calls" in messages[own.turn] else self.enders
         if found := [(at, len(ender)) for ender in enders if (at := text.find(ender, own.end, ceiling)) >= 0]:
             end = sum(min(found))
         else:  # No known ender: the turn closes as it would at the end of a chat, as far as the two agree.
@@ -221,9 +230,9 @@ class TurnFinder:
             # The last turn ends in another way than the others, or the next role's token is what ends a turn.
             own = [match.group() for tail in (final, between) if (match := self._special.match(tail.lstrip()))]
             enders = own or [self._ender(final), *enders]
-        self._enders = [ender for ender in enders if ender]
+        self.enders = [ender for ender in enders if ender]
         # Arguments follow a tool's name, and may hold an ender that is plain text.
-        self._call_enders = [ender for ender in self._enders if self._special.search(ender)]
+        self._call_enders = [ender for ender in self.enders if self._special.search(ender)]
 
     def _learn_calls(self, as_text: bool) -> None:
         function = {"name": "trial_name", "arguments": {"x": _TRIAL[1]}}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.pretrained.tokenizers import Integers, Span, any_of, byte_places
+from packing.pretrained.tokenizers import Integers, Span, any_of, byte_level_characters, byte_places
 
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PREPEND = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, _REPLACE]}
@@ -108,10 +108,9 @@ def _words(data: bytes) -> NDArray[np.uint64]:
 
 
 def _from_byte_level(characters: str) -> bytes:
-    """A byte-level tokenizer writes the bytes that do not print as the characters from U+0100 on."""
-    hidden = [byte for byte in range(256) if byte < 0x21 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    # Any later character, as in a special token, becomes a byte that no text holds.
-    table = np.array([*range(256), *hidden, 0xFF], np.uint8)
+    codes = list(map(ord, byte_level_characters()))
+    table = np.full(max(codes) + 2, 0xFF, np.uint8)  # Any other character becomes a byte that no text holds.
+    table[codes] = range(256)
     return table.take(np.frombuffer(characters.encode("utf-32-le"), "<u4"), mode="clip").tobytes()
 
 
