@@ -273,6 +273,17 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         """The name of each source, by the number that `source_ids` and the plan give it."""
         return self.plan.provenance.names
 
+    @property
+    def processing_class(self) -> Any:
+        """The tokenizer or processor with the chat template and settings that were used, or None if none was."""
+        return self.processing_class_of(None)
+
+    def processing_class_of(self, source: str | None) -> Any:
+        """`processing_class` as one source used it, for when they differ."""
+        from packing.loader.processing import Processing  # Only now, as loader workers do without it.
+
+        return Processing(self.datasets, self.source_names).load(source)
+
     def to_hf(self) -> Any:
         """The packs as a `datasets.Dataset`, one row a pack, in the form that TRL's `SFTTrainer` takes."""
         from packing.collate.hf_dataset import to_hf

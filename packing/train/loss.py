@@ -1,17 +1,19 @@
 """The loss that honours a batch's `loss_weights`, which a transformers model's own loss ignores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from packing.loader.ranks import from_all_ranks
 from packing.samples import IGNORE_INDEX, Batch
 from packing.train import models
 from packing.train.head import Scored, Targets, logprobs_in, score
 
 LOSS_KEYS = ("labels", "shift_labels", "loss_weights", "source_ids")
+_MOST_WAITING = 256  # Batches' sums stay on their device this long, as fetching them makes the CPU wait for a GPU.
 
 
 def packed_loss(model: torch.nn.Module, batch: Batch, total_weight: torch.Tensor | float | None = None) -> torch.Tensor:
@@ -117,3 +119,38 @@ def _mended(own: Callable[..., Any], logits: Any, labels: Any, *args: Any, **kwa
         return weighted_loss(logits, batch | {"labels": labels}, total_weight=kwargs.get("num_items_in_batch"))
     loss = own(logits, labels, *args, **kwargs)
     return loss if labels is None else torch.where((labels != IGNORE_INDEX).any().to(loss.device), loss, 0)
+
+
+class SourceMeans:
+    """What a trainer logs. Every target or sample counts once, whatever its weight, so that runs can be compared."""
+
+    def __init__(self, sources: Sequence[str], figures: Sequence[str]) -> None:
+        self._sources, self._figures = sources, figures
+        # The first row is for unknown sources, and the last column counts.
+        self._sums = torch.zeros(1 + len(sources), len(figures) + 1, dtype=torch.float64)
+        self._waiting: list[torch.Tensor] = []
+
+    def add(self, sources: torch.Tensor, *figures: torch.Tensor) -> None:
+        """One entry in each for every target or sample. A source of -1 is unknown."""
+        values = torch.stack([*figures, torch.ones_like(figures[0])], dim=1).detach()
+        rows = torch.where(sources < len(self._sources), sources + 1, 0).to(values.device)
+        self._waiting.append(values.new_zeros(self._sums.shape).index_add_(0, rows, values))
+        if len(self._waiting) == _MOST_WAITING:
+            self._fetch()
+
+    def take(self, prefix: str = "") -> dict[str, float]:
+        """Each figure's mean, also as `FIGURE_SOURCE` for each source seen; then starts anew. Every rank must call."""
+        self._fetch()
+        sums, self._sums = torch.stack(from_all_ranks(self._sums)).sum(dim=0), torch.zeros_like(self._sums)
+        rows = {"": sums.sum(dim=0)} | {f"_{name}": row for name, row in zip(self._sources, sums[1:], strict=True)}
+        return {
+            f"{prefix}{figure}{suffix}": float(row[column] / row[-1])
+            for column, figure in enumerate(self._figures)
+            for suffix, row in rows.items()
+            if row[-1]
+        }
+
+    def _fetch(self) -> None:
+        if self._waiting:
+            self._sums += torch.stack(self._waiting).cpu().double().sum(dim=0)
+            self._waiting.clear()

@@ -15,6 +15,7 @@ from packing.collate import Collator
 from packing.collate.media import MEDIA_KEYS
 from packing.core.imports import require
 from packing.loader.batch_sampler import check_balancing
+from packing.loader.processing import Processing
 from packing.loader.ranks import together
 from packing.loader.resume import ResumeState, check_between_balanced_steps, check_same_plan
 from packing.loader.stand_ins import FilledPacks
@@ -27,9 +28,8 @@ from packing.train.collator import PackCollator, check_data, has_single_samples,
 from packing.train.data_checks import check_collator, check_held_out, evaluation_digest
 from packing.train.head import score, score_by_logits
 from packing.train.isolation import check_model
-from packing.train.loss import loss_of, model_inputs, targets_and_weights, targets_of, weighted_loss
+from packing.train.loss import SourceMeans, loss_of, model_inputs, targets_and_weights, targets_of, weighted_loss
 from packing.train.master_weights import MasterWeights
-from packing.train.source_means import SourceMeans
 
 transformers = require("transformers", "PackTrainer")
 Trainer: Any = transformers.Trainer
@@ -47,6 +47,7 @@ class PackTrainer(Trainer):
             gives its options to that. Any other collator is used as it is.
         train_dataset: A `MixedPackedDataloader`.
         eval_dataset: One too, or a list of packs, or a dict of those.
+        processing_class: By default the dataset's. One that is given is saved with the template that the data used.
         global_batch_size: Packs in an optimizer step, over all ranks. It sets `gradient_accumulation_steps`.
         packed_attention: Whether to call `use_packed_attention`.
         check_isolation: Whether to check, before the first step, that the model keeps samples apart.
@@ -63,6 +64,7 @@ class PackTrainer(Trainer):
         data_collator: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
+        processing_class: Any = None,
         *others: Any,
         global_batch_size: int | None = None,
         packed_attention: bool = True,
@@ -83,12 +85,16 @@ class PackTrainer(Trainer):
         self._datasets = self._evaluated if train_dataset is None else [train_dataset, *self._evaluated]
         self._probed = self._datasets[0] if self._datasets else None
         check_held_out(train_dataset, self._evaluated)
+        self._stop_tokens: list[int] = []
+        if train_dataset is not None:
+            processing = Processing(train_dataset.datasets, train_dataset.source_names)
+            processing_class, self._stop_tokens = processing.to_save(processing_class), processing.stop_token_ids
         given = args or transformers.TrainingArguments("tmp_trainer")
         args = following_the_plan(given)
         self._is_eight_read_as_one = args.per_device_train_batch_size != given.per_device_train_batch_size
         told = given if given.deepspeed else copy.copy(args)
         # Any loss function tells Trainer that the loss is a share of the step's already.
-        parts = model, args, data_collator, train_dataset, eval_dataset, *others
+        parts = model, args, data_collator, train_dataset, eval_dataset, processing_class, *others
         super().__init__(*parts, compute_loss_func=weighted_loss, **options)
         self._ranks = args.world_size // self.get_tp_size()
         if global_batch_size is not None:
@@ -209,6 +215,8 @@ class PackTrainer(Trainer):
         state = dataclasses.replace(ResumeState.of(plan, consumed), evaluated=evaluation_digest(self._evaluated))
         folder.mkdir(parents=True, exist_ok=True)
         (folder / STATE_FILE).write_text(json.dumps(state.as_json()))
+        if self._stop_tokens and (generation := getattr(models.unwrapped(self.model), "generation_config", None)):
+            generation.to_json_file(folder / "generation_config.json")  # PEFT saves none.
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._is_checkpoint = True
@@ -263,7 +271,11 @@ class PackTrainer(Trainer):
         return super()._get_dataloader(filled, description, batch_size, *args, **kwargs)
 
     def _adopt(self, model: Any) -> None:
-        """DeepSpeed keeps a float32 copy itself if it trains in 16 bits, and has no autocast of ours if not."""
+        if self._stop_tokens and (generation := getattr(models.unwrapped(model), "generation_config", None)):
+            own = generation.eos_token_id
+            own = [own] if isinstance(own, int) else own or []
+            generation.eos_token_id = list(dict.fromkeys([*self._stop_tokens, *own]))
+        # DeepSpeed keeps a float32 copy itself if it trains in 16 bits, and allows no autocast of ours if not.
         plugin = self.accelerator.state.deepspeed_plugin if self.is_deepspeed_enabled else None
         has_copy = plugin is not None and plugin.hf_ds_config.dtype() != torch.float32
         widened = model if self._float32_weights and self.train_dataset is not None and not has_copy else None
