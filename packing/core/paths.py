@@ -1,11 +1,15 @@
 """Local and remote files behind one set of calls. A path is a string: absolute on this machine, or an fsspec URL."""
 
+import contextlib
+import fnmatch
+import functools
 import glob
 import io
 import os
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -24,9 +28,16 @@ _PRIVATE_PARTS = re.compile(
 # Tags that are made from the content mean the same at any address. The others need the address beside them.
 _CONTENT_TAGS = ("md5Hash", "blob_id")
 _CHANGE_TAGS = ("ETag", "etag", "generation", "Last-Modified", "last_modified", "mtime", "created")
+HUB_LOGIN = "run `hf auth login` with a valid token and, for a gated dataset, accept its terms on its page"
 _RETRY_SECONDS = (0.2, 0.5, 1, 2, 4, 8)
 _BUFFER_BYTES = 4 << 20
 _MOST_WITHOUT_RANGES = 16 << 20
+_HUB_AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}(?:/|$)")
+_hub_is_fresh: list[bool] = []  # For each open `one_listing`: whether it has dropped the older listings.
+
+
+class AccessError(PermissionError, ConnectionError):
+    """The store refuses us. Like a lost connection, that is no fault of the data."""
 
 
 class Info(NamedTuple):
@@ -40,6 +51,10 @@ def is_url(path: str | os.PathLike[str]) -> bool:
 
 def is_web(path: str) -> bool:
     return path[:1] != "/" and _WEB.match(path) is not None
+
+
+def _is_hub(path: str) -> bool:
+    return path.startswith("hf://")
 
 
 def redacted(text: str) -> str:
@@ -83,19 +98,42 @@ def resolved(path: str) -> str:
 def filesystem(url: str) -> tuple[Any, str]:
     """The URL's fsspec file system, and its path there."""
     system, inner = _connected(url)
-    system.invalidate_cache()  # A remembered listing would hide a change.
+    # A remembered listing would hide a change. At a commit there is none, and the hub counts requests.
+    if not _is_hub(url):
+        system.invalidate_cache()
+    elif not (_HUB_AT_A_COMMIT.match(url) or any(_hub_is_fresh)):
+        system.dircache.clear()
+        _hub_is_fresh[:] = [True] * len(_hub_is_fresh)
     return system, inner
+
+
+@contextlib.contextmanager
+def one_listing() -> Iterator[None]:
+    """For asking about many files at once. The hub then lists each folder once, and not for each of its files."""
+    _hub_is_fresh.append(False)
+    try:
+        yield
+    finally:
+        _hub_is_fresh.pop()
 
 
 def _connected(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(url)
+        return (_hub(os.getpid())[0], url.removeprefix("hf://")) if _is_hub(url) else fsspec.core.url_to_fs(url)
     except ImportError as error:
         raise ModuleNotFoundError(f"{redacted(url)} cannot be read: {error}") from None
     except ValueError as error:
         raise ValueError(redacted(f"{url} is not a URL that fsspec knows ({error}).")) from None
+
+
+@functools.cache
+def _hub(_process: int) -> tuple[Any, threading.Lock]:
+    """One client for all threads, where fsspec would give each its own, with its own listings."""
+    import fsspec
+
+    return fsspec.filesystem("hf", skip_instance_cache=True), threading.Lock()
 
 
 def retried(url: str, call: Callable[[], T]) -> T:
@@ -104,24 +142,37 @@ def retried(url: str, call: Callable[[], T]) -> T:
         try:
             return call()
         except Exception as error:  # Each store's client has kinds of its own.
-            # fsspec reports any failure of a web server as a missing file.
-            cause = error.__cause__ if is_web(url) and error.__cause__ else error
-            status, said = getattr(cause, "status", None), redacted(f"{type(cause).__name__}: {cause}")
+            # fsspec reports any failure of a web server as a missing file, and so a refusal of the hub's.
+            is_wrapped = is_web(url) or http_status(error.__cause__) is not None
+            cause = error.__cause__ if is_wrapped and error.__cause__ else error
+            status, said = http_status(error) or http_status(cause), redacted(f"{type(cause).__name__}: {cause}")
             if isinstance(cause, FileNotFoundError | NotADirectoryError) or status in (404, 410):
                 raise FileNotFoundError(f"{redacted(url)} does not exist.") from None
-            if isinstance(cause, PermissionError) or status in (401, 403) or "Credential" in type(cause).__name__:
-                raise PermissionError(
-                    f"Access to {redacted(url)} is refused ({said}); check your credentials."
-                ) from None
+            if isinstance(cause, PermissionError) or status in (401, 403) or _is_about_credentials(cause):
+                _hub.cache_clear()  # It would remember the refusal after a login.
+                advice = HUB_LOGIN if _is_hub(url) else "check your credentials"
+                raise AccessError(f"Access to {redacted(url)} is refused ({said}); {advice}.") from None
             if pause is None:
                 break
             time.sleep(pause)
     raise ConnectionError(f"{redacted(url)} failed {len(_RETRY_SECONDS) + 1} times in a row ({said}); try again later.")
 
 
+def http_status(error: BaseException | None) -> int | None:
+    """As aiohttp and the hub's client give it."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_about_credentials(error: BaseException) -> bool:
+    response = getattr(error.__cause__, "response", None)  # S3's codes, such as InvalidToken.
+    code = response.get("Error", {}).get("Code", "") if isinstance(response, dict) else ""
+    return bool(re.search("Credential|Token", type(error).__name__ + code))
+
+
 def _details(url: str) -> dict[str, Any]:
-    system, inner = filesystem(url)
-    return retried(url, lambda: system.info(inner))
+    with _hub(os.getpid())[1] if _is_hub(url) else contextlib.nullcontext():  # So that threads share a listing.
+        system, inner = filesystem(url)
+        return retried(url, lambda: system.info(inner))
 
 
 def _kind(url: str) -> str | None:
@@ -159,8 +210,11 @@ def children(folder: str) -> list[tuple[str, bool]]:
     if not is_url(folder):
         with os.scandir(folder) as entries:
             return sorted((entry.name, entry.is_dir()) for entry in entries)
-    system, inner = filesystem(folder)
-    listed = retried(folder, lambda: system.ls(inner, detail=True))
+    return _listing(folder, *filesystem(folder))
+
+
+def _listing(url: str, system: Any, inner: str) -> list[tuple[str, bool]]:
+    listed = retried(url, lambda: system.ls(inner, detail=True))
     kinds = {each["name"].rstrip("/"): each["type"] == "directory" for each in listed}
     return sorted((name(path), is_folder) for path, is_folder in kinds.items() if path != inner.rstrip("/"))
 
@@ -170,18 +224,39 @@ def matches(pattern: str) -> list[tuple[str, bool]]:
     if is_url(pattern):
         system, inner = filesystem(pattern)
         before, _, after = pattern.partition(inner)
+        steps = inner.split("/")
+        first = next(number for number, step in enumerate([*steps, "*"]) if glob.has_magic(step))
+        list_folder = functools.cache(lambda folder: _listing(before + folder + after, system, folder))
         try:
-            listed = retried(pattern, lambda: system.glob(inner, detail=True))
+            list_folder(top := "/".join(steps[:first]))
         except FileNotFoundError:
-            listed = {}
-        found = [(before + path.rstrip("/") + after, each["type"] == "directory") for path, each in listed.items()]
-        found = [each for each in found if each[0].count("/.") <= pattern.count("/.")]
+            return []
+        found = [(before + path + after, is_folder) for path, is_folder in set(_walk(top, steps[first:], list_folder))]
     else:
         # The folders that exist are not patterns, whatever brackets their names have.
         base = next(folder for folder in Path(pattern).parents if folder.is_dir())
         inside = glob.glob(str(Path(pattern).relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
         found = [(path, is_dir(path)) for path in (join(str(base), each).rstrip("/") for each in inside)]
     return sorted(found, key=lambda each: each[0].split("/"))
+
+
+def _walk(
+    folder: str, steps: list[str], list_folder: Callable[[str], list[tuple[str, bool]]]
+) -> Iterator[tuple[str, bool]]:
+    """What matches the rest of a glob. fsspec's own walk leaves out any folder whose listing fails."""
+    if not steps:
+        yield folder, True
+        return
+    step, *rest = steps
+    if step == "**":
+        yield from _walk(folder, rest, list_folder)
+    for entry, is_folder in list_folder(folder):
+        if fnmatch.fnmatchcase(entry, step) and (step.startswith(".") or not entry.startswith(".")):
+            path = join(folder, entry) if folder else entry
+            if is_folder:
+                yield from _walk(path, steps if step == "**" else rest, list_folder)
+            elif not rest:
+                yield path, False
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
@@ -206,12 +281,15 @@ def shortened(path: str) -> ValueError:
 def _fetch(url: str, start: int, stop: int) -> bytes:
     system, inner = _connected(url)
 
+    # The size is that of the plain file. A server that compresses would count the range in other bytes.
+    how = {"headers": {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}} if is_web(url) else {}
+
     def size() -> int:
         return filesystem(url)[0].info(inner)["size"]
 
     def attempt() -> bytes:
         try:
-            data = system.cat_file(inner, start=start, end=stop)
+            data = system.cat_file(inner, start=start, end=stop, **how)
             if len(data) == stop - start or len(data) == size():
                 return data
             raise EOFError(f"{len(data):,} of {stop - start:,} bytes arrived")

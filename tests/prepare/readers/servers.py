@@ -20,6 +20,7 @@ class Server:
     endpoint: str = ""
     requests: list = field(default_factory=list)  # Each one's method, path, query and bytes of answer.
     faults: list = field(default_factory=list)  # For the next downloads: "cut", "short" or a status such as 503.
+    unlisted: dict = field(default_factory=dict)  # The status for each listing whose query has this text.
 
     def __call__(self, environ, start_response):
         from werkzeug.wrappers import Response
@@ -28,6 +29,7 @@ class Server:
         body, method, query = response.get_data(), environ["REQUEST_METHOD"], environ["QUERY_STRING"]
         self.requests.append((method, environ["PATH_INFO"], query, len(body)))
         fault = self.faults.pop(0) if self.faults and method == "GET" and not query else None
+        fault = fault or next((status for text, status in self.unlisted.items() if text in query), None)
         if fault == "cut":  # The connection ends before the promised bytes have come.
             response.response = [body[: len(body) // 2]]
         elif fault == "short":  # A whole answer, of too few bytes.
@@ -106,6 +108,7 @@ def s3(s3_server):
     import s3fs
 
     s3_server.faults.clear()
+    s3_server.unlisted.clear()
     bucket = Bucket(s3_server, f"s3://b{uuid.uuid4().hex[:12]}", s3fs.S3FileSystem())
     bucket.system.mkdir(bucket.url)
     s3_server.requests.clear()

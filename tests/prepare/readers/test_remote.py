@@ -2,6 +2,7 @@ import gzip
 import pickle
 import zipfile
 
+import fsspec
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ from packing.core import paths, stamps
 from packing.media.images import read_image
 from packing.prepare.readers import ReadOptions
 from packing.store.megatron import open_pairs
+from tests.prepare.readers import servers
 from tests.prepare.readers.helpers import (
     all_rows,
     colours,
@@ -188,3 +190,49 @@ def test_a_port_or_a_revision_is_no_credential():
 def test_a_source_carries_no_credentials_to_its_workers(s3):
     source = opened(s3.put("a.jsonl", TEXT))
     assert SECRET.encode() not in pickle.dumps([list(source.shards()), source.key(), source])
+
+
+@pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/*.jsonl", "p*/?.jsonl", "**", ""])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(s3, pattern):
+    urls = [s3.put(f"part{number}/a.jsonl", TEXT) for number in range(3)]
+    assert find_files(f"{s3.url}/{pattern}") == urls
+    s3.server.unlisted["part1"] = 403
+    with pytest.raises(PermissionError, match="part1 is refused"):
+        find_files(f"{s3.url}/{pattern}")
+
+
+def test_a_listing_that_keeps_failing_stops_the_search(monkeypatch):
+    memory = fsspec.filesystem("memory")
+    memory.pipe({f"/failing/{name}/a.jsonl": b"{}" for name in "xy"})
+    real = type(memory).ls
+
+    def ls(self, path, **options):
+        if path.endswith("y"):
+            raise OSError(16, "Slow down")
+        return real(self, path, **options)
+
+    monkeypatch.setattr(type(memory), "ls", ls)
+    with pytest.raises(ConnectionError, match="failing/y failed 4 times"):
+        find_files("memory://failing/*/*.jsonl")
+
+
+def test_an_image_that_is_refused_is_no_broken_row(s3):
+    image = s3.put("a.png", png("red"))
+    s3.server.faults += [403] * 100
+    for attempt in (read_image, stamps.digest_or_zeros):
+        with pytest.raises(PermissionError, match="check your credentials"):
+            attempt(image)
+
+
+def test_a_web_server_that_compresses_is_asked_for_the_plain_file():
+    from werkzeug.wrappers import Request, Response
+
+    @Request.application
+    def app(request):
+        packs = "gzip" in request.accept_encodings
+        body = gzip.compress(TEXT.encode()) if packs else TEXT.encode()
+        response = Response(body, headers={"ETag": '"1"', **({"Content-Encoding": "gzip"} if packs else {})})
+        return response.make_conditional(request, accept_ranges=True, complete_length=len(body))
+
+    with servers.serving(app) as server:
+        assert contents(f"{server.endpoint}/a.jsonl") == RECORDS
