@@ -17,7 +17,7 @@ CONTEXT = "__dj__context__"
 SEQUENCES = "sequences"
 SIDES = ("chosen", "rejected")
 TEXT_COLUMNS = ("text", "prompt", "completion", "messages")
-SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", *sorted(FIELDS), "input_ids", "loss_mask", "plain", "unlearnt")
+SEQUENCE_COLUMNS = (*TEXT_COLUMNS, "tools", *sorted(FIELDS), "input_ids", "loss_mask", "gap", "plain", "unlearnt")
 CONTENT_COLUMNS = (*SEQUENCE_COLUMNS, SEQUENCES, "template_args", "keep")
 
 

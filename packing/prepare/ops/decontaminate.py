@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
@@ -16,7 +18,7 @@ from packing.core.checks import check_choice, check_whole, nearest, shown
 from packing.prepare.formats.columns import find_column
 from packing.prepare.formats.user_code import Folder
 from packing.prepare.ops.batches import TEXT_COLUMNS, Batch, has_pairs, row_count, sides_of, where
-from packing.prepare.ops.intermediates import shared, words_of
+from packing.prepare.ops.intermediates import between_words, shared, words_of
 from packing.prepare.ops.operators import Operator
 from packing.prepare.readers import Hub, ReadOptions, RowSource, open_source
 from packing.prepare.rows import Record, RowError
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from packing.prepare.ops.word_scan import RunIndex
 
 UNCHECKED = "decontaminate cannot check a row that is already tokenized, and lets it pass"
+_ESCAPE = re.compile(r"\\(?<!\\\\)\\*+(?:u([0-9a-fA-F]{4})|[nrt])")
 _HUB_KEYS = ("subset", "split", "revision")
 _READING_KEYS = ("format", "encoding", "delimiter", "header")
 
@@ -36,6 +39,7 @@ class Overlap(NamedTuple):
     benchmark: int
     text: str
     start: int
+    parted: bool
     item: int
 
 
@@ -124,27 +128,34 @@ class Decontaminator(Operator):
     def _texts_of(self, record: object) -> list[str]:
         if self.columns and isinstance(record, dict):
             record = [record[column] for name in self.columns if (column := find_column(name, list(record)))]
-        return list(_texts(record))
+        return list(_spellings(_texts(record)))
 
     def overlaps(self, batch: Batch) -> list[Overlap]:
         """In order of row, and then of benchmark."""
         sides, owners = sides_of(batch) if has_pairs(batch) else (batch, list(range(row_count(batch))))
-        texts = [text or "" for text in shared("text", sides)]
-        for owner, turns in zip(list(owners), sides.get("messages", ()), strict=False):
+        texts = [_composed(text or "") for text in shared("text", sides)]
+        more = [(owner, _unescaped(text)) for owner, text in zip(owners, texts, strict=True) if _has_escapes(text)]
+        for owner, turns in zip(owners, sides.get("messages", ()), strict=False):
             for turn in turns or ():
-                if len(turn) > 2 and isinstance(reasoning := turn.get("reasoning_content"), str):
-                    texts.append(reasoning)
-                    owners.append(owner)
-        found, starts, items = self.loaded.runs.search(texts, self.ngram)
-        rows = np.array(owners, np.int64)[found]
+                if len(turn) > 2:  # Reasoning, or the arguments of calls.
+                    besides = [value for key, value in turn.items() if key not in ("role", "content")]
+                    more += [(owner, text) for text in _spellings(_texts(besides))]
+        texts, owners = texts + [text for _, text in more], owners + [owner for owner, _ in more]
+        runs, items = self.loaded.runs.search(texts, self.ngram)
+        rows = np.array(owners, np.int64)[runs.texts]
         ends = np.cumsum([each["items"] for each in self.loaded.benchmarks])
         benchmarks = np.searchsorted(ends, items, side="right")
         firsts = np.unique(rows * len(ends) + benchmarks, return_index=True)[1]
-        chosen = zip(*(column[firsts].tolist() for column in (rows, benchmarks, found, starts, items)), strict=True)
-        return [Overlap(row, benchmark, texts[text], start, item) for row, benchmark, text, start, item in chosen]
+        columns = (
+            column[firsts].tolist() for column in (rows, benchmarks, runs.texts, runs.starts, runs.parted, items)
+        )
+        return [
+            Overlap(row, benchmark, texts[text], *rest) for row, benchmark, text, *rest in zip(*columns, strict=True)
+        ]
 
     def reason(self, overlap: Overlap) -> str:
-        words = " ".join(itertools.islice(words_of(overlap.text), overlap.start, overlap.start + self.ngram))
+        text = "".join(between_words(each) or "" for each in overlap.text) if overlap.parted else overlap.text
+        words = " ".join(itertools.islice(words_of(text), overlap.start, overlap.start + self.ngram))
         name, line = self.loaded.benchmarks[overlap.benchmark]["name"], self.loaded.lines[overlap.item]
         return f'it shares "{words}" with {name}, line {line}'
 
@@ -179,6 +190,27 @@ def _texts(value: object) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _texts(each)
+
+
+def _spellings(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        yield _composed(text)
+        if _has_escapes(text):
+            yield _unescaped(text)
+
+
+def _composed(text: str) -> str:
+    """An accent is one with its letter, and a ligature or a wide letter is the ordinary one."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text)
+
+
+def _has_escapes(text: str) -> bool:
+    return "\\" in text and _ESCAPE.search(text) is not None
+
+
+def _unescaped(text: str) -> str:
+    """The words of JSON that stands in a text, as a tool's result does, however often it was encoded."""
+    return _composed(_ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text))
 
 
 def _short_names(files: list[str]) -> dict[str, str]:

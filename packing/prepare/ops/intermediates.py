@@ -29,6 +29,11 @@ def within_words(character: str) -> str | None:
     return f" {character} " if any(ord(character) in block for block in _UNSPACED) else character
 
 
+def between_words(character: str) -> str | None:
+    """As `within_words`, but punctuation and symbols are spaces, and what cannot be seen goes."""
+    return None if unicodedata.category(character) == "Cf" else within_words(character) or " "
+
+
 class _WordTable(dict[int, str | None]):
     """For `str.translate`. It asks about each character once."""
 

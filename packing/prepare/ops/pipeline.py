@@ -24,7 +24,7 @@ from packing.prepare.ops.report import Merge, Report
 from packing.prepare.ops.shard import ShardRun, ShardSummary, is_compared
 from packing.prepare.rows import Row
 
-VERSION = 1  # Raise it when a shipped operator or the report changes, so that token stores are built anew.
+VERSION = 2  # Raise it when a shipped operator or the report changes, so that token stores are built anew.
 _PROBE_ROWS = 1000
 _log = logging.getLogger("packplan")
 

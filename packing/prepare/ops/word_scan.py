@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.prepare.ops.intermediates import within_words
+from packing.prepare.ops.intermediates import between_words, within_words
 from samplers.jit import compiled, signed
 
 Integers = NDArray[np.int64]
@@ -22,30 +22,33 @@ COUNTS = ("special_char_ratio", "avg_line_length", "max_line_length", "num_words
 # A character's entry: these flags, and above them its lower case. 0 until the character is first met.
 _IN_WORD, _SPACE, _SPECIAL, _LINE_END, _WHOLE_WORD, _KNOWN = (1 << bit for bit in range(6))
 _FLAG_BITS = 6
-_ENTRIES = np.zeros(sys.maxunicode + 1, np.int32)
+# By `parted`: whether punctuation and symbols part words, or are passed over as they are for the filters.
+_ENTRIES = {parted: np.zeros(sys.maxunicode + 1, np.int32) for parted in (False, True)}
 _CR, _LF = ord("\r"), ord("\n")
 _LETTER_BASE, _WORD_BASE = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 _BITS_A_RUN = 32  # In the sieve. About one run in 32 passes it in vain, and is then looked up.
 _CHARACTERS_AT_ONCE = 1 << 18  # Their words then stay in the processor's cache.
 
 
-def _entry(character: str) -> int:
-    written = within_words(character)
-    flags = _SPACE if character.isspace() else _IN_WORD if written == character else _WHOLE_WORD if written else 0
+def _entry(character: str, parted: bool) -> int:
+    written = between_words(character) if parted else within_words(character)
+    flags = _SPACE if (written or "").isspace() else _IN_WORD if written == character else _WHOLE_WORD if written else 0
     flags |= _SPECIAL * (unicodedata.category(character)[0] not in "LM") | _LINE_END * (character.splitlines() == [""])
     return ord(character.lower()[0].replace("ς", "σ")) << _FLAG_BITS | flags | _KNOWN
 
 
-_ENTRIES[:128] = [_entry(chr(code)) for code in range(128)]
+for _parted, _entries in _ENTRIES.items():
+    _entries[:128] = [_entry(chr(code), _parted) for code in range(128)]
 
 
-def _scanned(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:
+def _scanned(texts: Sequence[str], parted: bool = False) -> tuple[Integers, Integers, Integers]:
+    entries = _ENTRIES[parted]
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
     beyond_ascii = codes[codes > 127]
-    for code in set(beyond_ascii[_ENTRIES[beyond_ascii] == 0].tolist()):
-        _ENTRIES[code] = _entry(chr(code))
+    for code in set(beyond_ascii[entries[beyond_ascii] == 0].tolist()):
+        entries[code] = _entry(chr(code), parted)
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    return lengths, *_scan(codes, lengths, _ENTRIES)
+    return lengths, *_scan(codes, lengths, entries)
 
 
 def _stirred(hashes: NDArray[np.integer]) -> Integers:
@@ -130,17 +133,23 @@ class Runs(NamedTuple):
     hashes: Integers
     texts: Integers  # Which text each is in, and at which of its words it starts.
     starts: Integers
+    parted: Integers  # 1 where those are the words that punctuation parts.
 
 
 def runs_in(texts: Sequence[str], length: int, sieve: NDArray[np.uint8] | None = None) -> Runs:
-    """Every run of `length` words in the texts, or those that pass a sieve. Runs are told apart by 64-bit hashes."""
+    """Every run of `length` words in the texts, or those that pass a sieve. Runs are told apart by 64-bit hashes.
+
+    Each text is read twice: so that `1,000` meets `1000`, and so that `x+y` meets `x + y`.
+    """
     sieve = np.full(8, 255, np.uint8) if sieve is None else sieve
     ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)))
-    found, first = [np.empty((3, 0), np.int64)], 0
+    found, first = [np.empty((4, 0), np.int64)], 0
     while first < len(texts):
         stop = int(np.searchsorted(ends, ends[first] + _CHARACTERS_AT_ONCE, side="right"))
-        _, totals, words = _scanned(texts[first:stop])
-        found.append(_sifted(_stirred(words), totals[-1], length, sieve, first))
+        for parted in (False, True):
+            _, totals, words = _scanned(texts[first:stop], parted)
+            runs = _sifted(_stirred(words), totals[-1], length, sieve, first)
+            found.append(np.vstack([runs, np.full(runs.shape[1], parted)]))
         first = stop
     return Runs(*np.concatenate(found, axis=1))
 
@@ -176,12 +185,12 @@ class RunIndex:
         bits = self._hashes >> 24 & (len(self._sieve) * 8 - 1)
         np.bitwise_or.at(self._sieve, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
 
-    def search(self, texts: Sequence[str], length: int) -> tuple[Integers, Integers, NDArray[np.int32]]:
-        """For each run that a benchmark has too: its text, its first word, and that benchmark's item."""
+    def search(self, texts: Sequence[str], length: int) -> tuple[Runs, NDArray[np.int32]]:
+        """Each run that a benchmark has too, and that benchmark's item."""
         runs = runs_in(texts, length, self._sieve)
         first = np.searchsorted(self._hashes, runs.hashes)
         real = np.flatnonzero(self._hashes.take(first, mode="clip") == runs.hashes)
         counts = np.searchsorted(self._hashes, runs.hashes[real], side="right") - first[real]
         each = np.repeat(real, counts)
         entries = first[each] + np.arange(len(each)) - np.repeat(np.cumsum(counts) - counts, counts)
-        return runs.texts[each], runs.starts[each], self._items[entries]
+        return Runs(*(column[each] for column in runs)), self._items[entries]

@@ -1,6 +1,8 @@
+import json
 import pickle
 import random
 import re
+import unicodedata
 
 import pytest
 
@@ -27,8 +29,8 @@ def test_counts_equal_a_plain_slow_count_whatever_the_shards(tmp_path, seed):
         return rng.choice([" ", "\n", " - "]).join(rng.choices(words, k=rng.randrange(9)))
 
     def runs(text):
-        words = re.sub(r"[^\w\s]", "", text.lower()).split()
-        return {tuple(words[i : i + n]) for i in range(len(words) - n + 1)}
+        spellings = [re.sub(r"[^\w\s]", mark, text.lower()).split() for mark in ("", " ")]
+        return {tuple(words[i : i + n]) for words in spellings for i in range(len(words) - n + 1)}
 
     benchmarks = {f"{name}.jsonl": [{"q": sentence(), "a": [sentence()]} for _ in range(5)] for name in "xyz"}
     known = {name: set().union(*(runs(i["q"]) | runs(i["a"][0]) for i in items)) for name, items in benchmarks.items()}
@@ -104,3 +106,31 @@ def test_a_check_that_could_find_nothing_is_refused(tmp_path, arguments, reason)
     entry = against(tmp_path, {"a.jsonl": [{"q": QUESTION}]}, **arguments)
     with pytest.raises((ValueError, FileNotFoundError), match=reason):
         Pipeline([entry], folder=tmp_path).tuned([])
+
+
+SUM = "Zoë's café sells x + y cakes for 1,000 coins,\nso what is f(x, y)?"
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        unicodedata.normalize("NFD", SUM),
+        SUM.replace("x + y", "x+y").replace("x, y", "x,y"),
+        SUM.replace("1,000", "1000").replace("'", ""),
+        SUM.replace("cakes", "ｃａ\u200bｋｅｓ"),
+        calling({"queries": [{"q": SUM}]}),
+        calling(json.dumps({"q": SUM})),
+        {"messages": [{"role": "tool", "content": json.dumps({"page": json.dumps([SUM])})}]},
+    ],
+)
+def test_a_question_is_found_however_it_is_spelled(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"q": SUM}))
+    pipeline = Pipeline([{"decontaminate": {"against": "a.jsonl", "ngram": 13}}], folder=tmp_path)
+    left, report = build(pipeline, [row, SUM.replace("cakes", "pies")])
+    assert [each.line for each in left] == [2]
+    assert "café sells x y cakes" in report["steps"][0]["examples"][0]["reason"]
