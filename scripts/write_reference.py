@@ -33,7 +33,7 @@ GROUPS: dict[str, Iterable[str]] = {
     "Sources": ["sources", "name", *DataKeys.model_fields, "rows"],
     "The mix": ["epochs", "weight", *ShareKeys.model_fields, "max_epochs", "stages", "sampling"],
     "Packing": [*PlanKeys.model_fields, "oversize"],
-    "Held-out data": ["validation", "test", "split_seed", "ops_on_held_out"],
+    "Held-out data": ["validation", "test", "split_by", "split_seed", "ops_on_held_out"],
     "Cleaning": ["ops", "exclude", "decontaminate", "on_error"],
     "Rows": RowOptions.model_fields,
     "Files": ReadOptions.model_fields,

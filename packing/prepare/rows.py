@@ -24,6 +24,7 @@ class Content(TypedDict, total=False):
 
     prompt: str
     completion: str
+    gap: str  # What goes between the two where there is no chat template.
     plain: bool  # The two are one text, and go through no chat template.
 
     messages: list[Turn]
@@ -52,6 +53,7 @@ class Row(NamedTuple):
     notes: Sequence[str] = ()  # Remarks that the store counts, for `inspect`.
     refusals: Mapping[str, str] = {}  # Why it would teach the wrong thing, by subject. See formats/refusals.py.
     origin: bytes = b""  # The hash that it shares with the other rows that `convert` made of its record.
+    group: bytes = b""  # A hash that it shares with the rows that must stay on its side of a held-out split.
     is_further: bool = False  # `convert` made it of a record after another.
 
     @property

@@ -246,8 +246,6 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
     """The processes that tokenize; by default one a core."""
     version: Count = 2
     """Chooses nothing: 2 is the only version that is read."""
-    split_by: Literal["content"] = "content"
-    """Chooses nothing: rows are always held out by their content."""
 
     @model_validator(mode="before")
     @staticmethod
@@ -259,7 +257,8 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
                     "run, remove the line. To go on with a run, build its folder with the release that began it "
                     "(`packplan build RECIPE -o FOLDER`), then serve that or `continue_from` it."
                 )
-        return keys
+        # At the top, `split_by: content` names no column. It is how recipes asked for what is now the default.
+        return {key: value for key, value in keys.items() if (key, value) != ("split_by", "content")}
 
     @field_validator("continue_from", mode="before")
     @staticmethod

@@ -79,7 +79,7 @@ def test_sources_inherit_options_and_add_their_operators_to_the_shared_ones(writ
         ({"a": {"max_samples": 9}}, "use `rows`"),
         ({"version": 1}, "`version: 1` is no longer read.*remove the line.*packplan build"),
         ({"split_by": "position"}, "`split_by: position` is no longer read.*remove the line.*packplan build"),
-        ({"split_by": "line"}, "split_by is 'line'"),
+        ({"split_by": 3}, "split_by is 3"),
         ({"version": 3}, "upgrade packplan"),
         ({"a": {"hub": "some/name"}}, "`path` and `hub` are both given"),
         ({"a": {"split": "train"}}, "`split` chooses part of a `hub` dataset"),

@@ -2,7 +2,7 @@
 
 from packing.media.kinds import KINDS, Kind, PlacedPart
 from packing.media.references import located
-from packing.prepare.formats.values import as_list, is_empty
+from packing.prepare.formats.values import Unread, as_list, is_empty
 from packing.prepare.rows import Record, Turn
 
 
@@ -26,8 +26,14 @@ def attach(messages: list[Turn], values: Record, root: str, *, asking: int) -> R
     for kind in reversed(KINDS.values()):  # Each goes before those that are placed already.
         items = values.get(kind.field, [])
         if items or kind.name in in_parts:
-            fields[kind.field] = [located(kind, item, root) for item in _placed(kind, messages, items, asking)]
+            fields[kind.field] = [
+                located(kind, _file_of(item), root) for item in _placed(kind, messages, items, asking)
+            ]
     return {field: files for field, files in fields.items() if files}
+
+
+def _file_of(item: object) -> object:
+    return item.file if isinstance(item, Unread) else item
 
 
 def _placed(kind: Kind, messages: list[Turn], items: list[object], asking: int) -> list[object]:

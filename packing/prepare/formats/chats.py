@@ -17,7 +17,9 @@ _SPEAKERS = {
     "system": "system",
     "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "bard", "bing"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "ai", "agent", "gpt", "chatgpt", "model", "bot", "chatbot", "bard", "bing"), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
 _ROLES = _SPEAKERS | dict.fromkeys((_CALL, "tool_call"), _CALL)
@@ -27,6 +29,9 @@ _KEYS = {
     **dict.fromkeys(("tool_calls", _CALL), "tool_calls"),
     **{key: key for key in (*FLAGS, *RANGES)},
 }
+# LangChain's and some logs' names for the role, in a turn that has no other.
+_OTHER_ROLES = ("type", "sender")
+_NAMES_A_CHAT = re.compile(r"(?i)(?:conv|chat|session|thread|dialog|tree|episode).*id")
 # Gemini's and Cohere's names for the content, in a turn that has no other.
 _OTHER_CONTENT = ("parts", "message", "tool_results")
 # One object for a question and its answer, as in XTuner, Capybara, Firefly and The Cauldron.
@@ -42,11 +47,23 @@ def is_turn(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     keys = {_KEYS.get(name := str(key).strip().lower(), name) for key in value}
-    return "role" in keys and not keys.isdisjoint(("content", "tool_calls", *_OTHER_CONTENT))
+    has_role = "role" in keys or any(is_speaker(value.get(key)) for key in _OTHER_ROLES)
+    return has_role and not keys.isdisjoint(("content", "tool_calls", *_OTHER_CONTENT))
 
 
 def is_speaker(value: object) -> bool:
     return isinstance(value, str) and value.lower() in _SPEAKERS
+
+
+def opens_a_chat(value: object) -> bool:
+    """Whether a list that begins so is one chat. A letter with `from` and `text` is a row."""
+    return is_item(value) or (isinstance(value, dict) and is_turn(value) and any(map(is_speaker, value.values())))
+
+
+def check_one_chat(items: list[Any]) -> None:
+    for key in filter(_NAMES_A_CHAT.fullmatch, items[0]):
+        if any(isinstance(item, dict) and item.get(key) != items[0][key] for item in items):
+            raise ValueError(f"the list holds the turns of several chats, as their {key!r} shows; give each as a row")
 
 
 def holds_turns(name: str, value: object) -> bool:
@@ -181,6 +198,8 @@ def _with_known_keys(item: Any) -> Turn:
             known = _KEYS.get(key) or _KEYS.get(str(key).strip().lower(), key)
             if message.setdefault(known, value) != value:
                 raise ValueError(f"the turn gives its {known} twice, the second time as {key!r}; keep one")
+    if "role" not in message and (other := next((key for key in _OTHER_ROLES if is_speaker(message.get(key))), None)):
+        message["role"] = message.pop(other)
     if "content" not in message and (other := next((key for key in _OTHER_CONTENT if key in message), None)):
         message["content"] = message.pop(other)
         if other == "parts":

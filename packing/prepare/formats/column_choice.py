@@ -1,5 +1,6 @@
 """Chooses how to read each record, and says what to do where no way fits."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,6 +25,7 @@ from packing.prepare.formats.columns import (
 )
 from packing.prepare.formats.loss_flags import ROW_FLAGS, VERDICTS, WEIGHTS
 from packing.prepare.formats.values import as_list, is_empty
+from packing.prepare.formats.winners import advice, judges_among
 from packing.prepare.rows import Record
 
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
@@ -42,6 +44,8 @@ def with_convert(reason: str) -> str:
 
 def unknown_columns(names: Sequence[str], task: str | None = None) -> str:
     found = ", ".join(map(shown, names[:20])) or "none"
+    if task and (judges := judges_among([name for name in names if plain(name) not in map(plain, NAMES["chosen"])])):
+        return f"the columns ({found}) have no chosen and rejected answer. {advice(judges, names)}"
     if task:
         return with_convert(
             f"the columns ({found}) hold no preference pair. Say which is which, such as "
@@ -71,6 +75,7 @@ class Reading:
     verdicts: list[str]  # Unread columns that may mark the answer as a bad one, as in KTO's data.
     refused: list[str]  # Unread columns without which the row would mean something else.
     is_chosen: bool  # The user picked the columns, and so knows that the others are left.
+    is_scored: bool  # It is a pair, a rollout or a judged answer, so other rows are likely to have its prompt.
     file_names: list[str]  # The fields of media that come from a column which may as well name documents.
 
     def items(self, kind: Kind, record: Record) -> list[object]:
@@ -86,7 +91,11 @@ class Readings:
     def __init__(self, context: Context) -> None:
         self._format, self._context = context.format, context
         self._chosen = dict(self._format.columns)
-        self.nested = [column for column in (*self._chosen.values(), *self._format.keep) if column and "." in column]
+        self.nested = [
+            column
+            for column in (*self._chosen.values(), *self._format.keep, *(self._format.split_by or ()))
+            if column and "." in column
+        ]
         self._readings: dict[tuple[str, ...], list[Reading]] = {}
 
     def is_settled(self, names: tuple[str, ...]) -> bool:
@@ -151,7 +160,7 @@ class Readings:
         unused = [name for name in names if name not in match.columns.values()]
         turned_off = [name for field, column in chosen.items() if not column for name in NAMES[field]]
         reached_into = [column.partition(".")[0] for column in self.nested]
-        accounted = set(map(plain, (*turned_off, *reached_into, *self._format.keep)))
+        accounted = set(map(plain, (*turned_off, *reached_into, *self._format.keep, *(self._format.split_by or ()))))
         unread = [name for name in unused if plain(name) not in accounted and not self._context.ignores(name)]
         is_chosen = any(field in chosen for field in shape.needs)
         suspects: tuple[str, ...] = _PACKED if shape is TOKENS else ()
@@ -171,12 +180,18 @@ class Readings:
             verdicts=[name for name in unread if plain(name) in verdicts],
             refused=refused,
             is_chosen=is_chosen,
+            is_scored=shape is PREFERENCE
+            or (shape is not TEXT and (bool(self._format.keep) or any(map(_is_score, unused)))),
             file_names=[
                 field
                 for field, name in match.columns.items()
                 if field not in chosen and plain(name) in map(plain, FILE_NAMES)
             ],
         )
+
+
+def _is_score(column: str) -> bool:
+    return plain(column) in VERDICTS or bool(re.search("reward|advantage|logprob", plain(column)))
 
 
 @lru_cache(MAX_REMEMBERED)

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from packing.core.checks import shown
 from packing.media.kinds import KINDS
@@ -14,13 +14,14 @@ from packing.prepare.rows import Record
 
 if TYPE_CHECKING:
     from packing.prepare.formats.convert import Converter
+    from packing.prepare.formats.winners import Winner
 
 _FIELDS_OF_MEDIA = tuple(kind.field for kind in KINDS.values())
 _OF_A_FILE = ("", "_path", "_paths", "_file", "_name")
 FILE_NAMES = ("file_name", "file_names")  # These may as well name documents.
 # Each field, and the names that it goes by, likeliest first.
 NAMES = {
-    "text": ("text", "content", "document"),
+    "text": ("text", "content", "document", "markdown", "md"),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
     "completion": ("completion", "output", "response", "answer", "solution", "target"),
     "input": ("input", "context"),
@@ -29,7 +30,7 @@ NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions", "tool_config"),
     **{kind.field: (kind.field, *(kind.name + end for end in _OF_A_FILE), *FILE_NAMES) for kind in KINDS.values()},
-    "caption": ("caption", "caption_0", "captions", "text"),
+    "caption": ("caption", "caption_0", "captions", "text", "md"),
     "input_ids": ("input_ids", "token_ids", "tokens"),
     "labels": ("labels",),
     "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
@@ -37,11 +38,13 @@ NAMES = {
     "template_args": ("chat_template_kwargs",),
     "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
+    **{f"rejected_{kind.field}": (f"rejected_{kind.field}", f"rejected_{kind.name}") for kind in KINDS.values()},
 }
 # In a preference pair, ms-swift's chosen answer is the ordinary one, and LLaMA-Factory's prompt is a chat.
 _PREFERENCE_NAMES = NAMES | {
     "chosen": (*NAMES["chosen"], *NAMES["completion"], *NAMES["messages"]),
     "prompt": (*NAMES["prompt"], "prompt_messages", *NAMES["messages"]),
+    **{kind.field: (f"chosen_{kind.field}", f"chosen_{kind.name}", *NAMES[kind.field]) for kind in KINDS.values()},
 }
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("problem", "solution"))
 
@@ -57,7 +60,8 @@ PAIR = Shape(("prompt", "completion"), ("input", "system", "history", "tools", *
 CAPTIONS = {Shape((kind.field, "caption"), ("prompt", "system", "template_args")): kind for kind in KINDS.values()}
 TEXT = Shape(("text",))
 SHAPES = (TOKENS, CHAT, PAIR, *CAPTIONS, TEXT)
-PREFERENCE = Shape(("chosen", "rejected"), ("prompt", *PAIR.takes))
+REJECTED_MEDIA = tuple(f"rejected_{field}" for field in _FIELDS_OF_MEDIA)
+PREFERENCE = Shape(("chosen", "rejected"), ("prompt", *PAIR.takes, *REJECTED_MEDIA))
 
 
 class Match(NamedTuple):
@@ -147,6 +151,8 @@ class RowFormat:
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     task: str | None = None
+    split_by: Sequence[str] | Literal[False] | None = None
+    winner: "Winner | None" = None
 
 
 class Context:

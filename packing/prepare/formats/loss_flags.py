@@ -18,7 +18,9 @@ VERDICTS = frozenset(
     start + word
     for start in ("", "is")
     for word in ("correct", "correctness", "good", "desirable", "preferred", "passed", "success", "resolved")
-) | {"ischosen", "label", "labels", "ktotag", "ktolabel", "answercorrect", "thumbsup"}
+) | {"ischosen", "label", "labels", "ktotag", "ktolabel", "answercorrect", "thumbsup", "liked"}
+# The others judge a whole run, as a reward does.
+_ON_THE_LAST_ANSWER = {name for name in VERDICTS if not name.endswith(("passed", "success", "resolved"))}
 _BAD = ("bad", "wrong", "incorrect", "undesirable", "rejected", "fail", "failed")
 
 
@@ -87,13 +89,29 @@ def apply_row_flag(column: str, value: object, fields: Record) -> bool:
     for shape in shapes:
         turns = shape.get("messages", [])
         if value == "last_round":
-            _mask(turns[: max((number for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)])
+            _mask(turns[: last_answer(turns)])
         elif as_number(value) == (name == "masked"):
             shape["unlearnt"] = True
             _mask(turns)
             if "input_ids" in shape:
                 shape["loss_mask"] = [0] * len(shape["input_ids"])
     return True
+
+
+def last_answer(turns: list[Turn]) -> int:
+    """Where it begins: after the last question that has one. Its calls and their results are part of it."""
+    roles = [turn["role"] for turn in turns]
+    while roles and roles[-1] != "assistant":
+        roles.pop()
+    return max((number + 1 for number, role in enumerate(roles) if role == "user"), default=0)
+
+
+def apply_kept_verdicts(fields: Record) -> None:
+    """A label such as KTO's is about the last answer, so the earlier ones must not share its reward or its blame."""
+    names = (plain(name.rpartition(".")[2]) for name, kept in fields["keep"].items() if not isinstance(kept, list))
+    if not _ON_THE_LAST_ANSWER.isdisjoint(names):
+        turns = fields.get("messages", [])
+        _mask([turn for turn in turns[: last_answer(turns)] if "weight" not in turn])
 
 
 def _mask(turns: list[Turn]) -> None:

@@ -1,7 +1,7 @@
 """The keys of a source that say what its records mean."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -16,12 +16,13 @@ from pydantic import (
 
 from packing.core.checks import nearest, shown
 from packing.core.validation import Keys, Word, as_list, fix, one_of
+from packing.media.kinds import FIELDS, KINDS
 from packing.prepare.formats.columns import NAMES, PREFERENCE, shapes_for
 from packing.prepare.formats.convert import Converter, check_convert
 
 # Raise it whenever the same record comes to give another row. It belongs in a cache's key, and in no fingerprint.
-FORMATS_VERSION = 5
-_FIELD_SPELLINGS = {"image": "images"}
+FORMATS_VERSION = 6
+_FIELD_SPELLINGS = {kind.name: kind.field for kind in KINDS.values()}
 # A kept column is served beside these.
 _SERVED = ("input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "tokens", "images", "sequences")
 _Names = Annotated[
@@ -58,6 +59,8 @@ class RowOptions(Keys):
     """Columns that you mean to leave unread, although they seem to matter."""
     keep: _Names | None = None
     """Columns to serve with each sample, such as a reward."""
+    split_by: Annotated[Literal[False] | _Names, fix("give a column, a list of them, or false")] | None = None
+    """Columns, such as a user's id, whose rows stay on one side of a held-out split; `false` holds only copies so."""
 
     @field_validator("task")
     @staticmethod
@@ -73,6 +76,11 @@ class RowOptions(Keys):
     @staticmethod
     def _loaded(convert: object, _: object) -> Converter:
         return check_convert(convert, None)
+
+    @field_validator("split_by")
+    @staticmethod
+    def _sorted_or_false(names: Sequence[str] | Literal[False]) -> object:
+        return tuple(sorted(set(names))) if names else False
 
     @field_validator("ignore", "keep")
     @staticmethod
@@ -98,7 +106,7 @@ def _columns(given: Mapping[str, str | int | None], task: str | None) -> dict[st
             hint = f" The field comes first: {{{column}: {key}}}." if backwards else nearest(key, NAMES)
             raise ValueError(f"columns has the field {shown(key)}; use {', '.join(NAMES)}.{hint}")
         columns[name] = column
-    if columns.get("images") is not None and "text" in columns and "caption" not in columns:
+    if any(columns.get(field) is not None for field in FIELDS) and "text" in columns and "caption" not in columns:
         columns["caption"] = columns.pop("text")
     if task and not shapes_for(columns, task):
         raise ValueError(

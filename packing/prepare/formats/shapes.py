@@ -8,7 +8,17 @@ from packing.core.checks import shown
 from packing.media.kinds import FIELDS, KINDS
 from packing.prepare.formats.attachments import attach
 from packing.prepare.formats.chats import holds_turns, plain_start, system_text, turns
-from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Context, Match
+from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Context, Match, plain
+from packing.prepare.formats.loss_flags import last_answer
+from packing.prepare.formats.prompts import (
+    after_repeat,
+    answered,
+    as_prompt,
+    gap_after,
+    is_repeated,
+    is_whole_chat,
+    text_of,
+)
 from packing.prepare.formats.refusals import MARKER, OPENS_A_CHAT, check_markers
 from packing.prepare.formats.tools import tool_list
 from packing.prepare.formats.values import as_list, as_object, as_text, exchange, is_empty
@@ -38,11 +48,14 @@ def pair_fields(columns: dict[str, str], values: Record, context: Context, *, le
         messages = _prompted_chat(columns, values, context)
     else:
         prompt, completion = _pair(columns, values)
+        is_one_side = "chosen" not in columns and plain(columns["completion"]).startswith("chosen")
+        if is_one_side and (rests := after_repeat(prompt, [completion])):
+            values, completion = values | {"gap": gap_after(prompt, rests[0])}, rests[0].lstrip()
         if all(is_empty(values[field]) or values[field] == "[]" for field in _BESIDE_A_CHAT if field in values):
             if not prompt or prompt.isspace():
                 context.notes.append(_NO_PROMPT)
             check_markers([("user", prompt), ("assistant", completion)], context)
-            return {"prompt": prompt, "completion": completion}
+            return {"prompt": prompt, "completion": completion} | ({"gap": values["gap"]} if values.get("gap") else {})
         messages = exchange(prompt, completion)
     return chat_fields(messages, columns, values, context, learns_history=learns_history)
 
@@ -90,7 +103,7 @@ def _check_text(messages: list[Turn], context: Context, filled: list[str]) -> No
         role, content = message["role"], message["content"]
         if not content and role == "user":
             context.notes.append(_NO_PROMPT)
-        texts.append((role, content if isinstance(content, str) else "".join(part.get("text", "") for part in content)))
+        texts.append((role, text_of(message)))
     check_markers(texts, context, filled)
 
 
@@ -141,21 +154,25 @@ def side_turns(columns: dict[str, str], values: Record, field: str, context: Con
     return [{"role": "assistant", "content": _answer(name, value, field)}]
 
 
-def as_prompt(messages: list[Turn]) -> list[Turn]:
-    """New turns, none of which is learnt."""
-    return [{**turn, "weight": 0} if turn["role"] == "assistant" else dict(turn) for turn in messages]
-
-
 def _prompted_chat(columns: dict[str, str], values: Record, context: Context) -> list[Turn]:
     """TRL's prompt and completion as lists of turns. Only the completion is learnt."""
     if not is_empty(values.get("input")):
         raise ValueError(f"{columns['input']} cannot be added to a list of turns; set `columns: {{input: null}}`")
     prompt = side_turns(columns, values, "prompt", context)
     completion = side_turns(columns, values, "completion", context)
+    if not is_whole_chat(completion):
+        return answered(prompt, [completion])[0]
     # Preference data often gives the whole chat as its answer, perhaps after a system turn.
     start = next((i for i in (0, 1) if completion[i : i + len(prompt)] == prompt), None)
     if start is not None and len(completion) > start + len(prompt):
-        prompt, completion = completion[: start + len(prompt)], completion[start + len(prompt) :]
+        return as_prompt(completion[: start + len(prompt)]) + completion[start + len(prompt) :]
+    if is_repeated(prompt, completion):
+        return as_prompt(completion[: last_answer(completion)]) + completion[last_answer(completion) :]
+    if prompt[-1]["role"] == "user":
+        raise ValueError(
+            f"{columns['completion']} is a whole chat, and {columns['prompt']} says something else; to learn that chat "
+            f"alone, set `columns: {{messages: {columns['completion']}}}`"
+        )
     return as_prompt(prompt) + completion
 
 
@@ -225,4 +242,5 @@ def short_cut(match: Match) -> ShortCut | None:
                 return None
         return {"messages": messages}
 
-    return {TEXT: document, PAIR: pair, CHAT: chat}.get(shape) if len(columns) == len(shape.needs) else None
+    is_usual = len(columns) == len(shape.needs) and not plain(last).startswith("chosen")
+    return {TEXT: document, PAIR: pair, CHAT: chat}.get(shape) if is_usual else None

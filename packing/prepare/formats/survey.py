@@ -9,7 +9,16 @@ from dataclasses import replace
 
 from packing.core.checks import nearest, shown
 from packing.media.kinds import FIELDS, KINDS
-from packing.prepare.formats.columns import PAIR, TOKENS, Match, RowFormat, find_column, plain
+from packing.prepare.formats.columns import (
+    PAIR,
+    TOKENS,
+    Match,
+    RowFormat,
+    find_column,
+    is_ignored,
+    match_columns,
+    plain,
+)
 from packing.prepare.formats.convert import Converter
 from packing.prepare.formats.loss_flags import ROW_FLAGS, VERDICTS, is_row_flag
 from packing.prepare.formats.options import RowOptions
@@ -17,6 +26,7 @@ from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.formats.refusals import is_about_text
 from packing.prepare.formats.shapes import short_cut
 from packing.prepare.formats.values import as_number
+from packing.prepare.formats.winners import find_winner
 from packing.prepare.rows import Record, Row
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
@@ -43,18 +53,21 @@ def survey_records(
         ignore=tuple(options.ignore or ()),
         keep=tuple(options.keep or ()),
         task=options.task,
+        split_by=options.split_by,
     )
+    if options.task and records and not match_columns(list(records[0]), dict(row_format.columns), options.task):
+        usable = [name for name in records[0] if not is_ignored(name, row_format.ignore)]
+        row_format = replace(row_format, winner=find_winner(records, usable))
     recogniser = Recogniser(row_format)
-    records = [recogniser.completed(record) for record in records]
     matched: list[tuple[Record, Match]] = []
     faults = []
     for record in records:
         try:
-            matched.append((record, recogniser.match(record)))
+            matched.append((record, recogniser.match(recogniser.completed(record))))
         except ValueError as error:
             faults.append(error)
     if records:
-        _check_named(file, row_format, records, is_fatal=not matched)
+        _check_named(file, row_format, list(map(recogniser.with_nested, records)), is_fatal=not matched)
         if not matched:
             raise ValueError(f"{file}: {faults[0]}.")
     pairs = [(match.columns["prompt"], match.columns["completion"]) for _, match in matched if match.shape is PAIR]
@@ -102,14 +115,15 @@ def _check_named(file: str, row_format: RowFormat, records: Sequence[Record], *,
 
 def _is_plain(record: Record, match: Match) -> bool:
     """Whether it is plain to see that a record has no media and no marker."""
-    return match.shape is TOKENS or bool((shorter := short_cut(match)) and shorter(record))
+    shorter = short_cut(match) if record.keys() >= set(match.columns.values()) else None
+    return match.shape is TOKENS or bool(shorter and shorter(record))
 
 
 def _readable(recogniser: Recogniser, records: Sequence[Record]) -> list[Row]:
     rows = []
     for record in records:
         with suppress(ValueError):  # Reading the row reports it.
-            rows.append(recogniser.row("", 0, record))
+            rows.append(recogniser.row("", 0, record, group=b"any"))
     return rows
 
 
@@ -119,7 +133,12 @@ def unread_columns(rows: Sequence[Row], options: RowOptions) -> list[str]:
     for row in rows:
         if "meta" in row.fields:
             names.update(row.fields["meta"])
-    named = [*(options.keep or ()), *(each for each in (options.columns or {}).values() if isinstance(each, str))]
+    named = [
+        "split_by",
+        *(options.split_by or ()),
+        *(options.keep or ()),
+        *(each for each in (options.columns or {}).values() if isinstance(each, str)),
+    ]
     seen = {plain(name) for name in (*(options.ignore or ()), *named, *(name.partition(".")[0] for name in named))}
     return [name for name in names if plain(name) not in seen and not _is_honoured(name, rows)]
 

@@ -10,7 +10,7 @@ from packing.prepare.formats.columns import CAPTIONS, CHAT, NAMES, PAIR, TEXT, T
 from packing.prepare.formats.hashing import spelled
 from packing.prepare.formats.loss_flags import WEIGHTS
 from packing.prepare.formats.refusals import MARKER
-from packing.prepare.formats.values import as_number
+from packing.prepare.formats.values import Unread, as_number
 from packing.prepare.rows import Record
 
 Suspicion = tuple[str, str]  # What a column seems to hold, and what to do about it.
@@ -87,7 +87,7 @@ def check_column(
         suspicion = _TARGETS
     elif suspicion is None:
         # Beside a document, a file's name only says where the text came from.
-        if kind is list or kind is dict or kind is bytes or (kind is str and shape is not TEXT):
+        if kind is list or kind in (dict, bytes, Unread) or (kind is str and shape is not TEXT):
             suspicion = _suspicion_of_value(value)
     elif (kind in (int, float, bool) and suspicion is not _LOSS) or value in ("", "[]", [], {}):
         return
@@ -170,6 +170,7 @@ def _is_numbers(value: object) -> bool:
 
 def _suspicion_of_value(value: object) -> Suspicion | None:
     first = value[0] if isinstance(value, list) and value else value
+    first = first.name if isinstance(first, Unread) else first
     if isinstance(first, str):
         return _BY_ENDING.get(first[-4:].lower())
     if isinstance(first, bytes):

@@ -24,6 +24,21 @@ _MAX_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes of memory for 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Unread:
+    """A member of an archive that is not text. It can be given as an image or the like, and never becomes text."""
+
+    __slots__ = ("file", "name")
+
+    def __init__(self, name: str, file: str | bytes) -> None:
+        self.name, self.file = name, file  # Its address, or in a compressed archive its bytes.
+
+    def __repr__(self) -> str:
+        return f"<the file {self.name}, which is not text>"
+
+    def __str__(self) -> str:
+        raise ValueError(f"the file {self.name} is not text")
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
     result = dict(pairs)
     if len(result) < len(pairs):

@@ -31,12 +31,15 @@ def split_ending(name: str) -> tuple[str, str]:
     return (stem, dot + ending) if stem and ending and "/" not in ending and stem[-1] != "/" else (name, "")
 
 
+def without_compression(name: str) -> str:
+    stem, ending = split_ending(name)
+    return stem if ending.lower() in _COMPRESSED else name
+
+
 @functools.lru_cache(maxsize=1 << 14)  # Finding, keying and reading each ask.
 def stem_and_ending(file: str) -> tuple[str, str]:
     """Both `a.JSONL` and `a.jsonl.gz` give "a" and ".jsonl"."""
-    stem, ending = split_ending(paths.name(file))
-    if ending.lower() in _COMPRESSED:
-        stem, ending = split_ending(stem)
+    stem, ending = split_ending(without_compression(paths.name(file)))
     return stem, ending.lower()
 
 

@@ -121,11 +121,11 @@ class FoundFiles:
 
     def _data_files(self, source: str, found: list[str]) -> list[str]:
         """Leaves out what is plainly not data, and warns of whatever else it leaves out."""
-        images, others = [], []
+        images, others, logs = [], [], _download_logs(found)
         for file in found:
             if kind_of_file(name := paths.name(file)):
                 images.append(file)
-            elif not _PAPERWORK.fullmatch(name):
+            elif not _PAPERWORK.fullmatch(name) and file not in logs:
                 others.append(_index_of(file))
         pictures = {split_ending(file)[0]: file for file in images}
         formats = {file: format_of_name(file) for file in _distinct(others)}
@@ -133,10 +133,10 @@ class FoundFiles:
         kinds = set(formats.values())
         # Beside structured data, a text file is more often a note than a corpus, and a tar more often holds its images.
         wanted = kinds - {None, "lines", "tar"} or kinds & {"lines"} or {"tar"}
-        if {"lines"} <= {formats[file] for file in pairs} and all(
-            file in pairs for file, kind in formats.items() if kind in wanted - {"lines"}
-        ):
-            wanted = {"lines"}  # Captions, with facts about each image in a .json that is read along with them.
+        captions = [file for file in pairs if formats[file] == "lines"]
+        apart = [file for file, kind in formats.items() if kind in wanted - {"lines"} and file not in pairs]
+        if captions and (not apart or (len(captions) > len(apart) and _size(list(pairs)) > _size(apart))):
+            wanted = {"lines"}  # With facts about each image in a .json that is read along with them.
         files = [file for file, kind in formats.items() if kind in wanted]
         paired = {file: (pairs[file], *_facts(file, pairs)) for file in files if file in pairs and _is_caption(file)}
         read_along = {file for beside in paired.values() for file in beside}
@@ -196,6 +196,13 @@ def _distinct(files: list[str]) -> list[str]:
     longest_first = sorted(files, key=lambda file: -file.count("/"))
     kept = set({(real[paths.parent(file)], file.rpartition("/")[2]): file for file in longest_first}.values())
     return [file for file in dict.fromkeys(files) if file in kept]
+
+
+def _download_logs(files: list[str]) -> set[str]:
+    """Beside the tar or the folder `00000`, img2dataset logs its work in `00000_stats.json` and `00000.parquet`."""
+    stems = {file.removesuffix("_stats.json") for file in files if file.endswith("_stats.json")}
+    shards = stems and stems & {name for file in files for name in (paths.parent(file), file.removesuffix(".tar"))}
+    return {stem + end for stem in shards for end in ("_stats.json", ".parquet")}
 
 
 def _size(files: list[str]) -> int:

@@ -1,7 +1,8 @@
-"""Datasets on the Hugging Face hub, through `datasets`."""
+"""Datasets on the Hugging Face hub: which commit is meant, and which files `datasets` finds for a split."""
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import re
@@ -17,8 +18,11 @@ from packing.core.checks import shown
 from packing.core.digests import digest_of
 from packing.core.imports import require
 from packing.core.stamps import data_digests, stamps_of
+from packing.prepare.readers.hub_files import HubFiles, plain_layout
 from packing.prepare.readers.in_memory import DatasetSource
 from packing.prepare.readers.options import ReadOptions
+from packing.prepare.readers.source import Records, Shard, Sizes, SourceShard
+from packing.prepare.readers.tables import MAX_COLUMNS
 
 logger = logging.getLogger("packplan")
 
@@ -53,6 +57,7 @@ class Hub:
 class HubSource(DatasetSource):
     def __init__(self, hub: Hub, options: ReadOptions, cache: Path) -> None:
         self._cache, self._split = cache, hub.split or "train"
+        self._splits = sorted({part.partition("[")[0].strip() for part in self._split.split("+")})
         if paths.is_dir(folder := paths.absolute(hub.name)):
             if hub.revision:
                 raise ValueError(f"{folder} is a folder, which has no revisions; leave `revision` out.")
@@ -83,24 +88,68 @@ class HubSource(DatasetSource):
         named = {"hub": hub.name, "subset": hub.subset, "split": self._split, "revision": hub.revision}
         return named | {"commit": self._commit}
 
-    def _load(self) -> Any:
+    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+        if not self._files:
+            return super().shards(shard_bytes)
+        return self._keyed(self._files.pieces(self.name, self._split, Sizes.growing_from(shard_bytes)))
+
+    def records(self) -> Iterator[tuple[str, Records]]:
+        if not self._files:
+            return super().records()
+        return (
+            (self.name, self._records(each)) for each in self._files.pieces(self.name, self._split, Sizes(), raw=True)
+        )
+
+    def _records(self, piece: Shard) -> Records:
+        return self._files.records(piece) if self._files else super()._records(piece)
+
+    @cached_property
+    def _files(self) -> HubFiles | None:
+        """None unless the dataset is plain files. `datasets` would give each column one type, and so change values."""
+        memo = self._cache / "hub" / f"{self._copy_name}.json"  # Finding them takes the network.
+        try:
+            layout = json.loads(memo.read_bytes())
+        except (OSError, ValueError):
+            with _explained(self._hub):
+                layout = plain_layout(self._builder(), self._hub.name, self._commit)
+            remember(memo, json.dumps(layout).encode())
+        return HubFiles(layout, self._local, self._options, self._content) if layout else None
+
+    def _local(self, name: str) -> str:
+        """Where one of the dataset's files is on this machine, once it has been downloaded."""
+        if self._commit is None:
+            return paths.join(self._hub.name, name)
+        client = require("huggingface_hub", f"Reading {_called(self._hub)}")
+        with _explained(self._hub):
+            return client.hf_hub_download(self._hub.name, name, repo_type="dataset", revision=self._commit)
+
+    @property
+    def _copy_name(self) -> str:
+        return digest_of([self._content, self._hub.subset, self._splits])[:32]
+
+    def _builder(self) -> Any:
         datasets, hub = require("datasets", f"Reading {_called(self._hub)}"), self._hub
         if self._commit is None and any(Path(hub.name).glob("**/state.json")):
-            raise ValueError(f"{hub.name} was written by save_to_disk; give it as `path`, not as `hub`.")
-        splits = sorted({part.partition("[")[0].strip() for part in self._split.split("+")})
+            raise ValueError("it was written by save_to_disk; give it as `path`, not as `hub`.")
         # A folder for just this content: `datasets` would take an old copy of a local folder or, without a network,
         # whichever revision it used last.
-        copy = Path(datasets.config.HF_DATASETS_CACHE, "packplan", digest_of([self._content, hub.subset, splits])[:32])
-        with _explained(hub):
-            builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=str(copy))
-            if builder.config.data_files and splits != ["all"]:  # A copy that is found without a network has none.
-                _narrow(builder, splits)
+        copy = Path(datasets.config.HF_DATASETS_CACHE, "packplan", self._copy_name)
+        builder = datasets.load_dataset_builder(hub.name, hub.subset, revision=self._commit, cache_dir=str(copy))
+        if builder.config.data_files and self._splits != ["all"]:  # A copy that is found without a network has none.
+            _narrow(builder, self._splits)
+        return builder
+
+    def _load(self) -> Any:
+        with _explained(self._hub):
+            builder = self._builder()
+            if hasattr(builder.config, "na_filter"):  # A table in a layout of its own. Its cells stay text.
+                builder.config.na_filter, builder.config.converters = False, dict.fromkeys(range(MAX_COLUMNS), str)
             builder.download_and_prepare()
             return builder.as_dataset(self._split)
 
     def __getstate__(self) -> dict[str, object]:
         """A worker may be on another machine, so it loads the dataset for itself."""
-        return {name: value for name, value in vars(self).items() if name not in ("_dataset", "_digests")}
+        return {name: value for name, value in vars(self).items() if name not in ("_dataset", "_digests", "_files")}
 
 
 def _narrow(builder: Any, splits: list[str]) -> None:
@@ -123,7 +172,7 @@ def _explained(hub: Hub) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # `datasets` and the hub's client have many kinds.
-        if getattr(error, "errno", None):
+        if getattr(error, "errno", None) or isinstance(error, ModuleNotFoundError):
             raise
         cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
         raise ValueError(f"Cannot load {_called(hub)}: {paths.redacted(cause)}") from None
@@ -150,6 +199,8 @@ def _commit_of(hub: Hub, cache: Path) -> str:
             f"The hub does not show {_called(hub)}. Check the name; for a private or gated one, run `hf auth login`."
         ) from None
     except Exception as error:
+        if paths.http_status(error) in (401, 403):  # With the last commit, nobody would notice that it is stale.
+            raise paths.AccessError(f"The hub refuses us {_called(hub)}; {paths.HUB_LOGIN}.") from None
         if not (memo.is_file() and _COMMIT.fullmatch(commit := memo.read_text())):
             raise ConnectionError(
                 f"The hub cannot be reached ({paths.redacted(str(error))}), and {_called(hub)} is not in the cache "

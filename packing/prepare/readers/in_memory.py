@@ -45,11 +45,14 @@ class _NumberedRows(RowSource):
         return digest_of(["rows", hashlib.sha256(b"".join(digest for *_, digest in self._digests)).hexdigest()])
 
     def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
-        if not self._digests:
-            raise ValueError(f"{self.name} has no rows.")
-        pieces = self._cut(Sizes.growing_from(shard_bytes))
+        return self._keyed(self._cut(Sizes.growing_from(shard_bytes)))
+
+    def _keyed(self, pieces: Iterator[Shard]) -> Iterator[SourceShard]:
+        piece = None
         for piece in Planner(self._options, self._records).formatted(pieces, self.image_root):
             yield SourceShard(piece_key(piece, "", self.image_root), (piece,))
+        if piece is None:
+            raise ValueError(f"{self.name} has no rows.")
 
     def _cut(self, sizes: Sizes) -> Iterator[Shard]:
         start = stop = offset = size = 0

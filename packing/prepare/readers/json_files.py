@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from packing.prepare.formats.chats import is_turn
+from packing.prepare.formats.chats import opens_a_chat
 from packing.prepare.formats.columns import KNOWN_NAMES, plain
 from packing.prepare.formats.values import MAX_DEPTH, parse_json
 from packing.prepare.readers.source import MAX_ROW_BYTES, Records, Shard
@@ -51,6 +51,8 @@ def plan_json(window: Window, *, may_unwrap: bool) -> Iterator[Shard]:
     wrapper = _WRAPPER.match(window.data) if may_unwrap and not second.startswith(b"{") else None
     if wrapper and KNOWN_NAMES.intersection(plain(key.decode()) for key in re.findall(rb'"(\w+)"\s*:', wrapper[0])):
         wrapper = None  # A row that happens to have such a list.
+    if wrapper and _holds_one_chat(window, wrapper.end()):
+        wrapper = None
     if wrapper:
         window.drop(wrapper.end())
     elif first.startswith(b"["):
@@ -88,7 +90,17 @@ def _is_one_row(items: object, *, alone: bool) -> bool:
     """Whether a line that is a list is a chat, token ids or cells, rather than a list of rows."""
     if not isinstance(items, list) or not items:
         return False
-    return is_turn(items[0]) or type(items[0]) is int or (not alone and not isinstance(items[0], dict))
+    return opens_a_chat(items[0]) or type(items[0]) is int or (not alone and not isinstance(items[0], dict))
+
+
+def _holds_one_chat(window: Window, at: int) -> bool:
+    """Whether the list that opens here has turns for its entries, as agents save their runs, and not rows."""
+    start = _must_end(window, _GAP, at + 1)
+    end = window.end_of(_value(), start)
+    try:
+        return end is not None and opens_a_chat(parse_json(window.data[start:end].decode()))
+    except ValueError:
+        return False
 
 
 def _plan_values(window: Window, container: str, *, wrapped: bool) -> Iterator[Shard]:
@@ -96,7 +108,7 @@ def _plan_values(window: Window, container: str, *, wrapped: bool) -> Iterator[S
     while True:
         at = _must_end(window, _GAP, at)
         mark = window.data[at : at + 1]
-        at_edge = not mark or mark == (b"]" if in_array else b"[")
+        at_edge = not mark or (mark == b"]" if in_array else mark == b"[" and not _holds_one_chat(window, at))
         if not at_edge and at < window.goal:
             at, rows = _must_end(window, value, at), rows + 1
             continue

@@ -61,6 +61,7 @@ class Shard:
     seekable: bool = False  # Whether the offsets are also those of the file as it is stored.
     text: bytes | None = field(default=None, repr=False)  # The content, where it need not be read again.
     labels: Labels = ()  # The columns of numbers that stand for names.
+    inner: "Shard | None" = None  # In a hub dataset: the piece of a file. `start` and `stop` count its records.
     # For samples made of several files:
     beside: tuple[str, ...] = ()  # The image, and any JSON about it.
     given_encoding: str | None = None

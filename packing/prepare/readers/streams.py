@@ -40,27 +40,32 @@ codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 @contextmanager
 def decompressed(file: str) -> Iterator[tuple[BinaryIO, str | None]]:
     """The file's content, and the compression that its first bytes showed."""
+    with paths.open_file(file) as stream, decompressing(file, stream) as found:
+        yield found
+
+
+@contextmanager
+def decompressing(file: str, stream: BinaryIO) -> Iterator[tuple[BinaryIO, str | None]]:
     damaged: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError)
-    with paths.open_file(file) as stream:
-        found = _COMPRESSION.match(stream.peek(10))  # type: ignore[attr-defined]
-        if not (compression := found and found.lastgroup):
-            yield stream, None
-            return
-        if compression == "zstd":
-            zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", f"Reading {file}")
-            damaged += (zstd.ZstdError,)
-            content = zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})  # For `--long`.
-        else:
-            content = _OPENERS[compression](stream)
-        try:
-            with content:
-                yield content, compression
-        except (ConnectionError, PermissionError, FileNotFoundError):
+    found = _COMPRESSION.match(stream.peek(10))  # type: ignore[attr-defined]
+    if not (compression := found and found.lastgroup):
+        yield stream, None
+        return
+    if compression == "zstd":
+        zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", f"Reading {file}")
+        damaged += (zstd.ZstdError,)
+        content = zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})  # For `--long`.
+    else:
+        content = _OPENERS[compression](stream)
+    try:
+        with content:
+            yield content, compression
+    except (ConnectionError, PermissionError, FileNotFoundError):
+        raise
+    except damaged as error:
+        if getattr(error, "errno", None):  # The disk's fault, not the content's.
             raise
-        except damaged as error:
-            if getattr(error, "errno", None):  # The disk's fault, not the content's.
-                raise
-            raise ValueError(f"{file} is cut short or damaged ({compression}: {error}); copy it again.") from None
+        raise ValueError(f"{file} is cut short or damaged ({compression}: {error}); copy it again.") from None
 
 
 def blocks(stream: BinaryIO) -> Iterator[bytes]:

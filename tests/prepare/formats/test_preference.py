@@ -160,10 +160,10 @@ def test_a_prompt_beside_whole_chats_is_neither_lost_nor_doubled(recognise):
     swift = {"messages": [*PROMPT, GOOD], "rejected_response": "7"}
     assert recognise(swift | {"question": "3+3?"}, task="preference") == recognise(swift, task="preference")
     whole = PAIRS["trl, shared prompt"]
-    with pytest.raises(ValueError, match="repeats some turns of prompt and lacks others"):
+    with pytest.raises(ValueError, match="lack some of what prompt says"):
         recognise(whole | {"prompt": [said("system", "Be brief."), *PROMPT]}, task="preference")
     other = whole | {"prompt": "Sums"}
-    with pytest.raises(ValueError, match="ends with a turn of the user"):
+    with pytest.raises(ValueError, match="the answers are whole chats"):
         recognise(other, task="preference")
     followed = recognise(other, task="preference", columns={"prompt": None})
     assert followed["sequences"] == recognise(whole, task="preference")["sequences"]

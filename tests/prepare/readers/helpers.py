@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import struct
+import tarfile
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -81,6 +82,15 @@ def all_rows(source, shard_bytes=1 << 20):
     shards = list(source.shards(shard_bytes))
     copy = pickle.loads(pickle.dumps(source))
     return [row for shard in shards for row in copy.read(pickle.loads(pickle.dumps(shard)))]
+
+
+def tar(file, members):
+    with tarfile.open(file, "w") as archive:
+        for name, content in members:
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return file
 
 
 def png(colour, size=(4, 3)):

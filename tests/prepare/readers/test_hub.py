@@ -1,6 +1,8 @@
 """A local folder, and a stand-in for the hub on loopback that the real `datasets` talks to."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import pickle
@@ -8,13 +10,17 @@ import re
 import subprocess
 import sys
 
+import datasets
 import fsspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from packing.prepare import prepare_source
 from packing.prepare.ops import Pipeline
 from packing.prepare.readers import Hub
 from tests.prepare.ops.helpers import build
-from tests.prepare.readers.helpers import all_rows, jsonl, opened, write
+from tests.prepare.readers.helpers import all_rows, answer, colours, jsonl, opened, png, tar, write
 from tests.prepare.readers.servers import SECRET, serving
 
 CARD = """---
@@ -33,8 +39,6 @@ COMMITS = {
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    import datasets
-
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     for name, content in COMMITS[FIRST].items():
@@ -65,7 +69,7 @@ def test_a_wrong_choice_is_told_the_right_ones(folder, choice, reason):
         texts(Hub(folder, *choice))
 
 
-def test_one_split_keeps_the_types_and_the_count_of_the_card_and_reads_no_other(folder):
+def test_one_split_keeps_the_labels_of_the_card_and_reads_no_other(folder):
     info = """dataset_info:
   config_name: short
   features: [{name: question, dtype: string}, {name: answer, dtype: {class_label: {names: {"0": nay, "1": aye}}}}]
@@ -75,9 +79,66 @@ def test_one_split_keeps_the_types_and_the_count_of_the_card_and_reads_no_other(
     write(folder / "a.jsonl", jsonl([{"question": "So?", "answer": 1}]))
     write(folder / "b.jsonl", "{broken")
     assert [row.fields["completion"] for row in all_rows(opened(Hub(folder, "short")))] == ["aye"]
-    write(folder / "a.jsonl", jsonl([{"question": "So?", "answer": 1}] * 2))
-    with pytest.raises(ValueError, match="num_examples=1"):
-        texts(Hub(folder, "short"))
+    write(folder / "a.jsonl", jsonl([{"question": "So?", "answer": "nay"}]))
+    assert [row.fields["completion"] for row in all_rows(opened(Hub(folder, "short")))] == ["nay"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "content"),
+    [
+        ("sep: ':'", "a.csv", "question:answer\nWho?:007\nWhat?:NA\n"),
+        ("names: [question, answer]", "a.csv", "Who?,007\nWhat?,NA\n"),
+        (
+            "field: qs",
+            "a.json",
+            '{"qs": [{"question": "Who?", "answer": "007"}, {"question": "What?", "answer": "NA"}]}',
+        ),
+    ],
+)
+def test_a_cards_own_settings_are_followed_and_change_no_value(folder, setting, name, content):
+    write(folder / "README.md", f"---\nconfigs:\n- {{config_name: default, data_files: {name}, {setting}}}\n---\n")
+    write(folder / name, content)
+    assert [row.fields["completion"] for row in all_rows(opened(Hub(folder)))] == ["007", "NA"]
+
+
+def test_a_folder_of_images_keeps_its_captions_as_they_are_written(folder):
+    write(folder.parent / "ocr/train/metadata.csv", "file_name,text\n0.png,007\n1.png,1.50\n")
+    for number in range(2):
+        write(folder.parent / f"ocr/train/{number}.png", png((number, 0, 0)))
+    rows = all_rows(opened(Hub(folder.parent / "ocr")))
+    assert [(answer(row), colours(row)) for row in rows] == [("007", [(0, 0, 0)]), ("1.50", [(1, 0, 0)])]
+
+
+def test_rows_are_numbered_and_sliced_through_all_the_files(folder):
+    for number in range(3):
+        write(folder.parent / f"many/train-{number}.jsonl", jsonl({"text": f"{number}{n}"} for n in range(10)))
+    rows = all_rows(opened(Hub(folder.parent / "many", split="train[9:-8]")), 40)
+    assert [(row.line, int(row.fields["text"])) for row in rows] == list(enumerate(range(9, 22), 1))
+
+
+VALUES = st.sampled_from(["007", "1.50", "3", "None", "NA", "nan", "true", "2020-01-05", 'a, "b"', "é\n中", "1e3"])
+
+
+@settings(max_examples=8, deadline=None)
+@given(st.lists(st.tuples(VALUES, VALUES), min_size=1, max_size=4))
+def test_the_same_rows_give_the_same_store_by_every_route(folder, tmp_path_factory, pairs):
+    rows, home = [{"question": q, "answer": a} for q, a in pairs], tmp_path_factory.mktemp("routes")
+    numbers = [row | {"answer": json.loads(row["answer"])} if row["answer"] == "3" else row for row in rows]
+    csv.writer(table := io.StringIO()).writerows([("question", "answer"), *pairs])
+    files = [write(home / "csv/train.csv", table.getvalue()), write(home / "json/train.jsonl", jsonl(numbers))]
+    datasets.Dataset.from_list(rows).to_parquet(home / "parquet/train.parquet")
+    members = [(f"{n}.{name}", text.encode()) for n, row in enumerate(rows) for name, text in row.items()]
+    (home / "tar").mkdir()
+    files += [home / "parquet/train.parquet", tar(home / "tar/train.tar", members)]
+    routes = [numbers, datasets.Dataset.from_list(rows), *files, *(Hub(file.parent) for file in files)]
+
+    def stored(route):
+        store = prepare_source(route, cache_dir=home / "cache", num_workers=1)
+        return [store.decode(store.tokens(n)[0]) for n in range(len(store))], store.column("row_hash").tolist()
+
+    expected = stored(rows)
+    assert all(f"assistant\n{a}<|im_end|>" in text for (_, a), text in zip(pairs, expected[0], strict=True))
+    assert [stored(route) for route in routes] == [expected] * len(routes)
 
 
 def stand_in(branches):
@@ -93,6 +154,10 @@ def stand_in(branches):
     def app(request):
         if not branches:
             return Response(status=503)
+        if branches.get("token") == "invalid":
+            return Response(status=401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
+        if branches.get("token") == "gated" and "/resolve/" in request.path:
+            return Response(status=403, headers={"X-Error-Code": "GatedRepo"})
         route = re.fullmatch(r"(?:/api)?/datasets/owner/set(?:/([\w-]+)/(\w+)/?(.*))?", request.path)
         if not route:
             return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
@@ -129,7 +194,7 @@ from tests.prepare.readers.helpers import all_rows, opened
 for line in sys.stdin:
     name, revision, reads = json.loads(line)
     try:
-        source = opened(Hub(name, "short", revision=revision))
+        source = opened(name if "://" in name else Hub(name, "short", revision=revision))
         texts = "".join(row.fields["text"] for row in all_rows(source)) if reads else None
         result = source.about() | {"key": source.key(), "texts": texts}
     except (ValueError, OSError) as error:
@@ -169,6 +234,15 @@ def test_a_revision_is_resolved_to_its_commit_and_remembered(tmp_path):
             assert ask(revision=FIRST)["texts"] == "xy"
             assert "has no revision 'v9'" in ask(revision="v9")
             assert "Check the name" in ask("owner/unknown")
+
+            assert ask("hf://datasets/owner/set/a.jsonl")["texts"] == "xyz"
+            server.requests.clear()
+            ask(f"hf://datasets/owner/set@{FIRST}/*.jsonl", reads=False)
+            assert len(server.requests) <= 2
+            branches["token"] = "gated"
+            assert "accept its terms" in ask(f"hf://datasets/owner/set@{FIRST}/b.jsonl")
+            branches["token"] = "invalid"
+            assert "valid token" in ask(reads=False)
 
             branches.clear()
             assert ask(reads=False)["key"] == second["key"] != first["key"]

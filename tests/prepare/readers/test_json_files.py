@@ -108,3 +108,28 @@ def test_a_row_with_a_list_of_examples_is_not_taken_for_a_wrapper(tmp_path):
 def test_numbers_are_read_exactly(tmp_path):
     file = write(tmp_path / "a.jsonl", f'{{"text": "a", "id": {10**30}, "score": 1.0, "gap": NaN}}')
     assert repr(fields(file)[0]["meta"]) == repr({"id": 10**30, "score": 1.0})
+
+
+TURNS = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TURNS,
+        {"data": TURNS},
+        [{"type": kind, "content": text} for kind, text in zip(("system", "human", "ai"), "SQA", strict=True)],
+        [{"from": kind, "value": text} for kind, text in zip(("system", "human", "gpt"), "SQA", strict=True)],
+    ],
+)
+def test_a_list_of_turns_is_one_chat(tmp_path, saved, indent):
+    assert fields(write(tmp_path / "a.json", json.dumps(saved, indent=indent)), shard_bytes=9) == [{"messages": TURNS}]
+
+
+def test_a_list_that_only_resembles_one_chat_is_not_read_as_one(tmp_path):
+    letters = [{"from": name, "text": "T"} for name in ("Ann", "Bob")]
+    assert len(fields(write(tmp_path / "a.json", json.dumps(letters, indent=1)))) == 2
+    turns = [turn | {"conversation_id": number} for number in range(2) for turn in TURNS]
+    with pytest.raises(ValueError, match="several chats"):
+        fields(write(tmp_path / "b.json", json.dumps(turns, indent=1)))

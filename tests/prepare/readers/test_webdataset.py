@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import tarfile
 import zipfile
@@ -12,7 +11,7 @@ from packing.media.images import read_image
 from packing.prepare.formats.hashing import row_hashes
 from packing.prepare.readers import read_rows
 from packing.prepare.readers.finding import FoundFiles
-from tests.prepare.readers.helpers import all_rows, answer, colours, find_files, jsonl, opened, png, write
+from tests.prepare.readers.helpers import all_rows, answer, colours, find_files, jsonl, opened, png, tar, write
 
 
 def samples(count, first=0):
@@ -25,15 +24,6 @@ def shard(file, entries):
     with file.open("wb") as stream, webdataset.TarWriter(stream) as writer:
         for entry in entries:
             writer.write(entry)
-    return file
-
-
-def tar(file, members):
-    with tarfile.open(file, "w") as archive:
-        for name, content in members:
-            header = tarfile.TarInfo(name)
-            header.size = len(content)
-            archive.addfile(header, io.BytesIO(content))
     return file
 
 
@@ -183,3 +173,50 @@ def test_a_zip_is_an_image_root(tmp_path, method):
     write(tmp_path / "all.zip", (tmp_path / "all.zip").read_bytes()[:-30])
     with pytest.raises(ValueError, match=r"all\.zip is cut short"):
         all_rows(opened(file, image_root=tmp_path / "all.zip"))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("members", "expected"),
+    [
+        ({"question": b"Why?", "answer": b"So."}, {"prompt": "Why?", "completion": "So."}),
+        ({"prompt": b"Why?", "response.gz": gzip.compress(b"So.")}, {"prompt": "Why?", "completion": "So."}),
+        ({"md": "# Café".encode()}, {"text": "# Café"}),
+        ({"txt.gz": gzip.compress(b"Words")}, {"text": "Words"}),
+        ({"json.gz": gzip.compress(b'{"text": "Words"}')}, {"text": "Words"}),
+    ],
+)
+def test_a_member_is_its_text_whatever_its_ending(tmp_path, members, expected, packed):
+    file = tar(tmp_path / "a.tar", [(f"0.{ending}", content) for ending, content in members.items()])
+    (row,) = all_rows(opened(write(file, gzip.compress(file.read_bytes())) if packed else file))
+    assert row.fields == expected
+
+
+def quoting(record):
+    return {"text": f"See {record['npy']}"}
+
+
+def test_a_member_that_is_not_text_never_becomes_text(tmp_path):
+    file = tar(tmp_path / "a.tar", [("0.npy", b"\x93NUMPY\0\1"), ("0.png", png("red")), ("0.question", b"Why?")])
+    for column in ("npy", "images.0"):
+        (broken,) = all_rows(opened(file, columns={"completion": column}))
+        assert "is not text>" in broken.reason
+    with pytest.raises(ValueError, match=r"0\.npy is not text"):
+        all_rows(opened(file, convert=quoting))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_folder_from_img2dataset_reads_as_it_is(tmp_path, packed):
+    facts = {"url": "https://example.org/a.png", "status": "success", "error_message": None, "width": 4, "exif": "{}"}
+    for number in range(2):
+        entries = [each | {"json": facts | {"caption": each["txt"]}} for each in samples(2, 2 * number)]
+        file = shard(tmp_path / f"{number:05}.tar", [each | {"__key__": each["__key__"][4:]} for each in entries])
+        if not packed:
+            with tarfile.open(file) as archive:
+                archive.extractall(file.with_suffix(""), filter="data")
+            file.unlink()
+        write(tmp_path / f"{number:05}.parquet", b"PAR1" * 9000)
+        write(tmp_path / f"{number:05}_stats.json", '{"count": 2}')
+    rows, found = all_rows(opened(tmp_path)), FoundFiles(tmp_path)
+    assert shades(rows) == expected(4)
+    assert not (found.refusals or found.warnings or any(row.refusals for row in rows))
