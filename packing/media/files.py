@@ -27,7 +27,7 @@ def faults_of(item: Item) -> Iterator[None]:
     """Makes any fault of the item a ValueError that names it."""
     try:
         yield
-    except (ConnectionError, ModuleNotFoundError):  # No fault of the item's, so its row must not be skipped.
+    except (ConnectionError, PermissionError, ModuleNotFoundError):  # Not the item's, so its row must not be skipped.
         raise
     except FileNotFoundError:
         where = f"the folder of the {item.kind.field}"

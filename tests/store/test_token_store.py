@@ -15,7 +15,7 @@ import pytest
 from packing.core import stamps
 from packing.prepare import SourceOptions, TokenStore, current_key, prepare_source
 from packing.prepare.build.shard_pass import ShardPass
-from packing.prepare.tokenize.tokenizer import CHATML
+from packing.pretrained.facts import CHATML
 from tests.prepare.support import GPT2, about, chat, picture, prepare, served, supervised_texts, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v1"

@@ -6,7 +6,8 @@ chats       the same for a chat, which is put in its template's form (`chat_inpu
             (`templates`) and searched for its answers (`answer_spans`, `message_spans`)
 engine      the fast tokenizer, under checks that it gives the ids of the real one (`spellings`)
 learning    what all of them need to know of the tokenizer, learnt once
+as_used     the tokenizer of a finished store, for saving beside a model
 """
 
 # Raise it whenever the same rows would give other tokens or another mask. It is in a cache's key, and no fingerprint.
-ENCODING_VERSION = 3
+ENCODING_VERSION = 4

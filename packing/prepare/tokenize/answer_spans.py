@@ -29,6 +29,7 @@ from packing.prepare.tokenize.templates import OTHER_TEMPLATE, Message, Template
 from packing.pretrained.tokenizers import any_of, shared_length
 
 REASONING = "the reasoning"
+_HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 _TRIAL = [f"{MARK}{n}" for n in range(4)]
 _TRIAL_TOOL = {"name": "trial", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 
@@ -57,12 +58,17 @@ class TurnFinder:
         self.around_turns = self.around_call = self.around_result = ""
         self._forms = Forms(template, self._needs_parts, self._answers)
         self._headers: list[str] = []
+        self._prefills: set[str] = set()  # The generation prompt from each tag on that is its own, as <think> is.
         self.enders: list[str] = []
         self._call_enders: list[str] = []
         self._next = {False: "", True: ""}  # What comes between an answer, or a call, and the next turn's text.
         # A template may refuse a trial chat, say for want of a system turn. `find` then asks it turn by turn.
         with contextlib.suppress(ValueError):
             self._learn_turns()
+        for tools in (self._trial_tools, [{"type": "function", "function": _TRIAL_TOOL}]):
+            with contextlib.suppress(ValueError):
+                self._learn_prefills(tools)
+        self._prefill_starts = tuple(prefill.rstrip() for prefill in self._prefills)
         for roles in (("user", "assistant", "user"), ("system", "user", "assistant"), ("developer", "user"), ("user",)):
             with contextlib.suppress(ValueError):
                 chat = [{"role": role, "content": _TRIAL[0]} for role in roles]
@@ -90,6 +96,9 @@ class TurnFinder:
             self._check_calls(messages)
             answers = self._answers(messages, text, layout.stretches, tools)
             lost = _losses(messages, tools, text, layout, answers)
+        for n, answer in enumerate(answers):
+            if text.startswith(self._prefill_starts, answer.start, answer.end):
+                answers[n] = self._after_prefill(text, answer)
         if self._stops_only_at_end:
             unstopped = (each.turn for each in answers if not text.endswith(self.stops, 0, each.end))
             lost = {turn: "the stop token" for turn in unstopped if turn < len(messages) - 1} | lost
@@ -125,6 +134,12 @@ class TurnFinder:
             answers.append(Answer(own.turn, start, floor, own.start))
         return answers
 
+    def _after_prefill(self, text: str, answer: Answer) -> Answer:
+        """An answer's own text, or its empty reasoning, may spell what the prompt fills in for the model."""
+        said = text[answer.start : answer.end]
+        filled = max(shared_length(prefill, said) for prefill in self._prefills if said.startswith(prefill.rstrip()))
+        return answer._replace(start=answer.start + filled)
+
     def _layout(self, messages: list[Message], tools: Tools, text: str, *, prompt: bool = False) -> Layout:
         return find_stretches(self.template, messages, tools, text, prompt=prompt, by_id=self._by_id)
 
@@ -151,8 +166,7 @@ class TurnFinder:
         # No known header: the turn starts where the prompt for it would end, as far as the two agree.
         if previous:
             tail = self._tail(messages[: own.turn], tools, prompt=True)
-            agreed = tail[: shared_length(tail, text[previous.end : own.start])]
-            return max(floor, previous.end + len(agreed.removesuffix("<")))
+            return max(floor, previous.end + len(self._shared(tail, text[previous.end : own.start])))
         prompt = shared_length(self.template.render(messages[: own.turn], tools, prompt=True), text)
         return prompt if floor <= prompt <= own.start else own.start
 
@@ -180,7 +194,8 @@ class TurnFinder:
         """The start that two texts have alike. `<|im_start|>` and `<|endoftext|>` have none."""
         end = shared_length(one, other)
         tokens = (token for text in (one, other) for token in self._special.finditer(text))
-        return one[: min((token.start() for token in tokens if token.start() < end < token.end()), default=end)]
+        end = min((token.start() for token in tokens if token.start() < end < token.end()), default=end)
+        return _HALF_A_TAG.sub("", one[:end])
 
     def _tools_needed(self) -> Tools:
         """The tools for trial chats: none, unless the template insists on some."""
@@ -212,11 +227,11 @@ class TurnFinder:
         for gap in (self._after(chat, 0), self._after(chat, 2)):
             closed, agreed = shared_length(gap, plain), shared_length(gap, prompted)
             if agreed > closed:
-                wholes = [gap[:agreed].removesuffix("<"), prompted]
+                wholes = [self._shared(gap, prompted), prompted]
             elif prompted != plain:  # The question closes in another way when it is the last turn.
                 wholes = [gap if gap[closed:].strip() else gap[:closed]]
             else:  # The prompt is always there, or never. Either way the model generates all that follows.
-                wholes = [gap[:closed].removesuffix("<")]
+                wholes = [self._shared(gap, plain)]
             headers |= {*wholes, *(whole[closed:] for whole in wholes)}
         # White space alone would also be found inside a tool's call or result.
         self._headers = sorted(filter(str.strip, headers), key=lambda header: (-len(header), header))
@@ -233,6 +248,12 @@ class TurnFinder:
         self.enders = [ender for ender in enders if ender]
         # Arguments follow a tool's name, and may hold an ender that is plain text.
         self._call_enders = [ender for ender in self.enders if self._special.search(ender)]
+
+    def _learn_prefills(self, tools: Tools) -> None:
+        question = self.adapted({"role": "user", "content": _TRIAL[0]})
+        prompt = self.template.render([question], tools, prompt=True).partition(_TRIAL[0])[2]
+        tags = (tag for tag in re.finditer(r"<[^<>]*>", prompt) if tag[0] not in self._next[False])
+        self._prefills |= {prompt[tag.start() :] for tag in tags}
 
     def _learn_calls(self, as_text: bool) -> None:
         function = {"name": "trial_name", "arguments": {"x": _TRIAL[1]}}

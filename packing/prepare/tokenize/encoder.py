@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Encoder:
         sizes = np.fromiter(map(len, samples), np.int32, len(samples))
         drafts = list(chain.from_iterable(samples))
         tokenized = self._tokenizer.tokenize(drafts)
+        if len(drafts) > len(samples):
+            _start_pairs_alike(samples, tokenized)
         counts = self._counted(drafts, tokenized)
 
         per_token: Columns = {"tokens": tokenized.ids, "loss": tokenized.loss}
@@ -116,6 +118,24 @@ def _loaded(file: Path) -> tuple[FileTokenizer, FastTokenizer]:
     """A recipe's sources share a tokenizer, and the file's name is the digest of its content."""
     reference = FileTokenizer(file)
     return reference, FastTokenizer(reference, file)
+
+
+def _start_pairs_alike(samples: list[list[Draft]], tokenized: Tokenized) -> None:
+    """Scores a pair's sides from the same token.
+
+    The end of the prompt may be a token of its own on one side, and part of the answer's first token on the other.
+    """
+    edges = iter(pairwise([0, *np.cumsum(tokenized.lengths).tolist()]))
+    for drafts in samples:
+        sides = [slice(*next(edges)) for _ in drafts]
+        prompts = {draft.text[: draft.spans[0][0]] if draft.spans and draft.ids is None else None for draft in drafts}
+        if len(drafts) == 1 or len(prompts) > 1 or None in prompts:
+            continue
+        firsts = [int(tokenized.loss[side].argmax()) for side in sides]
+        heads = np.stack([tokenized.ids[side][: min(firsts)] for side in sides])
+        start = min([*firsts, *np.flatnonzero((heads != heads[0]).any(axis=0))[:1]])
+        for side, first in zip(sides, firsts, strict=True):
+            tokenized.loss[side][start:first] = True
 
 
 def _add_kept(

@@ -5,10 +5,11 @@ import json
 import logging
 import os
 import random
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.util import find_spec
-from itertools import compress
+from itertools import accumulate, compress
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,8 @@ logger = logging.getLogger("packplan")
 
 _WORTH_LOADING = 100_000  # Characters. Loading takes about as long as transformers does for a megabyte.
 _CHECKED_SHARE = 0.002
-_LONGEST_CHECK, _EXCERPT = 2_000, 600  # Of a longer text, only an excerpt is checked.
+_LONGEST_CHECK, _EXCERPT = 1_000, 800  # Of a longer text, only an excerpt is checked,
+_CONTEXT = 100  # less so many characters at each end.
 # Where tokenizers part ways: contractions, digits, kinds of white space, case folding, marks and recent Unicode.
 _HARD_PIECES = (
     *"a Z the The HTTPServer don 's 'S 'll 'RE 'ſ ’ ' \" . ... !? - _ / < | > ( {} $ 1 12 123 1234567 3.14".split(),  # noqa: SIM905
@@ -49,16 +51,26 @@ class FastTokenizer:
 
     def __init__(self, reference: FileTokenizer, file: Path) -> None:
         self._reference, self._file = reference, file
-        self._characters = 0
+        self._characters = self._checked = 0
 
     def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> Tokens:
         characters = sum(map(len, texts))
         self._characters += characters
         if self._characters < _WORTH_LOADING or not characters or self.engine is None:
             return self._reference.encode(texts, spans)
-        tokens = self.engine.encode(texts, spans)
-        self._check_a_share(self.engine, texts, spans, tokens, characters)
-        return tokens
+        # The ids that are checked are those that are stored: a further span finds each excerpt among them.
+        excerpts = self._excerpts(texts)
+        marked = list(spans)
+        for n, (start, end) in excerpts.items():
+            marked[n] = [*spans[n], (start + _CONTEXT, end - _CONTEXT)] if end - start < len(texts[n]) else spans[n]
+        tokens = self.engine.encode(texts, marked)
+        last_spans = np.cumsum(np.fromiter(map(len, marked), np.int64, len(marked))) - 1
+        for n, (start, end) in excerpts.items():
+            is_part = marked[n] is not spans[n]
+            if not (is_part and self._agrees(texts[n][start:end], tokens.ids[slice(*tokens.spans[last_spans[n]])])):
+                self._check_whole(texts[n], marked[n], _one_text(tokens, marked, n))
+        further = [last_spans[n] for n in excerpts if marked[n] is not spans[n]]
+        return tokens._replace(spans=np.delete(tokens.spans, further, axis=0)) if further else tokens
 
     @cached_property
     def engine(self) -> "Engine | None":
@@ -73,22 +85,28 @@ class FastTokenizer:
             return None
         return engine
 
-    def _check_a_share(
-        self, engine: "Engine", texts: Sequence[str], spans: Sequence[Sequence[Span]], tokens: Tokens, characters: int
-    ) -> None:
-        chance, budget = random.Random(characters), characters * _CHECKED_SHARE
-        while budget > 0:
-            n = chance.randrange(len(texts))
-            text, its_spans, made = texts[n], spans[n], _one_text(tokens, spans, n)
-            if len(text) > _LONGEST_CHECK:
-                start = chance.randrange(len(text) - _EXCERPT)
-                text, its_spans = text[start : start + _EXCERPT], [(_EXCERPT // 2, _EXCERPT)]
-                made = engine.encode([text], [its_spans])
-            if not _same(made, self._reference.encode([text], [its_spans])):
-                raise EngineMismatch(
-                    f"fastokens and transformers disagree on the text {text[:60]!r}; set fast_tokenizer: false."
-                )
-            budget -= len(text) + 1
+    def _excerpts(self, texts: Sequence[str]) -> dict[int, Span]:
+        """What to check of a few texts: a short one whole, and any stretch of a long one."""
+        ends, excerpts = list(accumulate(map(len, texts))), {}
+        chance = random.Random(self._characters)
+        while self._checked < self._characters * _CHECKED_SHARE:
+            n = bisect_right(ends, chance.randrange(ends[-1]))
+            size = len(texts[n]) if len(texts[n]) <= _LONGEST_CHECK else _EXCERPT
+            start = chance.randint(0, len(texts[n]) - size)
+            excerpts[n] = start, start + size
+            self._checked += size
+        return excerpts
+
+    def _agrees(self, excerpt: str, middle: Integers) -> bool:
+        """False does not show a fault, as a word may be longer than the context."""
+        ids, _, [(first, end)] = self._reference.encode([excerpt], [[(_CONTEXT, len(excerpt) - _CONTEXT)]])
+        return np.array_equal(ids[first:end], middle)
+
+    def _check_whole(self, text: str, spans: Sequence[Span], made: Tokens) -> None:
+        if not _same(made, self._reference.encode([text], [spans])):
+            raise EngineMismatch(
+                f"fastokens and transformers disagree on the text {text[:60]!r}; set fast_tokenizer: false."
+            )
 
 
 class Engine:

@@ -1,5 +1,6 @@
 """What each shape of row is to be tokenized as."""
 
+import re
 from collections.abc import Sequence
 
 from packing.media.kinds import FIELDS, KINDS
@@ -12,6 +13,9 @@ from packing.prepare.tokenize.drafts import Draft
 from packing.pretrained.facts import TokenizerFacts
 from packing.pretrained.tokenizers import BYTES, Reference, shared_length
 
+# How the usual templates open: a first turn, or a start token with a question somewhere after it.
+_ASKER = r"<[^<>\s]*(?:start|turn)[^<>\s]*>(?:user|system)\b|<[|｜](?:user|system)\w*[|｜]>|\[INST]|\[SYSTEM_PROMPT]"
+_RENDERED = re.compile(rf"(?is)\s*+(?:(?:<(?:s|bos\w*|[|｜](?:begin|start)[^<>\s]*)>|\[gMASK\]).*?)?(?:{_ASKER})")
 _UNCUT = (
     "the chat template shows all of an answer only while it is the latest, and {} cannot be cut into turns; "
     "set `loss: last_turn`"
@@ -73,11 +77,16 @@ class Drafter:
             text = content["text"]
             drafts = [Draft(text, None if text and not text.isspace() and loss != NO_LOSS else [], (), True, True)]
         elif self._has_template and not content.get("plain"):
+            if _RENDERED.match(content["prompt"]):
+                raise ValueError(
+                    "its prompt is already rendered by a chat template, and would be wrapped in a second one; "
+                    "to take prompts as they are, set `chat_template: none`"
+                )
             question = {"role": "user", "content": content["prompt"]}
             answer = {"role": "assistant", "content": content["completion"]}
             drafts = self._chats.drafts({"messages": [question, answer]}, arguments, loss, in_pair)
         else:
-            drafts = [_completed(content["prompt"], content["completion"], loss, in_pair)]
+            drafts = [_completed(content["prompt"], content.get("gap", "") + content["completion"], loss, in_pair)]
         for draft in drafts:
             if not draft.media:
                 self._placeholders.check_none_in(draft.text)

@@ -71,8 +71,7 @@ def generated(tokenizer, template, messages, texts, stops, **arguments):
         agreed = os.path.commonprefix([prompt[before:], whole[after:]])  # noqa: RUF071
         start = after + len(re.sub(r"<[^<>]*$", "", agreed))  # Not in the middle of a tag.
         # Some prompts close the reasoning at once. An answer with reasoning has no true prompt then, and may open it.
-        # So may one whose own text opens it.
-        opens = agreed != prompt[before:] or texts[turn].startswith("<think>")
+        opens = agreed != prompt[before:]
         opening = _OPENING.search(whole[:start]).group() if opens else ""
         following = (
             whole.find(text, start) for text, later in zip(texts, messages, strict=True) if later["role"] != "assistant"

@@ -369,7 +369,7 @@ def test_a_template_comes_from_a_file_and_takes_arguments(tmp_path):
         ({"image_tokens": 0}, "image_tokens is 0"),
         ({"image_tokens": "auto"}, "or 'processor'"),
         ({"trust_remote_code": "no"}, "true or false"),
-        ({"tokenizer": None}, "tokenizer is None"),
+        ({"tokenizer": 5}, "tokenizer is 5"),
         ({"template_args": ["a"]}, "give a mapping"),
         ({"template_args": {"tools": []}}, "set anew for each row"),
         ({"on_error": "ignore"}, "'stop', 'skip'"),
@@ -379,3 +379,23 @@ def test_a_template_comes_from_a_file_and_takes_arguments(tmp_path):
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         SourceOptions(**options)
+
+
+@pytest.mark.parametrize("prompted", ["", "{% if add_generation_prompt %}", "{% if add_generation_prompt and tools %}"])
+def test_empty_reasoning_that_the_prompt_fills_in_before_a_call_has_no_loss(tmp_path, prompted):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}:"
+        "{% if m.tool_calls %}<|START_THINKING|>{{ m.reasoning_content }}<|END_THINKING|>{{ m.tool_calls | tojson }}"
+        "{% elif m.role == 'assistant' %}<|START_RESPONSE|>{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+        + ("{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}" if prompted else "<|im_start|>assistant:")
+        + (prompted or "{% if true %}")
+        + "<|START_THINKING|><|END_THINKING|>{% endif %}"
+    )
+    function = {"name": "look", "arguments": {"at": "it"}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    turns = [call, call | {"reasoning_content": "Hm"}, {"role": "assistant", "content": "No."}]
+    rows = [{"messages": [{"role": "user", "content": "Look."}, turn], "tools": tools} for turn in turns]
+    store = prepare(tmp_path, rows, chat_template=template)
+    starts = [supervised_texts(store, index)[0][:20] for index in range(3)]
+    assert starts == ['[{"type": "function"', "<|START_THINKING|>Hm", "<|START_RESPONSE|>No"]

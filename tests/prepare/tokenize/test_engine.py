@@ -179,6 +179,23 @@ def test_an_engine_that_splits_a_word_otherwise_is_caught_and_its_work_redone(ro
     assert [record.levelno for record in caplog.records if "disagree" in record.getMessage()] == [logging.WARNING]
 
 
+def test_a_long_texts_ids_are_checked_as_they_are_stored(pair, monkeypatch):
+    reference, fast = pair("byte-level")
+    texts, spans = [words(30_000)], [[(5, 9)]]
+    assert engine._same(fast.encode(texts, spans), reference.encode(texts, spans))
+    real = engine.Engine._ids
+
+    def wrong_when_long(self, texts):
+        if len(texts[0]) < 2000:
+            return real(self, texts)
+        ids = real(self, list(texts[0]))[0]
+        return ids, np.array([0, len(ids)])
+
+    monkeypatch.setattr(engine.Engine, "_ids", wrong_when_long)
+    with pytest.raises(engine.EngineMismatch):
+        fast.encode([words(150_000)], spans)
+
+
 @pytest.mark.slow
 def test_the_engine_takes_mistrals_sentencepiece_model(rows, tmp_path, monkeypatch):
     from transformers import LlamaTokenizer

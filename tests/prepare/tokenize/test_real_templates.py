@@ -55,9 +55,11 @@ CHATS = {
     "text beside a call": [ASK, CALL | {"content": "Let me see."}, RESULTS[0], ANSWER],
     "an earlier call": [ASK, CALL | {"reasoning_content": "Hm one"}, RESULTS[0], ANSWER, AGAIN, LAST],
     "reasoning in the text": [ASK, say("assistant", "<think>\nHm one\n</think>\n\nAnswer one."), AGAIN, LAST],
+    "last reasoning in the text": [ASK, say("assistant", "<think>\nHm one\n</think>\n\nAnswer one.")],
 }
 # One of each way of losing something. The others are slow tests.
 QUICK = ("qwen3", "qwen2_5", "gptoss", "glm4moe", "llama3_1", "mistral_nemo", "deepseek_r1_distill", "gemma4", "phi3")
+QUICK += ("qwen3_5_think", "qwen3_thinking_2507", "nemotron_3_nano")
 
 
 @pytest.fixture(scope="module")
