@@ -4,14 +4,17 @@ import contextlib
 import fnmatch
 import functools
 import glob
+import hashlib
 import io
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from packing.core.files import atomic_file, locked
 
 T = TypeVar("T")
 
@@ -33,6 +36,8 @@ _RETRY_SECONDS = (0.2, 0.5, 1, 2, 4, 8)
 _BUFFER_BYTES = 4 << 20
 _MOST_WITHOUT_RANGES = 16 << 20
 _HUB_AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}(?:/|$)")
+_DOWNLOAD_BYTES = 32 << 20
+_copies: dict[str, Callable[[], str]] = {}  # For each URL in an open `fetched`, what gives its copy.
 _hub_is_fresh: list[bool] = []  # For each open `one_listing`: whether it has dropped the older listings.
 
 
@@ -263,10 +268,10 @@ def read_range(path: str, start: int, stop: int) -> bytes:
     """Exactly these bytes, or an error."""
     if stop <= start:
         return b""
-    if is_url(path):
+    if is_url(path) and path not in _copies:
         data = _fetch(path, start, stop)
     else:
-        with open(path, "rb") as file:  # noqa: PTH123
+        with open_file(path) as file:
             file.seek(start)
             data = file.read(stop - start)
     if len(data) < stop - start:
@@ -341,4 +346,36 @@ class RangeFile(io.RawIOBase):
 
 def open_file(path: str, stop: int | None = None) -> BinaryIO:
     """Of a remote file, nothing is fetched from `stop` on."""
+    path = _copies[path]() if path in _copies else path
     return io.BufferedReader(RangeFile(path, stop), _BUFFER_BYTES) if is_url(path) else open(path, "rb")  # noqa: PTH123
+
+
+@contextlib.contextmanager
+def fetched(files: Iterable[str], folder: Path) -> Iterator[None]:
+    """Inside, the remote ones are read from copies in `folder`, each made at its first read. Processes share them."""
+    urls = [file for file in files if is_url(file) and file not in _copies]
+    _copies.update({url: functools.cache(functools.partial(_copy_of, url, folder)) for url in urls})
+    try:
+        yield
+    finally:
+        for url in urls:
+            _copies.pop(url, None)
+
+
+def copy_name(url: str) -> str:
+    """How the names of its copies begin, in the folder of `fetched`."""
+    return hashlib.sha256(url.encode()).hexdigest()[:24]
+
+
+def _copy_of(url: str, folder: Path) -> str:
+    seen = info(url)
+    copy = folder / f"{copy_name(url)}-{copy_name(repr(seen))}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(copy.with_suffix(".lock")):
+        if not copy.exists():
+            with atomic_file(copy) as file:
+                for start in range(0, seen.size, _DOWNLOAD_BYTES):
+                    file.write(_fetch(url, start, min(start + _DOWNLOAD_BYTES, seen.size)))
+                if file.tell() != seen.size or info(url) != seen:
+                    raise ValueError(f"{url} changed while it was being read; start again once it is at rest.")
+    return str(copy)

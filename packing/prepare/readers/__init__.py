@@ -12,10 +12,10 @@ from packing.prepare.readers.hub import Hub, HubSource
 from packing.prepare.readers.in_memory import DatasetSource, ListSource
 from packing.prepare.readers.megatron import MegatronSource, is_megatron
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.source import Records, RowSource, SourceShard
+from packing.prepare.readers.source import Records, RowSource, Section, SourceShard
 from packing.prepare.rows import Row, RowError
 
-__all__ = ["Hub", "ReadOptions", "RowSource", "SourceShard", "open_source", "read_records", "read_rows"]
+__all__ = ["Hub", "ReadOptions", "RowSource", "Section", "SourceShard", "open_source", "read_records", "read_rows"]
 
 
 def open_source(given: object, options: ReadOptions, cache: Path) -> RowSource:

@@ -130,16 +130,13 @@ class Planner:
         self._options, self._read = options, read
         self._root = options.image_root and checked_root(options.image_root)
         self._has_short_rows = False  # Whether the last file's first shard held all the records that are looked at.
-        self._empty: list[str] = []
-        self.has_rows = False
         self.roots: dict[str, tuple[str, list[str], str]] = {}  # By folder: its first file, images, and their root.
 
     def shards_of(self, file: str, beside: tuple[str, ...], sizes: Sizes) -> Iterator[Shard]:
         shards = self.formatted(cut_file(file, beside, self._options, sizes), paths.parent(file))
         if (first := next(shards, None)) is None:
-            self._empty.append(file)
             return
-        self.has_rows, row_format = True, first.row_format
+        row_format = first.row_format
         if row_format.has_media and self._has_short_rows and sizes.least < sizes.most:
             smaller = Sizes(sizes.least // _SMALLER_WITH_IMAGES or 1, sizes.most // _SMALLER_WITH_IMAGES or 1)
             again = cut_file(file, beside, self._options, smaller)
@@ -148,13 +145,6 @@ class Planner:
                 first = next(shards)
         yield first
         yield from shards
-
-    def finish(self) -> None:
-        names = ", ".join(self._empty[:3])
-        if not self.has_rows:
-            raise ValueError(f"{names or 'The source'} has no rows.")
-        if self._empty:
-            warnings.warn(f"{len(self._empty):,} file(s) have no rows: {names}.", stacklevel=2)
 
     def formatted(self, shards: Iterator[Shard], folder: str) -> Iterator[Shard]:
         """The shards of one file, or none if it has no rows. Its images are looked for in `folder`."""

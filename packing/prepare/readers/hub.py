@@ -21,7 +21,7 @@ from packing.core.stamps import data_digests, stamps_of
 from packing.prepare.readers.hub_files import HubFiles, plain_layout
 from packing.prepare.readers.in_memory import DatasetSource
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.source import Records, Shard, Sizes, SourceShard
+from packing.prepare.readers.source import Records, Section, Shard, Sizes, SourceShard
 from packing.prepare.readers.tables import MAX_COLUMNS
 
 logger = logging.getLogger("packplan")
@@ -88,9 +88,9 @@ class HubSource(DatasetSource):
         named = {"hub": hub.name, "subset": hub.subset, "split": self._split, "revision": hub.revision}
         return named | {"commit": self._commit}
 
-    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+    def cut(self, section: Section, shard_bytes: int = Sizes().least) -> list[SourceShard]:
         if not self._files:
-            return super().shards(shard_bytes)
+            return super().cut(section, shard_bytes)
         return self._keyed(self._files.pieces(self.name, self._split, Sizes.growing_from(shard_bytes)))
 
     def records(self) -> Iterator[tuple[str, Records]]:

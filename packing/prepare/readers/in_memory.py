@@ -14,7 +14,7 @@ from packing.prepare.formats.values import as_plain
 from packing.prepare.readers.arrow_files import label_names, records_of, serialised
 from packing.prepare.readers.file_formats import Planner, rows_in
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.source import Labels, Records, RowSource, Shard, Sizes, SourceShard, piece_key
+from packing.prepare.readers.source import Labels, Records, RowSource, Section, Shard, Sizes, SourceShard, piece_key
 from packing.prepare.rows import Row, RowError
 
 _ROWS_A_BLOCK = 64
@@ -44,17 +44,16 @@ class _NumberedRows(RowSource):
     def identity(self) -> str:
         return digest_of(["rows", hashlib.sha256(b"".join(digest for *_, digest in self._digests)).hexdigest()])
 
-    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
-        return self._keyed(self._cut(Sizes.growing_from(shard_bytes)))
+    def cut(self, section: Section, shard_bytes: int = Sizes().least) -> list[SourceShard]:
+        return self._keyed(self._pieces(Sizes.growing_from(shard_bytes)))
 
-    def _keyed(self, pieces: Iterator[Shard]) -> Iterator[SourceShard]:
-        piece = None
-        for piece in Planner(self._options, self._records).formatted(pieces, self.image_root):
-            yield SourceShard(piece_key(piece, "", self.image_root), (piece,))
-        if piece is None:
+    def _keyed(self, pieces: Iterator[Shard]) -> list[SourceShard]:
+        formatted = list(Planner(self._options, self._records).formatted(pieces, self.image_root))
+        if not formatted:
             raise ValueError(f"{self.name} has no rows.")
+        return [SourceShard(piece_key(piece, "", self.image_root), (piece,)) for piece in formatted]
 
-    def _cut(self, sizes: Sizes) -> Iterator[Shard]:
+    def _pieces(self, sizes: Sizes) -> Iterator[Shard]:
         start = stop = offset = size = 0
         digest, labels = hashlib.sha256(), self._labels()
         for number, (rows, block_size, block_digest) in enumerate(self._digests, 1):
@@ -67,7 +66,7 @@ class _NumberedRows(RowSource):
                 start, offset, size, digest = stop, offset + size, 0, hashlib.sha256()
 
     def records(self) -> Iterator[tuple[str, Records]]:
-        return ((piece.file, self._records(piece)) for piece in self._cut(Sizes()))
+        return ((piece.file, self._records(piece)) for piece in self._pieces(Sizes()))
 
     def read(self, shard: SourceShard) -> Iterator[Row | RowError]:
         for piece in shard.pieces:

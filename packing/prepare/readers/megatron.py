@@ -10,7 +10,7 @@ from packing.core.digests import digest_of
 from packing.core.stamps import NO_STAMP, stamps_of, unchanged
 from packing.prepare.readers.finding import FoundFiles, PathLike
 from packing.prepare.readers.options import ReadOptions
-from packing.prepare.readers.source import RowSource, Shard, Sizes, SourceShard
+from packing.prepare.readers.source import RowSource, Section, Shard, Sizes, SourceShard
 from packing.prepare.rows import Record, TokenRun
 from packing.store.megatron import ENTRIES_AT_ONCE, Pair, PairList, pairs_digest, with_bins
 
@@ -48,7 +48,7 @@ class MegatronSource(RowSource):
         stamps: dict[str, object] = {"stamps": [list(stamp) for stamp in self._stamps]}
         return stamps | ({"whole_documents": True} if self._whole_documents else {})
 
-    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
+    def cut(self, section: Section, shard_bytes: int = Sizes().least) -> list[SourceShard]:
         grouped = [pair for pair in self._pairs.values() if 0 < pair.documents < pair.sequences]
         if grouped and self._whole_documents is None:
             raise ValueError(
@@ -59,11 +59,14 @@ class MegatronSource(RowSource):
         with unchanged(dict(zip(with_bins(self.files), self._stamps, strict=True))):
             for pair in self._pairs.values():
                 pair.check()
+        shards = []
         for number, (file, pair) in enumerate(self._pairs.items()):
             for first in range(0, pair.samples, ENTRIES_AT_ONCE):
                 stop = min(first + ENTRIES_AT_ONCE, pair.samples)
                 key = digest_of([self.key(), self._whole_documents, number, first])
-                yield SourceShard(key[:32], (Shard(file, "megatron", first, stop, first + 1, 4 * (stop - first)),))
+                piece = Shard(file, "megatron", first, stop, first + 1, 4 * (stop - first))
+                shards.append(SourceShard(key[:32], (piece,)))
+        return shards
 
     def read(self, shard: SourceShard) -> Iterator[TokenRun]:
         for piece in shard.pieces:

@@ -87,6 +87,13 @@ class SourceShard:
         return tuple(dict.fromkeys(piece.file for piece in self.pieces))
 
 
+class Section(NamedTuple):
+    """A part of a source that any process can key, cut and read without the others: a file, or a run of small ones."""
+
+    files: tuple[str, ...] = ()  # All that reading it opens, but for media. Empty where rows do not come from files.
+    size: int = 0
+
+
 class RowSource(ABC):
     """A new kind of source is a subclass and a line in `open_source`. It has to pickle, to reach the workers."""
 
@@ -108,9 +115,31 @@ class RowSource(ABC):
         """For the cache: it also changes when the same data would be read in another way."""
         return digest_of([self.identity(), READING_VERSION])
 
+    def sections(self) -> list[Section]:
+        """In the order of their rows. It reads no file. Adding a file leaves all but one as they are."""
+        return [Section()]
+
+    def digests(self, section: Section) -> dict[str, str]:
+        """Of the section's files. Another process may work them out, for `adopt`."""
+        return {}
+
+    def adopt(self, digests: dict[str, str]) -> None:  # noqa: B027 (most kinds have none)
+        """Spares `identity` and the keys from reading these files."""
+
+    def section_key(self, section: Section) -> str:
+        """Under the same options, sections with equal keys are cut alike."""
+        return self.key()
+
     @abstractmethod
-    def shards(self, shard_bytes: int = Sizes().least) -> Iterator[SourceShard]:
-        """In the order of their rows. Appending rows or adding a file leaves the other shards as they are."""
+    def cut(self, section: Section, shard_bytes: int = Sizes().least) -> list[SourceShard]:
+        """In the order of their rows. Appending rows leaves the earlier shards as they are."""
+
+    def shards(self, shard_bytes: int = Sizes().least) -> list[SourceShard]:
+        """Those of all sections, cut in this process."""
+        shards = [shard for section in self.sections() for shard in self.cut(section, shard_bytes)]
+        if not shards:
+            raise ValueError(f"{self.name} has no rows.")
+        return shards
 
     @abstractmethod
     def read(self, shard: SourceShard) -> Iterator[Row | RowError | TokenRun]:

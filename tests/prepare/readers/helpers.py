@@ -34,10 +34,9 @@ def jsonl(records):
 
 
 def plan_shards(file, shard_bytes=1 << 20, **options):
-    planner = Planner(ReadOptions(**options))
-    shards = list(planner.shards_of(str(file), (), Sizes(shard_bytes, shard_bytes)))
-    planner.finish()
-    return shards
+    sizes = Sizes(shard_bytes, shard_bytes)
+    shards = list(Planner(ReadOptions(**options)).shards_of(str(file), (), sizes))
+    return shards or opened(file, **options).shards()  # That says that it has no rows.
 
 
 def read_shard(shard):

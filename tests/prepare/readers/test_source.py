@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import logging
+import pickle
 
 import datasets
 import numpy as np
@@ -62,11 +63,11 @@ def test_a_shards_key_covers_how_it_is_read_but_not_where_it_lies(tmp_path):
 
 
 def test_tiny_files_share_shards_and_a_new_one_changes_few(tmp_path):
-    for number, record in enumerate(RECORDS[:600]):
+    for number, record in enumerate(RECORDS):
         write(tmp_path / f"{number:04}.jsonl", jsonl([record]))
     before = keys(tmp_path)
-    assert 5 < len(before) < 40
-    assert [row.fields for row in all_rows(opened(tmp_path), 2000)] == RECORDS[:600]
+    assert 3 < len(before) < 20
+    assert [row.fields for row in all_rows(opened(tmp_path), 2000)] == RECORDS
     write(tmp_path / "0100b.jsonl", jsonl(RECORDS[:1]))
     assert 1 <= len(set(keys(tmp_path)) - set(before)) <= 2
 
@@ -88,6 +89,25 @@ def test_small_files_give_the_rows_that_they_would_alone(tmp_path, odd):
     for number, record in enumerate(RECORDS[:40]):
         write(tmp_path / f"{number:02}.json", odd if number == 20 else jsonl([record]))
     assert list(map(repr, all_rows(opened(tmp_path)))) == list(map(repr, read_rows(tmp_path)))
+
+
+def test_any_process_can_key_cut_and_read_a_section_without_the_others(tmp_path, monkeypatch):
+    for number, record in enumerate(RECORDS[:40]):
+        write(tmp_path / "rows" / f"{number:02}.jsonl", jsonl([record] * (9000 if number == 20 else 1)))
+    hashed, real = [], stamps._digest
+    monkeypatch.setattr(stamps, "_digest", lambda file: hashed.append(file) or real(file))
+    source, shards = opened(tmp_path / "rows"), []
+    assert [file for section in source.sections() for file in section.files] == source.files
+    for section in source.sections():
+        assert not hashed
+        worker = pickle.loads(pickle.dumps(source))
+        shards += (own := worker.cut(section))
+        assert list(worker.read(own[-1]))
+        source.adopt(worker.digests(section))
+        assert tuple(hashed) == section.files
+        hashed.clear()
+    assert (source.shards(), bool(source.key()), hashed) == (shards, True, [])
+    assert source.identity() == opened(tmp_path / "rows").identity()
 
 
 def test_an_empty_one_among_many_small_files_is_named(tmp_path):

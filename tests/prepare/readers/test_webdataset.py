@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import webdataset
 
+from packing.core import paths
 from packing.core.stamps import NO_DIGEST, digest_or_zeros
 from packing.media.images import read_image
 from packing.prepare.formats.hashing import row_hashes
@@ -53,6 +54,19 @@ def test_a_shard_in_a_bucket_is_read_in_place_too(tmp_path, s3):
     s3.server.requests.clear()
     assert shades(rows) == expected(6)
     assert s3.server.downloaded() == sum(len(entry["png"]) for entry in samples(6))
+
+
+def test_a_shard_that_is_fetched_is_transferred_once(tmp_path, s3):
+    url = s3.put("a.tar", content := shard(tmp_path / "a.tar", samples(6)).read_bytes())
+    for _ in range(2):
+        with paths.fetched([url], tmp_path / "copies"):
+            rows = all_rows(opened(url), 3000)
+            assert shades(rows) == expected(6)
+            assert digest_or_zeros(rows[0].fields["images"][0]) != NO_DIGEST
+    assert s3.server.downloaded() == len(content)
+    s3.put("a.tar", shard(tmp_path / "a.tar", samples(6, first=1)).read_bytes())
+    with paths.fetched([url], tmp_path / "copies"):
+        assert answer(all_rows(opened(url))[0]) == "Shade 1 é"
 
 
 def test_a_compressed_shard_hands_over_its_images(tmp_path):
