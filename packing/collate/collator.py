@@ -121,9 +121,9 @@ class Collator:
             check_trainer_loss(batch)
         return batch
 
-    def for_probes(self, *, own_samples: bool) -> Self:
-        """For trying a model out. Unless they are the user's own, the samples need not fit nor have the kept keys."""
-        return self if own_samples else replace(self, width=None, max_samples=None, keep=())
+    def for_probes(self) -> Self:
+        """For trying a model out, on packs that need not fit the plan, nor have the kept keys."""
+        return replace(self, width=None, max_samples=None, keep=())
 
     def _by_pack(self, values: Numbers, counts: list[int], fill: int) -> torch.Tensor:
         """Megatron splits a batch by row, so there even what has no entry for each token gets a row for each pack."""

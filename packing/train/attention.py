@@ -9,6 +9,8 @@ from packing.samples import Batch
 from packing.train import attention_by_sample as by_sample
 from packing.train import models, probes
 from packing.train.collator import unchecked_collator
+from packing.train.isolation import NotIsolated, check_model
+from packing.train.layers_by_sample import can_repeat, is_by_sample, ropes_by_sample, run_by_sample
 from packing.train.models import Model
 
 # Tensors that attention may get from a model and still be run on each sample. Any other could describe the whole row.
@@ -20,6 +22,7 @@ def use_packed_attention(model: torch.nn.Module) -> bool:
 
     It first compares a pack under the new attention with the samples alone under the model's own. If they differ, it
     warns and leaves the model as it was. Flash and flex attention stay, as they skip other samples already.
+    A hybrid's convolutions and recurrences run for each sample too, unless their own kernels keep samples apart.
 
     Args:
         model: A causal language model, perhaps wrapped by PEFT, on the device that it will train on.
@@ -30,19 +33,32 @@ def use_packed_attention(model: torch.nn.Module) -> bool:
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
     by_sample.register()
+    ropes_by_sample(inner)
+    _keep_mixers_apart(model, inner)
     own = models.text_config(inner)._attn_implementation
-    if own in by_sample.PACKED.values() or "flash" in own or own == "flex_attention":
+    has_attention = not models.mixers(inner) or any("Attention" in type(each).__name__ for each in inner.modules())
+    if own in by_sample.PACKED.values() or "flash" in own or own == "flex_attention" or not has_attention:
         return True
     if own not in by_sample.PACKED:
         reason = "only sdpa and eager attention can be run for each sample"
     elif not models.can_switch_attention(inner):
         reason = "it does not call attention through transformers' AttentionInterface"
     else:
-        with probes.evaluating(model):
+        with probes.without_dropout(model):
             reason = _try_switching(models.runnable(model), inner, own)
     if reason:
         warnings.warn(f"{type(inner).__name__} keeps its {own} attention: {reason}.", stacklevel=2)
     return not reason
+
+
+def _keep_mixers_apart(model: torch.nn.Module, inner: Model) -> None:
+    """Where their own kernels cannot take the boundaries, convolutions and recurrences run once for each sample."""
+    if not (mixers := models.mixers(inner)) or any(map(is_by_sample, mixers)) or not can_repeat(mixers):
+        return
+    try:
+        check_model(model, unchecked_collator(model, stand_in=False), None, own_loss=False)
+    except NotIsolated:
+        run_by_sample(inner, mixers)
 
 
 def _try_switching(model: Model, inner: Model, own: str) -> str:
@@ -69,7 +85,7 @@ def _try_switching(model: Model, inner: Model, own: str) -> str:
 def _fault(model: Model, batch: Batch, alone: list[torch.Tensor]) -> str:
     try:
         with by_sample.watched() as calls:
-            logits = model(**batch).logits
+            logits = probes.logits_of(model, batch)
     except Exception as error:  # Whatever a model makes of another attention, it can go on with its own.
         return f"on a pack it fails with {type(error).__name__}: {str(error).rstrip('.')}"
     if not calls:
@@ -78,7 +94,7 @@ def _fault(model: Model, batch: Batch, alone: list[torch.Tensor]) -> str:
     if unknown := tensors - _HARMLESS - batch.keys():
         return f"its attention takes {min(unknown)!r}, which cannot be divided among the samples"
     difference = probes.gap(logits, batch, alone)
-    if not difference <= probes.tolerance_for(model):
+    if not difference <= probes.tolerance_for(model, logits):
         return f"a pack's logits would differ from those of its samples alone by {difference:.2g} of the largest"
     return ""
 

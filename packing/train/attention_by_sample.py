@@ -98,7 +98,7 @@ def _attend_row(
     seams = rule.seams(offsets) if rule else seams_of(offsets, length)
     is_one_row = len(query) == 1 and seams[-1] == length == key.shape[2]
     if not is_one_row or (offsets is None and len(seams) == 2):
-        return attend(module, query, key, value, rule.whole if rule else mask, **kwargs)
+        return attend(module, query, key, value, _on(query, rule.whole if rule else mask), **kwargs)
     for calls in _watchers:
         calls.append(kwargs)
     kwargs = {name: given for name, given in kwargs.items() if name not in _ABOUT_THE_ROW}
@@ -108,11 +108,15 @@ def _attend_row(
         if output is not None:
             return output, None
     parts = zip(*(each.split(sizes_of(seams), dim=2) for each in (query, key, value)), strict=True)
-    masks = _masks_of_samples(mask, seams, is_sdpa)
+    masks = (_on(query, each) for each in _masks_of_samples(mask, seams, is_sdpa))
     if rule and is_sdpa:
         kwargs["is_causal"] = True  # It counts only for the samples that get no mask.
     outputs = [attend(module, *part, own_mask, **kwargs)[0] for part, own_mask in zip(parts, masks, strict=True)]
     return torch.cat(outputs, dim=1), None
+
+
+def _on(query: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
+    return None if mask is None else mask.to(query.device)
 
 
 def _masks_of_samples(mask: torch.Tensor | None, seams: Seams, is_sdpa: bool) -> Iterator[torch.Tensor | None]:

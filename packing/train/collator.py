@@ -19,6 +19,7 @@ from packing.samples import Batch, Pack, Sample, is_group
 from packing.train import models
 from packing.train.data_checks import Positions, check_id, check_vocabulary
 from packing.train.isolation import NotIsolated, check_model
+from packing.train.layers_by_sample import ropes_by_sample
 from packing.train.loss import mend_own_loss
 from packing.train.models import Model
 from packing.train.probes import Packs, ids_of, kinds_in, sample_with, without_boundaries
@@ -55,6 +56,7 @@ class PackCollator(Collator):
         `options` are PackCollator's, and `stand_in`.
         """
         collator = unchecked_collator(model, dataset, **options)
+        ropes_by_sample(models.unwrapped(model))
         check_data(model, [] if dataset is None else [dataset])
         try:
             check_model(model, collator, dataset)
@@ -107,9 +109,8 @@ class ModelCollator(PackCollator):
             batch = self._collate([*packs, Pack([{**sample, **kept} for sample in missing], [-1] * len(missing))])
         return without_boundaries(batch) if self.single_samples else batch
 
-    def for_probes(self, *, own_samples: bool) -> Self:
-        plain = super().for_probes(own_samples=own_samples)
-        return replace(plain, stand_ins={}, longest_row=None)
+    def for_probes(self) -> Self:
+        return replace(super().for_probes(), stand_ins={}, longest_row=None)
 
     def _collate(self, packs: Sequence[Sequence[Sample]]) -> Batch:
         if self.token_types or self.one_axis:
@@ -177,7 +178,7 @@ def unchecked_collator(
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
     needs: dict[str, Any] = {
-        "seq_idx": models.has_recurrent_state(inner),
+        "seq_idx": bool(models.mixers(inner)),
         "rope_index": options.get("rope_index") or models.rope_index(inner),
         "token_types": models.token_types(inner),
         "one_axis": models.takes(inner, "image_grid_thw") and not (models.rope_owner(inner) or "rope_index" in options),

@@ -9,14 +9,19 @@ import numpy as np
 import torch
 
 from packing.collate.collator import Collator
+from packing.collate.unpacking import unpack
 from packing.samples import Batch, Sample
 from packing.train import models, probes
+from packing.train.layers_by_sample import is_by_sample
 from packing.train.loss import targets_and_weights, weighted_loss
 from packing.train.models import Model
 from packing.train.probes import Collate, Packs, Probes, dataset_probes, length_of, made_up_probes
 
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
+_SWAPS, _SWAPPED_TOKENS = 3, 6
+# A mixture of experts rounds a token's values by its place among those of its expert. Relative to the largest logit.
+_EXPERTS_ROUNDING = 1e-5
 ONE_SAMPLE_A_PACK = "plan with max_samples=1, which gives each sample a forward pass of its own"
 
 
@@ -34,8 +39,8 @@ def check_isolation(
 ) -> float:
     """Raises ValueError unless a transformers model computes on a pack what it does on the samples one by one.
 
-    Three things are compared: the logits, whether any gradient flows between samples, and the model's own loss.
-    The model's mode, weights and gradients are left as they were.
+    A sample's logits must be close to those that it has alone, and not move at all when its neighbours change. The
+    model's own loss must be that of the targets. Its mode, weights and gradients are left as they were.
 
     Args:
         model: A causal language model, on the device and with the attention implementation that it will train with.
@@ -65,7 +70,7 @@ def check_model(
     gradients: bool = True,
     own_loss: bool = True,
 ) -> float:
-    """`check_isolation`, less the gradients for a sharded model, and less the model's loss where that goes unused."""
+    """`check_isolation`. Only hybrids need `gradients`, and the model's `own_loss` may go unused."""
     if getattr(collator, "framework", "transformers") != "transformers":
         raise ValueError("check_isolation runs transformers models; give a collator with framework='transformers'.")
     inner = models.unwrapped(model)
@@ -79,47 +84,109 @@ def check_model(
                 f"{kind.model_input}, such as a vision-language model with AutoModelForImageTextToText."
             )
     if isinstance(collator, Collator):
-        collator = collator.for_probes(own_samples=bool(samples))
-    runner = models.runnable(model)
+        collator = collator.for_probes()
+    runner, own_loss = models.runnable(model), own_loss and models.score_head(inner) is None
     if getattr(collator, "single_samples", False) and not samples:  # Nothing is packed, so only the loss can be wrong.
         if own_loss:
-            batch = probes.packed_batch(runner, collator, packs["text"][:1])
-            with probes.evaluating(model), torch.no_grad():
-                _check_loss(type(inner).__name__, runner(**batch), batch)
+            with probes.without_dropout(model):
+                _check_loss(runner, probes.packed_batch(runner, collator, packs["text"][:1]))
         return 0.0
-    _check_row_length(inner, dataset)
+    _check_lengths(inner, dataset)
     _check_adapters(runner)
-    trial = _Trial(runner, inner, collator, probes.tolerance_for(runner) if tolerance is None else tolerance)
-    with probes.evaluating(model):
-        return max(trial.run(what, row, gradients=gradients, own_loss=own_loss) for what, row in packs.items())
+    trial = _Trial(runner, inner, collator)
+    with probes.without_dropout(model):
+        difference = max(trial.compare(what, row, tolerance) for what, row in packs.items())
+        for what, row in packs.items():
+            trial.check_future_is_unseen(what, row)
+        what, row = next(iter(packs.items()))
+        trial.check_neighbours_are_unseen(what, row)
+        if gradients and models.mixers(inner) and not models.is_sharded(model):
+            trial.check_gradients(what, row)
+        if own_loss:
+            for row in packs.values():
+                _check_loss(runner, probes.packed_batch(runner, collator, row))
+    return difference
 
 
 @dataclasses.dataclass
 class _Trial:
+    """Every rank runs the model equally often, whatever it finds, as a sharded model needs."""
+
     model: Model
     inner: Model
     collator: Collate
-    tolerance: float
 
-    def run(self, what: str, samples: list[Sample], *, gradients: bool, own_loss: bool) -> float:
+    @torch.no_grad()
+    def compare(self, what: str, samples: list[Sample], tolerance: float | None) -> float:
         alone = probes.logits_alone(self.model, self.collator, samples)
         batch = probes.packed_batch(self.model, self.collator, samples)
-        with torch.set_grad_enabled(gradients), _captured_output(self.model.get_input_embeddings()) as embedded:
-            try:
-                packed = self.model(**batch)
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except Exception as error:  # It ran on each sample alone, so the pack is the cause.
-                raise self._refusal(what, f"it fails with {type(error).__name__}: {str(error).rstrip('.')}") from error
-        difference = probes.gap(packed.logits, batch, alone)
-        if not difference <= self.tolerance:
-            found = f"by {difference:.2g} of the largest (tolerance {self.tolerance:g})"
+        try:
+            logits = probes.logits_of(self.model, batch)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:  # It ran on each sample alone, so the pack is the cause.
+            raise self._refusal(what, f"it fails with {type(error).__name__}: {str(error).rstrip('.')}") from error
+        difference = probes.gap(logits, batch, alone)
+        tolerance = probes.tolerance_for(self.model, logits) if tolerance is None else tolerance
+        if not difference <= tolerance:
+            found = f"by {difference:.2g} of the largest (tolerance {tolerance:g})"
             raise self._refusal(what, f"their logits differ from those of the samples alone {found}")
-        if gradients and (leak := _leak(samples, batch, packed.logits, embedded)):
-            raise self._refusal(what, leak)
-        if own_loss:
-            _check_loss(type(self.inner).__name__, packed, batch)
         return difference
+
+    def check_neighbours_are_unseen(self, what: str, samples: list[Sample]) -> None:
+        """Two other samples, one before these and one after them, change places."""
+        moved = []
+        for seed in range(1, _SWAPS + 1):
+            one, other = (self._like(samples[0], ids) for ids in self._made_up(_SWAPPED_TOKENS, seed))
+            moved.append(self._moves([one, *samples, other], [other, *samples, one], slice(1, len(samples) + 1)))
+        if all(moved):
+            raise self._refusal(what, "their logits change with the tokens of the sample before them")
+
+    def check_future_is_unseen(self, what: str, samples: list[Sample]) -> None:
+        """Text after an image gets two endings, from the middle of where the image's mask would be if misplaced."""
+        batch = probes.packed_batch(self.model, self.collator, samples[:1])
+        types = [batch[key][0].cpu() for key in batch.keys() & {"token_type_ids", "mm_token_type_ids"}]
+        if not types or not len(marked := np.flatnonzero(types[0])) or not models.two_way_key(self.inner):
+            return
+        cut, moved = int(np.median(marked)) + 1, []
+        for seed in range(1, _SWAPS + 1):
+            ids = self._made_up(length_of(samples[0]), seed)
+            one, other = (self._like(samples[0], torch.cat([ids[0][:cut], each[cut:]])) for each in ids)
+            moved.append(self._moves([samples[0], one, other], [samples[0], other, one], slice(1, 2), cut))
+        if all(moved):
+            raise self._refusal(what, "the text sees its own future")
+
+    def check_gradients(self, what: str, samples: list[Sample]) -> None:
+        """A recurrence's backward pass is a kernel of its own, which has to keep the boundaries too."""
+        batch = probes.packed_batch(self.model, self.collator, samples)
+        start = int(batch["cu_seq_lens_q"][len(samples) - 1])
+        with torch.enable_grad(), _captured_output(self.model.get_input_embeddings()) as embedded:
+            last = probes.logits_of(self.model, batch)[start:].float().logsumexp(dim=-1).sum()
+        (gradient,) = torch.autograd.grad(last, embedded[0])
+        if (gradient[0, :start].abs() > _NO_GRADIENT * gradient.abs().max()).any():
+            raise self._refusal(what, "gradients flow from one to another")
+
+    def _made_up(self, length: int, seed: int) -> list[torch.Tensor]:
+        return [sample["input_ids"] for sample in probes.made_up_text(self.inner, (length, length), seed)]
+
+    def _like(self, sample: Sample, ids: torch.Tensor) -> Sample:
+        """Text that can be collated beside the sample."""
+        has_axes = np.ndim(sample.get("position_ids")) == 3
+        return {"input_ids": ids} | ({"position_ids": np.tile(range(len(ids)), (3, 1, 1))} if has_axes else {})
+
+    @torch.no_grad()
+    def _moves(self, pack: list[Sample], swapped: list[Sample], watched: slice, tokens: int | None = None) -> bool:
+        """Whether the watched samples' logits differ between the two packs. This shows in any precision.
+
+        Both hold the same tokens, so that experts get as many, and quantized layers the same scales.
+        """
+        found = []
+        for samples in pack, swapped:
+            batch = probes.packed_batch(self.model, self.collator, samples)
+            parts = unpack(probes.logits_of(self.model, batch)[None], batch)
+            found.append(torch.cat(parts[watched])[:tokens].float())
+        has_experts = any("expert" in name for name, _ in self.inner.named_parameters())
+        return bool((found[0] - found[1]).abs().max() > has_experts * _EXPERTS_ROUNDING * found[0].abs().max())
 
     def _refusal(self, what: str, finding: str) -> NotIsolated:
         return NotIsolated(
@@ -128,11 +195,11 @@ class _Trial:
         )
 
     def _remedy(self, what: str) -> str:
-        if models.has_recurrent_state(self.inner):
+        if models.mixers(self.inner):
             return (
-                "Its convolution or recurrent layers carry their state from one sample into the next. Most can reset "
-                "it, given seq_idx=True and their GPU kernels (causal-conv1d, with mamba-ssm or "
-                "flash-linear-attention). Otherwise"
+                "Its convolution or recurrent layers carry their state from one sample into the next. Call "
+                "use_packed_attention(model) first, which runs them for each sample, or install their GPU kernels "
+                "(causal-conv1d, with mamba-ssm or flash-linear-attention). Otherwise"
             )
         if models.rope_owner(self.inner) and getattr(self.collator, "rope_index", None) is None:
             return "It needs rope_index, which PackCollator.for_model(model, dataset) sets. Otherwise"
@@ -144,13 +211,22 @@ class _Trial:
         return f"{cause}Instead"
 
 
-def _check_row_length(model: Model, dataset: Packs) -> None:
-    longest, plan = models.longest_exact_row(model), getattr(dataset, "plan", None)
-    if longest is not None and plan is not None and plan.settings.max_length > longest:
+def _check_lengths(model: Model, dataset: Packs | None) -> None:
+    """What the short probes cannot show."""
+    if (plan := getattr(dataset, "plan", None)) is None:
+        return
+    name, longest = type(model).__name__, models.longest_exact_row(model)
+    if longest is not None and plan.settings.max_length > longest:
         raise NotIsolated(
-            f"{type(model).__name__} scales attention by a token's place in the row once that passes {longest:,}, so "
+            f"{name} scales attention by a token's place in the row once that passes {longest:,}, so "
             f"later samples of a pack would differ. Plan with max_length={longest} or less, or {ONE_SAMPLE_A_PACK}."
         )
+    for rope, length in models.rescaling_ropes(model).items():
+        if not is_by_sample(rope) and plan.lengths.max() > length:
+            raise NotIsolated(
+                f"{name} chooses its rotary frequencies by the longest sequence of a row, so a sample of over "
+                f"{length:,} tokens would change all others in its pack. Call use_packed_attention(model) first."
+            )
 
 
 def _check_adapters(model: Model) -> None:
@@ -177,30 +253,13 @@ def _captured_output(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
         handle.remove()
 
 
-@torch.enable_grad()
-def _leak(samples: list[Sample], batch: Batch, logits: torch.Tensor, embedded: list[torch.Tensor]) -> str:
-    """What the last sample depends on and should not. Unlike the logits, this shows in any precision."""
-    rows = [each for each in embedded if each.shape[:2] == logits.shape[:2]]
-    if not rows:
-        raise ValueError("the model did not call its input embeddings on the row, so isolation cannot be checked.")
-    start = int(batch["cu_seq_lens_q"][len(samples) - 1])
-    stop = start + length_of(samples[-1])
-    # Text after an image is cut in the middle of where the image's mask would be if it were misplaced.
-    types = next((batch[key][0].cpu() for key in batch.keys() & {"token_type_ids", "mm_token_type_ids"}), None)
-    marked: Any = [] if types is None or types[start:stop].any() else np.flatnonzero(types[: length_of(samples[0])])
-    cut = min(start + int(np.median(marked)) + 1, stop) if len(marked) else stop
-    (gradient,) = torch.autograd.grad(logits[0, start:cut].float().logsumexp(dim=-1).sum(), rows[0])
-    flows = gradient[0].flatten(1).abs().amax(dim=1) > _NO_GRADIENT * gradient.abs().max()
-    if flows[:start].any():
-        return "gradients flow from one to another"
-    return "the text sees its own future" if flows[cut:stop].any() else ""
-
-
-def _check_loss(name: str, outputs: Any, batch: Batch) -> None:
+@torch.no_grad()
+def _check_loss(model: Model, batch: Batch) -> None:
+    name, outputs = type(models.unwrapped(model)).__name__, model(**batch)
     # A mixture of experts may add a balancing term to its loss.
     if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(batch)[1].any():
         return
-    own, expected = float(outputs.loss.detach()), float(weighted_loss(outputs.logits.detach(), batch))
+    own, expected = float(outputs.loss), float(weighted_loss(outputs.logits, batch))
     # Both come from the same logits, so the model's precision does not loosen this.
     tolerance = max(probes.FULL_PRECISION_TOLERANCE, 2 * torch.finfo(outputs.loss.dtype).eps)
     if not abs(own - expected) <= tolerance * max(expected, 1):

@@ -111,6 +111,8 @@ class LazyMask(torch.Tensor):
                 return func(*args, **kwargs or {})
         if name == "detach":  # Gradient checkpointing does this to a layer's arguments.
             return args[0]
+        if name == "to" and func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs or {}).dtype == args[0].dtype:
+            return args[0]  # A device map's hooks do this. Each block is moved where it is used.
         args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -50,9 +50,35 @@ def takes(model: Model, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
-def has_recurrent_state(model: Model) -> bool:
-    """Mamba, linear attention and their kin all start with a convolution along the row, one filter a channel."""
-    return any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.get_decoder().modules())
+def mixers(model: Model) -> list[torch.nn.Module]:
+    """The modules that carry a state along the row: Mamba, linear attention and their kin.
+
+    They all start with a convolution that has one filter a channel.
+    """
+    return [module for module in model.get_decoder().modules() if any(map(_is_depthwise, module.children()))]
+
+
+def _is_depthwise(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Conv1d) and module.groups > 1
+
+
+def rescaling_ropes(model: Model) -> dict[torch.nn.Module, int]:
+    """Rotary embeddings that choose their frequencies by the longest sequence, and the length from which they do."""
+    found = {}
+    for module in model.get_decoder().modules():
+        if hasattr(module, "rope_type") and hasattr(module, "original_max_seq_len"):
+            settings = module.config.rope_parameters
+            for rope in settings.values() if isinstance(module.rope_type, dict) else [settings]:
+                if rope and rope["rope_type"] == "longrope":
+                    found[module] = rope["original_max_position_embeddings"]
+                elif rope and "dynamic" in rope["rope_type"]:
+                    found[module] = module.original_max_seq_len
+    return found
+
+
+def score_head(model: Model) -> torch.nn.Module | None:
+    """A reward model's."""
+    return getattr(model, "score", None) if model.get_output_embeddings() is None else None
 
 
 def rope_owner(model: Model) -> Model | None:
@@ -110,7 +136,7 @@ def check_is_language_model(model: Model) -> None:
     name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise ValueError(f"{name} has an encoder and a decoder, and a pack is one row for a causal language model.")
-    if model.get_output_embeddings() is None and not model.can_generate():
+    if model.get_output_embeddings() is None and not model.can_generate() and score_head(model) is None:
         raise ValueError(
             f"{name} has no language-model head, so it gives no logits for each token to compare; "
             "load it with AutoModelForCausalLM or AutoModelForImageTextToText."
@@ -126,4 +152,6 @@ def balancing_weight(model: Model) -> float:
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    return any(hasattr(parameter, "placements") for parameter in model.parameters())
+    """By FSDP, new or old, or by DeepSpeed's ZeRO-3."""
+    marks = ("placements", "_fsdp_flattened", "_is_flat_param", "ds_id")
+    return any(hasattr(parameter, mark) for parameter in model.parameters() for mark in marks)

@@ -10,13 +10,13 @@ import torch
 from packing.collate.arrays import holds_numbers
 from packing.collate.groups import sequences_of
 from packing.collate.media import MEDIA_KEYS
-from packing.collate.unpacking import sequences_in
+from packing.collate.unpacking import sequences_in, unshared
 from packing.core.checks import shown
 from packing.media.kinds import KINDS, Kind
 from packing.samples import Batch, Pack, Sample, is_pack
 from packing.store.token_store import TokenStore
 from packing.store.views import store_of
-from packing.train.models import Model, text_config, two_way_key
+from packing.train.models import Model, mixers, score_head, text_config, two_way_key, unwrapped
 
 Packs: TypeAlias = Any  # A MixedPackedDataloader, or any other dataset of packs.
 Collate = Callable[..., Batch]
@@ -31,14 +31,14 @@ _TOLERANCES = {torch.float64: FULL_PRECISION_TOLERANCE, torch.float32: FULL_PREC
 _COARSE_TOLERANCE = 1e-1  # bfloat16, and quantized weights
 
 
-def made_up_text(model: Model, lengths: tuple[int, ...] = _LENGTHS) -> list[Sample]:
+def made_up_text(model: Model, lengths: tuple[int, ...] = _LENGTHS, seed: int = 0) -> list[Sample]:
     settings = model.config.to_dict()
     special = {
         value for key, value in settings.items() if key.endswith(("token_id", "token_index")) and isinstance(value, int)
     }
     vocabulary = getattr(text_config(model), "vocab_size", None) or len(model.get_input_embeddings().weight)
     ordinary = torch.tensor([token for token in range(min(vocabulary, 1000)) if token not in special])
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     return [{"input_ids": ordinary[torch.randint(len(ordinary), (n,), generator=generator)]} for n in lengths]
 
 
@@ -131,13 +131,16 @@ def sequences_at(dataset: Packs, packs: Sequence[int]) -> Iterator[Sample]:
 
 
 def device_of(model: Model) -> torch.device:
-    return model.get_input_embeddings().weight.device
+    """Where inputs go. Offloaded weights lie nowhere, and their hooks fetch the inputs from the CPU."""
+    device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
 
 
-def tolerance_for(model: Model) -> float:
-    """That of the coarsest numbers in play."""
-    kind = device_of(model).type
+def tolerance_for(model: Model, logits: torch.Tensor) -> float:
+    """That of the coarsest numbers in play. A launcher may cast unseen, but then the logits have few digits."""
+    kind = logits.device.type
     dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes |= {dtype for dtype in (torch.bfloat16, torch.float16) if logits.to(dtype).eq(logits).all()}
     if torch.is_autocast_enabled(kind):
         dtypes.add(torch.get_autocast_dtype(kind))
     matmul = torch.backends.cuda.matmul
@@ -155,27 +158,37 @@ def packed_batch(model: Model, collator: Collate, samples: Sequence[Sample]) -> 
     }
 
 
-def lone_batch(model: Model, collator: Collate, sample: Sample) -> Batch:
-    batch = without_boundaries(packed_batch(model, collator, [sample]))
-    return {key: value for key, value in batch.items() if key not in ("labels", "shift_labels")}
+def logits_of(model: Model, batch: Batch) -> torch.Tensor:
+    """`[T, ...]`, lined up with the batch's labels. Of a reward model, each token's score."""
+    inputs = {key: value for key, value in batch.items() if key not in ("labels", "shift_labels")}
+    if (head := score_head(unwrapped(model))) is None:
+        return unshared(model(**inputs).logits, batch)[0]
+    scores: list[torch.Tensor] = []
+    with head.register_forward_hook(lambda _module, _inputs, output: scores.append(output)):
+        model(**inputs)
+    return unshared(scores[-1], batch)[0]
 
 
 @torch.no_grad()
 def logits_alone(model: Model, collator: Collate, samples: Sequence[Sample]) -> list[torch.Tensor]:
-    return [model(**lone_batch(model, collator, sample)).logits[0, : length_of(sample)] for sample in samples]
+    batches = (without_boundaries(packed_batch(model, collator, [sample])) for sample in samples)
+    return [logits_of(model, batch)[: length_of(sample)] for batch, sample in zip(batches, samples, strict=True)]
 
 
 def gap(logits: torch.Tensor, batch: Batch, alone: Sequence[torch.Tensor]) -> float:
     """The largest difference between a row's logits and those of its samples alone, over the largest of those."""
     starts = batch["cu_seq_lens_q"].tolist()
-    gaps = [(logits[0, at : at + len(own)].float() - own).abs().max() for at, own in zip(starts, alone, strict=False)]
+    gaps = [(logits[at : at + len(own)].float() - own).abs().max() for at, own in zip(starts, alone, strict=False)]
     return float(torch.stack(gaps).max().detach() / max(own.abs().max() for own in alone))
 
 
 @contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
+def without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode, but for recurrent layers: some train through another kernel, which is the one to try."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
+    for mixer in mixers(unwrapped(model)):
+        mixer.training = True
     try:
         yield
     finally:

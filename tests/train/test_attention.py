@@ -148,13 +148,10 @@ def test_a_model_that_computes_with_its_mask_gets_a_real_one():
     assert_same_training(model, own)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "told"), [("bloom", "AttentionInterface"), ("lfm2", "(causal_conv1d|would differ)")]
-)
-def test_a_model_that_cannot_switch_is_left_as_it_was(model_type, told):
-    model = causal(model_type).train()
+def test_a_model_that_cannot_switch_is_left_as_it_was():
+    model = causal("bloom").train()
     before = model.config._attn_implementation
-    with pytest.warns(UserWarning, match=f"keeps its {before} attention.*{told}"):
+    with pytest.warns(UserWarning, match=f"keeps its {before} attention.*AttentionInterface"):
         assert not use_packed_attention(model)
     assert (model.config._attn_implementation, model.training) == (before, True)
 

@@ -43,8 +43,10 @@ def test_the_models_own_loss_then_applies_loss_weights(make):
 
 
 @pytest.mark.parametrize("model_type", ["granitemoehybrid", "lfm2", "qwen3_5_text"])
-def test_a_hybrid_without_its_kernels_is_refused(model_type):
-    with pytest.raises(ValueError, match=r"does not keep packed samples apart.*causal-conv1d.*max_samples=1"):
+def test_a_hybrid_as_it_comes_is_refused(model_type):
+    with pytest.raises(
+        ValueError, match=r"does not keep packed samples apart.*use_packed_attention.*causal-conv1d.*max_samples=1"
+    ):
         PackCollator.for_model(causal(model_type), packs_of(TEXTS))
 
 
@@ -139,7 +141,6 @@ def test_mistakes_are_named():
     config = transformers.LlamaConfig(**TEXT)
     for mistake, told in [
         (lambda: check_isolation(transformers.LlamaModel(config)), "LlamaModel has no language-model head"),
-        (lambda: check_isolation(transformers.LlamaForSequenceClassification(config)), "no language-model head"),
         (lambda: PackCollator.for_model("gpt2"), "give a transformers model"),
         (lambda: PackCollator.for_model(llama(), [{"text": "a"}]), "samples have 'input_ids'"),
         (lambda: PackCollator.for_model(llama(), []), "dataset is empty"),

@@ -1,12 +1,17 @@
 """A pack gives a real model what its samples give it one by one."""
 
+from contextlib import nullcontext
+
+import accelerate
 import pytest
 import torch
 import transformers
 from torch.testing import assert_close
 
-from packing import InputProcessor, PackCollator, check_isolation, weighted_loss
-from tests.collate.tiny_models import build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
+from packing import InputProcessor, PackCollator, check_isolation, use_packed_attention, weighted_loss
+from packing.train.isolation import check_model
+from tests.collate.tiny_models import TEXT, build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
+from tests.train.architectures import causal
 
 SAMPLES = random_samples([7, 12, 2, 5])
 PACKS = [SAMPLES[:2], SAMPLES[2:]]
@@ -107,8 +112,63 @@ def test_the_check_refuses_an_architecture_that_ignores_boundaries():
 
 
 def test_the_check_finds_a_leak_too_small_for_the_tolerance():
-    with pytest.raises(ValueError, match="gradients flow"):
+    with pytest.raises(ValueError, match="change with the tokens of the sample before"):
         check_isolation(llama(), lambda packs: PackCollator()(packs) | {"use_cache": True}, tolerance=10)
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "recurrent_gemma", "mixtral"])
+def test_in_bfloat16_and_without_a_backward_pass_exactly_the_models_that_leak_are_refused(model_type):
+    model = causal(model_type, initializer_range=0.02).bfloat16()
+    told = pytest.raises(ValueError, match="keep packed samples apart")
+    with nullcontext() if model_type == "mixtral" else told, torch.inference_mode():
+        check_model(model, PackCollator(), None, gradients=False)
+
+
+def test_a_recurrence_is_tried_as_it_trains():
+    model = causal("lfm2")
+    use_packed_attention(model)
+    model.model.layers[0].conv.register_forward_hook(lambda conv, _, out: out.cumsum(1) if conv.training else out)
+    with pytest.raises(ValueError, match="keep packed samples apart"):
+        check_isolation(model)
+
+
+def test_a_recurrence_whose_backward_pass_alone_leaks_is_refused():
+    model = causal("lfm2")
+    use_packed_attention(model)
+    model.model.layers[0].conv.register_forward_hook(lambda _, __, out: out + (out - out.detach()).cumsum(1))
+    with pytest.raises(ValueError, match="gradients flow"):
+        check_isolation(model)
+
+
+def test_logits_that_a_launcher_computed_in_bfloat16_get_its_tolerance():
+    model = llama("eager")
+    forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+
+    def cast_unseen(**batch):
+        outputs = forward(**batch)
+        noise = 1 + 0.01 * ("cu_seq_lens_q" in batch)  # A row rounds otherwise than a lone sample.
+        return type(outputs)(logits=(outputs.logits * noise).float())
+
+    model.forward = cast_unseen
+    assert 1e-3 < check_model(model, PackCollator(), None, own_loss=False) < 0.1
+
+
+def test_a_model_with_offloaded_weights_is_checked_and_its_mask_stays_a_rule(monkeypatch):
+    model = accelerate.cpu_offload(causal("mistral"), "cpu")
+    for layer in model.model.layers:
+        accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.AlignDevicesHook("cpu"), append=True)
+    assert model.get_input_embeddings().weight.is_meta
+    monkeypatch.delattr("packing.train.masks.LazyMask._dense")
+    assert use_packed_attention(model)
+    assert check_isolation(model) < 1e-5
+
+
+def test_a_reward_model_is_checked_on_each_tokens_score():
+    kind = transformers.AutoModelForSequenceClassification
+    model = build(transformers.LlamaConfig(**TEXT, num_labels=1), kind=kind)
+    assert use_packed_attention(model) and PackCollator.for_model(model)
+    with pytest.raises(ValueError, match="keep packed samples apart"):
+        PackCollator.for_model(build(transformers.BloomConfig(vocab_size=64, hidden_size=16, n_head=2), None, kind))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
