@@ -62,7 +62,8 @@ def open_splits(provider: ProviderOptions, run: Run, names: Sequence[str] = SPLI
         stored = splits_of(PackPlan.load(provider.plan))
         made = {name: _packs_of(provider.plan, name) for name in names if name in stored}
     elif provider.recipe:
-        recipe = Recipe.load(provider.recipe, max_length=width, trust_remote_code=provider.trust_remote_code)
+        trust = {} if provider.trust_remote_code is None else {"trust_remote_code": provider.trust_remote_code}
+        recipe = Recipe.load(provider.recipe, max_length=width, **trust)
         check_layout(provider.step, recipe.as_mapping().get("layout"))
         aligns = {name: align_for(provider, run, name, recipe.options.align) for name in names if name in recipe.splits}
         layout = STEPS[provider.step].layout

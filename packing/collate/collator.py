@@ -110,6 +110,7 @@ class Collator:
             batch[key] = (
                 self._by_pack(*contents.numbers(key), 0) if per_token is None else placement.place(per_token, 0)
             )
+        batch = self._lay_out(batch, joined, packs, contents)
         if joined.media:
             media = join_media(joined.media, joined.name)
             batch |= media
@@ -124,6 +125,25 @@ class Collator:
     def for_probes(self) -> Self:
         """For trying a model out, on packs that need not fit the plan, nor have the kept keys."""
         return replace(self, width=None, max_samples=None, keep=())
+
+    def without_sharing(self) -> Self:
+        return self
+
+    def _lay_out(
+        self, batch: Batch, joined: Joined, packs: Sequence[Sequence[Sample]], contents: PackContents
+    ) -> Batch:
+        """Here every sequence stands whole, for which a pack that was planned as a tree may have no room."""
+        if any(limits := [getattr(pack, "max_length", None) for pack in packs]):
+            for limit, count, size in zip(
+                limits, contents.in_pack, totals(joined.lengths, contents.in_pack), strict=True
+            ):
+                if limit and count > 1 and size > limit:
+                    raise ValueError(
+                        f"a pack was planned with share_prefixes, and without sharing it takes {size:,} positions, "
+                        f"more than max_length={limit}. Train with PackTrainer or PackCollator.for_model(model, "
+                        "dataset), or plan without share_prefixes."
+                    )
+        return batch
 
     def _by_pack(self, values: Numbers, counts: list[int], fill: int) -> torch.Tensor:
         """Megatron splits a batch by row, so there even what has no entry for each token gets a row for each pack."""

@@ -18,7 +18,7 @@ def unpack(values: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
         values: Anything with an entry for each position of the batch: logits, hidden states, or a key of the batch.
         batch: From `PackCollator` or `InputProcessor`, for either framework.
     """
-    real, lengths = sequences_in(batch)
+    (real, lengths), values = sequences_in(batch), unshared(values, batch)
     if values.shape[:2] != real.shape:
         raise ValueError(
             f"the values have shape {list(values.shape)}, and the batch has {real.shape[0]} rows of {real.shape[1]:,} "
@@ -48,7 +48,10 @@ def sequence_logprobs(logits: torch.Tensor, batch: Batch, *, per_token: bool = F
     if "labels" not in batch:
         raise ValueError("the batch has no 'labels' to say what the targets are; keep the key in the batch.")
     labels = batch["labels"].to(logits.device)
-    if logits.ndim != 3 or logits.shape[:2] != labels.shape:
+    places = batch["row_places"].to(logits.device) if "row_places" in batch else None
+    if places is None or logits.shape[:2] != batch["input_ids"].shape:
+        places = torch.arange(labels.shape[1], device=logits.device).expand_as(labels)
+    if logits.ndim != 3 or logits.shape[:2] != (len(labels), int(places.max()) + 1):
         raise ValueError(
             f"the logits have shape {list(logits.shape)}, and the batch's labels {list(labels.shape)}; "
             "give [rows, positions, vocabulary], for every position of the batch."
@@ -60,7 +63,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Batch, *, per_token: bool = F
             f"the batch has the target {highest:,}, and the logits only {logits.shape[2]:,} columns; "
             "give logits for the whole vocabulary, gathered from all tensor-parallel ranks."
         )
-    logprobs = _TargetLogprobs.apply(logits, targets)
+    logprobs = _TargetLogprobs.apply(logits, targets, places)
     if per_token:
         return logprobs if shifted else logprobs.roll(1, dims=1)
     return torch.stack([each.sum() for each in unpack(logprobs, batch)])
@@ -73,7 +76,7 @@ def _has_shifted_labels(batch: Batch) -> bool:
         mask is not None and mask.ndim == 4 and "cu_seq_lens_q" not in batch
     ):
         return True
-    if "input_ids" in batch:
+    if "input_ids" in batch and "row_places" not in batch:
         ids, labels = batch["input_ids"].to(batch["labels"].device), batch["labels"][:, :-1]
         targets = labels != IGNORE_INDEX
         if (labels != ids[:, :-1])[targets].any() and (labels == ids[:, 1:])[targets].all():
@@ -116,30 +119,32 @@ class _TargetLogprobs(torch.autograd.Function):
     """Works through the targets a few at a time, and computes their softmax again for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(logits, targets)
+    def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """`places` says where in its row each target's logits are. Several targets may share them."""
+        ctx.save_for_backward(logits, targets, places)
         result = logits.new_zeros(targets.shape, dtype=_precise(logits))
-        for places in _target_places(logits, targets):
-            logprobs = logits[places].log_softmax(dim=1, dtype=result.dtype)
-            result[places] = logprobs.gather(1, targets[places][:, None])[:, 0]
+        for some in _some_targets(logits, targets):
+            logprobs = logits[some[0], places[some]].log_softmax(dim=1, dtype=result.dtype)
+            result[some] = logprobs.gather(1, targets[some][:, None])[:, 0]
         return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor, None]:
-        logits, targets = ctx.saved_tensors
-        gradient = torch.zeros_like(logits)
-        for places in _target_places(logits, targets):
-            scale = outer[places][:, None]
-            part = logits[places].softmax(dim=1, dtype=_precise(logits)).mul_(-scale)
-            gradient[places] = part.scatter_add_(1, targets[places][:, None], scale).to(logits.dtype)
-        return gradient, None
+    def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        logits, targets, places = ctx.saved_tensors
+        gradient = logits.new_zeros(logits.shape)
+        for some in _some_targets(logits, targets):
+            scale, rows = outer[some][:, None], some[0] * logits.shape[1] + places[some]
+            part = logits[some[0], places[some]].softmax(dim=1, dtype=_precise(logits)).mul_(-scale)
+            part.scatter_add_(1, targets[some][:, None], scale)
+            gradient.flatten(0, 1).index_add_(0, rows, part.to(logits.dtype))
+        return gradient, None, None
 
 
 def _precise(logits: torch.Tensor) -> torch.dtype:
     return torch.promote_types(logits.dtype, torch.float32)
 
 
-def _target_places(logits: torch.Tensor, targets: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def _some_targets(logits: torch.Tensor, targets: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     for part in (targets != IGNORE_INDEX).nonzero().split(max(_LOGITS_AT_ONCE // logits.shape[2], 1)):
         yield part.unbind(dim=1)

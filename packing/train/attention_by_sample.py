@@ -11,7 +11,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from packing.collate.trees import PrefixTree
 from packing.core.imports import require
 from packing.train.masks import LazyMask, MaskRule, Seams, seams_of, sizes_of
 from packing.train.varlen import attend_varlen
@@ -67,6 +69,8 @@ def _attend(
     **kwargs: Any,
 ) -> Any:
     attend = _own_attention(own, module)
+    if (tree := kwargs.pop("prefix_tree", None)) is not None:
+        return _attend_tree(attend, own == "sdpa", module, query, key, value, attention_mask, tree, kwargs)
     if isinstance(attention_mask, LazyMask) or kwargs.get("cu_seq_lens_q") is not None:
         return _attend_row(attend, own == "sdpa", module, query, key, value, attention_mask, kwargs)
     return attend(module, query, key, value, attention_mask, **kwargs)
@@ -112,6 +116,40 @@ def _attend_row(
     if rule and is_sdpa:
         kwargs["is_causal"] = True  # It counts only for the samples that get no mask.
     outputs = [attend(module, *part, own_mask, **kwargs)[0] for part, own_mask in zip(parts, masks, strict=True)]
+    return torch.cat(outputs, dim=1), None
+
+
+@torch.compiler.disable
+def _attend_tree(
+    attend: Callable[..., Any],
+    is_sdpa: bool,
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    tree: PrefixTree,
+    kwargs: dict[str, Any],
+) -> Any:
+    """The queries that a sequence adds to the row, on the keys of the whole sequence."""
+    if not isinstance(mask, LazyMask):
+        raise ValueError(f"{type(module).__name__} makes a mask of its own, which knows nothing of shared prefixes.")
+    rule, outputs = mask.rule, []
+    kwargs = {name: given for name, given in kwargs.items() if name not in _ABOUT_THE_ROW}
+    is_causal = is_sdpa and rule.is_causal_as_one()
+    parts = zip(
+        tree.shared, query.split(tree.own, dim=2), tree.sequences(key, 2), tree.sequences(value, 2), strict=True
+    )
+    for shared, queries, keys, values in parts:
+        own, length = queries.shape[2], keys.shape[2]
+        if is_causal and shared <= own and length <= (rule.window or length):
+            # The causal kernel skips half of all pairs, which more than pays for idle queries in the prefix's place.
+            queries = functional.pad(queries, (0, 0, shared, 0)) if shared else queries
+            outputs.append(attend(module, queries, keys, values, None, **kwargs | {"is_causal": True})[0][:, shared:])
+        elif own:
+            outputs.append(
+                attend(module, queries, keys, values, _on(query, rule.block(0, length, shared)), **kwargs)[0]
+            )
     return torch.cat(outputs, dim=1), None
 
 

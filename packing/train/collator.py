@@ -8,15 +8,18 @@ import numpy as np
 import torch
 
 from packing.collate.collator import Collator, as_packs
-from packing.collate.groups import sequences_of
+from packing.collate.groups import PackContents, sequences_of
+from packing.collate.joined import Joined
 from packing.collate.media import MEDIA_KEYS
 from packing.collate.positions import lacks_three_axes
+from packing.collate.trees import Sharing
 from packing.core.checks import shown
 from packing.loader.ranks import rank_and_count
 from packing.loader.stand_ins import without_loss
 from packing.media.kinds import KINDS, Kind
 from packing.samples import Batch, Pack, Sample, is_group
 from packing.train import models
+from packing.train.attention import use_packed_attention
 from packing.train.data_checks import Positions, check_id, check_vocabulary
 from packing.train.isolation import NotIsolated, check_model
 from packing.train.layers_by_sample import ropes_by_sample
@@ -53,10 +56,12 @@ class PackCollator(Collator):
     def for_model(cls, model: torch.nn.Module, dataset: Packs | None = None, **options: Any) -> "ModelCollator":
         """The collator that a transformers model needs, checked on samples of the dataset. Raises if there is none.
 
-        `options` are PackCollator's, and `stand_in`.
+        `options` are PackCollator's, `stand_in`, and `share_prefixes`, which is by default the plan's.
         """
         collator = unchecked_collator(model, dataset, **options)
         ropes_by_sample(models.unwrapped(model))
+        if collator.sharing:
+            use_packed_attention(model)
         check_data(model, [] if dataset is None else [dataset])
         try:
             check_model(model, collator, dataset)
@@ -82,6 +87,7 @@ class ModelCollator(PackCollator):
         longest_row: The model computes wrongly on several samples in a row longer than this.
         embeddings: How many the model has, which no token id may reach.
         positions: The model's, which no sequence may outrun.
+        sharing: Lays out sequences that begin alike as a tree.
     """
 
     _: KW_ONLY
@@ -92,6 +98,16 @@ class ModelCollator(PackCollator):
     longest_row: int | None = None
     embeddings: int | None = None
     positions: Positions | None = None
+    sharing: Sharing | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_padded = self.width or self.align > 1 or self.pad_to_multiple_of > 1
+        if self.sharing and (is_padded or self.block_mask or self.framework == "megatron"):
+            raise ValueError(
+                "with share_prefixes a batch is one row for transformers, without padding or a dense mask; leave out "
+                "framework, width, align, pad_to_multiple_of and block_mask, or plan without share_prefixes."
+            )
 
     def __call__(self, packs: Sequence[Any]) -> Batch:
         packs = as_packs(packs)
@@ -112,6 +128,9 @@ class ModelCollator(PackCollator):
     def for_probes(self) -> Self:
         return replace(super().for_probes(), stand_ins={}, longest_row=None)
 
+    def without_sharing(self) -> Self:
+        return replace(self, sharing=None)
+
     def _collate(self, packs: Sequence[Sequence[Sample]]) -> Batch:
         if self.token_types or self.one_axis:
             packs = list(map(self._completed_pack, packs))
@@ -119,6 +138,13 @@ class ModelCollator(PackCollator):
         if self.token_types:
             batch.setdefault(self.token_types[0], torch.zeros_like(batch["input_ids"]))
         return batch
+
+    def _lay_out(
+        self, batch: Batch, joined: Joined, packs: Sequence[Sequence[Sample]], contents: PackContents
+    ) -> Batch:
+        if self.sharing is None or self.single_samples:
+            return super()._lay_out(batch, joined, packs, contents)
+        return self.sharing.lay_out(batch, joined)
 
     def _completed_pack(self, pack: Sequence[Sample]) -> Sequence[Sample]:
         samples = [self._completed(sample) if isinstance(sample, Mapping) else sample for sample in pack]
@@ -172,7 +198,12 @@ def check_data(model: torch.nn.Module, datasets: Sequence[Packs]) -> None:
 
 
 def unchecked_collator(
-    model: torch.nn.Module, dataset: Packs | None = None, *, stand_in: Sample | bool | None = None, **options: Any
+    model: torch.nn.Module,
+    dataset: Packs | None = None,
+    *,
+    stand_in: Sample | bool | None = None,
+    share_prefixes: bool | None = None,
+    **options: Any,
 ) -> ModelCollator:
     """`stand_in` is a sample, True to find one in the dataset, False for none, or None to find one on several ranks."""
     inner = models.unwrapped(model)
@@ -189,6 +220,9 @@ def unchecked_collator(
     }
     if (plan := getattr(dataset, "plan", None)) is not None:
         needs["align"] = plan.settings.align
+        share_prefixes = getattr(plan.settings, "share_prefixes", False) if share_prefixes is None else share_prefixes
+    if share_prefixes:
+        needs["sharing"] = Sharing(models.arguments(inner), tuple(models.placeholders(inner)))
     return ModelCollator(**needs | options)
 
 

@@ -19,7 +19,7 @@ from packing.train.probes import Collate, Packs, Probes, dataset_probes, length_
 
 # Relative to the largest gradient. A masked-out path gives exactly 0, in any precision.
 _NO_GRADIENT = 1e-7
-_SWAPS, _SWAPPED_TOKENS = 3, 6
+_SWAPS, _SWAPPED_TOKENS, _TRUNK_TOKENS = 3, 6, 12
 # A mixture of experts rounds a token's values by its place among those of its expert. Relative to the largest logit.
 _EXPERTS_ROUNDING = 1e-5
 ONE_SAMPLE_A_PACK = "plan with max_samples=1, which gives each sample a forward pass of its own"
@@ -27,6 +27,10 @@ ONE_SAMPLE_A_PACK = "plan with max_samples=1, which gives each sample a forward 
 
 class NotIsolated(ValueError):
     """The model is sound on one sample, and not on a pack."""
+
+    def __init__(self, message: str, finding: str = "") -> None:
+        super().__init__(message)
+        self.finding = finding
 
 
 def check_isolation(
@@ -93,7 +97,8 @@ def check_model(
         return 0.0
     _check_lengths(inner, dataset)
     _check_adapters(runner)
-    trial = _Trial(runner, inner, collator)
+    shares = isinstance(collator, Collator) and getattr(collator, "sharing", None) is not None
+    trial = _Trial(runner, inner, collator.without_sharing() if isinstance(collator, Collator) else collator)
     with probes.without_dropout(model):
         difference = max(trial.compare(what, row, tolerance) for what, row in packs.items())
         for what, row in packs.items():
@@ -105,6 +110,8 @@ def check_model(
         if own_loss:
             for row in packs.values():
                 _check_loss(runner, probes.packed_batch(runner, collator, row))
+        if shares:
+            difference = max(difference, _Trial(runner, inner, collator).check_trees(packs, tolerance, own_loss))
     return difference
 
 
@@ -166,6 +173,35 @@ class _Trial:
         if (gradient[0, :start].abs() > _NO_GRADIENT * gradient.abs().max()).any():
             raise self._refusal(what, "gradients flow from one to another")
 
+    def check_trees(self, packs: Probes, tolerance: float | None, own_loss: bool) -> float:
+        """On text that branches twice, and on each sample with media beside a twin that ends otherwise."""
+        trunk, first = self._made_up(_TRUNK_TOKENS, 0)
+        twig = torch.cat([trunk[:9], first])
+        branches = [trunk, twig, torch.cat([twig[:-4], trunk[:3]]), twig[:14]]
+        text = next(iter(packs.values()))[0]
+        trees = {"text": [self._like(text, ids) for ids in (first, *branches)]}
+        for what, (before, sample, *_) in packs.items():
+            if probes.kinds_in(sample):
+                ids = np.append(probes.ids_of(sample)[:-1], trunk[0])
+                trees[what] = [before, sample, {**sample, "input_ids": ids, "labels": None}]
+        try:
+            difference = max(self.compare(what, row, tolerance) for what, row in trees.items())
+            moved = []
+            for seed in range(1, _SWAPS + 1):
+                one, other = (self._like(text, torch.cat([trunk, ids])) for ids in self._made_up(_SWAPPED_TOKENS, seed))
+                middle = self._like(text, torch.cat([trunk, first]))
+                moved.append(self._moves([one, middle, other], [other, middle, one], slice(1, 2)))
+            if all(moved):
+                raise self._refusal("text", "one branch sees another")
+            if own_loss:
+                _check_loss(self.model, probes.packed_batch(self.model, self.collator, trees["text"]))
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{type(self.inner).__name__} cannot train on shared prefixes: {getattr(error, 'finding', error)}. It "
+                "needs sdpa or eager attention, switched by use_packed_attention; otherwise leave out share_prefixes."
+            ) from error
+        return difference
+
     def _made_up(self, length: int, seed: int) -> list[torch.Tensor]:
         return [sample["input_ids"] for sample in probes.made_up_text(self.inner, (length, length), seed)]
 
@@ -191,7 +227,8 @@ class _Trial:
     def _refusal(self, what: str, finding: str) -> NotIsolated:
         return NotIsolated(
             f"{type(self.inner).__name__} does not keep packed samples apart: on a pack of {what}, {finding}. "
-            f"{self._remedy(what)} {ONE_SAMPLE_A_PACK}, or train on padded batches."
+            f"{self._remedy(what)} {ONE_SAMPLE_A_PACK}, or train on padded batches.",
+            finding,
         )
 
     def _remedy(self, what: str) -> str:
@@ -222,6 +259,11 @@ def _check_lengths(model: Model, dataset: Packs | None) -> None:
             f"later samples of a pack would differ. Plan with max_length={longest} or less, or {ONE_SAMPLE_A_PACK}."
         )
     for rope, length in models.rescaling_ropes(model).items():
+        if getattr(plan.settings, "share_prefixes", False) and plan.lengths.max() > length:
+            raise ValueError(
+                f"{name} changes its rotary frequencies in sequences of over {length:,} tokens, which then have no "
+                f"prefix in common with others. Plan with max_length={length}, or without share_prefixes."
+            )
         if not is_by_sample(rope) and plan.lengths.max() > length:
             raise NotIsolated(
                 f"{name} chooses its rotary frequencies by the longest sequence of a row, so a sample of over "

@@ -39,7 +39,7 @@ class MaskRule:
         # A model that adds a rule of its own gets vmap. We assume nothing about such a rule.
         self._is_standard = not arguments.get("use_vmap")
         self._seams: Seams | None = None
-        self._blocks: dict[int, torch.Tensor] = {}
+        self._blocks: dict[tuple[int, int, int], torch.Tensor] = {}
 
     @cached_property
     def whole(self) -> torch.Tensor | None:
@@ -55,16 +55,17 @@ class MaskRule:
             self._seams = seams_of(offsets, len(self.positions))
         return self._seams
 
-    def block(self, start: int, stop: int) -> torch.Tensor:
-        """The mask of one sample."""
-        if start not in self._blocks:
-            self._blocks[start] = self.part(start, stop)
-        return self._blocks[start]
+    def block(self, start: int, stop: int, skipped: int = 0) -> torch.Tensor:
+        """The mask of one sample, less its first `skipped` queries."""
+        if (start, stop, skipped) not in self._blocks:
+            self._blocks[start, stop, skipped] = self.part(start, stop, skipped)
+        return self._blocks[start, stop, skipped]
 
-    def part(self, start: int, stop: int) -> torch.Tensor:
-        square = {"q_length": stop - start, "q_offset": start, "kv_length": stop - start, "kv_offset": start}
+    def part(self, start: int, stop: int, skipped: int = 0) -> torch.Tensor:
+        first = start + skipped
+        area = {"q_length": stop - first, "q_offset": first, "kv_length": stop - start, "kv_offset": start}
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return self._build(**self._arguments | square | no_skips)
+        return self._build(**self._arguments | area | no_skips)
 
     @cached_property
     def causal(self) -> list[bool]:
@@ -84,6 +85,11 @@ class MaskRule:
         wrong |= (first > start) & self._sees(tokens, torch.maximum(start, first - 1))
         wrong |= (tokens < last) & self._sees(tokens, torch.minimum(last, tokens + 1))
         return (torch.zeros_like(seams[1:]).index_add_(0, sample, wrong.long()) == 0).tolist()
+
+    def is_causal_as_one(self) -> bool:
+        """The same of the whole row, taken as one sample."""
+        self._seams = [0, len(self.positions)]
+        return self.causal[0]
 
     def _sees(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         zeros = torch.zeros_like(queries)

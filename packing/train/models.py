@@ -46,8 +46,12 @@ def embedding_count(model: Model) -> int:
     return len(model.get_input_embeddings().weight) or text_config(model).vocab_size  # ZeRO-3 empties the weight.
 
 
+def arguments(model: Model) -> frozenset[str]:
+    return frozenset(inspect.signature(model.forward).parameters)
+
+
 def takes(model: Model, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
+    return argument in arguments(model)
 
 
 def mixers(model: Model) -> list[torch.nn.Module]:
@@ -109,8 +113,13 @@ def token_types(model: Model) -> tuple[str, dict[int, int]] | None:
         key = "token_type_ids"
     else:
         return None
+    return key, placeholders(model)
+
+
+def placeholders(model: Model) -> dict[int, int]:
+    """The ids in whose place the model puts media, each with transformers' number for its kind."""
     ids = (getattr(model.config, f"{medium}_token_id", None) for medium in ("image", "video", "audio"))
-    return key, {token: kind for kind, token in enumerate(ids, 1) if token is not None}
+    return {token: kind for kind, token in enumerate(ids, 1) if token is not None}
 
 
 def two_way_key(model: Model) -> str | None:
