@@ -109,9 +109,9 @@ def check_model(
             trial.check_gradients(what, row)
         if own_loss:
             for row in packs.values():
-                _check_loss(runner, probes.packed_batch(runner, collator, row))
+                _check_loss(runner, probes.packed_batch(runner, trial.collator, row))
         if shares:
-            difference = max(difference, _Trial(runner, inner, collator).check_trees(packs, tolerance, own_loss))
+            difference = max(difference, _Trial(runner, inner, collator).check_trees(packs, tolerance))
     return difference
 
 
@@ -173,7 +173,7 @@ class _Trial:
         if (gradient[0, :start].abs() > _NO_GRADIENT * gradient.abs().max()).any():
             raise self._refusal(what, "gradients flow from one to another")
 
-    def check_trees(self, packs: Probes, tolerance: float | None, own_loss: bool) -> float:
+    def check_trees(self, packs: Probes, tolerance: float | None) -> float:
         """On text that branches twice, and on each sample with media beside a twin that ends otherwise."""
         trunk, first = self._made_up(_TRUNK_TOKENS, 0)
         twig = torch.cat([trunk[:9], first])
@@ -193,11 +193,9 @@ class _Trial:
                 moved.append(self._moves([one, middle, other], [other, middle, one], slice(1, 2)))
             if all(moved):
                 raise self._refusal("text", "one branch sees another")
-            if own_loss:
-                _check_loss(self.model, probes.packed_batch(self.model, self.collator, trees["text"]))
-        except (ValueError, RuntimeError) as error:
+        except NotIsolated as error:
             raise ValueError(
-                f"{type(self.inner).__name__} cannot train on shared prefixes: {getattr(error, 'finding', error)}. It "
+                f"{type(self.inner).__name__} cannot train on shared prefixes: {error.finding}. It "
                 "needs sdpa or eager attention, switched by use_packed_attention; otherwise leave out share_prefixes."
             ) from error
         return difference
