@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BRIDGE_BIN := .venv-bridge/bin
-CORE_TESTS := --ignore tests/bridge --ignore tests/vision
+CORE_TESTS := --ignore tests/bridge --ignore tests/vision --ignore tests/deepspeed
 
-.PHONY: demo docs test test-core test-bridge test-oldest-bridge test-slow test-vision test-lower-bounds lint
+.PHONY: demo docs test test-core test-bridge test-oldest-bridge test-slow test-vision test-deepspeed test-lower-bounds lint
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ test-slow: .venv/ready
 
 test-vision: .venv-vision/ready
 	.venv-vision/bin/python -m pytest -q tests/vision
+
+test-deepspeed: .venv-deepspeed/ready
+	.venv-deepspeed/bin/python -m pytest -q tests/deepspeed
 
 test-lower-bounds: .venv-lower-bounds/ready
 	.venv-lower-bounds/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
@@ -60,7 +63,13 @@ lint: .venv/ready
 # PyPI's torchvision does not import beside the CPU build of torch, so these tests get the 5 GB CUDA build.
 .venv-vision/ready: setup.cfg
 	$(PYTHON) -m venv .venv-vision
-	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev]'
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 num2words --editable '.[dev]'
+	touch $@
+
+.venv-deepspeed/ready: setup.cfg scripts/install_torch.sh
+	$(PYTHON) -m venv .venv-deepspeed
+	scripts/install_torch.sh .venv-deepspeed
+	.venv-deepspeed/bin/python -m pip install --quiet deepspeed==0.20.4 pytest hypothesis --editable '.[train]'
 	touch $@
 
 # uv finds the test tools that suit these old releases in seconds, where pip searches for many minutes.
