@@ -5,42 +5,70 @@ import fcntl
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_PARTIAL = re.compile(rf"(\..+\.[0-9a-f]{{32}}\{PARTIAL_SUFFIX})(\.lock)?")
+_SWEEP_SECONDS = 60
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+@contextmanager
+def _partial(path: Path) -> Iterator[Path]:
+    """A name beside `path` to write under. Its lock tells others that the writer is alive."""
+    partial = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    _swept(path.parent, time.monotonic() // _SWEEP_SECONDS)
+    with ExitStack() as stack:
+        with suppress(OSError):  # Where there are no locks, nothing is swept either.
+            stack.enter_context(locked(partial.with_name(f"{partial.name}.lock")))
+        stack.callback(_erase, partial)
+        yield partial
+
+
+def _erase(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def remove_partials(folder: Path) -> None:
+    """Removes what killed writers left."""
+    with suppress(OSError):
+        for found in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):  # noqa: PTH208 (quicker)
+            with suppress(OSError), locked(folder / f"{found[1]}.lock", wait=False):
+                _erase(folder / found[1])
+
+
+@lru_cache(maxsize=256)
+def _swept(folder: Path, _period: float) -> None:
+    remove_partials(folder)
 
 
 @contextmanager
 def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Yields a file that takes the place of `path` once the block has ended and, if durable, the bytes are on disk."""
-    partial = _partial(path)
-    try:
+    with _partial(path) as partial:
         with partial.open("wb") as file:
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which becomes `folder` if the block ends well."""
-    partial = _partial(folder)
-    partial.mkdir(parents=True)
-    try:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _partial(folder) as partial:
+        partial.mkdir()
         yield partial
         try:
             partial.rename(folder)
@@ -49,8 +77,6 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
                 raise
             for file in sorted(partial.iterdir()):  # The folder stays in place for those who are using it.
                 file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def link_or_copy(target: Path, source: Path) -> None:
@@ -64,16 +90,10 @@ def remove(path: Path) -> None:
     """Removes a file or a folder, which nobody sees half gone."""
     with suppress(FileNotFoundError):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(_partial(path.with_name(path.name[:64]))), ignore_errors=True)
+            with _partial(path) as partial:
+                path.rename(partial)
         else:
             path.unlink()
-
-
-def remove_partials(folder: Path, name: str | None = None) -> None:
-    """Removes what killed writers left, of one name or of any. The caller holds the lock that writers take."""
-    pattern = re.compile(rf"\.{re.escape(name) if name else '.+'}\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}")
-    for each in filter(pattern.fullmatch, os.listdir(folder)):  # noqa: PTH208 (quicker among many thousands)
-        remove(folder / each)
 
 
 @contextmanager

@@ -183,6 +183,10 @@ def split_documents(dataset: Dataset, positions: int | np.ndarray) -> Dataset:
     starts, whole = (np.arange(len(rows)) - firsts) * positions, store.column("lengths")[rows]
     # Under `pack_samples` a sample's last token takes no position: it is the target, and the next piece's first input.
     stops = np.minimum(starts + positions + (store.layout == "pack_samples"), whole)
+    # Nothing predicts a piece's first token, so the end token takes the one before it along.
+    alone = np.flatnonzero((starts > 0) & (starts == whole - 1) & (positions > 1))
+    starts[alone] -= 1
+    stops[alone - 1] -= 1
     return StoreView(store, rows, starts, np.where(np.repeat(too_long, counts), stops, whole), view.withheld)
 
 

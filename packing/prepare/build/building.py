@@ -1,6 +1,7 @@
 """One store's build: find the shards that have no result yet, have them done, and merge."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Generator
 from itertools import chain
@@ -37,18 +38,16 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
     check_tokenizer_files(source.facts, source.cache)
     for each in (results, folder.parent):
         each.mkdir(parents=True, exist_ok=True)
+    _sweep(source.cache)
     with locked(results / IN_USE, shared=True):
         with recorded_warnings() as file_warnings:
             shards = list(source.rows.shards())
         for _ in range(_ROUNDS):
             if (done := _Shards(source, shards, results).finish(execute, workers)) is None:
                 continue
-            was_held = lock.exists()
             with locked(lock):  # One process merges, and the others find the store.
                 if folder.exists():
                     return
-                if was_held:  # By a merge that was killed.
-                    remove_partials(folder.parent, folder.name)
                 try:
                     with atomic_folder(folder) as partial:
                         records = merge(source, done, file_warnings, partial)
@@ -57,6 +56,13 @@ def build_store(source: KeyedSource, folder: Path, execute: Executor, workers: i
                 except (DamagedError, FileNotFoundError) as error:
                     logger.warning("A finished shard is done again: %s", error)
     raise ValueError(f"The files of the source {source.name!r} keep changing; start again once they are at rest.")
+
+
+@functools.cache
+def _sweep(cache: Path) -> None:
+    """A writer sweeps its own folder, but a build that was killed may never be repeated with the same options."""
+    for folder in (*cache.glob("*/"), *cache.glob(f"{SHARDS}/*/")):
+        remove_partials(folder)
 
 
 class _Shards:

@@ -1,6 +1,5 @@
 """`convert`: the user's function from one raw record to any number of rows."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from packing.core.checks import nearest, shown
 from packing.prepare.formats.chats import is_turn
-from packing.prepare.formats.user_code import Folder, import_module, module_and_name, neighbours, source_digest
+from packing.prepare.formats.user_code import Folder, import_module, module_and_name, source_digest
 from packing.prepare.formats.values import as_plain
 
 _RETURN = "return a dictionary such as {'prompt': ..., 'completion': ...} or {'messages': ...}, a list of them, or None"
@@ -77,10 +76,10 @@ def _code_of(module: ModuleType, function: Any, folder: str) -> str:
     """Of the files as they were when the function was first met: editing them does not change what is loaded."""
     file, key = getattr(module, "__file__", None), (module, id(function), folder)
     if key not in _met or file is None:
-        defined = [module, function] if hasattr(function, "__code__") else [module]
-        beside = [source for _, source in neighbours(Path(file), Path(folder)).values()] if file else []
-        digests = [*map(source_digest, defined), *(hashlib.sha256(source).hexdigest() for source in beside)]
-        _met[key] = "".join(dict.fromkeys(digests)), function  # Held, so that no other gets its id.
+        code = source_digest(module, folder)
+        if hasattr(function, "__code__") and (of_function := source_digest(function)) not in code:
+            code += of_function
+        _met[key] = code, function  # Held, so that no other gets its id.
     return _met[key][0]
 
 
