@@ -5,11 +5,12 @@ Nothing here writes to the user's copy, and what is in today's form already pass
 | Release | Plans | Token stores | Resume states |
 |---|---|---|---|
 | cd93c5b | 1 | 1 | 1, without `prefixes` |
-| c131875 | 1 or 2 | 2, without `made_from` | 1 |
+| c131875 | 1 or 2 | 2 | 1 |
 """
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
@@ -17,6 +18,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from packing.core.cache import cache_folder
 from packing.core.digests import digest, digest_of
@@ -98,9 +100,23 @@ def part(plan: "PackPlan", source: int, store: "TokenStore") -> list[Any] | None
 # Token stores
 
 
+_ARRAYS = "arrays.bin"
+_PER_IN_FORMAT_1 = {"tokens": "token", "image_data": "image_byte", "image_digests": "image"}
+_PER_IN_FORMAT_1 |= dict.fromkeys(("lengths", "supervised", "images", "image_tokens", "lines"), "sample")
+
+
 def store(manifest: Json) -> Json:
-    if manifest["version"] > 1:
-        return {"made_from": None} | manifest
+    """Before format 3, one file was both the index and the only part."""
+    if manifest["version"] > 2:
+        return manifest
+    manifest = {"made_from": None} | manifest if manifest["version"] == 2 else _store_in_format_2(manifest)
+    whole = {"name": _ARRAYS, "bytes": manifest["files"][_ARRAYS]["bytes"], "digest": None}
+    whole["columns"] = manifest["arrays"]
+    files = {name: entry for name, entry in manifest["files"].items() if "sha256" in entry}
+    return manifest | {"index": whole, "parts": [whole] if "tokens" in whole["columns"] else [], "files": files}
+
+
+def _store_in_format_2(manifest: Json) -> Json:
     nothing = {"type": "<u8", "offset": 0, "bytes": 0}
     entries = manifest["arrays"] | {"image_digests": nothing, "checksums": nothing}
     tokenizer, serving = manifest["tokenizer"], manifest["serving"]
@@ -110,21 +126,52 @@ def store(manifest: Json) -> Json:
         tokenizer = tokenizer | {"backend": "transformers"}  # Which is loaded by its name.
     name = PurePosixPath(serving["files"][0]).name
     return manifest | {
-        "version": 2,
-        "arrays": {name: entry | {"per": None, "first_checksum": 0} for name, entry in entries.items()},
+        "arrays": {
+            name: each | {"per": _PER_IN_FORMAT_1.get(name), "first_checksum": 0} for name, each in entries.items()
+        },
         "tokenizer": tokenizer,
         "serving": serving | {"name": name, "about": {}, "warnings": [], "check_images": "all"},
         "tokenizer_files": [],
         "unread_columns": [],
-        "content_digest": manifest["files"]["arrays.bin"]["sha256"],
+        "content_digest": manifest["files"][_ARRAYS]["sha256"],
         "made_from": None,
     }
 
 
-def is_damaged(arrays: Path, sha256: str | None) -> bool:
+def is_damaged(folder: Path, side_files: Json) -> bool:
     """Format 1 has one checksum for all its columns. The cache remembers it, so that not every process reads them."""
-    memo = cache_folder() / "digests" / digest_of([str(arrays)])
-    return bool(sha256) and file_digests([str(arrays)], memo).tobytes().hex() != sha256
+    if _ARRAYS not in side_files:
+        return False
+    memo = cache_folder() / "digests" / digest_of([file := str(folder / _ARRAYS)])
+    return bool(file_digests([file], memo).tobytes().hex() != side_files[_ARRAYS]["sha256"])
+
+
+@functools.lru_cache(maxsize=16)
+def _content_in_format_2(store: "TokenStore") -> str | None:
+    """It was a digest of the checksums that these samples had there, in blocks of 32,768 entries."""
+    if not store.manifest.parts:
+        return None
+
+    def checksums(
+        chunks: Iterable[np.ndarray], entries: int = 32768, form: Callable = np.ascontiguousarray
+    ) -> np.ndarray:
+        sums, rest = [], None
+        for chunk in chunks:
+            rest = chunk if rest is None else np.concatenate([rest, chunk])
+            while len(rest) >= entries:
+                sums.append(xxh3_64_intdigest(form(rest[:entries]).data))
+                rest = rest[entries:]
+        return np.array(sums + ([xxh3_64_intdigest(form(rest).data)] if rest is not None and len(rest) else []), "<u8")
+
+    kind, samples = np.min_scalar_type(store.max_token_id), range(len(store))
+    served = {"tokens": checksums(store.tokens(each)[0].astype(kind) for each in samples)}
+    kept = sorted(name for name in store.column_names if name.startswith("keep."))
+    served |= {name: checksums([store.column(name)]) for name in kept if name not in store.manifest.index.columns}
+    served["loss_bits"] = checksums((store.tokens(each)[1] for each in samples), 8 * 32768, np.packbits)
+    for name in (*kept, "lengths", "sequence_lengths"):
+        if name in store.manifest.index.columns:
+            served[name] = checksums([store.column(name)])
+    return digest(list(served), *served.values())
 
 
 # Keys and fingerprints. A digest cannot be respelt, so today's inputs are digested in the earlier way and compared.
@@ -176,10 +223,12 @@ def _source(recorded: Json, dataset: Any) -> Json:
     same = recorded | {"fingerprint": dataset.fingerprint, "parts": recorded["parts"] and store.key}
     if not recorded["parts"]:
         keys = _earlier_keys(store.key, store.made_from, store.files)
-        keys += [each | {"corrected": store.content_digest} for each in keys]
-        return same if any(_fingerprint(dataset, each) == recorded["fingerprint"] for each in keys) else recorded
+        corrected = (each | {"corrected": _content_in_format_2(store)} for each in keys)
+        is_same = any(_fingerprint(dataset, each) == recorded["fingerprint"] for each in chain(keys, corrected))
+        return same if is_same else recorded
     parts = key_for(recorded["parts"], store)
-    if recorded.get("content") and recorded["content"] == store.content_digest:
+    may_be_same = parts != store.key and parts["data"] == store.key["data"] and recorded.get("content")
+    if may_be_same and recorded["content"] == _content_in_format_2(store):
         parts |= {part: store.key[part] for part in ("tokenizer", "options", "ops")}
     is_same = parts == store.key and _fingerprint(dataset, recorded["parts"]) == recorded["fingerprint"]
     return same if is_same else recorded | {"parts": parts}

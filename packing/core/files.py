@@ -79,6 +79,15 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
                 file.replace(folder / file.name)
 
 
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """An empty folder that is removed afterwards, also after a kill."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with _partial(parent / "scratch") as partial:
+        partial.mkdir()
+        yield partial
+
+
 def link_or_copy(target: Path, source: Path) -> None:
     try:
         target.hardlink_to(source)

@@ -9,10 +9,10 @@ import mmap
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,48 +103,49 @@ def block_count(entries: int, block: int) -> int:
     return -(-entries // block)
 
 
-def block_checksums(array: NDArray[Any], block: int, salt: int = 0) -> NDArray[np.uint32]:
+def block_checksums(array: np.ndarray, block: int, salt: int = 0) -> NDArray[np.uint32]:
     """The CRC-32 of every `block` entries."""
     view = array.data
     return np.array([zlib.crc32(view[at : at + block], salt) for at in range(0, len(array), block)], "<u4")
 
 
+class Blocks(NamedTuple):
+    """How an array is checked."""
+
+    entries: int  # In each block.
+    checksums: np.ndarray
+    checksum: Callable[[bytes | memoryview, int], int]
+    salt: int
+    damaged: Callable[[int], Exception]  # Makes the error, given an entry.
+
+    def is_sound(self, block: int, data: bytes | memoryview) -> bool:
+        return bool(self.checksum(data, self.salt) == self.checksums.item(block))
+
+
 class CheckedArray:
-    """Opening costs nothing, and no altered entry is ever served. `damaged` makes the error, given an entry."""
+    """Opening costs nothing, and no altered entry is ever served."""
 
-    def __init__(
-        self,
-        array: NDArray[Any],
-        checksums: NDArray[Any],
-        block: int,
-        damaged: Callable[[int], Exception],
-        salt: int = 0,
-        checksum: Callable[[memoryview, int], int] = zlib.crc32,
-    ) -> None:
-        self._array, self._checksums, self._block, self._damaged = array, checksums, block, damaged
-        self._salt, self._checksum = salt, checksum
-        self._is_checked = bytearray(len(checksums))
-        self._first_unchecked = 0 if len(checksums) else -1
+    def __init__(self, array: np.ndarray, blocks: Blocks) -> None:
+        self._array, self._data, self._blocks, self._block = array, array.data, blocks, blocks.entries
+        self._is_checked = bytearray(len(blocks.checksums))
+        self._has_unchecked = bool(self._is_checked)
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        if self._first_unchecked >= 0:
-            self.covering([(start, len(self._array) if stop is None else stop)])
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        if self._has_unchecked:
+            self._check(start, len(self._array) if stop is None else stop)
         return self._array[start:stop]
 
-    def covering(self, spans: Iterable[tuple[int, int]]) -> NDArray[Any]:
-        """The whole array, of which the caller may read these spans."""
-        if self._first_unchecked >= 0:
-            find, size = self._is_checked.find, self._block
-            for start, stop in spans:
-                block = start // size
-                while (block := find(0, block, (stop - 1) // size + 1)) >= 0:
-                    self._check(block)
-        return self._array
+    def view(self, start: int, stop: int) -> memoryview:
+        """Quicker than `read` for a few entries."""
+        if self._has_unchecked:
+            self._check(start, stop)
+        return self._data[start:stop]
 
-    def _check(self, block: int) -> None:
-        start = block * self._block
-        if self._checksum(self._array[start : start + self._block].data, self._salt) != self._checksums.item(block):
-            raise self._damaged(start)
-        self._is_checked[block] = 1
-        if block == self._first_unchecked:
-            self._first_unchecked = self._is_checked.find(0, block)
+    def _check(self, start: int, stop: int) -> None:
+        size, checked = self._block, self._is_checked
+        block = start // size
+        while (block := checked.find(0, block, (stop - 1) // size + 1)) >= 0:
+            if not self._blocks.is_sound(block, self._data[block * size : (block + 1) * size]):
+                raise self._blocks.damaged(block * size)
+            checked[block] = 1
+            self._has_unchecked = 0 in checked

@@ -72,7 +72,7 @@ def _number(value: object) -> int:
 def stamps_of(files: Sequence[str]) -> list[Stamp]:
     if not any(map(paths.is_url, files)):
         return [stamp_of(file) for file in files]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    with paths.one_listing(), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(stamp_of, files))
 
 

@@ -45,6 +45,8 @@ class ServedPacks(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         number = self.pack_number(index)
+        if self.packs.remote and self.order is not None:
+            self.packs.remote.asked_for(index, self.pack_number)
         pack = self.packs[StandIn(number) if number == STAND_IN else number]
         return pack if self.finish is None else self.finish(pack)
 

@@ -14,6 +14,7 @@ import torch
 from packing import collate, migrate
 from packing.core.cache import cache_folder
 from packing.core.checks import check_choice, check_per_source, check_whole, shown
+from packing.loader.fetching import RemotePacks
 from packing.loader.lengths import Lengths, Measurer, OverflowCheck
 from packing.loader.ranks import together
 from packing.loader.resume import check_same_plan, check_same_values
@@ -228,6 +229,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         self.dataset_sampling = list(plan.settings.dataset_sampling)
         self._in_bulk = [fetches_in_bulk(dataset) for dataset in datasets]
         self._overflow_check = OverflowCheck(plan, length_fn)
+        self.remote = RemotePacks.of(datasets, plan)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -245,11 +247,16 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         pack = operator.index(idx) % len(self.plan)
         pieces = self.plan.samples(pack, pack + 1)
         sources = pieces.sources.tolist()
+        laid_out = {}
+        if self.remote:
+            self.remote.asked_for(pack)
+            laid_out = self.remote.laid_out(pack, pieces.sources, pieces.indices)
         wanted: defaultdict[int, list[int]] = defaultdict(list)
-        for source, index in zip(sources, pieces.indices.tolist(), strict=True):
-            wanted[source].append(index)
+        for place, (source, index) in enumerate(zip(sources, pieces.indices.tolist(), strict=True)):
+            if place not in laid_out:
+                wanted[source].append(index)
         fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
-        samples = Pack([next(fetched[source]) for source in sources], sources)
+        samples = Pack([laid_out.get(place) or next(fetched[source]) for place, source in enumerate(sources)], sources)
         self._overflow_check(pack, pieces, sources, samples)
         if isinstance(idx, StandIn):
             samples = stand_in_for(samples)

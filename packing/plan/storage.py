@@ -6,6 +6,7 @@ short leaves the old plan whole.
 
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from packing.core.digests import digest
 from packing.core.files import atomic_file, locked, remove_partials, writing_to
 from packing.core.folders import (
     MANIFEST,
+    Blocks,
     CheckedArray,
     FolderFormat,
     block_checksums,
@@ -25,6 +27,7 @@ from packing.core.folders import (
     map_file,
     touched_since_saved,
 )
+from packing.core.remote import RemoteArray, files_elsewhere
 from packing.plan.provenance import Json
 
 BLOCK = 16_384  # Entries under one checksum.
@@ -34,7 +37,7 @@ class Arrays:
     folder: Path | None = None
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._arrays = dict(arrays)
+        self._arrays, self._sizes = dict(arrays), {name: len(array) for name, array in arrays.items()}
         for array in self._arrays.values():
             array.flags.writeable = False
 
@@ -42,24 +45,23 @@ class Arrays:
         return Arrays, (self.read_all(),)
 
     def names(self) -> list[str]:
-        return list(self._arrays)
+        return list(self._sizes)
 
     def size(self, name: str) -> int:
-        return len(self._arrays[name])
+        return self._sizes[name]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         return self._arrays[name][start:stop]
 
     def read_all(self) -> dict[str, np.ndarray]:
-        return {name: self.read(name) for name in self._arrays}
+        return {name: self.read(name) for name in self._sizes}
 
 
 class MappedArrays(Arrays):
     folder: Path
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], folder: Path, checked: Mapping[str, CheckedArray]) -> None:
-        super().__init__(arrays)
-        self.folder, self._checked = folder, checked
+    def __init__(self, sizes: dict[str, int], folder: Path, checked: Mapping[str, CheckedArray | RemoteArray]) -> None:
+        self._sizes, self.folder, self._checked = sizes, folder, checked
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         return self._checked[name].read(start, stop)
@@ -141,15 +143,20 @@ def read_plan(folder: Path) -> tuple[Json, MappedArrays]:
 
 def _map_arrays(folder: Path, manifest: Json) -> MappedArrays:
     entries = {entry["name"]: entry for entry in manifest["arrays"]}
-    mapped = {name: _map_array(folder, entry) for name, entry in entries.items()}
-    ends = np.cumsum([block_count(len(array), BLOCK) for array in mapped.values()])
-    checksums = np.split(mapped.pop("checksums"), ends[:-2])
-    checked = {}
-    for (name, array), sums in zip(mapped.items(), checksums, strict=True):
-        checked[name] = CheckedArray(array, sums, BLOCK, partial(_altered, folder, name), _salt(manifest))
-        touched = touched_since_saved(folder / entries[name]["file"])
-        checked[name].read(0, _CHECKED_IF_TOUCHED if touched else _CHECKED_AT_ONCE)
-    return MappedArrays(mapped, folder, checked)
+    all_checksums, elsewhere = _map_array(folder, entries.pop("checksums")), files_elsewhere(folder)
+    ends = np.cumsum([block_count(entry["size"], BLOCK) for entry in entries.values()])
+    checked: dict[str, CheckedArray | RemoteArray] = {}
+    for (name, entry), checksums in zip(entries.items(), np.split(all_checksums, ends[:-1]), strict=True):
+        blocks = Blocks(BLOCK, checksums, zlib.crc32, _salt(manifest), partial(_altered, folder, name))
+        if file := elsewhere.get(entry["file"]):
+            kind, size = np.dtype(entry["dtype"]), entry["size"]
+            checked[name] = RemoteArray(file, file.size - size * kind.itemsize, kind, size, blocks)
+        else:
+            checked[name] = CheckedArray(_map_array(folder, entry), blocks)
+            checked[name].read(
+                0, _CHECKED_IF_TOUCHED if touched_since_saved(folder / entry["file"]) else _CHECKED_AT_ONCE
+            )
+    return MappedArrays({name: entry["size"] for name, entry in entries.items()}, folder, checked)
 
 
 def _altered(folder: Path, name: str, entry: int) -> ValueError:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from packing.core import paths
 from packing.core.cache import cache_folder, writing_to_cache
 from packing.core.checks import check_choice
 from packing.core.digests import digest
-from packing.core.files import locked, remove, remove_partials, writing_to
+from packing.core.files import locked, remove, remove_partials, scratch_folder, writing_to
 from packing.core.published import COPIES, local_folder, publish
 from packing.plan import PackPlan, check_destination
 from packing.prepare import TokenStore, current_key, prepare_source
@@ -21,8 +20,8 @@ from packing.recipe.document import InMemory
 from packing.recipe.schema import Recipe
 from packing.select import HELD_OUT
 from packing.store.folder import STORES
-from packing.store.token_store import name_of_copy
 from packing.store.views import Dataset, open_view, store_of, view_part
+from packing.store.writing import copy_store, name_of_copy
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
 _LOCK = ".build.lock"
@@ -50,12 +49,17 @@ def check_target(recipe: Recipe, folder: Place) -> None:
         raise ValueError(f"{folder} is the plan that the recipe continues, and has to stay; build into a new folder.")
 
 
-def write_folder(run: Run, folder: Place) -> PackPlan:
+def write_folder(run: Run, folder: Place, *, ray: bool | str = False) -> PackPlan:
     """Gives the training plan, as it is stored."""
     target = paths.absolute(folder)
     if paths.is_url(target):
-        with _folder_in_the_cache() as staged:
-            _write(run, staged)
+        from packing.prepare.build.laying_out import lay_out
+
+        with writing_to_cache(cache_folder()), scratch_folder(cache_folder() / COPIES) as staged:
+            _write(run, staged, fetch=False)
+            for split, (datasets, plan) in run.items():
+                inner = "" if split == "train" else f"/{split}"
+                lay_out(datasets, plan, Path(f"{staged}{inner}"), target + inner, ray=ray)
             return PackPlan.load(publish(staged, target))
     with writing_to(Path(target), "the plan", "build into another folder"):
         Path(target).mkdir(parents=True, exist_ok=True)
@@ -64,28 +68,17 @@ def write_folder(run: Run, folder: Place) -> PackPlan:
             return PackPlan.load(target)
 
 
-@contextlib.contextmanager
-def _folder_in_the_cache() -> Iterator[Path]:
-    folder = cache_folder() / COPIES / uuid.uuid4().hex
-    with writing_to_cache(cache_folder()):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_suffix(".lock")):
-            try:
-                yield folder
-            finally:
-                remove(folder)
-
-
-def _write(run: Run, folder: Path) -> None:
+def _write(run: Run, folder: Path, *, fetch: bool = True) -> None:
     from packing.prepare.ops import write_insights
 
     home, plans, copied = folder / STORES, {}, set()
     for split, (datasets, plan) in run.items():
         entries = []
         for dataset in datasets:
-            name = name_of_copy(store_of(dataset))
+            name = name_of_copy((store := store_of(dataset)).manifest)
             if name not in copied:
-                copied.add(store_of(dataset).copy_to(home / name).folder.name)
+                copy_store(store.stored, store.manifest, home / name, fetch=fetch)
+                copied.add(name)
             entries.append({"folder": name, "part": view_part(dataset, home / name)})
         plans[split] = plan.with_source_facts(store=entries)
     train = plans.pop("train")

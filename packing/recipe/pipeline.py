@@ -8,6 +8,7 @@ from packing import migrate
 from packing.continuation import Continuation, EarlierRun
 from packing.core import paths
 from packing.core.checks import check_choice
+from packing.core.published import PARTS
 from packing.core.validation import located
 from packing.plan import PackPlan
 from packing.recipe.facts import with_facts
@@ -40,15 +41,16 @@ def plan_recipe(
     for_training: bool = True,
     ray: bool | str = False,
     check: bool = False,
+    parts_at: str | None = None,
 ) -> Run:
     """The datasets and plan of these splits, or of all. Every rank may call it at once; they share the work.
 
     `insights` records what each operator and the oversize drop removed, and how many held-out rows are also trained on.
     Unless a plan is `for_training`, it records why training would be refused, in place of raising that.
-    `ray` and `check` are `prepare_source`'s.
+    `ray`, `check` and `parts_at` are `prepare_source`'s.
     """
     earlier = open_earlier_run(recipe)
-    sources, refusals = prepare_sources(recipe, for_training=for_training, ray=ray, check=check)
+    sources, refusals = prepare_sources(recipe, for_training=for_training, ray=ray, check=check, parts_at=parts_at)
     selection = select(sources, recipe.split_seed, earlier.histories(sources) if earlier else None)
     continuation = earlier.continued(selection) if earlier else None
 
@@ -78,7 +80,9 @@ def build_folder(recipe: Recipe, folder: Place, *, ray: bool | str = False) -> P
     `ray` is True or a cluster's address, to tokenize there.
     """
     check_target(recipe, folder)
-    return write_folder(plan_recipe(recipe, cache_plan=False, insights=True, ray=ray, check=True), folder)
+    parts_at = paths.join(paths.absolute(folder), PARTS) if paths.is_url(paths.absolute(folder)) else None
+    run = plan_recipe(recipe, cache_plan=False, insights=True, ray=ray, check=True, parts_at=parts_at)
+    return write_folder(run, folder, ray=ray)
 
 
 def _datasets(split: str, selection: Selection, continuation: Continuation | None) -> dict[str, Dataset]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,12 @@ class Prepared(NamedTuple):
 
 
 def prepare_sources(
-    recipe: Recipe, *, for_training: bool = True, ray: bool | str = False, check: bool = False
+    recipe: Recipe,
+    *,
+    for_training: bool = True,
+    ray: bool | str = False,
+    check: bool = False,
+    parts_at: str | None = None,
 ) -> Prepared:
     """Tokenizes what the cache lacks. Data `for_training` is refused before that, if at all."""
     find = cache(FoundFiles)
@@ -44,8 +49,9 @@ def prepare_sources(
     if refusals and for_training:
         raise ValueError("\n".join(refusals))
 
+    prepare = partial(prepare_source, num_workers=recipe.num_workers, ray=ray, check=check, parts_at=parts_at)
     stores = [
-        {split: _store(recipe, source, split, ray, check) for split in ("train", *source.held_out)}
+        {split: _store(recipe, source, split, prepare) for split in ("train", *source.held_out)}
         for source in recipe.sources
     ]
     shared.locate([store for by_split in stores for store in by_split.values()], "any source")
@@ -67,7 +73,7 @@ def prepare_sources(
     return Prepared(sources, refusals)
 
 
-def _store(recipe: Recipe, source: RecipeSource, split: str, ray: bool | str, check: bool) -> TokenStore:
+def _store(recipe: Recipe, source: RecipeSource, split: str, prepare: Callable[..., TokenStore]) -> TokenStore:
     given, options = source.data_of(split)
     data, cache_dir = _data_at(given, source.name), recipe.cache_dir
     finds_words = source.decontaminated and split == "train"
@@ -76,9 +82,7 @@ def _store(recipe: Recipe, source: RecipeSource, split: str, ray: bool | str, ch
             f"source {source.name!r} holds tokens, in which `decontaminate` finds no words; "
             "give this source `decontaminate: false`."
         )
-    store = prepare_source(
-        data, options, name=source.name, cache_dir=cache_dir, num_workers=recipe.num_workers, ray=ray, check=check
-    )
+    store = prepare(data, options, name=source.name, cache_dir=cache_dir)
     if not recipe.names_tokenizer and store.vocab_digest is not None:
         warnings.warn(
             "the recipe names no `tokenizer`, so its text was encoded byte by byte. Name your model's, "

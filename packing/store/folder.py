@@ -1,92 +1,131 @@
-"""A store's folder: its columns in one file, some side files, and a manifest with their positions and checksums."""
+"""A store's folder: a manifest, an index with the short columns, parts with the tokens, and some side files."""
 
-from collections.abc import Iterable
-from functools import partial
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from packing import migrate
 from packing.core.digests import shared_digest
-from packing.core.errors import DamagedError
-from packing.core.folders import CheckedArray, block_count, map_file
-from packing.store.manifest import FORMAT, Manifest
+from packing.core.published import PARTS
+from packing.core.remote import RemoteFile, files_elsewhere
+from packing.store.columns import IN_PARTS, NESTINGS, ColumnFile
+from packing.store.manifest import FORMAT, ColumnFileEntry, Manifest
 
-ARRAYS, SKIPPED, WATCHED = "arrays.bin", "skipped.jsonl", "watched.jsonl"
+INDEX, SKIPPED, WATCHED = "index.bin", "skipped.jsonl", "watched.jsonl"
 STORES = "stores"  # The folder that holds them, in the cache and beside a plan.
-CHECKSUMS = "checksums"
-# Entries under one checksum. With fewer, the calls cost more than the bytes; with more, a lone sample pays for them.
-BLOCK = 32768
-block_checksum = xxh3_64_intdigest  # Four times as fast as CRC-32.
-ALIGNMENT = 8
+_MOST_MAPPED = 30_000  # Linux gives a process 65,530 maps.
+_mapped: "weakref.WeakValueDictionary[int, ColumnFile]" = weakref.WeakValueDictionary()
+
+
+def starts_of(per: str) -> str:
+    """The column that says where in the parts, counted through, each one's entries begin.
+
+    A store has it only if its parts also hold samples that were left out later, as duplicates are.
+    """
+    return f"{per}_starts"
 
 
 class StoreFolder:
-    """Gives no byte that has not been held against a checksum."""
-
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, Manifest.read(path)
-        for name, entry in self.manifest.files.items():
-            if Path(name).name != name or not (path / name).is_file():
-                raise FORMAT.damaged(path, f"{name} is missing")
-            if (size := (path / name).stat().st_size) != entry["bytes"]:
-                raise FORMAT.damaged(path, f"{name} has {size:,} bytes instead of {entry['bytes']:,}")
-        self._bytes = map_file(path / ARRAYS)
-        self.entries = self.manifest.arrays
-        self._checked: dict[str, CheckedArray] = {}
+        self.elsewhere = files_elsewhere(path)
+        manifest, self._damaged = self.manifest, partial(FORMAT.damaged, path)
+        sizes = {name: entry["bytes"] for name, entry in manifest.files.items()}
+        sizes |= {each.name: each.bytes for each in (manifest.index, *manifest.parts)}
+        self.places = {name: self._place(name, size) for name, size in sizes.items()}
+        self._index = self._open(manifest.index)
+        self._parts: dict[int, ColumnFile] = {}
+        self.entries = manifest.index.columns
+        self.part_entries = {name: entry for part in manifest.parts for name, entry in part.columns.items()}
+
+    @cached_property
+    def index(self) -> ColumnFile:
+        if migrate.is_damaged(self.path, self.manifest.files):
+            raise self._damaged(f"{self.manifest.index.name} does not match its checksum")
+        return self._index
 
     def size(self, name: str) -> int:
-        return len(self._unchecked(name))
+        return self.entries[name].size if name in self.entries else 0
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        return (self._checked.get(name) or self._open(name)).read(start, stop)
+        """From a column of the index."""
+        return self.index[name].read(start, stop)
 
-    def covering(self, name: str, spans: Iterable[tuple[int, int]]) -> np.ndarray:
-        """The whole array, of which the caller may read these spans."""
-        return (self._checked.get(name) or self._open(name)).covering(spans)
+    def spans(self, per: str, owners: list[int]) -> Iterator[tuple[ColumnFile, int, int]]:
+        """For the tokens of each of these samples, or the bytes of each of these images: a part, a start and a stop."""
+        offsets, firsts, parts = self.index[NESTINGS[per].offsets].view, self.firsts[per], self._parts
+        starts = self.index[starts_of(per)].view if starts_of(per) in self.entries else None
+        for owner in owners:
+            first, end = offsets(owner, owner + 2)
+            start = starts(owner, owner + 1)[0] if starts else first
+            number = bisect_right(firsts, start) - 1
+            start -= firsts[number]
+            yield parts[number] if number in parts else self.part(number), start, start + end - first
+
+    def entries_of(self, name: str, per: str, owner: int) -> np.ndarray:
+        """One sample's or image's stretch of a column that lies in the parts."""
+        ((part, start, stop),) = self.spans(per, [owner])
+        return part[name].read(start, stop)
+
+    @cached_property
+    def firsts(self) -> dict[str, list[int]]:
+        """How many tokens, and how many bytes of images, come before each part."""
+        columns = [part.columns for part in self.manifest.parts[:-1]]
+        sizes = {per: [each[name].size if name in each else 0 for each in columns] for per, name in IN_PARTS.items()}
+        return {per: list(accumulate(counts, initial=0)) for per, counts in sizes.items()}
+
+    def part(self, number: int) -> ColumnFile:
+        if (part := self._parts.get(number)) is None:
+            if len(_mapped) >= _MOST_MAPPED:
+                self._parts.clear()
+            part = self._parts[number] = self._open(self.manifest.parts[number])
+            _mapped[id(part)] = part
+        return part
 
     def side_file(self, name: str) -> Path:
         if problem := self._problem(name):
-            raise FORMAT.damaged(self.path, problem)
+            raise self._damaged(problem)
         return self.path / name
 
-    def problems(self) -> list[str]:
+    def problems(self, *, elsewhere_too: bool = True) -> list[str]:
         """Reads everything afresh, and names each file that fails its checksums."""
-        return [problem for name in self.manifest.files if (problem := self._problem(name))]
+        names = [name for name in self.places if elsewhere_too or name not in self.elsewhere]
+        return [problem for name in names if (problem := self._problem(name))]
 
-    def _unchecked(self, name: str) -> np.ndarray:
-        entry = self.entries[name]
-        return self._bytes[entry.offset : entry.offset + entry.bytes].view(entry.type)
+    def columns_are_sound(self) -> bool:
+        return not any(map(self._problem, self._column_files))
 
-    def _open(self, name: str) -> CheckedArray:
-        if not self._checked and migrate.is_damaged(self.path / ARRAYS, self.manifest.files[ARRAYS].get("sha256")):
-            raise FORMAT.damaged(self.path, f"{ARRAYS} does not match its checksum")
-        array, first = self._unchecked(name), self.entries[name].first_checksum
-        checksums = self._unchecked(CHECKSUMS)[first : first + block_count(len(array), BLOCK)]
-        damaged = partial(_altered, self.path, name)
-        self._checked[name] = CheckedArray(array, checksums, BLOCK, damaged, checksum=block_checksum)
-        return self._checked[name]
+    def _place(self, name: str, size: int) -> Path | RemoteFile:
+        if name in self.elsewhere:
+            return self.elsewhere[name]
+        # The stores of a plan that was downloaded from an object store have their parts together.
+        found = next((each for each in (self.path / name, self.path / "../.." / PARTS / name) if each.is_file()), None)
+        if Path(name).name != name or found is None:
+            raise self._damaged(f"{name} is missing")
+        if (actual := found.stat().st_size) != size:
+            raise self._damaged(f"{name} has {actual:,} bytes instead of {size:,}")
+        return found
+
+    def _open(self, entry: ColumnFileEntry) -> ColumnFile:
+        return ColumnFile(entry, self.places[entry.name], self._damaged)
+
+    @cached_property
+    def _column_files(self) -> dict[str, ColumnFileEntry]:
+        return {each.name: each for each in (*self.manifest.parts, self.manifest.index)}
 
     def _problem(self, name: str) -> str | None:
-        expected = self.manifest.files[name].get("sha256")
+        place = self.places[name]
+        shown = place.url if isinstance(place, RemoteFile) else place
         try:
-            is_sound = shared_digest(self.path / name).hex() == expected if expected else blocks_match(self.path)
+            if name in self.manifest.files:
+                is_sound = shared_digest(self.path / name).hex() == self.manifest.files[name]["sha256"]
+            else:
+                is_sound = self._open(self._column_files[name]).is_sound()
         except OSError as error:
-            return f"{self.path / name} cannot be read ({error.strerror})"
-        return None if is_sound else f"{self.path / name} does not match its checksum"
-
-
-def blocks_match(path: Path) -> bool:
-    try:
-        folder = StoreFolder(path)
-        for name in folder.entries.keys() - {CHECKSUMS}:
-            folder.read(name)
-    except DamagedError:
-        return False
-    ends = [entry.offset + entry.bytes for entry in folder.entries.values()]
-    return not any(folder._bytes[end : end + -end % ALIGNMENT].any() for end in ends)
-
-
-def _altered(path: Path, name: str, entry: int) -> DamagedError:
-    return FORMAT.damaged(path, f"in {ARRAYS}, the column {name} fails its checksum from entry {entry:,} on")
+            return f"{shown} cannot be read ({error.strerror or error})"
+        return None if is_sound else f"{shown} does not match its checksum"

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NotRequired, TypedDict, TypeVar
+from typing import TypedDict, TypeVar
 
 from packing import migrate
 from packing.core.digests import digest_of
@@ -11,7 +11,7 @@ from packing.core.folders import MANIFEST, FolderFormat, Json
 
 FORMAT = FolderFormat(
     name="packplan-token-store",
-    version=2,
+    version=3,
     checksum=digest_of,
     subject="The token store",
     remedy="Run `packplan build` again, which replaces it, or delete its folder.",
@@ -58,10 +58,26 @@ class ColumnEntry:
     bytes: int
     first_checksum: int
 
+    @property
+    def size(self) -> int:
+        return self.bytes // int(self.type[2:])
+
+
+@dataclass(frozen=True)
+class ColumnFileEntry:
+    name: str
+    bytes: int
+    digest: str | None  # Of its checksums.
+    columns: dict[str, ColumnEntry]
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "ColumnFileEntry":
+        return cls(**stored | {"columns": {name: ColumnEntry(**each) for name, each in stored["columns"].items()}})
+
 
 class FileEntry(TypedDict):
     bytes: int
-    sha256: NotRequired[str]  # A file of columns has a checksum for each block instead.
+    sha256: str
 
 
 class Note(TypedDict):
@@ -93,9 +109,15 @@ class Manifest:
     unread_columns: list[str]
     ops_report: Json | None
 
-    arrays: dict[str, ColumnEntry]
-    files: dict[str, FileEntry]
+    index: ColumnFileEntry
+    parts: list[ColumnFileEntry]
+    files: dict[str, FileEntry]  # The side files.
     tokenizer_files: list[str]
+
+    @property
+    def bytes(self) -> int:
+        """Of its index and parts."""
+        return sum({each.name: each.bytes for each in (self.index, *self.parts)}.values())
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -107,7 +129,8 @@ class Manifest:
         nested = {
             "serving": _filled(Serving, stored["serving"]),
             "tokenizer": _filled(TokenizerEntry, stored["tokenizer"]),
-            "arrays": {name: _filled(ColumnEntry, entry) for name, entry in stored["arrays"].items()},
+            "index": ColumnFileEntry.from_json(stored["index"]),
+            "parts": list(map(ColumnFileEntry.from_json, stored["parts"])),
         }
         return _filled(cls, stored | nested)
 

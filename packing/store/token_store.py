@@ -1,15 +1,14 @@
 """The token store: one source's samples, memory-mapped."""
 
 import contextlib
-import hashlib
 import json
 import operator
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,29 +17,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_choice
-from packing.core.digests import digest_of, shared_digest
-from packing.core.errors import DamagedError, RowError
-from packing.core.files import atomic_folder, link_or_copy
+from packing.core.digests import digest_of
+from packing.core.errors import RowError
 from packing.core.folders import Json
 from packing.core.paths import absolute
 from packing.media.files import MediaPaths
 from packing.media.kinds import COSTS
-from packing.media.stored import StoredItem, StoredMedia, short_digest
+from packing.media.stored import StoredItem, StoredMedia
 from packing.pretrained.loading import PROCESSOR_FILE
 from packing.pretrained.tokenizers import BYTES, TOKENIZER_FILE, Reference, open_tokenizer
 from packing.samples import NextTokenSample
 from packing.store.columns import KEPT, running_sum
 from packing.store.folder import SKIPPED, StoreFolder
-from packing.store.manifest import Manifest, Serving
-from packing.store.tokens import MegatronTokens, OwnTokens, Tokens, token_hashes
+from packing.store.manifest import Serving
+from packing.store.tokens import MegatronTokens, OwnTokens, Tokens, references_hash, token_hashes
+from packing.store.writing import copy_store
 
 Sample = dict[str, Any]  # Arrays, numbers, and what a processor gives.
 
 # Every store gives these, and works out those that it does not hold.
 _ALWAYS = ["lengths", "supervised", "media", *COSTS, "files", "lines", "is_document", "row_hash"]
-_ALWAYS += ["sequences", "sequence_lengths", "contaminated"]
-# By folder and digest, so that a plan's stores share one also where they cannot link to the cache.
-_copied_tokenizers: dict[tuple[Path, str], Path] = {}
+_ALWAYS += ["sequences", "sequence_lengths", "contaminated", "group_hash"]
 
 
 class TokenStore:
@@ -60,13 +57,13 @@ class TokenStore:
     ) -> None:
         self.folder = Path(folder).absolute()
         self.trust_remote_code = trust_remote_code  # Never read from the folder, which may be a stranger's.
-        self._stored = StoreFolder(self.folder)
-        self.manifest = manifest = self._stored.manifest
+        self.stored = StoreFolder(self.folder)
+        self.manifest = manifest = self.stored.manifest
         self._serve(replace(manifest.serving, moved_images=absolute(image_root)) if image_root else manifest.serving)
-        self._size = self._stored.size("lengths")
-        entries = self._stored.entries
+        self._size = self.stored.size("lengths")
+        entries = self.stored.entries | self.stored.part_entries
         self._kept = {name: entry.per for name, entry in entries.items() if name.startswith(KEPT)}
-        self._has_media = "image_data" in entries and bool(self._stored.size("image_data"))
+        self._has_media = "image_data" in entries and bool(entries["image_data"].size)
         self._holds_tokens = "tokens" in entries
         self.has_groups = "sequence_lengths" in entries
         self.has_row_hashes = "row_hash" in entries
@@ -96,7 +93,7 @@ class TokenStore:
             image_token_ids=self.manifest.tokenizer.image_token_ids,
             tokenizer=serving.tokenizer,
             trust_remote_code=self.trust_remote_code,
-            processor_file=self._processor_file,
+            processor_file=partial(self.side_file, PROCESSOR_FILE),
             image_size=serving.image_size,
             moved_to=serving.moved_images,
         )
@@ -120,16 +117,15 @@ class TokenStore:
 
     def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
         wanted = indices.tolist() if isinstance(indices, np.ndarray) else list(map(operator.index, indices))
-        is_plain = self.layout == "input_ids" and not (self.has_groups or self._kept)
-        is_plain = is_plain and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
-        if is_plain and not (self._has_media and self._file_counts[wanted].any()):
+        is_plain = self._is_text_alone and bool(wanted) and 0 <= min(wanted) <= max(wanted) < self._size
+        if is_plain and not (self._has_media and any(map(self._media_of, wanted))):
             return self._tokens.many(wanted)
         return [self.sample(index) for index in wanted]
 
     def sample(self, index: int, start: int = 0, stop: int | None = None) -> Sample:
         """A sample as it is served; of a document, that stretch of its tokens."""
         index = self._checked(index)
-        items = self._items(index) if self._has_media and self._file_counts[index] else []
+        items = self._items(index) if self._has_media else []
         if self.has_groups and len(spans := self._sequence_spans(index)) > 1:
             counts = accumulate(self._of_sequences(index, "sequence_images"), initial=0)
             own = [items[first:last] for first, last in pairwise(counts)]
@@ -138,7 +134,7 @@ class TokenStore:
             sample = self._sequence(index, start, stop, items)
         for name, per in self._kept.items():
             if per == "sample":
-                sample[name.removeprefix(KEPT)] = self._stored.read(name, index, index + 1).item()
+                sample[name.removeprefix(KEPT)] = self.stored.read(name, index, index + 1).item()
         return sample
 
     def tokens(self, index: int, start: int = 0, stop: int | None = None) -> Tokens:
@@ -154,16 +150,19 @@ class TokenStore:
 
     def column(self, name: str) -> np.ndarray:
         """One entry a sample; but one a sequence in `sequence_lengths`, and one a token in a kept list."""
-        if check_choice("the column", name, self.column_names) in self._stored.entries:
-            return self._stored.read(name)
+        if check_choice("the column", name, self.column_names) in self.stored.entries:
+            return self.stored.read(name)
+        if name in self._kept:
+            return np.concatenate([self.stored.entries_of(name, "token", index) for index in range(self._size)])
         if name in COSTS or (name == "media" and not self._has_media):
             return np.zeros(self._size, np.int32)
         return {
-            "media": lambda: np.diff(self._stored.read("first_images")).astype(np.int32),
+            "media": lambda: np.diff(self.stored.read("first_images")).astype(np.int32),
             "files": lambda: np.repeat(np.arange(len(self.files), dtype=np.int32), self.manifest.file_samples),
             "is_document": lambda: np.full(self._size, not self._holds_tokens),
             "contaminated": lambda: np.zeros(self._size, np.bool_),
             "row_hash": self.token_hashes,
+            "group_hash": lambda: self.column("row_hash"),
             "sequences": lambda: np.ones(self._size, np.int32),
             "sequence_lengths": lambda: self.column("lengths"),
         }[name]()
@@ -193,32 +192,38 @@ class TokenStore:
         if align > 1:
             lengths = lengths + -lengths % align
         if self.has_groups:
-            lengths = np.diff(running_sum(lengths)[self._stored.read("first_sequences")]).astype(np.int32)
+            lengths = np.diff(running_sum(lengths)[self.stored.read("first_sequences")]).astype(np.int32)
         return lengths
 
     def token_hashes(self) -> NDArray[np.uint64]:
-        """Equal for samples with the same ids, mask and image names, in any store. Reads every token, once."""
+        """Equal for samples with the same ids, mask and image names, in any store."""
         return self._token_hashes
 
     @cached_property
     def _token_hashes(self) -> NDArray[np.uint64]:
+        if "token_hash" in self.stored.entries:
+            return self.stored.read("token_hash")
         key = digest_of([self.fingerprint, self.content_digest, self.manifest.files])
-        hashes = token_hashes(self._tokens, self.column("lengths"), key)
-        for index in np.flatnonzero(self._file_counts).tolist():
-            hashes[index] ^= np.uint64(short_digest(hashlib.sha256(b"".join(self._references(index))).digest()))
+        hashes = token_hashes(self._tokens, self.column("lengths"), key).copy()
+        for index in np.flatnonzero(self.column("media")).tolist():
+            hashes[index] ^= references_hash(self.references(index))
         hashes.flags.writeable = False
         return hashes
 
     def image_hashes(self) -> NDArray[np.uint64]:
         """For each sample, a hash of its image files' content; 0 where that is not known, or it has none."""
-        if not (self._has_media and self._stored.size("image_digests")):
+        if not len(digests := self.media_digests()):
             return np.zeros(self._size, np.uint64)
-        sums = np.append(np.uint64(0), np.cumsum(self._stored.read("image_digests"), dtype=np.uint64))
-        return np.diff(sums[self._stored.read("first_images")])
+        sums = np.append(np.uint64(0), np.cumsum(digests, dtype=np.uint64))
+        return np.diff(sums[self.stored.read("first_images")])
+
+    def media_digests(self) -> NDArray[np.uint64]:
+        """A hash of each media file's content, sample by sample. Empty where those are not known."""
+        return self.stored.read("image_digests") if self.stored.size("image_digests") else np.zeros(0, np.uint64)
 
     def repeats_images(self) -> bool:
         """Whether an image is used more than once."""
-        return self._has_media and len(np.unique(each := self._stored.read("image_digests"))) < len(each)
+        return len(np.unique(each := self.media_digests())) < len(each)
 
     @property
     def warnings(self) -> list[Json]:
@@ -233,7 +238,7 @@ class TokenStore:
     def origin(self, index: int) -> tuple[str, int]:
         """The file and line that a sample came from."""
         index = self._checked(index)
-        return self.files[self._file(index)], self._stored.read("lines", index, index + 1).item()
+        return self.files[self._file(index)], self.stored.read("lines", index, index + 1).item()
 
     def skipped_rows(self) -> Iterator[RowError]:
         with (self.folder / SKIPPED).open("rb") as listing:
@@ -245,27 +250,18 @@ class TokenStore:
         numbers = np.asarray(ids).tolist()
         return self._tokenizer.decode(numbers) if self._tokenizer else "".join(f"{number} " for number in numbers)
 
+    def side_file(self, name: str) -> Path:
+        """Such as the tokenizer's, once it is found sound. For one that the store lacks, a path that does not exist."""
+        return self.stored.side_file(name) if name in self.manifest.files else self.folder / name
+
     def check(self) -> list[str]:
         """Reads the whole store, and names each file that fails its checksum."""
-        return self._stored.problems()
+        return self.stored.problems()
 
     def copy_to(self, folder: str | os.PathLike[str]) -> "TokenStore":
         """The same store in a new folder, linked where the file system allows, which then opens just like this one."""
-        target = Path(folder).absolute()
-        with contextlib.suppress(DamagedError):  # The copy mends it.
-            if target.exists() and Manifest.read(target).key != self.key:
-                raise ValueError(f"{target} holds another token store; give a new folder.")
-        sources = {name: self.folder / name for name in self.manifest.files}
-        tokenizer = self.manifest.files[TOKENIZER_FILE]["sha256"]
-        with contextlib.suppress(KeyError, OSError):
-            if shared_digest(earlier := _copied_tokenizers[target.parent, tokenizer]).hex() == tokenizer:
-                sources[TOKENIZER_FILE] = earlier
-        with atomic_folder(target) as partial:
-            for name, source in sources.items():
-                link_or_copy(partial / name, source)
-            self.manifest.write(partial)
-        _copied_tokenizers[target.parent, tokenizer] = target / TOKENIZER_FILE
-        return TokenStore(target, trust_remote_code=self.trust_remote_code)
+        copy_store(self.stored, self.manifest, Path(folder).absolute())
+        return TokenStore(folder, trust_remote_code=self.trust_remote_code)
 
     def _checked(self, index: int) -> int:
         index = operator.index(index)
@@ -276,28 +272,30 @@ class TokenStore:
     def _file(self, index: int) -> int:
         return bisect_right(self._file_ends, index)
 
+    def _media_of(self, index: int) -> range:
+        return range(*self.stored.index["first_images"].view(index, index + 2))
+
     def _items(self, index: int) -> list[StoredItem]:
-        digests = self._stored.read("image_digests", *self._stored.read("first_images", index, index + 2).tolist())
-        return self._media.items(self._file(index), self._references(index), digests.tolist())
+        numbers = self._media_of(index)
+        digests = self.stored.read("image_digests", numbers.start, numbers.stop)
+        return self._media.items(self._file(index), self.references(index), digests.tolist())
 
-    def _references(self, index: int) -> list[bytes]:
-        first, last = self._stored.read("first_images", index, index + 2).tolist()
-        spans = pairwise(self._stored.read("image_offsets", first, last + 1).tolist())
-        return [self._stored.read("image_data", start, stop).tobytes() for start, stop in spans]
+    def references(self, index: int) -> list[bytes]:
+        """A sample's images and other media as they are stored: each one's path, or its bytes."""
+        numbers = self._media_of(index) if self._has_media else ()
+        return [self.stored.entries_of("image_data", "image_byte", number).tobytes() for number in numbers]
 
-    def side_file(self, name: str) -> Path:
-        return self._stored.side_file(name) if name in self.manifest.tokenizer_files else self.folder / name
+    @property
+    def _is_text_alone(self) -> bool:
+        return self.layout == "input_ids" and not (self.has_groups or self._kept)
 
-    def _processor_file(self) -> Path:
-        is_saved = PROCESSOR_FILE in self.manifest.tokenizer_files
-        return self._stored.side_file(PROCESSOR_FILE) if is_saved else self.folder / PROCESSOR_FILE
-
-    @cached_property
-    def _file_counts(self) -> NDArray[np.int32]:
-        return self.column("media")
+    @property
+    def is_plain(self) -> bool:
+        """Whether each sample is just ids and a loss mask, which lie in the store's own parts."""
+        return self._is_text_alone and self._holds_tokens and not self._has_media
 
     def _of_sequences(self, index: int, name: str) -> list[int]:
-        return self._stored.read(name, *self._stored.read("first_sequences", index, index + 2).tolist()).tolist()
+        return self.stored.read(name, *self.stored.read("first_sequences", index, index + 2).tolist()).tolist()
 
     def _sequence_spans(self, index: int) -> Sequence[tuple[int, int | None]]:
         if not self.has_groups:
@@ -317,8 +315,7 @@ class TokenStore:
             raise RowError(*self.origin(index), str(error)) from error
         for name, per in self._kept.items():
             if per == "token":
-                first = self._stored.read("token_offsets", index, index + 1).item() + start
-                sample[name.removeprefix(KEPT)] = self._stored.read(name, first, first + len(ids)).copy()
+                sample[name.removeprefix(KEPT)] = self.stored.entries_of(name, per, index)[start:stop].copy()
         return sample
 
     @cached_property
@@ -327,9 +324,7 @@ class TokenStore:
 
     @cached_property
     def _tokens(self) -> OwnTokens | MegatronTokens:
-        return (
-            OwnTokens(self._stored) if self._holds_tokens else MegatronTokens(self.manifest.serving, self.key["data"])
-        )
+        return OwnTokens(self.stored) if self._holds_tokens else MegatronTokens(self.manifest.serving, self.key["data"])
 
     @cached_property
     def _tokenizer(self) -> Reference | None:
@@ -337,16 +332,11 @@ class TokenStore:
         if self.vocab_digest is None:
             return None
         if backend == "tokenizers":
-            return open_tokenizer(backend, self._stored.side_file(TOKENIZER_FILE), *how)
+            return open_tokenizer(backend, self.stored.side_file(TOKENIZER_FILE), *how)
         # Megatron's files were tokenized elsewhere, and their tokenizer need not be at hand.
         with contextlib.suppress(*() if self._holds_tokens else (ValueError, ModuleNotFoundError)):
             return open_tokenizer(backend, self.folder / TOKENIZER_FILE, *how)
         return None
-
-
-def name_of_copy(store: TokenStore) -> str:
-    """Differs wherever two stores' copies would."""
-    return digest_of(asdict(replace(store.manifest, serving=replace(store.manifest.serving, name=""))))[:20]
 
 
 def open_store(folder: str, serving: Serving, trust: bool, fingerprint: str | None = None) -> TokenStore:

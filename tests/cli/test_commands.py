@@ -294,7 +294,7 @@ def test_verify_passes_a_moved_plan_and_notices_changed_or_missing_sources(packp
 
 
 def alter_a_store():
-    file = next(Path("plan/stores").glob("*/arrays.bin"))
+    file = next(Path("plan/stores").glob("*/part-*.bin"))
     content = bytearray(file.read_bytes())
     content[0] ^= 1
     file.unlink()  # It is linked to the cache's copy.

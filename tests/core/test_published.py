@@ -62,7 +62,7 @@ def test_two_builds_into_one_folder_leave_one_of_them_whole(tmp_path, monkeypatc
 def test_building_again_mends_a_damaged_store(tmp_path, monkeypatch):
     monkeypatch.setattr(preparing, "_ALWAYS_CHECKED_BYTES", 0)
     build_folder(recipe(tmp_path, "word"), tmp_path / "plan")
-    flip(next(tmp_path.glob("plan/stores/*/arrays.bin")), 0)
+    flip(next(tmp_path.glob("plan/stores/*/part-*.bin")), 0)
     assert main(["verify", str(tmp_path / "plan")]) == 1
     build_folder(recipe(tmp_path, "word"), tmp_path / "plan")
     assert (main(["verify", str(tmp_path / "plan")]), words(tmp_path / "plan")) == (0, ["word"] * 20)
@@ -145,7 +145,7 @@ def test_the_stores_of_a_plan_share_one_tokenizer_wherever_they_go(tmp_path, s3,
 
 
 def test_an_upload_that_is_cut_short_leaves_the_plan_before_it(tmp_path, s3, monkeypatch):
-    write, url = published._write, f"{s3.url}/plan"
+    write, url = published.upload, f"{s3.url}/plan"
 
     def failing_last(target, content):
         if target == f"{url}/manifest.json":
@@ -154,7 +154,7 @@ def test_an_upload_that_is_cut_short_leaves_the_plan_before_it(tmp_path, s3, mon
 
     build_folder(recipe(tmp_path, "first"), url)
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        patch.setattr(published, "_write", failing_last)
+        patch.setattr(published, "upload", failing_last)
         build_folder(recipe(tmp_path, "second"), url)
     monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path / "another machine"))
     assert words(url) == ["first"] * 20

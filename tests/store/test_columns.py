@@ -28,7 +28,9 @@ def test_a_store_of_version_2_opens_and_the_same_rows_still_give_it(tmp_path):
     assert current_key(fresh.files, SourceOptions(task="preference", keep=["margin"]), store=stored) == stored.key
     assert served(stored) == served(fresh)
     assert stored.column("row_hash").tolist() == fresh.column("row_hash").tolist()
-    assert stored.token_hashes().tolist() == [11950214538994832308, 18181493078628592158]
+    assert (
+        stored.token_hashes().tolist() == fresh.token_hashes().tolist() == [11950214538994832308, 18181493078628592158]
+    )
 
 
 @pytest.mark.parametrize("layout", ["input_ids", "pack_samples"])
@@ -87,12 +89,12 @@ def test_token_hashes_are_equal_just_for_equal_samples(tmp_path, monkeypatch):
     assert len(set(hashes)) == len(set(map(str, rows))) == len(set(zip(hashes, map(str, rows), strict=True))) < 200
 
 
-def test_a_large_stores_hashes_are_worked_out_once(tmp_path, monkeypatch):
+def test_the_hashes_of_a_large_store_that_lacks_them_are_worked_out_once(monkeypatch):
     monkeypatch.setattr(hashing, "_WORTH_REMEMBERING", 0)
-    store, other = (prepare(tmp_path, [{"text": text}]) for text in ("once", "more"))
-    assert store.token_hashes() != other.token_hashes()
-    monkeypatch.setattr(hashing, "_polynomials", lambda *_: pytest.fail("the tokens were read again"))
-    assert TokenStore(store.folder).token_hashes() == store.token_hashes()
+    hashes = TokenStore(FIXTURE).token_hashes().tolist()
+    assert hashes != TokenStore(FIXTURE.with_name("store_v1")).token_hashes().tolist()
+    monkeypatch.setattr(hashing, "_read_and_hashed", lambda *_: pytest.fail("the tokens were read again"))
+    assert TokenStore(FIXTURE).token_hashes().tolist() == hashes
 
 
 def test_a_rows_hash_is_of_its_content_before_the_operators(tmp_path):

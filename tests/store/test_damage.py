@@ -13,7 +13,7 @@ import pytest
 
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 from packing.prepare.build import preparing
-from packing.store.folder import BLOCK
+from packing.store.columns import BLOCK
 from tests.prepare.support import about, chat, contents, picture, prepare, served, write_rows
 
 
@@ -25,11 +25,18 @@ def flip(file, position):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_any_flipped_byte_is_found_and_never_served(tmp_path):
+def part_of(folder):
+    (part,) = folder.glob("part-*.bin")
+    return part
+
+
+@pytest.mark.parametrize("name", ["index.bin", "part-*.bin"])
+def test_any_flipped_byte_is_found_and_never_served(tmp_path, name):
     built = prepare(tmp_path, [chat("a", "b") | {"score": 1}, chat("c", "de") | {"score": 2}], keep=["score"])
     folder, expected = shutil.copytree(built.folder, tmp_path / "store"), served(built)
-    for position in range((folder / "arrays.bin").stat().st_size):
-        flip(folder / "arrays.bin", position)
+    (file,) = folder.glob(name)
+    for position in range(file.stat().st_size):
+        flip(file, position)
         store = TokenStore(folder)
         assert store.check()
         try:
@@ -37,15 +44,15 @@ def test_any_flipped_byte_is_found_and_never_served(tmp_path):
         except ValueError as error:
             outcome = expected if "is damaged" in str(error) else error
         assert outcome == expected
-        flip(folder / "arrays.bin", position)
+        flip(file, position)
 
 
 def test_a_block_is_checked_when_it_is_first_read(tmp_path):
     folder = prepare(tmp_path, [{"text": letter * (BLOCK - 1)} for letter in "abc"]).folder
-    flip(folder / "arrays.bin", 2 * (2 * BLOCK - 1))
+    flip(part_of(folder), 2 * (2 * BLOCK - 1))
     store = TokenStore(folder)
     assert len(store.__getitems__([0, 2])) == 2
-    for read in lambda: store[1], lambda: store.__getitems__([0, 1]), store.token_hashes:
+    for read in lambda: store[1], lambda: store.__getitems__([0, 1]):
         with pytest.raises(ValueError, match=f"tokens fails its checksum from entry {BLOCK:,}"):
             read()
 
@@ -55,7 +62,7 @@ def test_a_damaged_store_in_the_cache_is_replaced(tmp_path, monkeypatch, how):
     file = write_rows(tmp_path / "a.jsonl", [{"text": "damaged"}])
     store = prepare_source(file, cache_dir=tmp_path / "cache")
     sound = contents(store)
-    flip(store.folder / "arrays.bin", 0)
+    flip(part_of(store.folder), 0)
     if how != "small":
         monkeypatch.setattr(preparing, "_ALWAYS_CHECKED_BYTES", 0)
     if how == "written to":
@@ -64,14 +71,20 @@ def test_a_damaged_store_in_the_cache_is_replaced(tmp_path, monkeypatch, how):
 
 
 @pytest.mark.parametrize("position", [0, 20, -1])
-def test_a_damaged_shard_is_done_again(tmp_path, position):
-    file = write_rows(tmp_path / "a.jsonl", [{"text": "shard"}])
-    store = prepare_source(file, cache_dir=tmp_path / "cache")
+@pytest.mark.parametrize("suffix", ["", ".part"])
+def test_any_number_of_damaged_parts_and_results_are_done_again_at_once(tmp_path, position, suffix):
+    for number in range(13):
+        write_rows(tmp_path / f"data/{number}.jsonl", [{"text": f"{number} " * 70_000}])
+    store = prepare_source(tmp_path / "data", cache_dir=tmp_path / "cache")
     sound = contents(store)
     shutil.rmtree(store.folder)
-    (result,) = tmp_path.glob("cache/shards/*/[0-9a-f]*")
-    flip(result, position % result.stat().st_size)
-    assert contents(prepare_source(file, cache_dir=tmp_path / "cache")) == sound
+    files = list(tmp_path.glob(f"cache/shards/*/{'?' * 32}{suffix}"))
+    for file in files:
+        flip(file, position % file.stat().st_size)
+    assert (len(files), contents(prepare_source(tmp_path / "data", cache_dir=tmp_path / "cache", check=True))) == (
+        13,
+        sound,
+    )
 
 
 @pytest.mark.parametrize("layout", ["input_ids", "pack_samples"])

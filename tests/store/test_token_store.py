@@ -23,7 +23,7 @@ FIXTURE_ROWS = [chat("Hi", "Hello"), "{broken", chat("2 + 2?", "4")]
 
 
 def token_bytes(store):
-    return json.loads((store.folder / "manifest.json").read_text())["arrays"].get("tokens", {"bytes": 0})["bytes"]
+    return sum(part.columns["tokens"].bytes for part in store.manifest.parts)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_store_of_version_1_opens_and_the_same_rows_still_give_it(tmp_path):
     assert served(fresh) == served(stored)
     assert current_key(fresh.files, SourceOptions(on_error="skip"), store=stored) == stored.key
     assert fresh.token_hashes().tolist() == stored.token_hashes().tolist()
-    for name in set(fresh.column_names) - {"row_hash"}:
+    for name in set(fresh.column_names) - {"row_hash", "group_hash"}:
         assert fresh.column(name).tolist() == stored.column(name).tolist()
 
 
@@ -204,7 +204,7 @@ def test_damage_is_found(tmp_path):
     with pytest.raises(ValueError, match=r"damaged: arrays.bin has 0 bytes"):
         TokenStore(folder)
     manifest = json.loads((folder / "manifest.json").read_text())
-    for change, message in [({"skipped": 0}, "altered"), ({"version": 3}, "version 3"), ({"format": 1}, "not a")]:
+    for change, message in [({"skipped": 0}, "altered"), ({"version": 4}, "version 4"), ({"format": 1}, "not a")]:
         (folder / "manifest.json").write_text(json.dumps(manifest | change))
         with pytest.raises(ValueError, match=message):
             TokenStore(folder)
@@ -212,7 +212,7 @@ def test_damage_is_found(tmp_path):
 
 def test_a_cached_store_that_lost_a_file_is_built_again(tmp_path):
     store = prepare(tmp_path, [{"text": "lost"}])
-    (store.folder / "arrays.bin").unlink()
+    next(store.folder.glob("part-*")).unlink()
     assert supervised_texts(prepare_source(store.files)) == ["lost<|endoftext|>"]
 
 

@@ -1,6 +1,5 @@
-"""Joining the shards' results into a store."""
+"""Joining the parts' results into a store. No token is read for it."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -15,79 +14,70 @@ from packing.core.cache import note_use
 from packing.core.checks import MAX_COUNT
 from packing.core.errors import RowError
 from packing.core.folders import Json
+from packing.core.paths import join
+from packing.core.remote import RemoteFile
 from packing.core.stamps import RECORD
 from packing.media.kinds import COSTS
 from packing.prepare.build.keys import KeyedSource
-from packing.prepare.build.results import Place, Result, read_result
+from packing.prepare.build.results import PART_SUFFIX, Place, Result, check_kept_alike
 from packing.prepare.tokenize.learning import tokenizer_files
 from packing.pretrained.tokenizers import TOKENIZER_FILE
-from packing.store.columns import KEPT, Columns, StoreWriter, Types, selected
+from packing.store.columns import Types, running_sum
 from packing.store.folder import SKIPPED, WATCHED
 from packing.store.manifest import Manifest, Note
 from packing.store.token_store import with_files_renamed
+from packing.store.writing import StoreWriter
 
 ColumnTypes = tuple[tuple[str, str, str], ...]  # For each column: per what, its name and its type.
 
 
 class Finished(NamedTuple):
-    """What is remembered of a shard until the merge."""
+    """What is remembered of a part until the merge."""
 
     path: Path
     files: Sequence[str]
     first_lines: list[int]
     rows_read: int
     refused: int
-    image_records: bytes  # Not an array: a small one kept from each shard fragments the heap.
+    rows_left: list[int]
+    image_records: bytes  # Not an array: a small one kept from each part fragments the heap.
     types: ColumnTypes  # Of those that it needs stored.
 
     def errors(self) -> Iterator[RowError]:
-        for file, line, reason in read_result(self.path, with_columns=False).summary["skipped"]:
-            yield RowError(self.files[file], line, reason)
+        return (RowError(self.files[file], line, reason) for file, line, reason in Result.read(self.path).skipped)
 
 
 def finished(path: Path, place: Place, result: Result) -> Finished:
-    summary = result.summary
-    unneeded = {"files", "positions", "media"} | (set() if summary.get("has_groups") else {"sequence", "sequences"})
-    unneeded |= set() if summary.get("has_images") else {"image", "image_byte", *COSTS}
+    samples, unneeded = result.columns["sample"], {"files", "positions", "media"}
+    if not np.any(samples.get("sequences", 1) > 1):
+        unneeded |= {"sequence", "sequences"}
+    if not np.any(samples.get("media", 0)):
+        unneeded |= {"image", "image_byte", *COSTS}
     named = [(per, name, array.dtype.str) for per, arrays in result.columns.items() for name, array in arrays.items()]
-    types = tuple(each for each in named if summary["samples"] and unneeded.isdisjoint(each[:2]))
-    counts = summary["rows_read"], len(summary["skipped"])
+    types = tuple(each for each in named if result.samples and unneeded.isdisjoint(each[:2]))
+    counts = result.rows_read, len(result.skipped), result.rows_left
     return Finished(path, place.paths.files, place.first_lines, *counts, result.image_records.tobytes(), _shared(types))
 
 
 @cache
 def _shared(value: ColumnTypes) -> ColumnTypes:
-    """One copy for all the shards that have the same."""
+    """One copy for all the parts that have the same."""
     return value
 
 
-def merge(source: KeyedSource, shards: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
+def merge(source: KeyedSource, parts: list[Finished], file_warnings: list[str], folder: Path) -> NDArray[np.void]:
     """Writes the store into an empty folder. Gives the records of the image files that its key covers."""
-    duplicates, ops_report = _merge_operators(source, shards)
-    with contextlib.ExitStack() as stack:
-        merger = _Merger(source, StoreWriter(folder, _types(source.name, shards), stack), file_warnings)
-        for shard, its_duplicates in zip(shards, duplicates, strict=True):
-            merger.add(shard, its_duplicates)
+    duplicates, ops_report = _merge_operators(source, parts)
+    check_kept_alike((part.files[0], per, name) for part in parts for per, name, _ in part.types)
+    types: Types = {"sample": {}}
+    for per, name, kind in (each for kinds in dict.fromkeys(part.types for part in parts) for each in kinds):
+        types.setdefault(per, {})[name] = kind
+    with StoreWriter(folder, types, has_gaps=any(map(len, duplicates))) as writer:
+        merger = _Merger(source, writer, file_warnings)
+        for part, its_duplicates in zip(parts, duplicates, strict=True):
+            merger.add(part, its_duplicates)
         merger.finish(ops_report).write(folder)
     return np.frombuffer(merger.image_records, RECORD)
-
-
-def _types(name: str, shards: list[Finished]) -> Types:
-    """Each column in the narrowest type that holds it for all shards."""
-    types: Types = {}
-    seen: dict[str, tuple[str, str]] = {}
-    for shard in shards:
-        for per, column, kind in shard.types:
-            first_per, first_file = seen.setdefault(column, (per, shard.files[0]))
-            if per != first_per:
-                raise ValueError(
-                    f"In the source {name!r}, the kept column {column.removeprefix(KEPT)!r} has a number for each "
-                    f"{first_per} in {first_file}, and later one for each {per}, in {shard.files[0]}; "
-                    "give every row the same kind."
-                )
-            kinds = types.setdefault(per, {})
-            kinds[column] = np.promote_types(kind, kinds.get(column, kind))
-    return types
 
 
 class _Merger:
@@ -105,26 +95,27 @@ class _Merger:
         self._listed: set[str] = set()
         self.image_records = bytearray()
 
-    def add(self, shard: Finished, duplicates: np.ndarray) -> None:
-        summary, columns, watched, _, _ = read_result(shard.path)
-        note_use(shard.path)
-        numbers = [self._numbers[file] for file in shard.files]
-        samples = columns["sample"]
-        samples["lines"] = samples["lines"] + np.array(shard.first_lines)[samples["files"]]
-        keep = ~np.isin(samples["positions"], duplicates) if len(duplicates) else np.ones(summary["samples"], bool)
-        self._add_notes(summary["notes"], numbers, samples, keep)
+    def add(self, part: Finished, duplicates: np.ndarray) -> None:
+        result = Result.read(part.path)
+        note_use(part.path)
+        numbers = [self._numbers[file] for file in part.files]
+        samples = result.columns["sample"]
+        samples["lines"] = samples["lines"] + np.array(part.first_lines)[samples["files"]]
+        keep = ~np.isin(samples["positions"], duplicates) if len(duplicates) else np.ones(result.samples, bool)
+        self._add_notes(result.notes, numbers, samples, keep)
         if keep.any():
-            self._add_samples(columns if keep.all() else selected(columns, keep), numbers)
-        self._write_lines(SKIPPED, [(numbers[file], line, reason) for file, line, reason in summary["skipped"]])
-        if shard.refused and not self._first_skipped:
-            self._first_skipped = next(shard.errors())
-        self._add_watched([(numbers[file], name) for file, name in watched], shard.image_records)
-        self._rows_read += shard.rows_read
-        self._skipped += shard.refused
-        self._tokenized_here |= summary.get("tokenized_here", False)
-        self._embeds_images |= summary.get("embeds_images", False)
-        self._file_warnings.update(dict.fromkeys(summary["file_warnings"]))
-        self._unread_columns.update(dict.fromkeys(summary["unread_columns"]))
+            self._add_samples(part.path, result, keep)
+            self._file_samples[numbers] += np.bincount(samples["files"][keep], minlength=len(numbers))
+        self._write_lines(SKIPPED, [(numbers[file], line, reason) for file, line, reason in result.skipped])
+        if part.refused and not self._first_skipped:
+            self._first_skipped = next(part.errors())
+        self._add_watched([(numbers[file], name) for file, name in result.watched], part.image_records)
+        self._rows_read += part.rows_read
+        self._skipped += part.refused
+        self._tokenized_here |= result.tokenized_here
+        self._embeds_images |= result.embeds_images
+        self._file_warnings.update(dict.fromkeys(result.file_warnings))
+        self._unread_columns.update(dict.fromkeys(result.unread_columns))
 
     def finish(self, ops_report: Json | None) -> Manifest:
         self._check_usable()
@@ -134,11 +125,11 @@ class _Merger:
             self._writer.link(name, path)
         if TOKENIZER_FILE not in side_files:
             self._writer.write(TOKENIZER_FILE, b"")
-        written = self._writer.finish()
+        index, files = self._writer.finish()
         return Manifest(
             key=source.identity | {"images": hashlib.sha256(images.tobytes()).hexdigest()},
             made_from=source.made_from(),
-            content_digest=written.content_digest,
+            content_digest=self._writer.content_digest(),
             serving=source.serving(),
             tokenizer=source.tokenizer_entry(),
             rows_read=self._rows_read,
@@ -152,18 +143,20 @@ class _Merger:
             file_warnings=list(self._file_warnings),
             unread_columns=list(self._unread_columns),
             ops_report=ops_report,
-            arrays=written.arrays,
-            files=written.files,
+            index=index,
+            parts=self._writer.parts,
+            files=files,
             tokenizer_files=list(side_files),
         )
 
-    def _add_samples(self, columns: Columns, numbers: list[int]) -> None:
-        self._writer.add(columns)
-        samples = columns["sample"]
-        self._file_samples[numbers] += np.bincount(samples["files"], minlength=len(numbers))
-        self._without_loss += int((samples["supervised"] == 0).sum())
-        if "token" in columns:
-            self._max_token_id = max(self._max_token_id, int(columns["token"]["tokens"].max()))
+    def _add_samples(self, path: Path, result: Result, keep: NDArray[np.bool_]) -> None:
+        self._writer.add(result.columns, None if keep.all() else keep)
+        if part := result.part:
+            here = path.with_suffix(PART_SUFFIX)
+            there = result.part_at and RemoteFile(join(result.part_at, part.name), part.bytes, here)
+            self._writer.add_part(part, there or here)
+        self._without_loss += int((result.columns["sample"]["supervised"][keep] == 0).sum())
+        self._max_token_id = max(self._max_token_id, result.max_token_id)
 
     def _add_notes(
         self, notes: dict[str, list[int]], numbers: list[int], samples: dict[str, np.ndarray], keep: np.ndarray
@@ -201,12 +194,17 @@ class _Merger:
             raise ValueError(f"The source {name!r} has no rows.")
 
 
-def _merge_operators(source: KeyedSource, shards: list[Finished]) -> tuple[Sequence[np.ndarray], Json | None]:
+def _merge_operators(source: KeyedSource, parts: list[Finished]) -> tuple[list[np.ndarray], Json | None]:
+    """For each part the positions of the rows that are duplicates, and the operators' report."""
     if not source.pipeline:
-        return [np.zeros(0, np.int64)] * len(shards), None
+        return [np.zeros(0, np.int64)] * len(parts), None
     from packing.prepare.ops import ShardSummary
 
-    summaries = (ShardSummary.from_bytes(read_result(shard.path, with_columns=False).ops) for shard in shards)
-    duplicates, report = source.pipeline.merge(summaries, source=source.name)
+    summaries = (ShardSummary.from_bytes(each) for part in parts for each in Result.read(part.path).ops)
+    by_shard, report = source.pipeline.merge(summaries, source=source.name)
+    duplicates, remaining = [], iter(by_shard)
+    for part in parts:
+        firsts = running_sum(part.rows_left)[:-1]
+        duplicates.append(np.concatenate([first + next(remaining) for first in firsts]))
     numbers = {file: number for number, file in enumerate(source.rows.files)}  # The data may move.
     return duplicates, with_files_renamed(report, numbers)

@@ -5,6 +5,7 @@ import logging
 import os
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from packing.core.cache import cache_folder, note_use, writing_to_cache
 from packing.core.checks import check_whole
@@ -12,11 +13,13 @@ from packing.core.digests import digest_of
 from packing.core.files import locked, remove
 from packing.core.folders import MANIFEST, touched_since_saved
 from packing.core.machine import usable_cores
+from packing.core.paths import parent
+from packing.core.remote import sizes_under
 from packing.prepare.build.image_check import ImageCheck
 from packing.prepare.build.keys import KeyedSource
 from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.engine import EngineMismatch
-from packing.store.folder import ARRAYS, STORES, blocks_match
+from packing.store.folder import STORES
 from packing.store.manifest import Key
 from packing.store.token_store import TokenStore, open_store
 
@@ -24,6 +27,13 @@ logger = logging.getLogger("packplan")
 
 _MOST_BUILDS = 3
 _ALWAYS_CHECKED_BYTES = 1 << 20
+
+
+class _How(NamedTuple):
+    workers: int
+    ray: bool | str
+    parts_at: str | None
+    check: bool
 
 
 def prepare_source(
@@ -35,6 +45,7 @@ def prepare_source(
     name: str | None = None,
     ray: bool | str = False,
     check: bool = False,
+    parts_at: str | None = None,
 ) -> TokenStore:
     """The token store of these files, URLs or rows, tokenizing what the cache does not have.
 
@@ -42,10 +53,11 @@ def prepare_source(
     none depends on another. `num_workers` counts this process, and is by default its share of the cores.
     `ray` is True or a cluster's address, to tokenize there. `check` reads a cached store through, and builds it
     again if it is damaged; without it, that is done only for a store that is small or has been written to.
+    With `ray`, `parts_at` is the URL of a folder into which the nodes write the tokens, which then stay there.
     """
     workers = _share_of_cores() if num_workers is None else max(check_whole("num_workers", num_workers, 0, 4096), 1)
     cache, options = cache_folder(cache_dir), options or SourceOptions()
-    find = partial(_found_or_built, workers=workers, ray=ray, check=check)
+    find = partial(_found_or_built, how=_How(workers, ray, parts_at if ray else None, check))
     with writing_to_cache(cache):
         source, store = KeyedSource(paths, options, cache, name), None
         engine_failed = cache / "digests" / f"{source.cache_key}.engine-failed"
@@ -72,12 +84,12 @@ def _check_layout(store: TokenStore, name: str) -> None:
             raise ValueError("The layout 'pack_samples' needs a fixed number of image_tokens, such as 169.")
 
 
-def _found_or_built(source: KeyedSource, *, workers: int, ray: bool | str, check: bool) -> TokenStore:
-    key, built = source.cache_key, list[Path]()
+def _found_or_built(source: KeyedSource, how: _How) -> TokenStore:
+    key, built = digest_of([source.cache_key, how.parts_at]), list[Path]()
     while len(built) <= _MOST_BUILDS:
         folder = source.cache / STORES / key[:32]
-        if (store := _sound_store(source, folder, check and folder not in built)) is None:
-            _build(source, folder, workers, ray, check)
+        if (store := _sound_store(source, folder, how.check and folder not in built)) is None:
+            _build(source, folder, how)
             built.append(folder)
             continue
         how_many = "none" if built[-1:] == [folder] else source.options.check_images  # The build has just looked.
@@ -115,10 +127,14 @@ def _sound_store(source: KeyedSource, folder: Path, check: bool) -> TokenStore |
         is_touched = any(touched_since_saved(file) for file in folder.iterdir())
     except (ValueError, FileNotFoundError):
         return None
+    stored = store.stored
     if check or is_touched:
-        if store.check():
+        if stored.problems(elsewhere_too=False):
             return None
-    elif (folder / ARRAYS).stat().st_size < _ALWAYS_CHECKED_BYTES and not blocks_match(folder):
+    elif not stored.elsewhere and store.manifest.bytes < _ALWAYS_CHECKED_BYTES and not stored.columns_are_sound():
+        return None
+    listings = {place: sizes_under(place) for place in {parent(file.url) for file in stored.elsewhere.values()}}
+    if any(listings[parent(file.url)].get(name) != file.size for name, file in stored.elsewhere.items()):
         return None
     if is_touched:  # By a copy, say. It need not be read through at every start.
         with contextlib.suppress(OSError):
@@ -126,16 +142,17 @@ def _sound_store(source: KeyedSource, folder: Path, check: bool) -> TokenStore |
     return store
 
 
-def _build(source: KeyedSource, folder: Path, workers: int, ray: bool | str, check: bool) -> None:
-    from packing.prepare.build.building import build_store
+def _build(source: KeyedSource, folder: Path, how: _How) -> None:
+    from packing.prepare.build.building import Builders, build_store
     from packing.prepare.build.on_ray import run_on_ray
     from packing.prepare.build.workers import run_here
 
-    if folder.exists():
+    if is_damaged := folder.exists():
         with locked(folder.with_suffix(".lock")):
-            if _sound_store(source, folder, check):  # Another rank has mended it.
+            if _sound_store(source, folder, how.check):  # Another rank has mended it.
                 return
             logger.warning("The token store %s is damaged, and will be built again.", folder)
             remove(folder)
-    execute = partial(run_on_ray, address=ray) if ray else partial(run_here, workers=workers)
-    build_store(source, folder, execute, workers)
+    execute = partial(run_on_ray, address=how.ray) if how.ray else partial(run_here, workers=how.workers)
+    builders = Builders(execute=execute, workers=how.workers, parts_at=how.parts_at)
+    build_store(source, folder, builders, check=how.check or is_damaged)

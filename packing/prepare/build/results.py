@@ -1,15 +1,17 @@
-"""What became of one shard, kept in the cache so that no build does it twice.
+"""What became of the rows of one part, kept in the cache so that no build does them twice.
 
-A result is named after the shard's content. Where it also depends on something else, such as the images that the
+A result is named after its shards' content. Where it also depends on something else, such as the images that the
 rows name, and that has changed, the new result goes beside the first under a name that covers the change.
 """
 
 import json
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,108 +21,159 @@ from packing.core.digests import digest_of
 from packing.core.errors import DamagedError
 from packing.core.stamps import RECORD, refreshed
 from packing.media.files import MediaPaths
-from packing.store.columns import Columns
+from packing.store.columns import IN_PARTS, KEPT, Columns
+from packing.store.manifest import ColumnFileEntry
 
-VERSION = 5  # Of these files, and of what a shard's pass puts into them.
+VERSION = 6  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
+PART_SUFFIX = ".part"  # A part lies beside its result, unless it is in an object store.
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
-_START = struct.Struct("<QQ")  # The header's size and checksum.
+_START = struct.Struct("<QQ")  # The checksum of all the rest, and the header's size.
 
 
-class Result(NamedTuple):
-    """Files go by their position among the shard's."""
+@dataclass(kw_only=True)
+class Result:
+    """Of one shard, or of all those of a part. Files go by their position among the part's."""
 
-    summary: dict[str, Any]
+    rows_read: int
     columns: Columns
-    # Every image file that a row names, as [file, reference]. Also a row that is left out counts, since it
-    # might be kept once its image is mended.
-    watched: list[list[Any]]
-    image_records: NDArray[np.void]  # One for each of those.
-    ops: bytes = b""
+    skipped: list[tuple[int, int, str]] = field(default_factory=list)  # File, line and reason.
+    notes: dict[str, list[int]] = field(default_factory=dict)  # For each, the first sample of each row that has it.
+    file_warnings: list[str] = field(default_factory=list)
+    unread_columns: list[str] = field(default_factory=list)
+    max_token_id: int = -1
+    tokenized_here: bool = False
+    embeds_images: bool = False
+    # Every image file that a row names, with that row's file. Also a row that is left out counts, since it might be
+    # kept once its image is mended.
+    watched: list[tuple[int, str]] = field(default_factory=list)
+    image_records: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, RECORD))  # One for each of those.
+    ops: list[bytes] = field(default_factory=list)  # What the operators did in each shard,
+    rows_left: list[int] = field(default_factory=list)  # and the rows that they left, which "positions" counts through.
+    surroundings: str = ""
+    part: ColumnFileEntry | None = None
+    part_at: str | None = None  # The URL of its folder.
 
-    def pieces(self) -> list[Any]:
-        """The bytes of its file. They are not joined, as one long row would then be in memory twice."""
+    @property
+    def samples(self) -> int:
+        return len(self.columns["sample"]["lengths"])
+
+    @property
+    def names_files(self) -> bool:
+        """Messages hold paths and lines, and operators see them."""
+        return bool(self.file_warnings or self.skipped or self.ops)
+
+    def to_bytes(self) -> bytes:
         named = [(per, name, array) for per, arrays in self.columns.items() for name, array in arrays.items()]
-        extras = json.dumps(self.watched).encode(), self.image_records.tobytes(), self.ops
-        blobs: list[Any] = [*extras, *(_packed(array) for _, _, array in named)]
-        header = {
-            "summary": self.summary,
-            "columns": [(per, name, array.dtype.str, len(array)) for per, name, array in named],
-            "blobs": [(len(blob), checksum_of(blob)) for blob in blobs],
+        blobs = [self.image_records.tobytes(), *(array.tobytes() for _, _, array in named), *self.ops]
+        header = {name: value for name, value in vars(self).items() if name not in ("image_records", "ops")}
+        header |= {"columns": [(per, name, array.dtype.str) for per, name, array in named]}
+        text = json.dumps(header | {"part": self.part and asdict(self.part), "sizes": list(map(len, blobs))}).encode()
+        content = b"".join([text, *blobs])
+        return _START.pack(checksum_of(content, len(text)), len(text)) + content
+
+    @classmethod
+    def read(cls, path: Path) -> "Result":
+        """A damaged file is removed."""
+        data = path.read_bytes().ljust(_START.size)
+        (checksum, size), content = _START.unpack_from(data), memoryview(data)[_START.size :]
+        if checksum_of(content, size) != checksum:
+            path.unlink(missing_ok=True)
+            raise DamagedError(f"The finished shard {path} was damaged, and is now removed; build again.")
+        header = json.loads(bytes(content[:size]))
+        ends = list(accumulate(header.pop("sizes"), initial=size))
+        blobs = (content[start:stop] for start, stop in pairwise(ends))
+        header["image_records"], columns = np.frombuffer(next(blobs), RECORD), Columns()
+        for per, name, kind in header["columns"]:
+            columns.setdefault(per, {})[name] = np.frombuffer(next(blobs), kind)
+        part = header["part"] and ColumnFileEntry.from_json(header["part"])
+        return cls(**header | {"columns": columns, "part": part, "ops": list(map(bytes, blobs))})
+
+
+def joined(results: Sequence[Result]) -> Result:
+    """Those of consecutive shards as one. Of the columns that go into the part, only the names stay."""
+    columns: Columns = {}
+    filled = [each for each in results if each.samples] or results[:1]
+    for per, named in filled[0].columns.items():
+        columns[per] = {
+            name: array[:0] if per in IN_PARTS else np.concatenate([each.columns[per][name] for each in filled])
+            for name, array in named.items()
         }
-        text = json.dumps(header).encode()
-        return [_START.pack(len(text), checksum_of(text)), text, *blobs]
+    notes: dict[str, list[int]] = {}
+    samples = rows = 0
+    for each in results:
+        for message, noted in each.notes.items():
+            notes.setdefault(message, []).extend(samples + sample for sample in noted)
+        columns["sample"]["positions"][samples : samples + each.samples] += rows
+        samples, rows = samples + each.samples, rows + sum(each.rows_left)
+
+    def every(name: str) -> list:
+        return list(chain.from_iterable(getattr(each, name) for each in results))
+
+    return Result(
+        rows_read=sum(each.rows_read for each in results),
+        columns=columns,
+        notes=notes,
+        skipped=every("skipped"),
+        file_warnings=every("file_warnings"),
+        unread_columns=list(dict.fromkeys(every("unread_columns"))),
+        max_token_id=max(each.max_token_id for each in results),
+        tokenized_here=any(each.tokenized_here for each in results),
+        embeds_images=any(each.embeds_images for each in results),
+        watched=every("watched"),
+        image_records=np.concatenate([each.image_records for each in results]),
+        ops=every("ops"),
+        rows_left=every("rows_left"),
+    )
 
 
-def _packed(array: NDArray[Any]) -> memoryview:
-    return (np.packbits(array) if array.dtype == bool else np.ascontiguousarray(array).view(np.uint8)).data
-
-
-def _unpacked(data: bytes, kind: str, size: int) -> NDArray[Any]:
-    if np.dtype(kind) == bool:
-        return np.unpackbits(np.frombuffer(data, np.uint8), count=size).view(bool)
-    return np.frombuffer(data, kind)
-
-
-def read_result(path: Path, *, with_columns: bool = True) -> Result:
-    """Without `with_columns` they come empty, but with their types. A damaged file is removed."""
-    with path.open("rb") as file:
-        size, checksum = _START.unpack(file.read(_START.size).ljust(_START.size, b"\xff"))
-        header = json.loads(_read(file, path, min(size, os.fstat(file.fileno()).st_size) or 1, checksum))
-        blobs = iter(header["blobs"])
-        watched, records, ops = (_read(file, path, *next(blobs)) for _ in range(3))
-        columns: Columns = {}
-        for (per, name, kind, size), blob in zip(header["columns"], blobs, strict=True):
-            array = _unpacked(_read(file, path, *blob), kind, size) if with_columns else np.zeros(0, kind)
-            columns.setdefault(per, {})[name] = array
-    return Result(header["summary"], columns, json.loads(watched), np.frombuffer(records, RECORD), ops)
-
-
-def _read(file: BinaryIO, path: Path, size: int, checksum: int) -> bytes:
-    data = file.read(size)
-    if len(data) != size or checksum_of(data) != checksum:
-        path.unlink(missing_ok=True)
-        raise DamagedError(f"The finished shard {path} was damaged, and is now removed; build again.")
-    return data
+def check_kept_alike(columns: Iterable[tuple[str, str, str]]) -> None:
+    """Takes for each column a file that has it, what it has one entry for, and its name."""
+    seen: dict[str, tuple[str, str]] = {}
+    for file, per, name in columns:
+        first_file, first_per = seen.setdefault(name, (file, per))
+        if per != first_per:
+            raise ValueError(
+                f"The kept column {name.removeprefix(KEPT)!r} has a number for each {first_per} in {first_file}, and "
+                f"later one for each {per}, in {file}; give every row the same kind."
+            )
 
 
 class Place(NamedTuple):
-    """Where a shard lies. Its samples' lines count from `first_lines`, so a row deleted before it changes nothing."""
+    """Where a part's rows lie. Their lines count from `first_lines`, so a row deleted before them changes nothing."""
 
     paths: MediaPaths
     first_lines: list[int]  # One for each of its files.
 
 
 def surroundings(place: Place | None, image_records: NDArray[np.void]) -> str:
-    """All that a result depends on besides its shard: its images, and its place where it names any file or line."""
+    """All that a result depends on besides its shards: its images, and its place where it names any file or line."""
     return digest_of(place and [place.paths.files, place.paths.image_root, place.first_lines], image_records["digest"])
 
 
-class Found(NamedTuple):
-    path: Path
-    result: Result | None  # Without columns, and with its images' records as they are now. None if it is yet to make.
+def find_result(first: Path, place: Place) -> tuple[Path, Result | None]:
+    """Where it is or belongs, and the result with its images' records as they are now.
 
-
-def find_result(first: Path, place: Place) -> Found:
-    """`first` is the name that the shard's content gives."""
+    `first` is the name that the shards' content gives.
+    """
     path = first
     try:
-        result = read_result(path, with_columns=False)
+        result = Result.read(path)
         records = watched_records(result.watched, place.paths, result.image_records)
-        now = surroundings(place if result.summary["names_files"] else None, records)
-        if now != result.summary["surroundings"]:
+        if surroundings(place if result.names_files else None, records) != result.surroundings:
             path = first.with_name(f"{first.name}-{surroundings(place, records)[:16]}")
-            result = read_result(path, with_columns=False)
+            result = Result.read(path)
             if not np.array_equal(result.image_records["digest"], records["digest"]):
                 path.unlink(missing_ok=True)  # An image changed while it was being made.
-                return Found(path, None)
+                return path, None
     except (FileNotFoundError, DamagedError):
-        return Found(path, None)
-    return Found(path, result._replace(image_records=records))
+        return path, None
+    result.image_records = records
+    return path, result
 
 
 def watched_records(
-    watched: Sequence[Sequence[Any]], paths: MediaPaths, known: NDArray[np.void] | None = None
+    watched: Sequence[tuple[int, str]], paths: MediaPaths, known: NDArray[np.void] | None = None
 ) -> NDArray[np.void]:
     """Each image's stamp and digest. One that several rows name is looked at once."""
     images = [paths.path(file, os.fsencode(reference)) for file, reference in watched]

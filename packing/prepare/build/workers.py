@@ -1,8 +1,8 @@
-"""Sharing out the shards of a build among processes that see one cache folder.
+"""Sharing out the parts of a build among processes that see one cache folder.
 
 Every process that wants a store, be it a worker, another rank or another build, does the same: it
-takes the first shard that is neither finished nor locked. The system frees a dead process's lock, so
-its shard falls to the others. Nothing else is exchanged. A bad row is part of its shard's result. A worker that
+takes the first part that is neither finished nor locked. The system frees a dead process's lock, so
+its part falls to the others. Nothing else is exchanged. A bad row is in its part's result. A worker that
 meets any other fault just stops, and its parent meets the same one and raises.
 """
 
@@ -17,11 +17,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from packing.core.files import atomic_file, locked
 from packing.core.machine import total_memory
-from packing.prepare.build.shard_pass import Job, ShardPass
+from packing.prepare.build.results import PART_SUFFIX
+from packing.prepare.build.shard_pass import Job, Made, ShardPass
 from packing.prepare.readers import SourceShard
 
 logger = logging.getLogger("packplan")
@@ -29,20 +30,32 @@ logger = logging.getLogger("packplan")
 # A worker takes about half a second to start, so each needs this much work to be worth it.
 _BYTES_A_WORKER = 4 << 20
 _SECONDS_A_WORKER = 1.0
-# After so many shards. The first one says little, as it pays for imports.
+# After so many parts. The first one says little, as it pays for imports.
 _WHEN_TO_DECIDE = {0, *(2**power for power in range(1, 20))}
 _WORKER_MEMORY = 1 << 30
 _POLL_SECONDS = 0.01
 
 
 class Task(NamedTuple):
-    number: int
-    shard: SourceShard
+    """To make a part."""
+
+    number: int  # Of its first shard.
+    shards: list[SourceShard]
     result: Path
 
-    def keep(self, pieces: list[Any]) -> None:
-        with atomic_file(self.result, durable=False) as file:  # Its checksums tell if a crash spoils it.
-            file.writelines(pieces)
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def run(self, shard_pass: ShardPass) -> Made:
+        return shard_pass.make_part(self.shards, self.number)
+
+    def keep(self, made: Made) -> None:
+        if made.part:
+            with atomic_file(self.result.with_suffix(PART_SUFFIX)) as file:
+                file.write(made.part)
+        with atomic_file(self.result, durable=False) as file:  # Its checksum tells if a crash spoils it.
+            file.write(made.result)
 
 
 def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, None, None]:
@@ -59,7 +72,7 @@ def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, No
                     stack.enter_context(_worker(job, remaining))
                     started += 1
             began = time.monotonic()
-            task.keep(shard_pass.run(task.shard, task.number).pieces())
+            task.keep(task.run(shard_pass))
             durations.append(time.monotonic() - began)
 
         yield from _finish(tasks, make)
@@ -67,8 +80,8 @@ def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, No
 
 def _workers_worth_starting(remaining: list[Task], durations: list[float]) -> int:
     if not durations:
-        return sum(task.shard.size for task in remaining) // _BYTES_A_WORKER
-    return int(durations[-1] * len(remaining) / _SECONDS_A_WORKER)  # Images make small shards slow.
+        return sum(task.size for task in remaining) // _BYTES_A_WORKER
+    return int(durations[-1] * len(remaining) / _SECONDS_A_WORKER)  # Images make small parts slow.
 
 
 def _finish(tasks: list[Task], make: Callable[[Task], None]) -> Iterator[Task]:
@@ -81,14 +94,14 @@ def _finish(tasks: list[Task], make: Callable[[Task], None]) -> Iterator[Task]:
             try:
                 outcome = _attempt(task, make)
             except ValueError as error:
-                # Earlier shards are seen through first, so the fault that is named does not depend on timing.
+                # Earlier parts are seen through first, so the fault that is named does not depend on timing.
                 failure, untried = error, iter(())
                 break
             if outcome == "locked":
                 elsewhere.append(task)
                 continue
             yield task
-            if outcome == "made":  # Look back before going on: a shard may have been given up.
+            if outcome == "made":  # Look back before going on: a part may have been given up.
                 elsewhere.extend(retries)
                 break
         else:
@@ -162,4 +175,4 @@ def _work() -> None:
         for task in tasks:
             if os.getppid() != parent:
                 break
-            _attempt(task, lambda task: task.keep(shard_pass.run(task.shard, task.number).pieces()))
+            _attempt(task, lambda task: task.keep(task.run(shard_pass)))

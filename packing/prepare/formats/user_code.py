@@ -103,7 +103,7 @@ def neighbours(file: Path, folder: Path) -> dict[str, Source]:
     found: dict[str, Source] = {}
     waiting = [file]
     for each in waiting:
-        for name in (parent for name in _imported_by(each, folder) for parent in _with_parents(name)):
+        for name in (parent for full in _imported_by(each, folder) for parent in _with_parents(full)):
             stem = name.replace(".", "/")
             for path in (folder / f"./{stem}/__init__.py", folder / f"./{stem}.py"):
                 if name not in found and name.partition(".")[0] not in _NEVER_NEIGHBOURS and path.is_file():

@@ -25,7 +25,7 @@ class Meet(Mapper):
 from packing.prepare.build.shard_pass import ShardPass
 run = ShardPass.run
 
-def meet_then_run(self, shard, number):
+def meet_then_run(self, shard, number, paths):
     folder = pathlib.Path(__file__).parent
     (folder / f"{os.getpid()}.pid").touch()
     deadline = time.monotonic() + 60
@@ -35,7 +35,7 @@ def meet_then_run(self, shard, number):
         os.kill(os.getpid(), signal.SIGKILL)
     with (folder / "made").open("a") as log:
         print(number, file=log)
-    return run(self, shard, number)
+    return run(self, shard, number, paths)
 
 ShardPass.run = meet_then_run
 """
@@ -127,11 +127,11 @@ def test_small_inputs_start_no_worker(tmp_path, data, monkeypatch):
 def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, monkeypatch):
     run, calls = ShardPass.run, []
 
-    def interrupted_once(self, shard, number):
+    def interrupted_once(self, shard, number, paths):
         calls.append(number)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return run(self, shard, number)
+        return run(self, shard, number, paths)
 
     expected = contents(prepare_source(data))
     monkeypatch.setattr(ShardPass, "run", interrupted_once)
@@ -141,19 +141,18 @@ def test_an_interrupted_build_resumes_from_its_finished_shards(tmp_path, data, m
     assert calls == [0, 1, 2, 3, 3, 4, 5]
 
 
-@pytest.mark.parametrize(("room", "kept"), [(20_000, 0), (600_000, SHARDS)], ids=["in a shard", "in the merge"])
-def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data, room, kept):
-    program = f"""
+def test_a_full_disk_leaves_nothing_half_valid(tmp_path, data):
+    program = """
 import resource
 from packing.prepare import prepare_source
-resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 prepare_source("data", cache_dir="cache", num_workers=1)
 """
     failed = subprocess.run([sys.executable, "-B", "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert "no room for the token store" in failed.stderr
     left = [path.suffix for path in (tmp_path / "cache").rglob("*")]
     assert (left.count(".partial"), list(tmp_path.glob("cache/stores/*"))) == (0, [])
-    assert len(list(tmp_path.glob("cache/shards/*/[0-9a-f]*"))) == kept
+    assert list(tmp_path.glob("cache/shards/*/[0-9a-f]*")) == []
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
 
 
@@ -168,10 +167,10 @@ def test_a_late_shard_may_need_wider_types_than_the_first(tmp_path, last):
 def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tmp_path, data, monkeypatch):
     attempt, run, tries = workers._attempt, ShardPass.run, []
 
-    def unreadable(self, shard, number):
+    def unreadable(self, shard, number, paths):
         if number in (1, 3):
             raise ValueError(f"shard {number} is unreadable")
-        return run(self, shard, number)
+        return run(self, shard, number, paths)
 
     def slow_elsewhere(task, make):
         tries.append(task.number)
@@ -187,10 +186,10 @@ def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tm
 def test_a_file_that_changes_during_the_build_is_refused(tmp_path, data, monkeypatch):
     run = ShardPass.run
 
-    def meddling(self, shard, number):
+    def meddling(self, shard, number, paths):
         with (data / "5.jsonl").open("a") as file:
             file.write("\n")
-        return run(self, shard, number)
+        return run(self, shard, number, paths)
 
     monkeypatch.setattr(ShardPass, "run", meddling)
     with pytest.raises(ValueError, match=r"5\.jsonl changed while it was being read"):

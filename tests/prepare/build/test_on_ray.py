@@ -42,7 +42,7 @@ def address(s3_server):
 
 @pytest.fixture
 def data(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(on_ray, "_SHARDS_A_CALL", 1)
+    monkeypatch.setattr(on_ray, "_TASKS_A_CALL", 1)
     for shard in range(SHARDS):
         write_rows(tmp_path / "data" / f"{shard}.jsonl", rows_of_a_shard(shard))
     return s3.put_folder(tmp_path / "data") + "/*.jsonl"

@@ -21,9 +21,9 @@ def build(tmp_path, monkeypatch):
     """Builds `data`, and gives the files of each shard that was tokenized for it."""
     run, done = ShardPass.run, []
 
-    def counted(self, shard, number):
+    def counted(self, shard, number, paths):
         done.append([file.removeprefix(f"{tmp_path}/data/") for file in shard.files])
-        return run(self, shard, number)
+        return run(self, shard, number, paths)
 
     def build(pattern="data/*.jsonl", **options):
         how = tmp_path / pattern, SourceOptions(**options)

@@ -17,8 +17,8 @@ def convert(row):
     return {"text": word()}
 
 class Rewrite(Mapper):
-    def process_single(self, sample):
-        return sample | {"text": word()}
+    def process_batched(self, samples):
+        return samples | {"text": [word()]}
 """
 
 

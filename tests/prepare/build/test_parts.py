@@ -1,0 +1,65 @@
+"""A store is a list of parts, which nothing joins or rewrites."""
+
+import random
+
+import pytest
+
+from packing.prepare import SourceOptions, prepare_source
+from packing.prepare.build import building
+from packing.store import folder
+from tests.prepare.support import about, picture, served, write_rows
+
+
+def documents(count, seed=0):
+    draw = random.Random(seed)
+    return [{"text": f"{draw.random()} " * draw.randrange(20, 200)} for _ in range(count)]
+
+
+def parts_of(store):
+    return [(store.folder / part.name).stat().st_ino for part in store.manifest.parts]
+
+
+def test_appending_adds_parts_and_rewrites_none(tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", rows := documents(1500))
+    before = prepare_source(tmp_path / "data", num_workers=1)
+    write_rows(tmp_path / "data/b.jsonl", more := documents(200, seed=1))
+    after = prepare_source(tmp_path / "data", num_workers=1)
+    assert 3 < len(parts_of(before)) < len(parts_of(after)) < 14
+    assert parts_of(after)[: len(parts_of(before))] == parts_of(before)
+    assert [after.decode(each["input_ids"][:-1]) for each in after] == [row["text"] for row in rows + more]
+
+
+def test_thousands_of_tiny_files_give_a_few_parts(tmp_path):
+    for number in range(2000):
+        write_rows(tmp_path / f"data/{number}.jsonl", [{"text": str(number)}])
+    assert len(prepare_source(tmp_path / "data", num_workers=1).manifest.parts) < 25
+
+
+@pytest.mark.parametrize("ops", [[], ["document_deduplicator"]])
+def test_the_samples_do_not_depend_on_how_shards_are_gathered(tmp_path, monkeypatch, ops):
+    names = [picture(tmp_path / f"{n}.png", seed=n).name for n in range(3)]
+    draw, rows = random.Random(0), [about(*names[: n % 3], answer=f"{n} " * 9000) for n in range(60)]
+    file = write_rows(tmp_path / "a.jsonl", [draw.choice([*rows, "{oops"]) for _ in range(150)])
+    stores = []
+    for size in 1, 1 << 30:
+        monkeypatch.setattr(building, "_SMALL_PART", size)
+        options = SourceOptions(ops=ops, on_error="skip", image_size=4)
+        stores.append(prepare_source(file, options, cache_dir=tmp_path / str(size), num_workers=1))
+    many, few = stores
+    assert len(many.manifest.parts) > len(few.manifest.parts)
+    assert (len(many) <= 60) == bool(ops)
+    assert (served(many), many.content_digest, many.warnings) == (served(few), few.content_digest, few.warnings)
+    assert [many.origin(n) for n in range(len(many))] == [few.origin(n) for n in range(len(few))]
+    lines = file.read_text().splitlines()
+    for sample in range(len(few)):
+        answer = few.decode(few.tokens(sample)[0][-40:-2])
+        assert answer in lines[few.origin(sample)[1] - 1]
+
+
+def test_a_process_keeps_only_so_many_parts_mapped(tmp_path, monkeypatch):
+    store = prepare_source(write_rows(tmp_path / "a.jsonl", rows := documents(800)), num_workers=1)
+    monkeypatch.setattr(folder, "_MOST_MAPPED", 1)
+    assert [store.decode(each["input_ids"][:-1]) for each in store.__getitems__([799, 0, 400])] == [
+        rows[n]["text"] for n in (799, 0, 400)
+    ]
+    assert len(store.stored._parts) == 1
