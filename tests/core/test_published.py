@@ -16,9 +16,9 @@ import pytest
 from packing import MixedPackedDataloader
 from packing.cli import main
 from packing.core import published
-from packing.prepare import TokenStore
+from packing.prepare import prepare_source
 from packing.prepare.build import preparing
-from packing.recipe import Recipe, build_folder, open_split
+from packing.recipe import Recipe, build_folder, folder, open_split
 from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import about, picture, served, write_rows
 from tests.store.test_damage import flip
@@ -31,8 +31,8 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PACKPLAN_CACHE", str(tmp_path / "cache"))
 
 
-def recipe(folder, word):
-    file = write_rows(folder / f"{word}.jsonl", [{"text": f"{word} {n}"} for n in range(20)])
+def recipe(place, word):
+    file = write_rows(place / f"{word}.jsonl", [{"text": f"{word} {n}"} for n in range(20)])
     return Recipe.load({"tokenizer": "bytes", "max_length": 64, "validation": 0.2, "sources": [{"path": str(file)}]})
 
 
@@ -44,16 +44,15 @@ def words(place):
 
 
 def test_two_builds_into_one_folder_leave_one_of_them_whole(tmp_path, monkeypatch):
-    copy_to, both_copied = TokenStore.copy_to, threading.Barrier(2)
+    copy_store, both_copied = folder.copy_store, threading.Barrier(2)
 
-    def copy_and_wait(store, folder):
-        copy = copy_to(store, folder)
+    def copy_and_wait(*given, **how):
+        copy_store(*given, **how)
         with contextlib.suppress(threading.BrokenBarrierError):  # As it is when the other has to wait for the lock.
             both_copied.wait(0.5)
-        return copy
 
     recipes = [recipe(tmp_path, word) for word in ("one", "other")]
-    monkeypatch.setattr(TokenStore, "copy_to", copy_and_wait)
+    monkeypatch.setattr(folder, "copy_store", copy_and_wait)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(build_folder, recipes, [tmp_path / "plan"] * 2))
     assert words(tmp_path / "plan") in (["one"] * 20, ["other"] * 20)
@@ -72,6 +71,7 @@ def test_a_full_output_disk_is_named(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    prepare_source(recipe(tmp_path, "word").sources[0].paths)
     monkeypatch.setattr(Path, "hardlink_to", full)
     monkeypatch.setattr(shutil, "copyfile", full)
     with pytest.raises(OSError, match=f"no room for the plan in {tmp_path / 'plan'}.*another folder"):
@@ -113,8 +113,8 @@ def test_a_plan_at_a_url_is_fetched_once_for_all_who_serve_it(tmp_path, s3, monk
     assert words(f"{s3.url}/plan") == ["word"] * 20
 
 
-def tokenizers_in(folder):
-    files = list(folder.rglob("tokenizer.json"))
+def tokenizers_in(place):
+    files = list(place.rglob("tokenizer.json"))
     return len(files), len({file.stat().st_ino for file in files})
 
 
