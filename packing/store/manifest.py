@@ -72,7 +72,8 @@ class ColumnFileEntry:
 
     @classmethod
     def from_json(cls, stored: Json) -> "ColumnFileEntry":
-        return cls(**stored | {"columns": {name: ColumnEntry(**each) for name, each in stored["columns"].items()}})
+        columns = {name: ColumnEntry(**each) for name, each in stored["columns"].items()}
+        return cls(stored["name"], stored["bytes"], stored["digest"], columns)
 
 
 class FileEntry(TypedDict):

@@ -76,9 +76,9 @@ def _columns_of(store: TokenStore, whole: Columns, rows: np.ndarray) -> Columns:
     columns: Columns = {"sample": {name: each[rows] for name, each in whole["sample"].items()}}
     for per in "sequence", "image":
         _, counts, offsets = NESTINGS[per]
-        spans = [stored.read(offsets, row, row + 2) if offsets in stored.entries else (0, 0) for row in numbers]
-        chosen = np.concatenate([np.arange(*span) for span in spans])
-        columns["sample"].setdefault(counts, np.diff(spans).ravel())
+        firsts = stored.read(offsets) if offsets in stored.entries else np.zeros(len(store) + 1, np.int64)
+        chosen = np.concatenate([np.arange(firsts[row], firsts[row + 1]) for row in numbers])
+        columns["sample"].setdefault(counts, firsts[rows + 1] - firsts[rows])
         columns[per] = {name: each[chosen] for name, each in whole.get(per, {}).items()}
     ids, masks = zip(*map(store.tokens, numbers), strict=True)
     columns["token"] = {"tokens": np.concatenate(ids), "loss": np.concatenate(masks)}

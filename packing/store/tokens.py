@@ -97,7 +97,7 @@ def hashes_of(ids: np.ndarray, mask: NDArray[np.bool_], lengths: np.ndarray) -> 
 
 
 @functools.cache
-def _powers(count: int) -> list[Hashes]:
+def _powers(count: int) -> list[np.ndarray]:
     """The first so many of the base, and of its inverse."""
     return [np.cumprod(np.array([1, *[base] * (count - 1)], np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64))]
 

@@ -39,7 +39,8 @@ def test_every_token_is_served_once_and_nothing_is_tokenized_again(project, max_
     )
     for row, pieces in found.items():
         assert np.concatenate([piece["input_ids"] for piece in pieces]).tolist() == store[row]["input_ids"].tolist()
-        assert {len(piece["input_ids"]) for piece in pieces[:-1]} <= {full}
+        assert {len(piece["input_ids"]) for piece in pieces[:-2]} <= {full}
+        assert len(pieces[-1]["input_ids"]) > 1 or full == 1  # Or nothing would predict the end token.
     targets = [int(sample["loss_mask"][1:].sum()) for pack in dataset for sample in pack]
     assert dataset.plan.costs["supervised_tokens"].tolist() == targets
 

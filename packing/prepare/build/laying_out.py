@@ -177,7 +177,7 @@ def _sort(task: _Sorting) -> np.ndarray:
             place = Path(scratch, entry.name)
         part = ColumnFile(entry, place, DamagedError)
         ids, bits = part["tokens"].read().astype(task.id_type, copy=False).data, part["loss_bits"].read().data
-        pieces = []
+        pieces: list[memoryview] = []
         for start, count in zip(task.draws["start"].tolist(), task.draws["count"].tolist(), strict=True):
             pieces += ids[start : start + count], bits[start >> 3 : (start + count + 7) >> 3]
         content = b"".join(pieces)
