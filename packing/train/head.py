@@ -62,7 +62,7 @@ def logprobs_in(logits: Tensor, targets: Targets) -> Tensor:
 def not_learning(model: Model) -> Iterator[None]:
     """For a forward pass in the middle of a training step."""
     try:
-        with probes.evaluating(model), torch.no_grad():
+        with probes.without_dropout(model), torch.no_grad():
             yield
     finally:
         torch.clear_autocast_cache()  # In older torch it would hand on copies of the weights that have no gradient.
