@@ -3,17 +3,18 @@
 import math
 from typing import Any
 
-from packing.bridge.config import apply, fields_from, needed_settings, tell
-from packing.bridge.options import STEPS
+from packing.bridge.config import apply, fields_from, graphs_cover_router, needed_settings, tell
 from packing.bridge.provider import MixedPackedDataProvider
 from packing.bridge.run import Run
 from packing.bridge.splits import open_splits
+from packing.bridge.steps import OWN_STEP, step_module
 from packing.collate.placement import alignment
 from packing.core.checks import check_whole
 from packing.plan import HIDDEN_SIZE, PackPlan
 from packing.recipe import Recipe
 
 _LOADER_FIELDS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+_KEPT_FIELDS = (*_LOADER_FIELDS, "fold_alignment_padding")
 _WARM_UP_SHARE = 0.1  # For a run that has become shorter than its warm-up.
 
 
@@ -35,9 +36,8 @@ def use_packplan(cfg: Any, *, fit_train_iters: bool = False, **fields: Any) -> M
     if "align" not in fields and provider.step != "step37":
         _align(provider, cfg)
     settings = _model_settings(cfg, provider)
-    notes = [f"Train with packing.bridge.forward_step, or with {STEPS[provider.step].module}.forward_step."]
-    if provider.step == "vlm" and type(cfg.model).__name__.startswith(("Qwen3", "Qwen4")):
-        notes.append("Do not use qwen3_vl_step: it takes one sample a row, and refuses packs.")
+    bridges = step_module(cfg.model, provider)
+    note = f"Train with packing.bridge.forward_step, or with {bridges}.forward_step." if bridges else OWN_STEP
     if fit_train_iters:
         settings |= _run_length(cfg, _steps_of_plan(provider, cfg))
 
@@ -47,7 +47,7 @@ def use_packplan(cfg: Any, *, fit_train_iters: bool = False, **fields: Any) -> M
     shown = [*_chosen_fields(cfg, fields), "align", "eval_align"]
     changes += [f"dataset.{n}: {getattr(provider, n)!r}" for n in shown if getattr(provider, n) != getattr(defaults, n)]
     cfg.dataset = provider
-    tell("use_packplan", changes + apply(cfg, settings), *notes)
+    tell("use_packplan", changes + apply(cfg, settings), note)
     return provider
 
 
@@ -75,6 +75,9 @@ def _chosen_fields(cfg: Any, given: dict[str, Any]) -> dict[str, Any]:
     model, old = cfg.model, cfg.dataset
     step = given.get("step") or _step_of(cfg)
     graphs = getattr(model, "cuda_graph_impl", None) not in (None, "none")
+    graphs = graphs and not (step == "gpt" and graphs_cover_router(model))
+    repacks = getattr(old, "enable_global_batch_packing", False) or getattr(model, "dynamic_context_parallel", False)
+    repacks = given.get("enable_global_batch_packing", repacks)
     balance = given.get("dataloader_type", "single") == "single" and not _batch_size_varies(cfg)
     return {
         "step": step,
@@ -84,10 +87,11 @@ def _chosen_fields(cfg: Any, given: dict[str, Any]) -> dict[str, Any]:
         "hidden_size": model.hidden_size or HIDDEN_SIZE,
         # These make the ranks wait for each other in every forward pass.
         "by_forward_pass": cfg.ddp.use_megatron_fsdp or model.expert_model_parallel_size > 1,
-        "source_losses": step != "step37",
+        "source_losses": step != "step37" and not repacks,
+        "enable_global_batch_packing": repacks,
         "pad_to_max_length": graphs,
         "pad_cu_seqlens": graphs and step == "gpt",
-    } | {name: getattr(old, name) for name in _LOADER_FIELDS if hasattr(old, name)}
+    } | {name: getattr(old, name) for name in _KEPT_FIELDS if hasattr(old, name)}
 
 
 def _step_of(cfg: Any) -> str:

@@ -22,6 +22,8 @@ _FLAGS = (
     "pad_cu_seqlens",
     "source_losses",
     "by_forward_pass",
+    "enable_global_batch_packing",
+    "fold_alignment_padding",
 )
 _SIZES = (
     "vocab_size",
@@ -83,6 +85,8 @@ class ProviderOptions(DatasetProvider):
         max_positions: The longest sample allowed. By default what `pretrained_model` was made for.
         source_losses: Marks each held-out token with its source, for `forward_step` to report their losses apart.
         target_keys: The samples' per-token keys that shift with the labels, as for `PackCollator`.
+        enable_global_batch_packing: Serves each pack's samples apart, for Megatron to pack each step itself.
+        fold_alignment_padding: There, counts a sample's padding as part of it, as FlashAttention needs.
         plan_identity: Filled in at set-up, and so saved with each checkpoint: the fingerprint, and what decided it.
         stand_ins: Filled in likewise: how many packs without loss the run has `passed`, and where the next `start`.
     """
@@ -111,6 +115,8 @@ class ProviderOptions(DatasetProvider):
     max_positions: int | None = None
     source_losses: bool = False
     target_keys: list[str] | None = None
+    enable_global_batch_packing: bool = False
+    fold_alignment_padding: bool = False
     plan_identity: dict[str, Any] | None = None
     stand_ins: dict[str, int] | None = None
 
@@ -118,6 +124,7 @@ class ProviderOptions(DatasetProvider):
     dataloader_type: str = "single"
     enable_offline_packing: bool = True
     offline_packing_specs: Any = None
+    global_batch_packing_pad_to_multiple_of: int = 1  # Bridge sets it.
 
     # For step="step37", with the names and defaults of Bridge's Flickr8k provider. An id of -1 is looked up.
     seqlen_divisible_by: int = 64
@@ -126,6 +133,10 @@ class ProviderOptions(DatasetProvider):
     image_size: int = 728
     patch_image_size: int = 504
     encoder_patch_size: int = 14
+
+    @property
+    def yields_unpacked_samples(self) -> bool:
+        return self.enable_global_batch_packing
 
     def __post_init__(self) -> None:
         # Nothing is required yet: command-line overrides may still fill fields in.
@@ -193,6 +204,11 @@ class ProviderOptions(DatasetProvider):
             raise ValueError(
                 f'dataloader_type="batch" splits every tensor into one row a pack, and the batches of '
                 f'step={self.step!r} have no such rows; use "single" or "cyclic".'
+            )
+        if self.enable_global_batch_packing and (self.step != "gpt" or self.source_losses):
+            raise ValueError(
+                "under enable_global_batch_packing Megatron passes on only tokens and their loss, so neither images "
+                'nor sources; give step="gpt" and source_losses=False, or switch it off.'
             )
         if self.step == "step37":
             asked = {

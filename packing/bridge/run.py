@@ -117,11 +117,16 @@ def _iteration_folder(load: str) -> str | None:
     """The checkpoint that Bridge loads from this folder."""
     if is_checkpoint_iteration_directory(load):
         return load
-    if latest := _train_state(get_checkpoint_train_state_filename(load, prefix=TRACKER_PREFIX)):
-        return get_checkpoint_name(load, int(latest["step"]))
-    tracker = _path(get_checkpoint_tracker_filename(load))
+    return None if (step := latest_step(load)) < 0 else get_checkpoint_name(load, step)
+
+
+def latest_step(folder: str) -> int:
+    """Of the checkpoints in a folder, or -1."""
+    if latest := _train_state(get_checkpoint_train_state_filename(folder, prefix=TRACKER_PREFIX)):
+        return int(latest["step"])
+    tracker = _path(get_checkpoint_tracker_filename(folder))
     step = tracker.read_text().strip() if tracker.exists() else ""
-    return get_checkpoint_name(load, int(step)) if step.isdecimal() else None
+    return int(step) if step.isdecimal() else -1
 
 
 def _train_state(path: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,23 @@ from packing.bridge.run import Run
 from packing.bridge.splits import Split, padding_for
 from packing.collate import pack_samples
 from packing.core.checks import check_whole
-from packing.loader.bridge_workers import NO_GROUPS, ServedPacks, TextCollator, VisionCollator, only_pack
+from packing.loader.bridge_workers import (
+    NO_GROUPS,
+    ServedPacks,
+    TextCollator,
+    VisionCollator,
+    only_pack,
+    unpacked_samples,
+)
 from packing.samples import Batch
+
+OWN_STEP = (
+    "The model's context parallelism takes contiguous slices, and Bridge's general steps give it zigzag ones; "
+    "train with the model's own forward step."
+)
+_DEEPSEEK_V4_STEP = "megatron.bridge.models.deepseek.deepseek_v4_step"
+_QWEN3_VL_STEP = "megatron.bridge.models.qwen_vl.qwen3_vl_step"
+_LAYOUTS = ("attention_cp_layout", "linear_cp_layout", "cp_partition_mode")
 
 
 def check_parallelism(provider: ProviderOptions, run: Run) -> None:
@@ -83,8 +99,15 @@ def serve(provider: ProviderOptions, run: Run, split: Split, most_samples: int |
             source_ids=len(names) > 1,
             source_names=names,
             vocab_size=run.vocab_size,
+            mean_length=round(float(plan.lengths.mean())),
         )
-        served = ServedPacks(split.packs, len(plan), collator)
+        if provider.enable_global_batch_packing:
+            multiple = provider.global_batch_packing_pad_to_multiple_of
+            collator = replace(collator, align=multiple, pad_to_multiple_of=1, width=None, max_samples=None)
+            collate: Callable[..., Any] = partial(unpacked_samples, collator, provider.fold_alignment_padding)
+        else:
+            collate = collator
+        served = ServedPacks(split.packs, len(plan), collate)
     served.collate_fn([served[0]])
     return served
 
@@ -114,8 +137,19 @@ def _image_start_in(split: Split) -> int | None:
     return None
 
 
+def step_module(model: Any, provider: ProviderOptions) -> str | None:
+    """Bridge's module with the forward step for these batches and this model's config, if we know one."""
+    if model.context_parallel_size == 1 or all(getattr(model, name, None) != "contiguous" for name in _LAYOUTS):
+        return STEPS[provider.step].module
+    if provider.enable_global_batch_packing:  # Megatron slices those batches itself.
+        return STEPS[provider.step].module
+    return _DEEPSEEK_V4_STEP if getattr(model, "experimental_attention_variant", None) == "dsv4_hybrid" else None
+
+
 def forward_step(state: Any, data_iterator: Iterator[Any], model: Any, return_schedule_plan: bool = False) -> Any:
-    """Give this to `pretrain` or `finetune`. It runs the step of Bridge's that `cfg.dataset.step` names."""
+    """Give this to `pretrain` or `finetune`. It runs the step of Bridge's that suits the batches and the model."""
+    if (module := step_module(state.cfg.model, state.cfg.dataset)) is None:
+        raise ValueError(OWN_STEP)
     batches: list[Batch] = []
 
     def noted() -> Iterator[Any]:
@@ -123,20 +157,50 @@ def forward_step(state: Any, data_iterator: Iterator[Any], model: Any, return_sc
             batches.append(next(data_iterator))
             yield batches[-1]
 
-    step = importlib.import_module(STEPS[state.cfg.dataset.step].module).forward_step
-    output, loss_function = step(state, noted(), model, return_schedule_plan)
+    output, loss_function = importlib.import_module(module).forward_step(state, noted(), model, return_schedule_plan)
     if batches and "source_names" in batches[0]:
-        loss_function = partial(_with_source_losses, loss_function, batches[0], get_pg_collection(model).cp)
+        cp_group, contiguous = get_pg_collection(model).cp, module == _DEEPSEEK_V4_STEP
+        loss_function = partial(_with_source_losses, loss_function, batches[0], cp_group, contiguous)
     return output, loss_function
 
 
+def _every_stage_reads(_cfg: object, _groups: object) -> bool:
+    """Each needs a pack's boundaries, so each has to pass over the packs of a skipped iteration."""
+    return True
+
+
+forward_step.reads_batch_on_skip = _every_stage_reads  # type: ignore[attr-defined]
+
+
+def prepare_bridges_steps(provider: ProviderOptions) -> None:
+    """For those who train with one of Bridge's own steps, of which a provider is never told."""
+    vars(importlib.import_module(STEPS[provider.step].module).forward_step).setdefault(
+        "reads_batch_on_skip", _every_stage_reads
+    )
+    if provider.step == "vlm":
+        # This step takes one sample a row, and under pipeline or expert parallelism pads each row to seq_length.
+        # Its models take packs as they are, so on our batches its body is ours.
+        qwen = vars(importlib.import_module(_QWEN3_VL_STEP))
+        if (body := qwen.get("_forward_step_common")) and getattr(body, "func", None) is not _qwen3_vl_body:
+            qwen["_forward_step_common"] = partial(_qwen3_vl_body, body, qwen["_masked_next_token_loss_factory"])
+            qwen["forward_step"].reads_batch_on_skip = _every_stage_reads
+
+
+def _qwen3_vl_body(own: Callable[..., Any], usual_loss: object, state: Any, *others: Any) -> Any:
+    *arguments, loss = others
+    is_ours = isinstance(state.cfg.dataset, ProviderOptions) and loss is usual_loss
+    return forward_step(state, *arguments) if is_ours else own(state, *others)
+
+
 def _with_source_losses(
-    loss_function: Callable[..., Any], batch: Batch, cp_group: Any, losses: torch.Tensor
+    loss_function: Callable[..., Any], batch: Batch, cp_group: Any, contiguous: bool, losses: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
     """Bridge adds up each reported `[sum, count]` over micro-batches and ranks, and logs the ratio."""
     loss, count, report = loss_function(losses)
     sources, weights = (batch[key][0].to(losses.device) for key in ("source_ids", "loss_mask"))
-    if cp_group.size() > 1:
+    if contiguous:
+        sources, weights = (each.chunk(cp_group.size())[cp_group.rank()] for each in (sources, weights))
+    elif cp_group.size() > 1:
         offsets = batch["cu_seqlens_q_padded"][0]
         ours = get_thd_cp_partition_indices(offsets, total_tokens=len(sources), cp_group=cp_group, device=losses.device)
         sources, weights = sources[ours], weights[ours]

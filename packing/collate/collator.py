@@ -227,7 +227,7 @@ class Collator:
         self._add_weights(joined, labels, contents)
         loss_mask = target_weights(joined, labels)
         if self.loss_weighting == "sample":
-            loss_mask *= _MEGATRON_SAMPLE_WEIGHT
+            loss_mask *= self._sample_weight()
         return {
             "tokens": placement.place(joined.ids, self.pad_token_id),
             "labels": placement.place(labels, IGNORE_INDEX),
@@ -236,6 +236,9 @@ class Collator:
             "padding_mask": torch.from_numpy(~placement.real.reshape(placement.shape)),
             **self._megatron_boundaries(placement),
         }
+
+    def _sample_weight(self) -> int:
+        return _MEGATRON_SAMPLE_WEIGHT
 
     def _megatron_boundaries(self, placement: Placement) -> Batch:
         size = self.max_samples + 2 if self.max_samples else max(map(len, placement.row_segments)) + 1

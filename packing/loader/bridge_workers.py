@@ -60,6 +60,7 @@ class StepCollator(Collator):
 
     source_names: dict[int, str] = field(default_factory=dict)
     vocab_size: int | None = None
+    mean_length: int = 1
 
     def __call__(self, packs: Sequence[Any]) -> dict[str, Any]:
         batch = super().__call__(packs)
@@ -67,6 +68,10 @@ class StepCollator(Collator):
             raise ValueError(NO_GROUPS)
         _check_ids(batch, self.vocab_size)
         return batch | {"source_names": self.source_names} if self.source_ids else batch
+
+    def _sample_weight(self) -> int:
+        """Megatron counts the experts' balancing loss once for each token, and divides it by the sum of the weights."""
+        return self.mean_length
 
 
 class TextCollator(StepCollator):
@@ -88,6 +93,24 @@ class VisionCollator(StepCollator):
             if self.align > 1 and lengths[-1] == 0:
                 segments[-2:], lengths[-1:] = [sum(segments[-2:])], []
         return super()._megatron_boundaries(placement)
+
+
+def unpacked_samples(collator: StepCollator, fold_padding: bool, packs: Sequence[Any]) -> list[dict[str, torch.Tensor]]:
+    """For Megatron's scheduler, which packs the samples of a whole step anew."""
+    samples = []
+    for pack in packs:
+        batch = collator([pack])
+        lengths = batch["cu_seqlens_q"][0].diff()
+        padded = batch.get("cu_seqlens_q_padded", batch["cu_seqlens_q"])[0].diff()
+        columns = {
+            key: batch[key][0].split(padded.tolist()) for key in ("tokens", "labels", "loss_mask", "position_ids")
+        }
+        columns |= {
+            "original_seq_len": (padded if fold_padding else lengths).split(1),
+            "padded_seq_len": padded.split(1),
+        }
+        samples += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return samples
 
 
 def only_pack(batch: Sequence[Any], vocab_size: int | None) -> Any:

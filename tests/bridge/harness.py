@@ -21,7 +21,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, transformer_config
 from torch.overrides import TorchFunctionMode
 
 from packing.bridge import MixedPackedDataProvider
@@ -81,11 +81,17 @@ def training_config(dataset, *, train_iters=4, global_batch_size=2, **model):
 
 
 def start_megatron(**sizes):
+    torch.cuda.current_device, torch.cuda.synchronize = lambda: 0, lambda: None
     parallel_state.initialize_model_parallel(**sizes)
-    torch.cuda.current_device = lambda: 0
     torch.cuda.is_current_stream_capturing = lambda: False
     tensor_parallel.get_cuda_rng_tracker().fork = lambda *args, **kwargs: contextlib.nullcontext()
     return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def allow_sequence_packing(monkeypatch):
+    """Megatron's config asks for Transformer Engine 2.9 there, which its scheduler does not use."""
+    real = transformer_config.is_te_min_version
+    monkeypatch.setattr(transformer_config, "is_te_min_version", lambda version: version == "2.9.0" or real(version))
 
 
 def iterators_of(cfg, groups, train_state=None):

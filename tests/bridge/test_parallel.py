@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import megatron.core.utils
 import pytest
 import torch
-from megatron.bridge.training import gpt_step
+from megatron.bridge.training import gpt_step, train, vlm_step
+from megatron.bridge.training.global_batch_packing import wrap_data_iterator_for_global_batch_packing
 from megatron.bridge.training.state import TrainState
 from megatron.core.context_parallel.layout import _build_thd_zigzag_metadata
 from megatron.core.models.gpt import GPTModel
@@ -163,3 +164,47 @@ def test_a_rank_with_other_or_unreadable_data_stops_all_with_the_reason(tmp_path
     recipes = [recipe_in(tmp_path / "0"), recipe_in(tmp_path / "1", rows)]
     failures = on_ranks(2, lambda rank: built(provider_of(recipe=recipes[rank])), failing=True)
     assert all(told in failure.message for failure in failures)
+
+
+@pytest.mark.parametrize(("kind", "step"), [("gpt", forward_step), ("vlm", vlm_step.forward_step)])
+def test_a_skipped_iteration_leaves_every_pipeline_stage_on_the_same_pack(tmp_path, kind, step):
+    recipe = recipe_in(tmp_path)
+    packs = built(provider_of(recipe=recipe))[0]
+
+    def work(rank):
+        groups = harness.start_megatron(pipeline_model_parallel_size=3)
+        cfg = harness.training_config(provider_of(recipe=recipe, step=kind), pipeline_model_parallel_size=3)
+        batches = harness.iterators_of(cfg, groups)[0]
+        policy = train._resolve_reads_batch_on_skip(step)
+        train._dummy_train_step(harness.state_of(cfg), batches, groups, reads_batch_on_skip=policy)
+        return int(next(batches)["tokens"][0, 0])
+
+    assert on_ranks(3, work) == [packs[2][0]["input_ids"][0]] * 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_megatrons_own_packing_gets_each_steps_samples_whole_and_once(tmp_path, monkeypatch, dynamic):
+    harness.allow_sequence_packing(monkeypatch)
+    recipe = recipe_in(tmp_path)
+    packs = built(provider_of(recipe=recipe))[0]
+
+    def work(rank):
+        groups = harness.start_megatron(dynamic_context_parallel=dynamic)
+        cfg = harness.training_config(None, global_batch_size=4, max_seqlen_per_dp_cp_rank=WIDTH // (1 + dynamic))
+        cfg.model.dynamic_context_parallel = dynamic
+        fields = {} if dynamic else {"enable_global_batch_packing": True}
+        use_packplan(cfg, recipe=recipe, num_workers=0, pin_memory=False, **fields)
+        batches = harness.iterators_of(cfg, groups, TrainState(step=1, consumed_train_samples=4))[0]
+        with CudaAsCpu():
+            bins, count, *_ = wrap_data_iterator_for_global_batch_packing(batches, cfg.model, 2, groups)
+        found = []
+        for batch in (next(bins) for _ in range(count)):
+            spans = zip(batch["cu_seqlens_padded"].tolist(), batch["cu_seqlens"].diff().tolist(), strict=False)
+            found += [[tuple(batch[key][at : at + n].tolist()) for key in ("tokens", "labels")] for at, n in spans]
+            assert not (batch["cu_seqlens_padded"] % (4 if dynamic else 1)).any()
+        return set(map(tuple, found))
+
+    samples = [tuple(sample["input_ids"].tolist()) for number in range(4, 8) for sample in packs[number]]
+    first, second = on_ranks(2, work)
+    assert first | second == {(ids, (-100, *ids[2:], -100)) for ids in samples}
+    assert dynamic or not first & second  # Dynamic context parallelism gives a long sample to both.

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from megatron.bridge.models.qwen_vl import qwen3_vl_step
 from megatron.bridge.models.qwen_vl.qwen25_vl_provider import Qwen25VLModelProvider
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 
@@ -25,8 +26,12 @@ def losses_alone(model, sample):
     return model(input_ids=ids, labels=ids.roll(-1), **media)[0, :-1][torch.tensor(sample["loss_mask"][1:])]
 
 
-@pytest.mark.parametrize("fields", [{}, {"align": 4, "pad_to_max_length": True}], ids=str)
-def test_each_token_and_each_source_has_the_loss_of_the_samples_alone(fields):
+@pytest.mark.parametrize(
+    ("step", "fields"),
+    [(forward_step, {}), (forward_step, {"align": 4, "pad_to_max_length": True}), (qwen3_vl_step.forward_step, {})],
+    ids=["ours", "padded", "qwen3_vl_step"],
+)
+def test_each_token_and_each_source_has_the_loss_of_the_samples_alone(step, fields):
     def work(rank):
         groups = harness.start_megatron()
         cfg = harness.training_config(None, train_iters=2)
@@ -42,7 +47,7 @@ def test_each_token_and_each_source_has_the_loss_of_the_samples_alone(fields):
                 theirs.data.copy_(ours)
             for pack in list(harness.built(cfg.dataset)[1])[:3]:
                 batch = next(batches)
-                losses, loss_function = forward_step(harness.state_of(cfg), iter([batch]), model)
+                losses, loss_function = step(harness.state_of(cfg), iter([batch]), model)
                 loss, _, report = loss_function(losses)
                 alone = [losses_alone(plain, sample) for sample in pack]
                 torch.testing.assert_close(losses[batch["loss_mask"] > 0], torch.cat(alone), atol=2e-5, rtol=0)

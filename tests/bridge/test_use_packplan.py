@@ -6,12 +6,14 @@ import json
 import pytest
 import transformers
 from megatron.bridge import recipes
+from megatron.bridge.models.qwen_omni.qwen25_omni_provider import Qwen25OmniModelProvider
 from megatron.bridge.recipes import common
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
 from megatron.bridge.training.config import runtime_config_update
 from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
+from megatron.core.msc_utils import MultiStorageClientFeature
 
-from packing.bridge import use_packplan
+from packing.bridge import forward_step, use_packplan
 from tests.bridge import harness
 from tests.bridge.harness import WIDTH, built, parallel, recipe_in
 from tests.bridge.test_images import save_tokenizer
@@ -85,7 +87,6 @@ def test_recipes_for_particular_models_pass_validation_and_get_batches(
     provider = use_packplan(cfg, recipe=recipe_with_high_ids(tmp_path, 31_000 if step == "gpt" else 151_000))
     assert (provider.step, provider.align, provider.seq_length) == (step, align, cfg.model.seq_length)
     assert f"training.{step}_step.forward_step" in caplog.text
-    assert ("Do not use qwen3_vl_step" in caplog.text) == ("qwen3_vl" in name)
     assert first_batch(cfg, monkeypatch)["pad_between_seqs"] == (align > 1)
 
 
@@ -222,6 +223,8 @@ def test_a_ramp_is_not_balanced_and_cuda_graphs_get_fixed_shapes(tmp_path):
             "multiple_of: 7",
         ),
         ("dist", {"use_torch_fsdp2": True}, {}, "set dist.use_megatron_fsdp=True"),
+        ("checkpoint", {"non_persistent_ckpt_type": "local"}, {}, "does not say which data"),
+        ("model", {}, {"enable_global_batch_packing": True}, "neither images nor sources"),
         ("model", {"context_parallel_size": 5}, {}, "only multiples of 10"),
         ("model", {}, {"recipe": None}, "give one of recipe, plan and factory"),
     ],
@@ -233,3 +236,64 @@ def test_a_config_that_is_refused_stays_as_it_was(tmp_path, section, values, fie
     with pytest.raises(ValueError, match=told):
         use_packplan(cfg, **{"recipe": recipe_in(tmp_path)} | fields)
     assert (cfg.dataset, cfg.train) == (before.dataset, before.train)
+
+
+def test_a_non_persistent_checkpoint_is_compared_with_when_it_is_the_newest(tmp_path):
+    cfg, recipe = base_config(), recipe_in(tmp_path)
+    cfg.checkpoint.save = cfg.checkpoint.load = str(tmp_path / "run")
+    cfg.checkpoint.non_persistent_ckpt_type = "global"
+    built(use_packplan(cfg, recipe=recipe))
+    harness.save_checkpoint(cfg, tmp_path / "run" / "non_persistent", 2)
+    assert built(use_packplan(cfg, recipe=recipe))
+    with pytest.raises(ValueError, match="seed is 5"):
+        built(use_packplan(cfg, recipe=recipe | {"seed": 5}))
+    harness.save_checkpoint(cfg, tmp_path / "run", 3)
+    assert use_packplan(cfg, recipe=recipe).resume_from == cfg.checkpoint.load
+
+
+def test_a_checkpoint_in_an_object_store_is_compared_with(tmp_path, monkeypatch):
+    profile = {"storage_provider": {"type": "file", "options": {"base_path": str(tmp_path)}}}
+    (tmp_path / "msc.json").write_text(json.dumps({"profiles": {"store": profile}}))
+    monkeypatch.setenv("MSC_CONFIG", str(tmp_path / "msc.json"))
+    cfg, recipe = base_config(), recipe_in(tmp_path)
+    built(use_packplan(cfg, recipe=recipe))
+    harness.save_checkpoint(cfg, tmp_path / "run", 2)
+    monkeypatch.setattr(MultiStorageClientFeature, "_enabled", True)
+    cfg.checkpoint.load = "msc://store/run"
+    with pytest.raises(ValueError, match="seed is 5"):
+        built(use_packplan(cfg, recipe=recipe | {"seed": 5}))
+
+
+def test_cuda_graphs_that_cover_the_router_are_switched_off(tmp_path, monkeypatch):
+    cfg = base_config(num_moe_experts=2, add_bias_linear=False)
+    cfg.model.cuda_graph_impl, cfg.model.cuda_graph_scope = "transformer_engine", ["moe_router", "moe_preprocess"]
+    assert not use_packplan(cfg, recipe=recipe_in(tmp_path)).pad_cu_seqlens
+    assert "padding_mask" in first_batch(cfg, monkeypatch) and cfg.model.cuda_graph_impl == "none"
+
+
+def test_a_model_that_takes_no_packs_is_refused(tmp_path):
+    cfg = base_config()
+    cfg.model = Qwen25OmniModelProvider(num_layers=1, hidden_size=32, num_attention_heads=4, seq_length=WIDTH)
+    with pytest.raises(ValueError, match="Qwen25OmniModelProvider does not keep the samples of a pack apart"):
+        use_packplan(cfg, recipe=recipe_in(tmp_path))
+
+
+def test_contiguous_context_parallelism_never_gets_a_zigzag_step(tmp_path, caplog):
+    cfg = base_config(context_parallel_size=2)
+    cfg.model.attention_cp_layout = cfg.model.linear_cp_layout = "contiguous"
+    use_packplan(cfg, recipe=recipe_in(tmp_path))
+    with pytest.raises(ValueError, match="the model's own forward step"):
+        forward_step(harness.state_of(cfg), iter([]), None)
+    cfg.model.experimental_attention_variant = "dsv4_hybrid"
+    use_packplan(cfg, recipe=recipe_in(tmp_path))
+    assert "deepseek_v4_step.forward_step" in caplog.text
+
+
+def test_weights_by_sample_sum_to_the_tokens_by_which_megatron_counts_the_balancing_loss(tmp_path):
+    train = built(use_packplan(base_config(), recipe=recipe_in(tmp_path), loss_weighting="sample"))[0]
+    batches = [train.collate_fn([pack]) for pack in train]
+    weights, tokens = (
+        sum(each["loss_mask"].sum() for each in batches),
+        sum((~each["padding_mask"]).sum() for each in batches),
+    )
+    assert weights / tokens == pytest.approx(1, abs=0.05)

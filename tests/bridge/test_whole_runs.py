@@ -9,7 +9,7 @@ from megatron.bridge.training import gpt_step
 from megatron.bridge.training.finetune import finetune
 
 from packing.bridge import forward_step, use_packplan
-from tests.bridge.harness import built, provider_of, recipe_in, sources_in
+from tests.bridge.harness import allow_sequence_packing, built, provider_of, recipe_in, sources_in
 from tests.bridge.whole_runs import losses_of, stock_config
 
 
@@ -93,3 +93,16 @@ def test_finetune_trains_lora_from_the_peft_config_and_resumes(pretrained, tmp_p
     whole, adapted = run("whole", _sft_common, stop_at=2), run("lora", _peft_common)
     assert adapted[0] == whole[0] and adapted[1] != whole[1]  # An adapter starts at zero.
     assert run("resumed", _peft_common, stop_at=3) + run("resumed", _peft_common) == adapted
+
+
+def test_under_megatrons_own_packing_a_run_has_the_same_losses_and_resumes(pretrained, tmp_path, monkeypatch):
+    allow_sequence_packing(monkeypatch)
+    recipe, _, (packed_by_us, _) = pretrained
+
+    def run(stop_at=None):
+        cfg = stock_config(tmp_path, stop_at)
+        cfg.dataset.enable_global_batch_packing, cfg.model.max_seqlen_per_dp_cp_rank = True, 64
+        use_packplan(cfg, recipe=recipe)
+        return losses_of(cfg)[0]
+
+    assert run(stop_at=3) + run() == pytest.approx(packed_by_us, rel=1e-4)
