@@ -3,7 +3,7 @@
     python scripts/sweep_architectures.py [--only llama gemma3 ...] [--write docs/reference/model-support.md]
 
 Each runs in a forked process with limits on time and memory. A model that `for_model` accepts is then tried again on
-a longer pack than the check used, with padding, against the samples alone under its own attention.
+a longer pack than the check used, with padding, against the samples alone under its own attention, and on a tree.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import transformers
 from tiny_configs import image_samples, tiny_config
 from transformers.models.auto import modeling_auto
 
-from packing import PackCollator, use_packed_attention
+from packing import PackCollator, unpack, use_packed_attention
 
 CAUSAL = transformers.AutoModelForCausalLM
 KINDS = {
@@ -33,12 +33,12 @@ KINDS = {
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     ),
 }
-MOST_PARAMETERS, SECONDS, SPARE_BYTES = 60e6, 20, 4 << 30
+MOST_PARAMETERS, SECONDS, SPARE_BYTES = 60e6, 40, 4 << 30
 WRONG, NOT_BUILT = "Accepted, and wrong", "Not tried: no tiny model could be built and run from the default config"
 # What a refusal says, and the heading that it goes under. The first that matches counts.
 REFUSALS = {
     "an encoder and a decoder": "Refused: an encoder and a decoder",
-    "carry their state": "Refused without GPU kernels: a convolution or recurrent state crosses samples",
+    "carry their state": "Refused: a convolution or recurrent state crosses samples",
     "gives a loss of": "Exact under `PackTrainer`; `for_model` refuses its own loss, which shifts otherwise",
     "it fails with": "Refused: it fails on a packed row",
     "does not keep packed samples apart": "Refused: its attention, positions or state cross samples",
@@ -102,8 +102,22 @@ def verdict(kind, model_type):
         return WRONG, f"a gap of {gap:.2g}"
     tried = "" if kind.startswith("Causal") else " on text and images" if image else " on text (images not tried)"
     if is_fast:
-        return f"Exact{tried}", ""
+        return with_shared_prefixes(model, samples[-2]["input_ids"], f"Exact{tried}")
     return f"Exact{tried}, but `use_packed_attention` declines", str(declined[-1].message)
+
+
+@torch.no_grad()
+def with_shared_prefixes(model, ids, heading):
+    try:
+        collator = PackCollator.for_model(model, share_prefixes=True)
+    except ValueError as error:
+        return f"{heading}, but refuses `share_prefixes`", str(error)
+    samples = [{"input_ids": each} for each in (ids[40:], ids[:50], ids[:45] + ids[:9], ids[:10] + ids[30:])]
+    batch = collator([samples])
+    shared = torch.cat(unpack(model(**batch | {"labels": None}).logits, batch))
+    expected = torch.cat([logits_alone(model, sample) for sample in samples])
+    gap = float((shared - expected).abs().max() / expected.abs().max())
+    return (heading, "") if gap < 1e-3 else (WRONG, f"a gap of {gap:.2g} on shared prefixes")
 
 
 def _child(pipe, kind, model_type):
