@@ -10,7 +10,7 @@ import torch
 
 from packing.collate.collator import Collator
 from packing.collate.unpacking import unpack
-from packing.samples import Batch, Sample
+from packing.samples import IGNORE_INDEX, Batch, Sample
 from packing.train import models, probes
 from packing.train.layers_by_sample import is_by_sample
 from packing.train.loss import targets_and_weights, weighted_loss
@@ -205,8 +205,9 @@ class _Trial:
 
     def _like(self, sample: Sample, ids: torch.Tensor) -> Sample:
         """Text that can be collated beside the sample."""
-        has_axes = np.ndim(sample.get("position_ids")) == 3
-        return {"input_ids": ids} | ({"position_ids": np.tile(range(len(ids)), (3, 1, 1))} if has_axes else {})
+        text = {"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)}
+        has_axes = np.ndim(sample.get("position_ids", ())) == 3
+        return text | ({"position_ids": torch.arange(len(ids)).expand(3, 1, -1)} if has_axes else {})
 
     @torch.no_grad()
     def _moves(self, pack: list[Sample], swapped: list[Sample], watched: slice, tokens: int | None = None) -> bool:

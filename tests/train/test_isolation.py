@@ -6,11 +6,14 @@ import accelerate
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing import assert_close
 
 from packing import InputProcessor, PackCollator, check_isolation, use_packed_attention, weighted_loss
 from packing.train.isolation import check_model
 from tests.collate.tiny_models import TEXT, build, gpt2, gradients, llama, loss_alone, random_samples, run_alone
+from tests.launch import on_ranks
 from tests.train.architectures import causal
 
 SAMPLES = random_samples([7, 12, 2, 5])
@@ -179,3 +182,22 @@ def test_the_check_finds_a_loss_that_shifts_twice(dtype):
     check_isolation(model)
     with pytest.raises(ValueError, match="shift the labels a second time"):
         check_isolation(model, InputProcessor())
+
+
+def test_under_fsdp_in_bfloat16_a_leak_is_refused_and_a_hybrid_trains_on_trees_of_unequal_ranks():
+    def sharded(model_type, layers):
+        model = causal(model_type, initializer_range=0.02)
+        options = {"mesh": init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+        for module in *getattr(model.base_model, layers), model:
+            fully_shard(module, **options)
+        return model
+
+    def work(rank):
+        with pytest.raises(ValueError, match="keep packed samples apart"):
+            check_isolation(sharded("bloom", "h"))
+        model, pack = sharded("lfm2", "layers"), [*SAMPLES[: 1 + 3 * rank], SAMPLES[0]]
+        loss = model(**PackCollator.for_model(model, share_prefixes=True)([pack])).loss
+        loss.backward()
+        assert_close(loss, loss_alone(causal("lfm2", initializer_range=0.02), pack), atol=0.01, rtol=0)
+
+    on_ranks(2, work)
