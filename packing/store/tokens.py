@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.cache import cache_folder, one_at_a_time, remember
+from packing.core.digests import digest
 from packing.core.progress import progress_bar
 from packing.media.stored import short_digest
 from packing.store.columns import running_sum
@@ -100,6 +101,12 @@ def hashes_of(ids: np.ndarray, mask: NDArray[np.bool_], lengths: np.ndarray) -> 
 def _powers(count: int) -> list[np.ndarray]:
     """The first so many of the base, and of its inverse."""
     return [np.cumprod(np.array([1, *[base] * (count - 1)], np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64))]
+
+
+def tickets(hashes: Hashes, seed: int, purpose: str) -> NDArray[np.float64]:
+    """For each hash a number in [0, 1) that depends on it and the seed alone."""
+    salt = np.uint64(int(digest([purpose, seed])[:16], 16))
+    return (splitmix(hashes ^ salt) >> np.uint64(11)) * 2.0**-53
 
 
 def references_hash(references: list[bytes]) -> np.uint64:

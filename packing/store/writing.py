@@ -50,7 +50,7 @@ class StoreWriter(contextlib.ExitStack):
 
     def __init__(self, folder: Path, types: Types, *, has_gaps: bool = False) -> None:
         super().__init__()
-        self._folder, self._types = folder, types
+        self._folder, self.types = folder, types
         self._files: dict[str, IO[bytes]] = {INDEX: self.enter_context((folder / INDEX).open("wb"))}
         self._index = self.enter_context(ColumnWriter(self._files[INDEX], folder))
         self._linked: list[str] = []
@@ -82,7 +82,7 @@ class StoreWriter(contextlib.ExitStack):
             elif per not in IN_PARTS:
                 masks[per] = mask if isinstance(mask, slice) else np.repeat(mask, counts)
         for per, mask in masks.items():
-            for name in self._types[per]:
+            for name in self.types[per]:
                 self._index.columns[name].append(columns[per][name][mask])
 
     def add_part(self, part: ColumnFileEntry, place: Path | RemoteFile | bytes) -> None:
@@ -109,9 +109,9 @@ class StoreWriter(contextlib.ExitStack):
     def content_digest(self) -> str | None:
         """Of the samples as they are served, however they are divided into parts."""
         columns = self._index.columns
-        kept = sorted(name for names in self._types.values() for name in names if name.startswith(KEPT))
+        kept = sorted(name for names in self.types.values() for name in names if name.startswith(KEPT))
         served = [np.array(columns[name].checksums, "<u8") for name in (*_CONTENT, *kept) if name in columns]
-        return digest(kept, *served) if "token" in self._types else None
+        return digest(kept, *served) if "token" in self.types else None
 
     def finish(self) -> tuple[ColumnFileEntry, dict[str, FileEntry]]:
         """The index, and the side files."""

@@ -4,19 +4,26 @@ The identity says which inputs a store was made from.
 The cache key adds all else that could change a store, the versions of our own code included.
 """
 
+import copy
 import dataclasses
 import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from packing import migrate
 from packing.core.digests import digest_of
 from packing.core.folders import Json
+from packing.core.machine import usable_cores
+from packing.core.paths import is_url
 from packing.media.files import MediaPaths
 from packing.media.placeholders import fixed_token_count, image_token_ids, processor_settings
 from packing.prepare.build import results
 from packing.prepare.formats.options import FORMATS_VERSION, convert_key
 from packing.prepare.options import SourceOptions, chosen_templates, load_pipeline, reading_options
-from packing.prepare.readers import open_source
+from packing.prepare.readers import RowSource, open_source
+from packing.prepare.readers.source import Section
 from packing.prepare.tokenize import ENCODING_VERSION
 from packing.prepare.tokenize.learning import tokenizer_facts
 from packing.pretrained.facts import TokenizerFacts
@@ -44,8 +51,33 @@ _COVERED |= {"trust_remote_code", "layout", "image_size", "fast_tokenizer", "che
 _CHANGING_WARNINGS = {"ignore"}
 
 
+class Chosen(NamedTuple):
+    """The rows to tokenize: those whose ticket under this seed is below `share`."""
+
+    seed: int
+    share: float
+
+
+# Gives the digests of each of these sections of a source.
+Fingerprinter = Callable[[RowSource, list[Section]], Iterable[dict[str, str]]]
+
+
+def digests_by_threads(rows: RowSource, sections: list[Section]) -> Iterable[dict[str, str]]:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(rows.digests, sections))
+
+
 class KeyedSource:
-    def __init__(self, given: object, options: SourceOptions, cache: Path, name: str | None = None) -> None:
+    chosen: Chosen | None = None
+
+    def __init__(
+        self,
+        given: object,
+        options: SourceOptions,
+        cache: Path,
+        name: str | None = None,
+        fingerprinter: Fingerprinter = digests_by_threads,
+    ) -> None:
         self.options, self.cache = options, cache
         self.rows = open_source(given, reading_options(options), cache)
         self.name = name or self.rows.name
@@ -64,12 +96,22 @@ class KeyedSource:
             "options": self._given_options(but=_COVERED | _CHANGING_WARNINGS),
             "ops": ops and ops["ops"],
         }
+        if local := [section for section in self.rows.sections() if not all(map(is_url, section.files))]:
+            for digests in fingerprinter(self.rows, local):  # A remote file goes by its store's own checksum.
+                self.rows.adopt(digests)
         # The images join the identity later, as only reading the rows tells which they are.
         self.identity = {"data": self.rows.identity()} | {part: digest_of(of) for part, of in self._inputs.items()}
         versions = FORMAT.version, results.VERSION, FORMATS_VERSION, encoding_key(options, self.facts)
         # What is done to each row. Sources that agree in it share their shards' results, which list the refused rows.
         self.treatment = digest_of([versions, self._given_options(but=_COVERED) | {"on_error": None}, ops])
         self.cache_key = digest_of([self.rows.key(), self.identity, self.treatment])
+
+    def of_some_rows(self, chosen: Chosen) -> "KeyedSource":
+        """Its store has the same fingerprint, as it has the same rows."""
+        other = copy.copy(self)
+        other.chosen = chosen
+        other.treatment, other.cache_key = digest_of([self.treatment, chosen]), digest_of([self.cache_key, chosen])
+        return other
 
     def made_from(self) -> Json:
         """What the identity is made of. A store records it, so that it outlasts the way in which it is digested."""

@@ -19,7 +19,7 @@ from packing.core.remote import RemoteFile
 from packing.core.stamps import RECORD
 from packing.media.kinds import COSTS
 from packing.prepare.build.keys import KeyedSource
-from packing.prepare.build.results import PART_SUFFIX, Place, Result, check_kept_alike
+from packing.prepare.build.results import PART_SUFFIX, UNTOKENIZED, Place, Result, check_kept_alike
 from packing.prepare.tokenize.learning import tokenizer_files
 from packing.pretrained.tokenizers import TOKENIZER_FILE
 from packing.store.columns import Types, running_sum
@@ -48,13 +48,16 @@ class Finished(NamedTuple):
 
 
 def finished(path: Path, place: Place, result: Result) -> Finished:
-    samples, unneeded = result.columns["sample"], {"files", "positions", "media"}
+    samples, unneeded = result.columns["sample"], {"files", "positions", "media", UNTOKENIZED}
     if not np.any(samples.get("sequences", 1) > 1):
         unneeded |= {"sequence", "sequences"}
     if not np.any(samples.get("media", 0)):
         unneeded |= {"image", "image_byte", *COSTS}
     named = [(per, name, array.dtype.str) for per, arrays in result.columns.items() for name, array in arrays.items()]
-    types = tuple(each for each in named if result.samples and unneeded.isdisjoint(each[:2]))
+    # Even where no row was chosen, the index lists the others.
+    types = tuple(
+        each for each in named if (result.samples or UNTOKENIZED in result.columns) and unneeded.isdisjoint(each[:2])
+    )
     counts = result.rows_read, len(result.skipped), result.rows_left
     return Finished(path, place.paths.files, place.first_lines, *counts, result.image_records.tobytes(), _shared(types))
 
@@ -99,12 +102,12 @@ class _Merger:
         result = Result.read(part.path)
         note_use(part.path)
         numbers = [self._numbers[file] for file in part.files]
-        samples = result.columns["sample"]
+        samples, noted = self._with_untokenized(result)
         samples["lines"] = samples["lines"] + np.array(part.first_lines)[samples["files"]]
-        keep = ~np.isin(samples["positions"], duplicates) if len(duplicates) else np.ones(result.samples, bool)
-        self._add_notes(result.notes, numbers, samples, keep)
+        keep = ~np.isin(samples["positions"], duplicates) if len(duplicates) else np.ones(len(samples["lines"]), bool)
+        self._add_notes(noted, numbers, samples, keep)
         if keep.any():
-            self._add_samples(part.path, result, keep)
+            self._add_samples(part.path, result, samples, keep)
             self._file_samples[numbers] += np.bincount(samples["files"][keep], minlength=len(numbers))
         self._write_lines(SKIPPED, [(numbers[file], line, reason) for file, line, reason in result.skipped])
         if part.refused and not self._first_skipped:
@@ -149,13 +152,25 @@ class _Merger:
             tokenizer_files=list(side_files),
         )
 
-    def _add_samples(self, path: Path, result: Result, keep: NDArray[np.bool_]) -> None:
-        self._writer.add(result.columns, None if keep.all() else keep)
+    def _with_untokenized(self, result: Result) -> tuple[dict[str, np.ndarray], dict[str, list[int]]]:
+        """The samples' columns and notes. A row that was not chosen gets its place among them, with zeros."""
+        samples, others = result.columns["sample"], result.columns.get(UNTOKENIZED)
+        if others is None:
+            return samples, result.notes
+        places = samples["positions"].searchsorted(others["positions"])
+        lacking = {name: np.zeros(0, kind) for name, kind in self._writer.types["sample"].items()}
+        samples = {name: np.insert(column, places, others.get(name, 0)) for name, column in (lacking | samples).items()}
+        return samples, {
+            note: list(noted + places.searchsorted(noted, "right")) for note, noted in result.notes.items()
+        }
+
+    def _add_samples(self, path: Path, result: Result, samples: dict[str, np.ndarray], keep: np.ndarray) -> None:
+        self._writer.add(result.columns | {"sample": samples}, None if keep.all() else keep)
         if part := result.part:
             here = path.with_suffix(PART_SUFFIX)
             there = result.part_at and RemoteFile(join(result.part_at, part.name), part.bytes, here)
             self._writer.add_part(part, there or here)
-        self._without_loss += int((result.columns["sample"]["supervised"][keep] == 0).sum())
+        self._without_loss += int((keep & (samples["supervised"] == 0) & (samples["lengths"] > 0)).sum())
         self._max_token_id = max(self._max_token_id, result.max_token_id)
 
     def _add_notes(

@@ -1,4 +1,4 @@
-"""Having a Ray cluster make a build's parts. Its nodes read the source themselves, and need no shared disk."""
+"""Having a Ray cluster do a build's tasks. Its nodes read the source themselves, and need no shared disk."""
 
 import dataclasses
 import functools
@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from packing.core.imports import require
-from packing.prepare.build.shard_pass import Job, Made, ShardPass
-from packing.prepare.build.workers import Task
+from packing.prepare.build.shard_pass import Job, ShardPass
+from packing.prepare.build.tasks import Files, Task, keep
+from packing.prepare.readers import RowSource
+from packing.prepare.readers.source import Section
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -31,7 +33,7 @@ def run_on_ray(job: Job, tasks: list[Task], *, address: bool | str) -> Generator
     failures: list[tuple[int, Exception]] = []
     try:
         while waiting or running:
-            while waiting and len(running) < _calls_at_once(ray):
+            while waiting and len(running) < _CALLS_A_CORE * cores_of(address):
                 call = waiting.popleft()
                 running[remote.remote([orders], call)] = call
             (ready,), _ = ray.wait(list(running))
@@ -40,7 +42,7 @@ def run_on_ray(job: Job, tasks: list[Task], *, address: bool | str) -> Generator
                     failures.append((task.number, outcome))
                     waiting.clear()  # Those under way are seen through, so that the first fault is the one named.
                 else:
-                    task.keep(outcome)
+                    keep(outcome)
                     yield task
     finally:
         for reference in running:
@@ -51,12 +53,31 @@ def run_on_ray(job: Job, tasks: list[Task], *, address: bool | str) -> Generator
 
 def map_on_ray(work: Callable[[Item], Outcome], items: Iterable[Item], *, address: bool | str) -> Iterator[Outcome]:
     ray, running = _joined(address), deque[Any]()
-    remote, most = _remote(ray, work), _calls_at_once(ray)
+    remote, most = _remote(ray, work), _CALLS_A_CORE * cores_of(address)
     for item in items:
         running.append(remote.remote(item))
         if len(running) >= most:
             yield _outcome(ray, running.popleft())
     yield from (_outcome(ray, call) for call in running)
+
+
+def digests_on_ray(rows: RowSource, sections: list[Section], *, address: bool | str) -> Iterator[dict[str, str]]:
+    """For files on a disk that the nodes share."""
+    source = _joined(address).put(rows)
+    return map_on_ray(_digests, [(source, section) for section in sections], address=address)
+
+
+def _digests(task: tuple[Any, Section]) -> dict[str, str]:
+    return _fetched_once(task[0]).digests(task[1])
+
+
+@functools.lru_cache(maxsize=1)
+def _fetched_once(source: Any) -> RowSource:
+    return require("ray", "A worker").get(source)
+
+
+def cores_of(address: bool | str) -> int:
+    return max(int(_joined(address).cluster_resources().get("CPU", 1)), 1)
 
 
 def _joined(given: bool | str) -> Any:
@@ -77,10 +98,6 @@ def _remote(ray: Any, function: Callable[..., object]) -> Any:
     return ray.remote(num_cpus=1, max_retries=_RETRIES, retry_exceptions=[ConnectionError])(function)
 
 
-def _calls_at_once(ray: Any) -> int:
-    return int(_CALLS_A_CORE * max(ray.cluster_resources().get("CPU", 1), 1))
-
-
 def _outcome(ray: Any, call: Any) -> Any:
     try:
         return ray.get(call)
@@ -92,7 +109,7 @@ def _outcome(ray: Any, call: Any) -> Any:
 
 
 def _calls(tasks: list[Task]) -> list[list[Task]]:
-    """Neighbouring parts go together, as each call costs some milliseconds."""
+    """Neighbouring tasks go together, as each call costs some milliseconds."""
     calls: list[list[Task]] = [[]]
     for task in tasks:
         if len(calls[-1]) == _TASKS_A_CALL or sum(each.size for each in calls[-1]) >= _BYTES_A_CALL:
@@ -101,13 +118,13 @@ def _calls(tasks: list[Task]) -> list[list[Task]]:
     return calls
 
 
-def _run_tasks(orders: list[Any], tasks: list[Task]) -> list[Made | Exception]:
+def _run_tasks(orders: list[Any], tasks: list[Task]) -> list[Files | Exception]:
     """`orders` is wrapped in a list, so that Ray passes the reference, and a worker fetches it only once."""
-    outcomes: list[Made | Exception] = []
+    outcomes: list[Files | Exception] = []
     try:
         shard_pass = _shard_pass(orders[0])
         for task in tasks:
-            outcomes.append(task.run(shard_pass))
+            outcomes.append(list(task.run(shard_pass)))
     except ValueError as error:
         outcomes.append(error)
     return outcomes

@@ -16,7 +16,8 @@ from packing.core.machine import usable_cores
 from packing.core.paths import parent
 from packing.core.remote import sizes_under
 from packing.prepare.build.image_check import ImageCheck
-from packing.prepare.build.keys import KeyedSource
+from packing.prepare.build.keys import Fingerprinter, KeyedSource, digests_by_threads
+from packing.prepare.build.row_limit import RowLimit, with_enough_rows
 from packing.prepare.options import SourceOptions
 from packing.prepare.tokenize.engine import EngineMismatch
 from packing.store.folder import STORES
@@ -46,6 +47,7 @@ def prepare_source(
     ray: bool | str = False,
     check: bool = False,
     parts_at: str | None = None,
+    limit: RowLimit | None = None,
 ) -> TokenStore:
     """The token store of these files, URLs or rows, tokenizing what the cache does not have.
 
@@ -54,12 +56,20 @@ def prepare_source(
     `ray` is True or a cluster's address, to tokenize there. `check` reads a cached store through, and builds it
     again if it is damaged; without it, that is done only for a store that is small or has been written to.
     With `ray`, `parts_at` is the URL of a folder into which the nodes write the tokens, which then stay there.
+    With a `limit`, the rows that it would never choose are listed with no tokens.
     """
     workers = _share_of_cores() if num_workers is None else max(check_whole("num_workers", num_workers, 0, 4096), 1)
     cache, options = cache_folder(cache_dir), options or SourceOptions()
     find = partial(_found_or_built, how=_How(workers, ray, parts_at if ray else None, check))
+    fingerprinter: Fingerprinter = digests_by_threads
+    if ray:
+        from packing.prepare.build.on_ray import digests_on_ray
+
+        fingerprinter = partial(digests_on_ray, address=ray)
     with writing_to_cache(cache):
-        source, store = KeyedSource(paths, options, cache, name), None
+        source, store = KeyedSource(paths, options, cache, name, fingerprinter), None
+        if limit and not source.rows.holds_tokens:
+            find = partial(with_enough_rows, limit=limit, find=find)
         engine_failed = cache / "digests" / f"{source.cache_key}.engine-failed"
         if not engine_failed.exists():
             try:
@@ -69,7 +79,7 @@ def prepare_source(
                 engine_failed.parent.mkdir(exist_ok=True)
                 engine_failed.touch()
         if store is None:
-            store = find(KeyedSource(paths, options.changed(fast_tokenizer=False), cache, name))
+            store = find(KeyedSource(paths, options.changed(fast_tokenizer=False), cache, name, fingerprinter))
     _check_layout(store, source.name)
     return store
 
@@ -144,7 +154,7 @@ def _sound_store(source: KeyedSource, folder: Path, check: bool) -> TokenStore |
 
 def _build(source: KeyedSource, folder: Path, how: _How) -> None:
     from packing.prepare.build.building import Builders, build_store
-    from packing.prepare.build.on_ray import run_on_ray
+    from packing.prepare.build.on_ray import cores_of, run_on_ray
     from packing.prepare.build.workers import run_here
 
     if is_damaged := folder.exists():
@@ -154,5 +164,6 @@ def _build(source: KeyedSource, folder: Path, how: _How) -> None:
             logger.warning("The token store %s is damaged, and will be built again.", folder)
             remove(folder)
     execute = partial(run_on_ray, address=how.ray) if how.ray else partial(run_here, workers=how.workers)
-    builders = Builders(execute=execute, workers=how.workers, parts_at=how.parts_at)
+    workers = cores_of(how.ray) if how.ray else how.workers
+    builders = Builders(execute=execute, workers=workers, share_cache=not how.ray, parts_at=how.parts_at)
     build_store(source, folder, builders, check=how.check or is_damaged)

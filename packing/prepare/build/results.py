@@ -24,10 +24,11 @@ from packing.media.files import MediaPaths
 from packing.store.columns import IN_PARTS, KEPT, Columns
 from packing.store.manifest import ColumnFileEntry
 
-VERSION = 6  # Of these files, and of what a shard's pass puts into them.
+VERSION = 7  # Of these files, and of what a shard's pass puts into them.
 SHARDS = "shards"
 PART_SUFFIX = ".part"  # A part lies beside its result, unless it is in an object store.
 IN_USE = "in-use.lock"  # Builds share it, and pruning needs it alone.
+UNTOKENIZED = "untokenized"  # Beside the samples' columns, those of the rows that were not chosen.
 _START = struct.Struct("<QQ")  # The checksum of all the rest, and the header's size.
 
 
@@ -92,20 +93,22 @@ class Result:
 
 def joined(results: Sequence[Result]) -> Result:
     """Those of consecutive shards as one. Of the columns that go into the part, only the names stay."""
-    columns: Columns = {}
-    filled = [each for each in results if each.samples] or results[:1]
-    for per, named in filled[0].columns.items():
-        columns[per] = {
-            name: array[:0] if per in IN_PARTS else np.concatenate([each.columns[per][name] for each in filled])
-            for name, array in named.items()
-        }
     notes: dict[str, list[int]] = {}
     samples = rows = 0
     for each in results:
         for message, noted in each.notes.items():
             notes.setdefault(message, []).extend(samples + sample for sample in noted)
-        columns["sample"]["positions"][samples : samples + each.samples] += rows
+        for per in each.columns.keys() & {"sample", UNTOKENIZED}:
+            each.columns[per]["positions"] += rows
         samples, rows = samples + each.samples, rows + sum(each.rows_left)
+    columns: Columns = {}
+    filled = [each for each in results if each.samples] or results[:1]
+    for per, named in filled[0].columns.items():
+        having = results if per == UNTOKENIZED else filled
+        columns[per] = {
+            name: array[:0] if per in IN_PARTS else np.concatenate([each.columns[per][name] for each in having])
+            for name, array in named.items()
+        }
 
     def every(name: str) -> list:
         return list(chain.from_iterable(getattr(each, name) for each in results))

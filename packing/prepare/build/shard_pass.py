@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +19,16 @@ from packing.core.stamps import refreshed
 from packing.media.files import MediaPaths
 from packing.media.kinds import Item, items_of
 from packing.media.stored import short_digest
-from packing.prepare.build.results import Place, Result, check_kept_alike, joined, surroundings, watched_records
+from packing.prepare.build.keys import Chosen
+from packing.prepare.build.results import (
+    UNTOKENIZED,
+    Place,
+    Result,
+    check_kept_alike,
+    joined,
+    surroundings,
+    watched_records,
+)
 from packing.prepare.formats.hashing import group_hashes, row_hashes
 from packing.prepare.formats.survey import unread_columns
 from packing.prepare.options import SourceOptions
@@ -27,7 +37,7 @@ from packing.prepare.rows import Row, RowError, TokenRun
 from packing.prepare.tokenize.encoder import Encoder
 from packing.pretrained.facts import TokenizerFacts
 from packing.store.columns import Columns, running_sum
-from packing.store.tokens import hashes_of, references_hash
+from packing.store.tokens import hashes_of, references_hash, tickets
 from packing.store.writing import write_part
 
 if TYPE_CHECKING:
@@ -44,12 +54,9 @@ class Job:
     facts: TokenizerFacts
     tokenizer_file: Path
     tokenizer_files: list[Path]  # All that the encoder reads, which lie in one folder.
+    shares_cache: bool  # Whether those who do the tasks see the cache of the process that wants the store.
+    chosen: Chosen | None
     parts_at: str | None  # The URL of the folder that takes the parts, if not the cache.
-
-
-class Made(NamedTuple):
-    result: bytes
-    part: bytes | None  # None if it is in an object store, or there is no sample.
 
 
 def place_of(source: RowSource, shards: Sequence[SourceShard]) -> Place:
@@ -74,14 +81,15 @@ def _without_collecting() -> Iterator[None]:
 
 class ShardPass:
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.job = job
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._job.options, self._job.facts, self._job.tokenizer_file)
+        return Encoder(self.job.options, self.job.facts, self.job.tokenizer_file)
 
-    def make_part(self, shards: Sequence[SourceShard], first_number: int) -> Made:
-        job, place, content = self._job, place_of(self._job.source, shards), None
+    def make_part(self, shards: Sequence[SourceShard], first_number: int) -> tuple[bytes, bytes | None]:
+        """Gives the result, and the part unless that has gone into an object store or there is no sample."""
+        job, place, content = self.job, place_of(self.job.source, shards), None
         results = [self.run(shard, number, place.paths) for number, shard in enumerate(shards, first_number)]
         batches = {number: each.columns for number, each in enumerate(results) if each.samples}
         check_kept_alike(
@@ -91,29 +99,29 @@ class ShardPass:
             for name in batch[per]
         )
         result = joined(results)
-        samples = result.columns["sample"]
-        samples["lines"] -= np.array(place.first_lines)[samples["files"]]
+        for per in result.columns.keys() & {"sample", UNTOKENIZED}:
+            result.columns[per]["lines"] -= np.array(place.first_lines)[result.columns[per]["files"]]
         result.surroundings = surroundings(place if result.names_files else None, result.image_records)
         if batches and not job.source.holds_tokens:
             result.part, content = write_part(list(batches.values()))
             if job.parts_at:
                 upload(join(job.parts_at, result.part.name), content)
                 result.part_at, content = job.parts_at, None
-        return Made(result.to_bytes(), content)
+        return result.to_bytes(), content
 
     @_without_collecting()
     def run(self, shard: SourceShard, number: int, paths: MediaPaths) -> Result:
         files = {file: position for position, file in enumerate(paths.files)}
         with recorded_warnings() as messages:
-            items: list[Any] = list(self._job.source.read(shard))
+            items: list[Any] = list(self.job.source.read(shard))
         result = (
-            _counted(items, files) if self._job.source.holds_tokens else self._tokenized(items, number, files, paths)
+            _counted(items, files) if self.job.source.holds_tokens else self._tokenized(items, number, files, paths)
         )
         result.file_warnings = messages
         return result
 
     def _tokenized(self, items: list[Row | RowError], number: int, files: dict[str, int], paths: MediaPaths) -> Result:
-        job, ops = self._job, []
+        job, ops = self.job, []
         rows = [item for item in items if isinstance(item, Row)]
         errors = [item for item in items if isinstance(item, RowError)] if len(rows) < len(items) else []
         unread = unread_columns(rows, job.options)
@@ -133,15 +141,17 @@ class ShardPass:
             of_rows = {name: column[kept] for name, column in (of_rows | job.pipeline.marks(outcome)).items()}
         of_rows["files"] = np.array([files[row.file] for row in rows], np.int32)
         of_rows["lines"] = np.array([row.line for row in rows], np.int64)
+        of_rows["positions"], left, columns = np.arange(len(rows)), len(rows), Columns()
+        if job.chosen:
+            is_chosen = tickets(of_rows["row_hash"], job.chosen.seed, "rows") < job.chosen.share
+            columns[UNTOKENIZED] = {name: column[~is_chosen] for name, column in of_rows.items()}
+            rows, of_rows = list(compress(rows, is_chosen)), {name: each[is_chosen] for name, each in of_rows.items()}
         encoded = self._encoder.encode(rows)
         errors = sorted([*errors, *encoded.errors], key=lambda error: (files[error.file], error.line))
         positions, tokens = encoded.positions, encoded.per_token["tokens"]  # A row gives no sample, one, or several.
         samples = encoded.per_sample | {name: column[positions] for name, column in of_rows.items()}
-        samples |= {
-            "positions": positions,
-            "token_hash": hashes_of(tokens, encoded.per_token["loss"], samples["lengths"]),
-        }
-        columns: Columns = {"token": encoded.per_token, "sequence": encoded.per_sequence, "sample": samples}
+        samples["token_hash"] = hashes_of(tokens, encoded.per_token["loss"], samples["lengths"])
+        columns |= {"token": encoded.per_token, "sequence": encoded.per_sequence, "sample": samples}
         digests = dict(
             zip(((file, os.fsencode(name)) for file, name in watched), records["digest"].tolist(), strict=True)
         )
@@ -158,7 +168,7 @@ class ShardPass:
             watched=watched,
             image_records=records,
             ops=ops,
-            rows_left=[len(rows)],
+            rows_left=[left],
         )
 
 

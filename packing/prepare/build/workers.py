@@ -1,8 +1,8 @@
-"""Sharing out the parts of a build among processes that see one cache folder.
+"""Sharing out the tasks of a build among processes that see one cache folder.
 
 Every process that wants a store, be it a worker, another rank or another build, does the same: it
-takes the first part that is neither finished nor locked. The system frees a dead process's lock, so
-its part falls to the others. Nothing else is exchanged. A bad row is in its part's result. A worker that
+takes the first task that is neither finished nor locked. The system frees a dead process's lock, so
+its task falls to the others. Nothing else is exchanged. A bad row is in its part's result. A worker that
 meets any other fault just stops, and its parent meets the same one and raises.
 """
 
@@ -16,46 +16,21 @@ import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
-from packing.core.files import atomic_file, locked
+from packing.core.files import locked
 from packing.core.machine import total_memory
-from packing.prepare.build.results import PART_SUFFIX
-from packing.prepare.build.shard_pass import Job, Made, ShardPass
-from packing.prepare.readers import SourceShard
+from packing.prepare.build.shard_pass import Job, ShardPass
+from packing.prepare.build.tasks import Task, keep
 
 logger = logging.getLogger("packplan")
 
 # A worker takes about half a second to start, so each needs this much work to be worth it.
 _BYTES_A_WORKER = 4 << 20
 _SECONDS_A_WORKER = 1.0
-# After so many parts. The first one says little, as it pays for imports.
+# After so many tasks. The first one says little, as it pays for imports.
 _WHEN_TO_DECIDE = {0, *(2**power for power in range(1, 20))}
 _WORKER_MEMORY = 1 << 30
 _POLL_SECONDS = 0.01
-
-
-class Task(NamedTuple):
-    """To make a part."""
-
-    number: int  # Of its first shard.
-    shards: list[SourceShard]
-    result: Path
-
-    @property
-    def size(self) -> int:
-        return sum(shard.size for shard in self.shards)
-
-    def run(self, shard_pass: ShardPass) -> Made:
-        return shard_pass.make_part(self.shards, self.number)
-
-    def keep(self, made: Made) -> None:
-        if made.part:
-            with atomic_file(self.result.with_suffix(PART_SUFFIX)) as file:
-                file.write(made.part)
-        with atomic_file(self.result, durable=False) as file:  # Its checksum tells if a crash spoils it.
-            file.write(made.result)
 
 
 def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, None, None]:
@@ -72,7 +47,7 @@ def run_here(job: Job, tasks: list[Task], *, workers: int) -> Generator[Task, No
                     stack.enter_context(_worker(job, remaining))
                     started += 1
             began = time.monotonic()
-            task.keep(task.run(shard_pass))
+            keep(task.run(shard_pass))
             durations.append(time.monotonic() - began)
 
         yield from _finish(tasks, make)
@@ -94,14 +69,14 @@ def _finish(tasks: list[Task], make: Callable[[Task], None]) -> Iterator[Task]:
             try:
                 outcome = _attempt(task, make)
             except ValueError as error:
-                # Earlier parts are seen through first, so the fault that is named does not depend on timing.
+                # Earlier tasks are seen through first, so the fault that is named does not depend on timing.
                 failure, untried = error, iter(())
                 break
             if outcome == "locked":
                 elsewhere.append(task)
                 continue
             yield task
-            if outcome == "made":  # Look back before going on: a part may have been given up.
+            if outcome == "made":  # Look back before going on: a task may have been given up.
                 elsewhere.extend(retries)
                 break
         else:
@@ -175,4 +150,4 @@ def _work() -> None:
         for task in tasks:
             if os.getppid() != parent:
                 break
-            _attempt(task, lambda task: task.keep(task.run(shard_pass)))
+            _attempt(task, lambda task: keep(task.run(shard_pass)))

@@ -10,6 +10,7 @@ import pytest
 from packing.prepare import SourceOptions, TokenStore, prepare_source
 from packing.prepare.build import workers
 from packing.prepare.build.shard_pass import ShardPass
+from packing.prepare.build.tasks import CutTask
 from tests.prepare.support import contents, rows_of_a_shard, write_rows
 
 SHARDS = 6
@@ -152,7 +153,7 @@ prepare_source("data", cache_dir="cache", num_workers=1)
     assert "no room for the token store" in failed.stderr
     left = [path.suffix for path in (tmp_path / "cache").rglob("*")]
     assert (left.count(".partial"), list(tmp_path.glob("cache/stores/*"))) == (0, [])
-    assert list(tmp_path.glob("cache/shards/*/[0-9a-f]*")) == []
+    assert list(tmp_path.glob("cache/shards/*/*.part")) == []
     assert contents(prepare_source(data, cache_dir=tmp_path / "cache")) == contents(prepare_source(data))
 
 
@@ -173,6 +174,8 @@ def test_the_first_unreadable_shard_is_named_even_if_a_later_one_is_met_first(tm
         return run(self, shard, number, paths)
 
     def slow_elsewhere(task, make):
+        if isinstance(task, CutTask):
+            return attempt(task, make)
         tries.append(task.number)
         return "locked" if task.number == 1 and 3 not in tries else attempt(task, make)
 

@@ -11,7 +11,6 @@ from packing.cli import main
 from packing.prepare import SourceOptions, prepare_source
 from packing.prepare.build import on_ray
 from packing.prepare.build.shard_pass import ShardPass
-from packing.prepare.build.workers import Task
 from scripts.loopback_ray import loopback_cluster
 from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import chat, contents, rows_of_a_shard, write_rows
@@ -74,20 +73,20 @@ def test_both_nodes_work_and_a_killed_worker_loses_nothing(tmp_path, data, addre
 
 
 def test_a_stopped_build_goes_on_from_its_finished_shards(tmp_path, data, address, monkeypatch):
-    keep, kept = Task.keep, []
+    keep, kept = on_ray.keep, []
 
-    def stopping_once(task, content):
-        keep(task, content)
-        kept.append(task.number)
+    def stopping_once(files):
+        keep(files)
+        kept.append(files[-1][0])
         if len(kept) == 2:
             raise KeyboardInterrupt
 
     expected = contents(prepare_source(data, cache_dir=tmp_path / "local", num_workers=1))
-    monkeypatch.setattr(Task, "keep", stopping_once)
+    monkeypatch.setattr(on_ray, "keep", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         prepare_source(data, cache_dir=tmp_path / "cluster", ray=address)
     assert contents(prepare_source(data, cache_dir=tmp_path / "cluster", ray=address)) == expected
-    assert sorted(kept) == list(range(SHARDS))
+    assert len(kept) == len(set(kept)) == SHARDS
 
 
 def test_broken_rows_are_all_counted_and_skipping_them_repeats_no_work(tmp_path, s3, data, address, monkeypatch):

@@ -19,8 +19,8 @@ def made(monkeypatch):
     """The numbers of the shards that are tokenized. Nine are a long build, of which three are sampled."""
     run, numbers = ShardPass.run, []
     monkeypatch.setattr(ShardPass, "run", lambda self, shard, n, paths: numbers.append(n) or run(self, shard, n, paths))
-    monkeypatch.setattr(building, "_LONG_BUILD_PARTS", SHARDS - 1)
-    monkeypatch.setattr(building, "_SAMPLED_PARTS", 3)
+    monkeypatch.setattr(building, "_LONG_BUILD_TASKS", SHARDS - 1)
+    monkeypatch.setattr(building, "_SAMPLED_TASKS", 3)
     return numbers
 
 

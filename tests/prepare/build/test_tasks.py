@@ -5,7 +5,7 @@ import random
 import pytest
 
 from packing.prepare import SourceOptions, prepare_source
-from packing.prepare.build import building
+from packing.prepare.build import tasks
 from packing.store import folder
 from tests.prepare.support import about, picture, served, write_rows
 
@@ -42,7 +42,7 @@ def test_the_samples_do_not_depend_on_how_shards_are_gathered(tmp_path, monkeypa
     file = write_rows(tmp_path / "a.jsonl", [draw.choice([*rows, "{oops"]) for _ in range(150)])
     stores = []
     for size in 1, 1 << 30:
-        monkeypatch.setattr(building, "_SMALL_PART", size)
+        monkeypatch.setattr(tasks, "_SMALL_PART", size)
         options = SourceOptions(ops=ops, on_error="skip", image_size=4)
         stores.append(prepare_source(file, options, cache_dir=tmp_path / str(size), num_workers=1))
     many, few = stores
