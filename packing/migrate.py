@@ -28,6 +28,7 @@ from packing.core.stamps import file_digests
 if TYPE_CHECKING:
     from packing.plan import PackPlan
     from packing.store.token_store import TokenStore
+    from packing.store.views import StoreView
 
 Named = Iterable[tuple[str, Any]]  # Datasets, each with the name that its plan gives it.
 
@@ -72,6 +73,10 @@ def _name_in_version_1(source: Json) -> Json:
     return {"name": re.sub(r"\.[a-z]+$", "", name)} if re.fullmatch(r"[^*?[{]+\.(gzip|bz2|xz)", name) else {}
 
 
+def is_earlier(plan: "PackPlan") -> bool:
+    return "split_by_position" in plan.metadata
+
+
 def view(store: "TokenStore", part: Any) -> tuple[np.ndarray, str] | None:
     """The rows and the fingerprint of a split by position, which was stored as a stretch of a seeded shuffle."""
     if not isinstance(part, list):
@@ -95,6 +100,18 @@ def part(plan: "PackPlan", source: int, store: "TokenStore") -> list[Any] | None
         if digest([of_store, [seed, start, start + size]]) == facts.fingerprint:
             return [seed, start, start + size, of_store]
     return None
+
+
+def pieces(plan: "PackPlan", view: "StoreView") -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The starts and stops that a plan without its stores had: all pieces were full, be an end token left alone."""
+    if view.starts is None or view.stops is None or not is_earlier(plan) or view.store.layout == "pack_samples":
+        return view.starts, view.stops
+    room = plan.settings.max_length - plan.settings.max_length % plan.settings.align
+    starts, stops = view.starts.copy(), view.stops.copy()
+    moved = np.flatnonzero((starts > 0) & (starts % room == room - 1) & (stops - starts == 2))
+    starts[moved] += 1
+    stops[moved - 1] += 1
+    return starts, stops
 
 
 # Token stores

@@ -27,7 +27,7 @@ from packing.recipe.planning import Samples, plan_held_out, plan_training, refus
 from packing.recipe.preparing import prepare_sources
 from packing.recipe.schema import Recipe
 from packing.select import HELD_OUT, Selection, select
-from packing.store.views import Dataset, open_view, store_of
+from packing.store.views import Dataset, as_planned
 
 _CHANGED = "source {!r} has changed since the plan was built; restore it, or build a new plan. " + migrate.UPGRADE_STEP
 
@@ -158,15 +158,15 @@ def _with_datasets(plan: PackPlan, image_root: ImageRoot) -> Planned:
 
 def _prepared_again(plan: PackPlan) -> list[Dataset]:
     recipe = recipe_of(plan)
-    earlier, sources = open_earlier_run(recipe), prepare_sources(recipe, for_training=False).sources
+    earlier = open_earlier_run(recipe)
+    sources = prepare_sources(recipe, for_training=False, every_row=migrate.is_earlier(plan)).sources
     selection = select(sources, recipe.split_seed, earlier.histories(sources) if earlier else None)
     continuation = earlier.continued(selection) if earlier else None
     by_name = _datasets(plan.provenance.split or "train", selection, continuation)
     if gone := [name for name in plan.provenance.names if name not in by_name]:
         raise ValueError(_CHANGED.format(gone[0]))
     datasets = [by_name[name] for name in plan.provenance.names]
-    parts = [migrate.part(plan, number, store_of(dataset)) for number, dataset in enumerate(datasets)]
-    return [open_view(store_of(each), part) if part else each for each, part in zip(datasets, parts, strict=True)]
+    return [as_planned(plan, number, dataset) for number, dataset in enumerate(datasets)]
 
 
 def earlier_datasets(plan: PackPlan) -> Iterator[tuple[str, Dataset]]:

@@ -10,6 +10,7 @@ from packing.core.cache import cache_folder
 from packing.core.checks import MAX_COUNT
 from packing.core.paths import resolved
 from packing.prepare import TokenStore, prepare_source
+from packing.prepare.build.row_limit import RowLimit
 from packing.prepare.options import reading_options
 from packing.prepare.readers import open_source
 from packing.prepare.readers.file_names import looks_like_hub
@@ -35,6 +36,7 @@ def prepare_sources(
     ray: bool | str = False,
     check: bool = False,
     parts_at: str | None = None,
+    every_row: bool = False,
 ) -> Prepared:
     """Tokenizes what the cache lacks. Data `for_training` is refused before that, if at all."""
     find = cache(FoundFiles)
@@ -49,9 +51,10 @@ def prepare_sources(
     if refusals and for_training:
         raise ValueError("\n".join(refusals))
 
+    every_row |= recipe.continue_from is not None  # It keeps the rows that it has, whatever `rows` would choose now.
     prepare = partial(prepare_source, num_workers=recipe.num_workers, ray=ray, check=check, parts_at=parts_at)
     stores = [
-        {split: _store(recipe, source, split, prepare) for split in ("train", *source.held_out)}
+        {split: _store(recipe, source, split, prepare, every_row) for split in ("train", *source.held_out)}
         for source in recipe.sources
     ]
     shared.locate([store for by_split in stores for store in by_split.values()], "any source")
@@ -73,7 +76,9 @@ def prepare_sources(
     return Prepared(sources, refusals)
 
 
-def _store(recipe: Recipe, source: RecipeSource, split: str, prepare: Callable[..., TokenStore]) -> TokenStore:
+def _store(
+    recipe: Recipe, source: RecipeSource, split: str, prepare: Callable[..., TokenStore], every_row: bool
+) -> TokenStore:
     given, options = source.data_of(split)
     data, cache_dir = _data_at(given, source.name), recipe.cache_dir
     finds_words = source.decontaminated and split == "train"
@@ -82,7 +87,8 @@ def _store(recipe: Recipe, source: RecipeSource, split: str, prepare: Callable[.
             f"source {source.name!r} holds tokens, in which `decontaminate` finds no words; "
             "give this source `decontaminate: false`."
         )
-    store = prepare(data, options, name=source.name, cache_dir=cache_dir)
+    limit = RowLimit(source.rows, recipe.split_seed) if source.rows and split == "train" and not every_row else None
+    store = prepare(data, options, name=source.name, cache_dir=cache_dir, limit=limit)
     if not recipe.names_tokenizer and store.vocab_digest is not None:
         warnings.warn(
             "the recipe names no `tokenizer`, so its text was encoded byte by byte. Name your model's, "

@@ -14,6 +14,7 @@ from packing import migrate
 from packing.core.checks import MAX_COUNT, check_counts
 from packing.core.digests import digest
 from packing.core.files import atomic_file
+from packing.plan import PackPlan
 from packing.store.token_store import TokenStore
 
 Rows = NDArray[np.int32]
@@ -217,6 +218,15 @@ def open_view(store: TokenStore, part: Any) -> Dataset:
     if arrays is None or _file_name(arrays) != part["file"]:
         raise ValueError(f"{store.folder / part['file']} is missing or damaged; copy the plan again, or rebuild it.")
     return StoreView(store, **arrays)
+
+
+def as_planned(plan: PackPlan, source: int, dataset: Dataset) -> Dataset:
+    """A dataset that the plan's recipe gives now, divided as it was by the release that made the plan."""
+    if part := migrate.part(plan, source, store_of(dataset)):
+        return open_view(store_of(dataset), part)
+    if isinstance(dataset, StoreView) and dataset.starts is not None:
+        return StoreView(dataset.store, dataset.rows, *migrate.pieces(plan, dataset), dataset.arrays.get("withheld"))
+    return dataset
 
 
 def _file_name(arrays: dict[str, np.ndarray]) -> str:

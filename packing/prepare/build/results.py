@@ -135,7 +135,7 @@ def check_kept_alike(columns: Iterable[tuple[str, str, str]]) -> None:
     seen: dict[str, tuple[str, str]] = {}
     for file, per, name in columns:
         first_file, first_per = seen.setdefault(name, (file, per))
-        if per != first_per:
+        if per != first_per and name.startswith(KEPT):
             raise ValueError(
                 f"The kept column {name.removeprefix(KEPT)!r} has a number for each {first_per} in {first_file}, and "
                 f"later one for each {per}, in {file}; give every row the same kind."

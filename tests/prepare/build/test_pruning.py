@@ -45,14 +45,14 @@ def test_stores_are_listed_by_last_use_with_their_files_and_sizes(tmp_path, cach
     latest = cache()["stores"][0]
     assert (latest["source"], latest["files"]) == ("old", [str(tmp_path / "old.jsonl")])
     assert latest["bytes"] == sum(file.stat().st_size for file in folder.iterdir())
-    assert "finished shards: 3" in cache(as_json=False)
+    assert "finished shards: 6" in cache(as_json=False)
 
 
 def test_pruning_goes_by_age_or_by_size(cache):
     assert names(cache("--older-than 2w --dry-run")) == ["middle", "old"]
     assert names(cache("--older-than 25d")) == ["old"]
     assert names(cache(f"--max-size {cache()['bytes'] - 1}B")) == ["middle"]
-    assert cache("--max-size 0")["others"]["shard"]["count"] == 3
+    assert cache("--max-size 0")["others"]["shard"]["count"] == 6
     assert cache()["bytes"] == 0
 
 
@@ -70,7 +70,7 @@ def test_the_shards_of_a_running_build_stay(tmp_path, cache, monkeypatch):
     run, seen = ShardPass.run, []
     monkeypatch.setattr(ShardPass, "run", lambda *given: seen.append(cache("--max-size 0")) or run(*given))
     assert len(prepare_source(write_rows(tmp_path / "more.jsonl", [{"text": "more"}]))) == 1
-    assert (len(seen[0]["stores"]), seen[0]["in_use"]) == (3, 3)
+    assert (len(seen[0]["stores"]), seen[0]["in_use"]) == (3, 7)
 
 
 @pytest.mark.parametrize("line", ["--older-than 30", "--older-than 3m", "--max-size 10", "--max-size lots"])

@@ -1,12 +1,21 @@
 """A store is a list of parts, which nothing joins or rewrites."""
 
+# ruff: noqa: F811
+
+import io
+import pickle
 import random
+import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
+from xxhash import xxh3_64_digest
 
 from packing.prepare import SourceOptions, prepare_source
-from packing.prepare.build import tasks
+from packing.prepare.build import building, tasks
 from packing.store import folder
+from tests.prepare.readers.servers import s3, s3_server  # noqa: F401
 from tests.prepare.support import about, picture, served, write_rows
 
 
@@ -63,3 +72,59 @@ def test_a_process_keeps_only_so_many_parts_mapped(tmp_path, monkeypatch):
         rows[n]["text"] for n in (799, 0, 400)
     ]
     assert len(store.stored._parts) == 1
+
+
+def tar_of_pictures(folder):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as tar:
+        for number in range(40):
+            tar.add(picture(folder / "a.png", size=(60, 60), seed=number), f"{number}.png")
+            (folder / "a.txt").write_text(f"Picture {number}.")
+            tar.add(folder / "a.txt", f"{number}.txt")
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("ops", [[], ["whitespace_normalization_mapper"]])
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.tar"])
+def test_a_remote_source_is_transferred_once_and_no_copy_stays(tmp_path, s3, monkeypatch, name, is_large, ops):
+    if is_large:
+        monkeypatch.setattr(tasks, "_SMALL_DOWNLOAD", 0)
+    is_tar = name.endswith(".tar")
+    content = tar_of_pictures(tmp_path) if is_tar else write_rows(tmp_path / name, documents(400)).read_bytes()
+    url = s3.put(name, content)
+    store = prepare_source(url, SourceOptions(ops=ops), cache_dir=tmp_path / "cache", num_workers=1)
+    assert (len(store), s3.server.downloaded()) == (40 if is_tar else 400, len(content))
+    assert list(tmp_path.glob("cache/shards/*/fetched/*")) == list(tmp_path.rglob("*.partial")) == []
+
+
+def test_a_new_remote_file_is_the_only_one_fetched(tmp_path, s3):
+    for number in range(3):
+        s3.server.requests.clear()
+        s3.put(f"{number}.jsonl", content := write_rows(tmp_path / "a", documents(100, number)).read_bytes())
+        store = prepare_source(f"{s3.url}/*.jsonl", cache_dir=tmp_path / "cache", num_workers=1)
+        assert (len(store), s3.server.downloaded()) == (100 * number + 100, len(content))
+
+
+def test_a_common_fault_in_many_remote_files_ends_the_build_early(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(building, "_LONG_BUILD_TASKS", 4)
+    monkeypatch.setattr(building, "_SAMPLED_TASKS", 2)
+    for number in range(6):
+        s3.put(f"{number}.jsonl", f'{{"text": "{number}"}}\n' + "{oops\n" * 20)
+    with pytest.raises(ValueError, match="40 of the 42 rows read so far"):
+        prepare_source(f"{s3.url}/*.jsonl", cache_dir=tmp_path / "cache", num_workers=1)
+
+
+def test_a_damaged_cut_is_made_again_and_a_foreign_one_is_not_run(tmp_path):
+    file = write_rows(tmp_path / "a.jsonl", documents(3))
+
+    def built_with(content):
+        shutil.rmtree(tmp_path / "cache/stores")
+        next(tmp_path.glob("cache/shards/*/*.cut")).write_bytes(content)
+        return prepare_source(file, cache_dir=tmp_path / "cache")
+
+    prepare_source(file, cache_dir=tmp_path / "cache")
+    assert len(built_with(b"damaged")) == 3
+    foreign = pickle.dumps(Path("a"))
+    with pytest.raises(ValueError, match="names pathlib"):
+        built_with(xxh3_64_digest(foreign) + foreign)
