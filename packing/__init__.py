@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from packing.train.loss import packed_loss as packed_loss
     from packing.train.loss import token_logprobs as token_logprobs
     from packing.train.loss import weighted_loss as weighted_loss
+    from packing.train.preference_trainer import PreferenceTrainer as PreferenceTrainer
     from packing.train.trainer import PackTrainer as PackTrainer
     from samplers import epochs_for as epochs_for
 
@@ -41,6 +42,7 @@ _HOMES = {
     "PackPlan": ".plan",
     "PackTrainer": ".train.trainer",
     "PackingResult": ".plan",
+    "PreferenceTrainer": ".train.preference_trainer",
     "build_plan": ".plan",
     "check_isolation": ".train.isolation",
     "custom_collate_fn": ".collate",
@@ -57,5 +59,5 @@ _HOMES = {
     "use_packed_attention": ".train.attention",
     "weighted_loss": ".train.loss",
 }
-__all__ = sorted(_HOMES.keys() - {"PackTrainer"})  # That needs an extra.
+__all__ = sorted(_HOMES.keys() - {"PackTrainer", "PreferenceTrainer"})  # Those need an extra.
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

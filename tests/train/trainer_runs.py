@@ -34,6 +34,20 @@ def two_sources(max_length=24, epochs=(1, 1), **options):
     return MixedPackedDataloader(sources, list(epochs), max_length, **options)
 
 
+def some_pairs(seed=0):
+    """The two answers of a pair have one prompt."""
+    sides = [random_samples([9, 12, 6, 10, 8, 11, 7], seed), random_samples([7, 6, 12, 9, 10, 5, 8], seed + 1)]
+
+    def after_prompt(number, sample):
+        return {"input_ids": [3 + number] * 2 + sample["input_ids"][1:], "labels": [-100, *sample["labels"]]}
+
+    return [{"sequences": [after_prompt(n, each) for each in pair]} for n, pair in enumerate(zip(*sides, strict=True))]
+
+
+def labelled_rows():
+    return [row | {"label": number % 3 > 0} for number, row in enumerate(random_samples([9, 12, 6, 10, 8, 11, 7]))]
+
+
 def train(folder, dataset):
     args = arguments(folder, **trainer_arguments(dataset, global_batch_size=STEP))
     trainer = Trainer(llama(), args, PackCollator(), dataset)
