@@ -12,6 +12,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+import warnings
 
 import datasets
 import numpy as np
@@ -39,8 +40,9 @@ class Runs:
         self.common |= {"disable_tqdm": True, "report_to": [], "num_train_epochs": 1}
         self.tuned = self.common | {"bf16": options.bf16, "gradient_checkpointing": False}
 
-    def packs(self, **options):
-        return MixedPackedDataloader([self.samples], [1], self.options.max_length, strategy="best_fit", **options)
+    def packs(self, parts=1, **options):
+        length = self.options.max_length // parts
+        return MixedPackedDataloader([self.samples], [1], length, strategy="best_fit", **options)
 
     def model(self):
         layers = {"num_hidden_layers": self.options.layers} if self.options.layers else {}
@@ -50,9 +52,9 @@ class Runs:
         passes = max(round(self.per_step / size), 1)
         return {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
 
-    def ours(self, kind, checkpointing=False, **options):
+    def ours(self, kind, checkpointing=False, parts=1, **options):
         args = transformers.TrainingArguments(**self.tuned | {"gradient_checkpointing": checkpointing})
-        return kind(self.model(), args, train_dataset=self.packs(**options))
+        return kind(self.model(), args, train_dataset=self.packs(parts, **options), global_batch_size=parts)
 
     def rows(self):
         rows = [{"input_ids": each["input_ids"].tolist(), "labels": labels_of(each)} for each in self.samples]
@@ -92,6 +94,7 @@ class Runs:
             }
         return {
             "packplan": lambda: self.ours(PackTrainer),
+            "packplan, in quarters": lambda: self.ours(PackTrainer, parts=4),
             "packplan, checkpointing": lambda: self.ours(PackTrainer, checkpointing=True),
             "TRL, defaults": lambda: self.sft(**self.common),
             "TRL, one at a time": lambda: self.sft(**one),
@@ -125,6 +128,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="the names of the runs to make")
     options, fork = parser.parse_args(), multiprocessing.get_context("fork")
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()

@@ -283,9 +283,10 @@ class PackTrainer(Trainer):
 
     def _announce(self, steps: int) -> None:
         plan, size = self.train_dataset.plan, self._step_size()
-        step = f"{size:,} pack{'s' * (size > 1)} of {plan.settings.max_length:,} positions"
+        step = f"{_counted(size, 'pack')} of {plan.settings.max_length:,} positions"
         stop = f" max_steps ends the run after {self.args.max_steps:,}." * (0 < self.args.max_steps < steps)
-        self._say(f"{len(plan):,} packs, {plan.totals.tokens:,} tokens, {steps:,} steps of {step}.{stop}")
+        size_of_run = f"{_counted(len(plan), 'pack')}, {plan.totals.tokens:,} tokens, {_counted(steps, 'step')}"
+        self._say(f"{size_of_run} of {step}.{stop}")
         if self._is_eight_read_as_one and size == self._ranks:
             self._say("a per_device_train_batch_size of 8 is read as 1; for larger steps give global_batch_size.")
 
@@ -370,3 +371,7 @@ class PackTrainer(Trainer):
 
 def _is_for_the_loss(key: str, value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim <= 2 and key not in MEDIA_KEYS
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
