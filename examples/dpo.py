@@ -24,7 +24,7 @@ def main():
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=max(source.vocab_size for source in pairs.datasets), **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(pairs.processing_class), **sizes))
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, learning_rate=1e-3, max_steps=options.steps, save_strategy="no")

@@ -2,6 +2,5 @@
 task: preference
 tokenizer: bytes # Built in. For training, name your model's.
 max_length: 2048
-share_prefixes: true
 sources:
   - {path: data/sum-pairs.jsonl}

@@ -20,7 +20,7 @@ from packing.loader.ranks import together
 from packing.loader.resume import ResumeState, check_between_balanced_steps, check_same_plan
 from packing.loader.stand_ins import FilledPacks
 from packing.plan import StepShape
-from packing.samples import IGNORE_INDEX, Batch
+from packing.samples import IGNORE_INDEX, Batch, is_group
 from packing.train import models
 from packing.train.arguments import check_rows_stay_whole, following_the_plan, passes_in_step, tell_deepspeed
 from packing.train.attention import use_packed_attention
@@ -83,7 +83,7 @@ class PackTrainer(Trainer):
         evaluated = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         self._evaluated = [dataset for dataset in evaluated if dataset is not None]
         self._datasets = self._evaluated if train_dataset is None else [train_dataset, *self._evaluated]
-        self._probed = self._datasets[0] if self._datasets else None
+        self._probed: Any = self._datasets[0] if self._datasets else None
         check_held_out(train_dataset, self._evaluated)
         self._stop_tokens: list[int] = []
         if train_dataset is not None:
@@ -326,6 +326,7 @@ class PackTrainer(Trainer):
             }
             one_pack = self.args.per_device_train_batch_size == self.args.per_device_eval_batch_size == 1
             alone = one_pack and all(map(has_single_samples, self._datasets)) and bool(self._datasets)
+            alone = alone and not is_group(self._probed[0][0])
             return unchecked_collator(self.model, self._probed, **chosen | {"source_ids": True}, single_samples=alone)
         if self._check_isolation:
             check_collator(given, self._probed)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from packing import MixedPackedDataloader, PackTrainer
 from tests.collate.tiny_models import llama, random_samples
 from tests.launch import on_ranks
-from tests.train.trainer_runs import STEP, arguments, nine_packs
+from tests.train.trainer_runs import STEP, arguments, nine_packs, preferring
 
 AUTO = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
 
@@ -56,6 +57,13 @@ def launched(folder):
     return trained(folder)
 
 
+def preferences(folder):
+    model = partial(AutoModelForCausalLM.from_pretrained, folder.parent / "start")
+    preferring(folder, "dpo", model, use_cpu=False, deepspeed=config(3)).save_model(folder / "model")
+    torch.distributed.barrier()
+    return load_file(folder / "model/model.safetensors")
+
+
 def in_bfloat16(folder):
     class Watching(PackTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -83,7 +91,7 @@ def main(folder, *only):
     # accelerate looks for other ranks only on GPUs, though nothing in DeepSpeed needs one.
     PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
     llama().save_pretrained(Path(folder, "start"))
-    for run in stage_2, stage_3, launched, in_bfloat16:
+    for run in stage_2, stage_3, launched, preferences, in_bfloat16:
         if run.__name__ in only or not only:
             Path(folder, f"{run.__name__}.pickle").write_bytes(pickle.dumps(on_ranks(2, work, failing=True)))
 

@@ -1,5 +1,6 @@
 """DeepSpeed's CPU accelerator on two gloo ranks. `make test-deepspeed` installs it."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -8,13 +9,13 @@ import pytest
 from torch.testing import assert_close
 
 from tests.collate.tiny_models import llama, loss_alone
-from tests.train.trainer_runs import nine_packs, steps_of, trained_sample_by_sample
+from tests.train.trainer_runs import nine_packs, preferring, steps_of, trained_sample_by_sample
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("deepspeed")
-    command = [sys.executable, "-m", "tests.deepspeed.runs", str(folder)]
+    command = [sys.executable, "-m", "tests.deepspeed.runs", str(folder), *os.environ.get("SCENARIOS", "").split()]
     subprocess.run(command, cwd=request.config.rootpath, check=True, timeout=900)
 
     def of(run):
@@ -39,3 +40,7 @@ def test_in_bfloat16_it_learns_and_loss_weights_are_not_rounded(results):
     for weights, losses in results("in_bfloat16"):
         assert sorted(weights) == pytest.approx([0, 1.001], abs=1e-6)
         assert losses[-1] < 0.5 * losses[0]
+
+
+def test_preferences_reach_the_weights_of_one_process(results, tmp_path):
+    assert_close(results("preferences"), [preferring(tmp_path, "dpo").model.state_dict()] * 2, atol=2e-5, rtol=1e-4)

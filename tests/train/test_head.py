@@ -5,10 +5,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from packing import InputProcessor, PackCollator, packed_loss, sequence_logprobs, token_logprobs, weighted_loss
+from packing import (
+    InputProcessor,
+    PackCollator,
+    packed_loss,
+    sequence_logprobs,
+    token_logprobs,
+    use_packed_attention,
+    weighted_loss,
+)
 from packing.train import head
 from tests.collate.tiny_models import VOCAB, llama, random_samples
 from tests.train.architectures import causal, image_sample, llava
+from tests.train.trainer_runs import some_pairs
 
 pytestmark = pytest.mark.filterwarnings("error:.*computes the logits of whole packs")
 CLOSE = {"atol": 2e-6, "rtol": 1e-4}
@@ -79,6 +88,16 @@ def test_values_and_gradients_are_those_of_the_models_own_logits(name):
     expected = with_gradients(model, sequence_logprobs(logits_of(model, batch), batch, per_token=True))
     assert_close(with_gradients(model, token_logprobs(model, batch)), expected, atol=1e-4, rtol=1e-4)
     assert logits_of(model, batch).shape[-1] == VOCAB
+
+
+def test_sequences_that_share_their_prefixes_give_what_they_would_apart():
+    model = llama()
+    use_packed_attention(model)
+    flat, tree = (PackCollator.for_model(model, share_prefixes=share)([some_pairs()]) for share in (False, True))
+    assert tree["input_ids"].numel() < flat["input_ids"].numel()
+    for function in packed_loss, token_logprobs:
+        found, expected = (with_gradients(model, function(model, batch)) for batch in (tree, flat))
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_padded_rows_with_shifted_labels():

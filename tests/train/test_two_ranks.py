@@ -14,7 +14,14 @@ from torch.testing import assert_close
 
 from tests.collate.tiny_models import llama, loss_alone
 from tests.train.architectures import causal, llava, text_and_images
-from tests.train.trainer_runs import LEARNING_RATE, nine_packs, steps_of, trained_sample_by_sample, two_sources
+from tests.train.trainer_runs import (
+    LEARNING_RATE,
+    nine_packs,
+    preferring,
+    steps_of,
+    trained_sample_by_sample,
+    two_sources,
+)
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 fsdp_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 in this torch does not run on a CPU")
@@ -104,3 +111,17 @@ def test_the_loss_without_logits_is_right_wherever_the_head_lies(results):
         for tie in (False, True)
     )
     assert_close(results("without_logits"), [[untied] * 6 + [tied] * 2] * 2, **CLOSE)
+
+
+@pytest.mark.parametrize("scenario", ["preferences", pytest.param("preferences_with_fsdp", marks=fsdp_on_cpu)])
+def test_each_preference_counts_the_same_on_two_ranks(results, scenario, tmp_path):
+    trainers = [preferring(tmp_path, loss) for loss in ("dpo", "kto", "reward")]
+    expected = [(trainer.model.state_dict(), trainer.state.log_history[0]["margin"]) for trainer in trainers]
+    assert_close(results(scenario), [expected] * 2, **CLOSE)
+
+
+@fsdp_on_cpu
+def test_small_updates_to_a_bfloat16_model_add_up_under_fsdp(results):
+    start = llama().bfloat16().state_dict()
+    for weights in results("bfloat16_with_fsdp"):
+        assert all((weights[name] != start[name]).float().mean() > 0.9 for name in start if "layers" in name)

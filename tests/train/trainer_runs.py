@@ -1,9 +1,11 @@
 """Small runs of a Trainer, and the same steps taken sample by sample."""
 
-from transformers import Trainer, TrainingArguments
+from functools import partial
 
-from packing import MixedPackedDataloader, PackCollator, trainer_arguments
-from tests.collate.tiny_models import llama, loss_alone, random_samples
+from transformers import AutoModelForSequenceClassification, LlamaConfig, Trainer, TrainingArguments
+
+from packing import MixedPackedDataloader, PackCollator, PreferenceTrainer, trainer_arguments
+from tests.collate.tiny_models import TEXT, build, llama, loss_alone, random_samples
 
 LEARNING_RATE = 0.1
 STEP = 4
@@ -46,6 +48,17 @@ def some_pairs(seed=0):
 
 def labelled_rows():
     return [row | {"label": number % 3 > 0} for number, row in enumerate(random_samples([9, 12, 6, 10, 8, 11, 7]))]
+
+
+def preferring(folder, loss, model=None, **settings):
+    """Seven packs in two steps, so that on two ranks the last pass has a stand-in."""
+    args = arguments(folder, logging_steps=2, **settings)
+    if loss == "reward":
+        model = partial(build, LlamaConfig(**TEXT, num_labels=1), kind=AutoModelForSequenceClassification)
+    dataset = MixedPackedDataloader([labelled_rows() if loss == "kto" else some_pairs()], [1], 26, max_samples=1)
+    trainer = PreferenceTrainer((model or llama)(), args, None, dataset, loss=loss, global_batch_size=STEP)
+    trainer.train()
+    return trainer
 
 
 def train(folder, dataset):

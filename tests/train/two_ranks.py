@@ -38,7 +38,7 @@ from packing import (
 from tests.collate.tiny_models import llama
 from tests.launch import on_ranks
 from tests.train.architectures import causal, llava, text_and_images
-from tests.train.trainer_runs import LEARNING_RATE, STEP, arguments, nine_packs, train, two_sources
+from tests.train.trainer_runs import LEARNING_RATE, STEP, arguments, nine_packs, preferring, train, two_sources
 
 
 def weights(model):
@@ -99,7 +99,7 @@ def images_under_trainer(folder):
     return weights(trainer.model), trainer.evaluate()["eval_loss"]
 
 
-def images_under_trainer_with_fsdp(folder):
+def use_fsdp(*layers):
     """accelerate offers FSDP on GPUs only, though nothing in it needs one."""
     start = AcceleratorState.__init__
 
@@ -108,12 +108,32 @@ def images_under_trainer_with_fsdp(folder):
         state.distributed_type, state.fsdp_plugin, state.device_mesh = "FSDP", plugin, None
 
     PartialState(cpu=True)
-    layers = ["CLIPEncoderLayer", "LlamaDecoderLayer", "LlavaMultiModalProjector"]
     plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=layers
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=list(layers)
     )
     AcceleratorState.__init__ = with_fsdp
+
+
+def images_under_trainer_with_fsdp(folder):
+    use_fsdp("CLIPEncoderLayer", "LlamaDecoderLayer", "LlavaMultiModalProjector")
     return images_under_trainer(folder)
+
+
+def preferences(folder):
+    trainers = (preferring(folder, loss) for loss in ("dpo", "kto", "reward"))
+    return [(weights(trainer.model), trainer.state.log_history[0]["margin"]) for trainer in trainers]
+
+
+def preferences_with_fsdp(folder):
+    use_fsdp("LlamaDecoderLayer")
+    return preferences(folder)
+
+
+def bfloat16_with_fsdp(folder):
+    use_fsdp("LlamaDecoderLayer")
+    trainer = PackTrainer(llama().bfloat16(), arguments(folder, learning_rate=1e-3), None, nine_packs())
+    trainer.train()
+    return weights(trainer.model)
 
 
 def images_under_fsdp(folder):
@@ -232,6 +252,9 @@ SCENARIOS = [
     images_under_trainer_with_fsdp,
     images_under_fsdp,
     without_logits,
+    preferences,
+    preferences_with_fsdp,
+    bfloat16_with_fsdp,
     with_accelerate,
     with_accelerate_dealing,
     with_lightning,
