@@ -32,6 +32,7 @@ class PrefixTree:
     lengths: list[int]  # Of the sequences.
     shared: list[int]  # How many of each one's first tokens stand in the row already.
     places: torch.Tensor | None  # The place in the row of each token of the sequences, if any is shared.
+    was_attended: bool = False  # Attention says so, as some models never hand it their keyword arguments.
 
     @classmethod
     def flat(cls, lengths: list[int]) -> Self:

@@ -57,6 +57,7 @@ def use_packed_attention(model: torch.nn.Module) -> bool:
         longest = min(models.rescaling_ropes(inner).values(), default=None)
         hook = partial(_open_tree, longest, models.two_way_key(inner))
         inner.base_model.register_forward_pre_hook(hook, with_kwargs=True)
+        inner.base_model.register_forward_hook(_check_tree_arrived, with_kwargs=True)
         mend_own_loss(inner)  # A tree's labels are longer than its logits.
     return not reason
 
@@ -149,5 +150,11 @@ def _open_tree(
     inputs = {
         key: value for key, value in kwargs.items() if not key.startswith(_ABOUT_THE_SEQUENCES) and value is not tree
     }
+    tree.was_attended = False
     mask = torch.ones(1, sum(tree.own), dtype=torch.bool, device=kwargs["position_ids"].device)
     return args, inputs | {"attention_mask": mask, "prefix_tree": tree}
+
+
+def _check_tree_arrived(module: Any, _args: object, kwargs: dict[str, Any], _output: object) -> None:
+    if "prefix_tree" in kwargs and not kwargs["prefix_tree"].was_attended:
+        raise ValueError(f"{type(module).__name__} keeps the tree from its attention; leave out share_prefixes.")

@@ -134,7 +134,7 @@ def _attend_tree(
     """The queries that a sequence adds to the row, on the keys of the whole sequence."""
     if not isinstance(mask, LazyMask):
         raise ValueError(f"{type(module).__name__} makes a mask of its own, which knows nothing of shared prefixes.")
-    rule, outputs = mask.rule, []
+    rule, outputs, tree.was_attended = mask.rule, [], True
     kwargs = {name: given for name, given in kwargs.items() if name not in _ABOUT_THE_ROW}
     is_causal = is_sdpa and rule.is_causal_as_one()
     parts = zip(

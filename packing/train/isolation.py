@@ -296,7 +296,11 @@ def _captured_output(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
 
 @torch.no_grad()
 def _check_loss(model: Model, batch: Batch) -> None:
-    name, outputs = type(models.unwrapped(model)).__name__, model(**batch)
+    name = type(models.unwrapped(model)).__name__
+    try:
+        outputs = model(**batch)
+    except ValueError as error:
+        raise ValueError(f"{name} has a loss of its own, and it fails with: {error} Train with PackTrainer.") from error
     # A mixture of experts may add a balancing term to its loss.
     if getattr(outputs, "aux_loss", None) is not None or not targets_and_weights(batch)[1].any():
         return

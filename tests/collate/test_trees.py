@@ -130,6 +130,13 @@ def test_a_tree_never_reaches_attention_that_does_not_understand_it():
         model(**batch)
 
 
+def test_a_model_that_keeps_the_tree_from_its_attention_fails():
+    model, batch = causal("stablelm"), PackCollator.for_model(llama(), share_prefixes=True)([[PAIR]])
+    assert use_packed_attention(model)
+    with pytest.raises(ValueError, match="keeps the tree from its attention"):
+        model(**batch)
+
+
 @pytest.mark.parametrize("framework", ["transformers", "megatron"])
 def test_a_pack_that_was_planned_as_a_tree_is_laid_out_flat_only_where_that_fits(framework):
     pack = Pack([PAIR], [0])
