@@ -91,10 +91,8 @@ class PreferenceTrainer(PackTrainer):
             raise ValueError(f"the loss function must return one loss for each of the batch's {len(policy)} samples.")
         leads = margins(self._loss, scores) * (1 if self._is_reward_model else self._beta)
         self._means.add(compared.sources, losses, (leads > 0).to(losses), leads)
-        loss = losses.sum() + len(losses) * balancing_loss(model, outputs, device)
-        loss = loss / (
-            max(len(losses), 1) if num_items_in_batch is None else num_items_in_batch.clamp(min=1) / self._ranks
-        )
+        samples = max(len(losses), 1) if num_items_in_batch is None else num_items_in_batch.clamp(min=1) / self._ranks
+        loss = (losses.sum() + len(losses) * balancing_loss(model, outputs, device)) / samples
         return (loss, {"scores": policy}) if return_outputs else loss
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,9 +139,8 @@ class PreferenceTrainer(PackTrainer):
                 "the reference's log-probabilities were kept for other samples than these, and the model is no longer "
                 "the reference. Give a new PreferenceTrainer reference=(the model that the run started from)."
             )
-        return (
-            torch.tensor([self._known[key] for key in compared.keys]).view(compared.places.shape).to(self.args.device)
-        )
+        values = [self._known[key] for key in compared.keys]
+        return torch.tensor(values, device=self.args.device).view(compared.places.shape)
 
     def _ask_the_reference(self, model: Model, batch: Batch) -> dict[int, float]:
         model = model if self._reference is None else self._reference.to(self.args.device)

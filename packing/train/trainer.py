@@ -29,7 +29,7 @@ from packing.train.data_checks import check_collator, check_held_out, evaluation
 from packing.train.head import score, score_by_logits
 from packing.train.isolation import check_model
 from packing.train.loss import SourceMeans, loss_of, model_inputs, targets_and_weights, targets_of, weighted_loss
-from packing.train.master_weights import MasterWeights
+from packing.train.saving import MasterWeights, add_stop_tokens, save_stop_tokens
 
 transformers = require("transformers", "PackTrainer")
 Trainer: Any = transformers.Trainer
@@ -93,8 +93,8 @@ class PackTrainer(Trainer):
         args = following_the_plan(given)
         self._is_eight_read_as_one = args.per_device_train_batch_size != given.per_device_train_batch_size
         told = given if given.deepspeed else copy.copy(args)
-        # Any loss function tells Trainer that the loss is a share of the step's already.
         parts = model, args, data_collator, train_dataset, eval_dataset, processing_class, *others
+        # Having any loss function tells Trainer that the loss is a share of the step's already.
         super().__init__(*parts, compute_loss_func=weighted_loss, **options)
         self._ranks = args.world_size // self.get_tp_size()
         if global_batch_size is not None:
@@ -215,8 +215,6 @@ class PackTrainer(Trainer):
         state = dataclasses.replace(ResumeState.of(plan, consumed), evaluated=evaluation_digest(self._evaluated))
         folder.mkdir(parents=True, exist_ok=True)
         (folder / STATE_FILE).write_text(json.dumps(state.as_json()))
-        if self._stop_tokens and (generation := getattr(models.unwrapped(self.model), "generation_config", None)):
-            generation.to_json_file(folder / "generation_config.json")  # PEFT saves none.
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._is_checkpoint = True
@@ -226,16 +224,13 @@ class PackTrainer(Trainer):
             self._is_checkpoint = False
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """A checkpoint keeps the float32 weights, for an exact resume. Its config has it load as the model was."""
-        loaded, is_resumable = self._master.loaded, self._is_checkpoint and not self.args.save_only_model
-        if loaded and self.args.should_save and not is_resumable:
+        is_resumable = self._is_checkpoint and not self.args.save_only_model  # An exact resume needs the float32.
+        if self._master.loaded and self.args.should_save and not is_resumable:
             state_dict = self._master.as_loaded(self.model.state_dict() if state_dict is None else state_dict)
         super()._save(output_dir, state_dict)
-        file = Path(output_dir or self.args.output_dir, "config.json")  # An adapter has none.
-        if loaded and self.args.should_save and file.exists():
-            config = models.unwrapped(self.model).config
-            config.dtype = next(iter(loaded.values()))
-            config.to_json_file(file)
+        if self.args.should_save:
+            self._master.save_dtype(self.model, Path(output_dir or self.args.output_dir))
+            save_stop_tokens(self.model, Path(output_dir or self.args.output_dir))
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()
@@ -271,15 +266,13 @@ class PackTrainer(Trainer):
         return super()._get_dataloader(filled, description, batch_size, *args, **kwargs)
 
     def _adopt(self, model: Any) -> None:
-        if self._stop_tokens and (generation := getattr(models.unwrapped(model), "generation_config", None)):
-            own = generation.eos_token_id
-            own = [own] if isinstance(own, int) else own or []
-            generation.eos_token_id = list(dict.fromkeys([*self._stop_tokens, *own]))
+        add_stop_tokens(model, self._stop_tokens)
         # DeepSpeed keeps a float32 copy itself if it trains in 16 bits, and allows no autocast of ours if not.
         plugin = self.accelerator.state.deepspeed_plugin if self.is_deepspeed_enabled else None
         has_copy = plugin is not None and plugin.hf_ds_config.dtype() != torch.float32
-        widened = model if self._float32_weights and self.train_dataset is not None and not has_copy else None
-        self._master = MasterWeights(widened, may_autocast=plugin is None and not self.args.fp16)
+        self._master = MasterWeights()
+        if self._float32_weights and self.train_dataset is not None and not has_copy:
+            self._master = MasterWeights.of(model, may_autocast=plugin is None and not self.args.fp16)
 
     def _announce(self, steps: int) -> None:
         plan, size = self.train_dataset.plan, self._step_size()

@@ -5,10 +5,12 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from packing import MixedPackedDataloader, PackTrainer
 from packing.cli import main
+from tests.collate.tiny_models import vision_language
+from tests.prepare.support import SMOLVLM, chat, picture, recent_loaders
 from tests.train.architectures import causal
 from tests.train.trainer_runs import arguments, nine_packs
 
@@ -27,8 +29,8 @@ def recipe(tmp_path):
     return keys | {"tokenizer": str(tmp_path / "tokenizer"), "chat_template": "chatml"}
 
 
-def rendered(folder, chat=CHAT, **options):
-    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, return_dict=False, **options)
+def rendered(folder, turns=CHAT, **options):
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(turns, return_dict=False, **options)
 
 
 @pytest.mark.parametrize("given", [False, True], ids=["by default", "given the model's tokenizer"])
@@ -69,6 +71,24 @@ def test_where_sources_disagree_the_user_chooses_before_training(tmp_path, recip
         chosen, ids = dataset.processing_class_of(name), store[0]["input_ids"].tolist()
         PackTrainer(model, arguments(tmp_path), None, dataset, processing_class=chosen).save_model(tmp_path / name)
         assert rendered(tmp_path / name)[: len(ids)] == ids
+
+
+@recent_loaders
+def test_a_processor_is_saved_with_the_settings_that_were_used(tmp_path):
+    question = [{"type": "image", "image": str(picture(tmp_path / "a.png", (90, 40)))}, {"type": "text", "text": "?"}]
+    row = chat(question, [{"type": "text", "text": "A cat."}])
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    keys = {"tokenizer": SMOLVLM, "max_length": 256, "processor_args": {"do_image_splitting": False}}
+    dataset = MixedPackedDataloader.from_recipe(keys | {"sources": [str(tmp_path / "a.jsonl")]})
+    config = AutoConfig.from_pretrained(SMOLVLM)
+    config.text_config.update({"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 8})
+    config.vision_config.update({"num_hidden_layers": 1, "hidden_size": 12, "intermediate_size": 8})
+    given, model = AutoProcessor.from_pretrained(SMOLVLM), vision_language(config)
+    trainer = PackTrainer(model, arguments(tmp_path), None, dataset, None, given, check_isolation=False)
+    trainer.train()
+    trainer.save_model(tmp_path / "model")
+    saved = AutoProcessor.from_pretrained(tmp_path / "model")
+    assert saved.apply_chat_template(row["messages"], tokenize=True)[0] == dataset[0][0]["input_ids"].tolist()
 
 
 def test_datasets_of_ones_own_have_none():

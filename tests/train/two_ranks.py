@@ -195,7 +195,7 @@ def with_accelerate(folder, prepared=False):
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), LEARNING_RATE))
     for batch in accelerator.prepare(loader) if prepared else loader:
         weight = accelerator.reduce(batch.get("loss_weights", batch["labels"] != -100).sum().float(), "mean")
-        accelerator.backward(weighted_loss(model(**batch).logits, batch, total_weight=weight))
+        accelerator.backward(packed_loss(model, batch, total_weight=weight))
         optimizer.step()
         optimizer.zero_grad()
     return accelerator.unwrap_model(model).state_dict()
@@ -218,7 +218,7 @@ class Tuner(lightning.LightningModule):
 
     def training_step(self, batch):
         weight = self.trainer.strategy.reduce(batch.get("loss_weights", batch["labels"] != -100).sum().float())
-        return weighted_loss(self.model(**batch).logits, batch, total_weight=weight)
+        return packed_loss(self.model, batch, total_weight=weight)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), LEARNING_RATE)

@@ -74,3 +74,9 @@ def test_frozen_weights_stay_small_and_the_model_still_generates(tmp_path):
 
 def test_a_model_from_model_init_is_widened_too(tmp_path):
     assert trained(tmp_path, None, options={"model_init": lambda: coarse()}, max_steps=1).model.dtype == torch.float32
+
+
+def test_a_second_trainer_of_the_same_model_still_saves_it_as_it_was_loaded(tmp_path):
+    model = trained(tmp_path, coarse(), max_steps=1).model
+    PackTrainer(model, arguments(tmp_path), None, nine_packs()).save_model(tmp_path / "model")
+    assert {each.dtype for each in load_file(tmp_path / "model/model.safetensors").values()} == {torch.bfloat16}
