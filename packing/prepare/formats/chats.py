@@ -37,6 +37,7 @@ _OTHER_CONTENT = ("parts", "message", "tool_results")
 # One object for a question and its answer, as in XTuner, Capybara, Firefly and The Cauldron.
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"), ("question", "answer"))
 _TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
+_TIGHT_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n?)(Human|Assistant): ?")  # Without blank lines.
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 _VERDICTS = ("label", "kto_tag", "is_correct", "correct")
@@ -127,7 +128,7 @@ def _items(name: str, value: Any) -> list[Any]:
     if type(value) is list and value and type(value[0]) is dict:
         return value
     if is_transcript(value):
-        pieces = _TRANSCRIPT.split(value)
+        pieces = (_TRANSCRIPT if "\n\nAssistant:" in value else _TIGHT_TRANSCRIPT).split(value)
         return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
     items = unpacked(name, value)
     if is_turn(items) and all(isinstance(each, list) for each in items.values()):

@@ -25,7 +25,7 @@ from packing.prepare.formats.columns import (
 )
 from packing.prepare.formats.loss_flags import ROW_FLAGS, VERDICTS, WEIGHTS
 from packing.prepare.formats.values import as_list, is_empty
-from packing.prepare.formats.winners import advice, judges_among
+from packing.prepare.formats.winners import advice, has_a_winner, judges_among
 from packing.prepare.rows import Record
 
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
@@ -44,13 +44,16 @@ def with_convert(reason: str) -> str:
 
 def unknown_columns(names: Sequence[str], task: str | None = None) -> str:
     found = ", ".join(map(shown, names[:20])) or "none"
-    if task and (judges := judges_among([name for name in names if plain(name) not in map(plain, NAMES["chosen"])])):
+    judges = judges_among([name for name in names if has_a_winner(names) or plain(name) != "chosen"])
+    if task and judges:
         return f"the columns ({found}) have no chosen and rejected answer. {advice(judges, names)}"
     if task:
         return with_convert(
             f"the columns ({found}) hold no preference pair. Say which is which, such as "
             "`columns: {prompt: NAME, chosen: NAME, rejected: NAME}`"
         )
+    if has_a_winner(names):
+        return with_convert(f"the columns ({found}) are preference data. To train on the pairs, set `task: preference`")
     if pairs := match_columns(names, {}, "preference"):
         chosen = pairs[0].columns["chosen"]
         field = "completion" if "prompt" in pairs[0].columns else "messages"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from packing.core.checks import shown
 from packing.media.kinds import FIELDS, KINDS
 from packing.prepare.formats.attachments import attach
-from packing.prepare.formats.chats import holds_turns, plain_start, system_text, turns
+from packing.prepare.formats.chats import holds_turns, is_transcript, plain_start, system_text, turns
 from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Context, Match, plain
 from packing.prepare.formats.loss_flags import last_answer
 from packing.prepare.formats.prompts import (
@@ -25,6 +25,7 @@ from packing.prepare.formats.values import as_list, as_object, as_text, exchange
 from packing.prepare.rows import Record, Turn
 
 _BESIDE_A_CHAT = ("system", "history", "tools", *FIELDS)
+_HALVES = ("prompt", "completion")
 _NO_PROMPT = "a prompt is empty, so its answer is an answer to nothing"
 _SET_FOR_EACH_ROW = ("messages", "tools", "add_generation_prompt")
 
@@ -44,11 +45,13 @@ def caption_fields(columns: dict[str, str], values: Record, context: Context) ->
 
 
 def pair_fields(columns: dict[str, str], values: Record, context: Context, *, learns_history: bool = True) -> Record:
+    is_one_side = "chosen" not in columns and plain(columns["completion"]).startswith("chosen")
+    if is_one_side and is_transcript(values.get("prompt")):
+        values = values | {name: turns(name, values[name], context) for name in _HALVES if is_transcript(values[name])}
     if _is_chat(values):
         messages = _prompted_chat(columns, values, context)
     else:
         prompt, completion = _pair(columns, values)
-        is_one_side = "chosen" not in columns and plain(columns["completion"]).startswith("chosen")
         if is_one_side and (rests := after_repeat(prompt, [completion])):
             values, completion = values | {"gap": gap_after(prompt, rests[0])}, rests[0].lstrip()
         if all(is_empty(values[field]) or values[field] == "[]" for field in _BESIDE_A_CHAT if field in values):

@@ -26,7 +26,7 @@ from packing.prepare.formats.recognise import Recogniser, as_record
 from packing.prepare.formats.refusals import is_about_text
 from packing.prepare.formats.shapes import short_cut
 from packing.prepare.formats.values import as_number
-from packing.prepare.formats.winners import find_winner
+from packing.prepare.formats.winners import Winner, find_winner
 from packing.prepare.rows import Record, Row
 
 _MAX_ROWS = 100  # Of those that one record is converted into.
@@ -55,9 +55,8 @@ def survey_records(
         task=options.task,
         split_by=options.split_by,
     )
-    if options.task and records and not match_columns(list(records[0]), dict(row_format.columns), options.task):
-        usable = [name for name in records[0] if not is_ignored(name, row_format.ignore)]
-        row_format = replace(row_format, winner=find_winner(records, usable))
+    if options.task and records:
+        row_format = replace(row_format, winner=_winner(file, row_format, records))
     recogniser = Recogniser(row_format)
     matched: list[tuple[Record, Match]] = []
     faults = []
@@ -82,6 +81,17 @@ def survey_records(
     suspects = sum(any(map(is_about_text, row.refusals)) for row in rows)
     is_suspect = has_media or suspects > _RARE * len(records)
     return replace(row_format, image_root=root, has_media=has_media, classes=_classes(records), is_suspect=is_suspect)
+
+
+def _winner(file: str, row_format: RowFormat, records: Sequence[Record]) -> Winner | None:
+    chosen = dict(row_format.columns)
+    winner = find_winner(records, [name for name in records[0] if not is_ignored(name, row_format.ignore)])
+    if winner and {chosen.get("chosen"), chosen.get("rejected")} == set(winner.answers):
+        raise ValueError(
+            f"{file}: {winner.column!r} says which answer is the better one, and `columns` would reverse the pairs "
+            "that the other wins. Take chosen and rejected out of `columns`, and that column orders each pair."
+        )
+    return None if match_columns(list(records[0]), chosen, row_format.task) else winner
 
 
 def _classes(records: Sequence[Record]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from packing.core.checks import shown
-from packing.prepare.formats.columns import Context, plain
+from packing.prepare.formats.columns import NAMES, Context, plain
 from packing.prepare.formats.values import as_number
 from packing.prepare.rows import Record
 
@@ -14,7 +14,7 @@ from packing.prepare.rows import Record
 _ANSWER = re.compile(r"(.*(?:response|answer|completion|output|conversation|messages|reply|summary|text|ref))([a01])")
 _SECOND = {"a": "b", "0": "1", "1": "2"}
 _NAMES_THE_WINNER = re.compile(
-    r"winner.*|(?:better|best|chosen|preferred).*(?:id|idx|index)|better|best|preferred|choice"
+    r"winner.*|(?:better|best|chosen|preferred).*(?:id|idx|index)|better|best|preferred|chosen|choice"
 )
 _MAY_JUDGE = re.compile(r"win|better|best|prefer|choice|chosen|label|vote|verdict|judg|score|rating|reward|rank")
 _TIE = re.compile(r"tie.*|draw|equal|both.*|neither|none|same")
@@ -68,6 +68,10 @@ def find_winner(records: Sequence[Record], usable: Sequence[str]) -> Winner | No
     return None
 
 
+def has_a_winner(names: Sequence[str]) -> bool:
+    return bool(_twins(names) and judges_among(names))
+
+
 def judges_among(names: Sequence[str]) -> list[str]:
     return [name for name in names if _MAY_JUDGE.search(plain(name))]
 
@@ -83,14 +87,19 @@ def _are_unordered(first: str, second: str) -> bool:
 def check_order(columns: dict[str, str], unread: Sequence[str], context: Context) -> None:
     """Refuses a pair whose `columns` take the first answer for the better one, beside a column that may differ."""
     answers = columns["chosen"], columns["rejected"]
-    if _are_unordered(*answers) and (judges := judges_among(unread)):
+    judges = judges_among(unread)
+    if not _are_unordered(*answers):
+        is_known = plain(answers[1]).startswith(("rejected", "nonpreferred"))
+        judges = [name for name in judges if not is_known and _NAMES_THE_WINNER.fullmatch(plain(name))]
+    if judges:
         remedy = f"If {answers[0]} always wins, set `ignore: [{', '.join(judges)}]`"
         context.refuse(judges[0], f"{advice(judges, answers)}. {remedy}")
 
 
 def advice(judges: Sequence[str], answers: Sequence[str]) -> str:
     """For pairs whose verdict we cannot read. `answers` are their two columns, or all the columns."""
-    first, second = _twins(answers) or (answers if len(answers) == 2 else ("FIRST", "SECOND"))
+    others = [name for name in answers if name not in judges and plain(name) not in NAMES["prompt"]]
+    first, second = _twins(answers) or (others if len(others) == 2 else ("FIRST", "SECOND"))
     scores = next(((a, b) for a, b in itertools.combinations(judges, 2) if _are_unordered(a, b)), None)
     test = f"float(row[{scores[0]!r}]) > float(row[{scores[1]!r}])" if scores else f"row[{judges[0]!r}] == VALUE"
     return (

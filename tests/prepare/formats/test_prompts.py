@@ -30,6 +30,7 @@ def sides(row):
         (SAID, lambda text: [user(ASK), answer(text)]),
         (SAID.removesuffix("\n\nAssistant:"), lambda text: f"{SAID} {text}"),
         (SAID.removesuffix("\n\nAssistant:"), lambda text: text),
+        (f"Human: {ASK}\nAssistant:", lambda text: f" {text}"),
         ([user(ASK)], lambda text: f"{ASK} {text}"),
         ([user(ASK)], lambda text: f"{SAID} {text}"),
         (f"User: {ASK}\nAssistant:", lambda text: [user(ASK), answer(text)]),
@@ -77,6 +78,9 @@ def test_the_chosen_answer_alone_loses_its_prompt_too_and_keeps_the_space(recogn
     record = {"prompt": ASK, "chosen": f"{ASK} Seven."}
     expected = {"prompt": ASK, "completion": "Seven.", "gap": " "}
     assert recognise(record, record, columns={"completion": "chosen"}) == expected
+    for chosen in ("Seven.", f"{SAID} Seven."):
+        row = recognise({"prompt": SAID, "chosen": chosen}, columns={"completion": "chosen"})
+        assert row == {"messages": [user(ASK), answer("Seven.")]}
 
 
 def test_a_turn_that_the_prompt_begins_is_finished_by_the_answer(tmp_path):

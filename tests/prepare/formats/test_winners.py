@@ -23,6 +23,7 @@ def ordered(file, **options):
     [
         (("response_0", "response_1"), "better_response_id", (0, 1)),
         (("response_0", "response_1"), "choice", ("0", "1")),
+        (("answer_0", "answer_1"), "chosen", (0, 1)),
         (("response_a", "response_b"), "winner", ("model_a", "model_b")),
         (("Answer A", "Answer B"), "label", ("A", "B")),
         (("output_1", "output_2"), "preferred", (1, 2)),
@@ -30,7 +31,12 @@ def ordered(file, **options):
     ],
 )
 def test_a_column_that_names_the_winner_orders_the_pair(tmp_path, names, column, values):
-    assert ordered(saved(tmp_path, names, [{column: value} for value in values])) == RIGHT
+    file = saved(tmp_path, names, [{column: value} for value in values])
+    assert ordered(file) == RIGHT
+    with pytest.raises(ValueError, match="set `task: preference`"):
+        read(file)
+    with pytest.raises(ValueError, match="out of `columns`"):
+        ordered(file, columns=dict(zip(("chosen", "rejected"), names, strict=True)))
 
 
 def test_a_tie_is_no_pair(tmp_path):
@@ -45,6 +51,7 @@ def test_a_tie_is_no_pair(tmp_path):
     [
         (("human_ref_A", "human_ref_B"), [{"labels": 1}, {"labels": 0}]),
         (("response_0", "response_1"), [{"label": 1}, {"label": 0}]),
+        (("left", "right"), [{"winner": 1}, {"winner": 2}]),
         (("output_1", "output_2"), [{"winner": 1}, {"winner": 0}]),
         (("response_a", "response_b"), [{"score_a": 3, "score_b": 1}, {"score_a": 2, "score_b": 5}]),
     ],
