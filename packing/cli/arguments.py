@@ -11,6 +11,7 @@ from packing.core.progress import printable
 Command = Callable[..., argparse.ArgumentParser]  # Adds one, given its name, purpose, usage and examples.
 
 _PURPOSE = "Mix and pack training data, and look at the plan before you train."
+TRAINERS = "trl", "llama-factory", "axolotl", "bridge"
 _TARGET = "a recipe (.yaml), a built plan, data files, or files of lengths (.npy, one a line, or length,count)"
 
 _OVERVIEW = """\
@@ -21,6 +22,7 @@ examples:
   packplan show plan --step 120 --global-batch-size 64 --ranks 8
   packplan diff plan mix.yaml                         what has changed since?
   packplan verify plan
+  packplan export plan --to trl -o packs              for another trainer
 
 exit status: 0 fine, 1 a check failed or the plans differ, 2 a mistake in the input
 Set PACKPLAN_TRACEBACK=1 to see where an error comes from."""
@@ -120,7 +122,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
             name, help=purpose, usage=f"%(prog)s {usage}", description=description, epilog=epilog
         )
 
-    for add in _inspect, _build, _show, _diff, _verify, _cache, _schema:
+    for add in _inspect, _build, _show, _diff, _verify, _export, _cache, _schema:
         add(command)
     return {"packplan": top, **commands.choices}
 
@@ -223,6 +225,21 @@ def _verify(command: Command) -> None:
     )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=_TARGET)
     parser.add_argument("--skip-sources", action="store_true", help="do not look at the original files")
+    _add_planning(parser, splits=False)
+
+
+def _export(command: Command) -> None:
+    parser = command(
+        "export",
+        "write the packs as another trainer reads them, and print its settings",
+        "INPUT... --to NAME -o FOLDER [options]",
+        "plan --to trl -o packs",
+        "mix.yaml --to axolotl -o packs > data.yaml",
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a built plan, a recipe (.yaml), or data files")
+    add("--to", required=True, choices=TRAINERS, metavar="NAME", help=f"one of {', '.join(TRAINERS)}")
+    add("-o", "--output", required=True, type=_destination, metavar="FOLDER", help="a new folder, or an earlier export")
     _add_planning(parser, splits=False)
 
 

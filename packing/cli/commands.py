@@ -176,6 +176,26 @@ def _outcomes(inputs: Inputs, check_sources: bool) -> Iterator[tuple[str, Outcom
         yield from ((label, outcome) for outcome in run_checks(plan, check_sources))
 
 
+def export(arguments: Namespace) -> int:
+    inputs = Inputs(arguments.inputs, arguments)
+    if inputs.kind == LENGTHS:
+        raise ValueError("files of lengths have no tokens to export; give a recipe, or a plan that was built from one.")
+    if inputs.kind == PLAN and inputs.options:
+        raise ValueError("a stored plan is exported as it is; leave the planning options out, or give its recipe.")
+    from packing.export import destination, write_export
+    from packing.loader.dataset import MixedPackedDataloader
+    from packing.recipe import splits_of
+
+    folder = destination(arguments.output)
+    recipe = None if inputs.kind == PLAN else inputs.recipe()
+    names = recipe.splits if recipe else splits_of(inputs.plan())
+    splits = {split: MixedPackedDataloader.from_recipe(recipe or inputs.paths[0], split) for split in names}
+    print(write_export(splits, arguments.to, folder), end="")
+    sizes = ", ".join(f"{split}: {counted(len(packs), 'pack')}" for split, packs in splits.items())
+    tell(f"Wrote {folder} ({sizes})")
+    return 0
+
+
 def schema(arguments: Namespace) -> int:
     from packing.recipe.keys import RecipeKeys
 
