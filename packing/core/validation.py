@@ -5,7 +5,7 @@ A key is a field of a `Keys` class. The docstring under it is what editors and t
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
@@ -28,10 +28,12 @@ class Keys(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
     misplaced: ClassVar[Mapping[str, str]] = {}  # Where a key belongs that is real, but not one of these.
+    never_none: ClassVar[Collection[str]] = ()  # Keys for which None is a wrong value.
 
     def __init__(self, /, **keys: object) -> None:
         try:
-            super().__init__(**check_keys(keys, type(self).model_fields, self.misplaced))
+            given = check_keys(keys, type(self).model_fields, self.misplaced)
+            super().__init__(**given, **dict.fromkeys((keys.keys() - given.keys()) & set(self.never_none)))
         except ValidationError as error:
             raise _Refusal(self._explained(error.errors()[0])) from None
         except ValueError as error:

@@ -155,7 +155,8 @@ cfg.dataset = GPTSFTDatasetConfig(
         packed_val_data_path={validation!r},
         pad_seq_to_mult={run.align},
     ),
-    shuffle=False,
+    dataloader_type="single",  # The others shuffle.
+    dataset_kwargs={{"pad_to_max_length": True}},
     do_validation={run.evaluates},
     do_test=False,
 )

@@ -47,6 +47,8 @@ _Template = Annotated[PathText, fix("give Jinja text, the path of a .jinja file,
 
 
 class SourceOptions(ReadOptions):
+    never_none = ("tokenizer",)  # A variable that was not set must not come to mean bytes.
+
     # An object becomes the folder of its copy, so once checked this is always text.
     tokenizer: Annotated[Any, WithJsonSchema({"type": "string"})] = BYTES
     """A Hugging Face name, a folder, or the built-in `bytes`; from Python also a tokenizer or processor."""

@@ -2,15 +2,19 @@
 
 import pytest
 from megatron.bridge.training import gpt_step
+from megatron.bridge.training.config import TokenizerConfig
 from megatron.bridge.training.pretrain import pretrain
 
 from packing.bridge import forward_step, use_packplan
 from tests.bridge.whole_runs import losses_of, stock_config
 from tests.export.runs import exported, served
+from tests.prepare.tokenize.processors import byte_tokenizer
 
 
 def config(folder):
     cfg = stock_config(folder)
+    byte_tokenizer(eos_token="#").save_pretrained(folder)  # Bridge's reader pads with the end token.
+    cfg.tokenizer = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder))
     cfg.checkpoint.save = cfg.checkpoint.load = None
     cfg.validation.eval_interval, cfg.validation.eval_iters = 4, 1
     return cfg

@@ -46,7 +46,7 @@ def llama():
     return build(transformers.LlamaConfig(**TEXT | {"vocab_size": 256}))
 
 
-def check_run(folder, batches, losses, eval_loss):
+def check_run(folder, batches, losses, eval_loss, step=STEP):
     """`batches` reached the model in training. The weights must have stood still."""
     from packing import PackTrainer
     from tests.train.trainer_runs import arguments
@@ -61,7 +61,7 @@ def check_run(folder, batches, losses, eval_loss):
         assert got_labels == labels + [-100] * (len(got_labels) - len(ids))
 
     args = arguments(folder / "ours", logging_steps=1, learning_rate=0)
-    ours = PackTrainer(llama(), args, None, packs, global_batch_size=STEP)
+    ours = PackTrainer(llama(), args, None, packs, global_batch_size=step)
     ours.train()
     assert losses == pytest.approx([entry["loss"] for entry in ours.state.log_history if "loss" in entry], abs=2e-4)
     with torch.no_grad():  # These trainers take the mean of the packs' means.

@@ -13,7 +13,6 @@ from tests.prepare.tokenize.processors import byte_tokenizer
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled", "PYTHONPATH": ""}
 COMMON = {
-    "gradient_accumulation_steps": STEP,
     "learning_rate": 1e-12,
     "logging_steps": 1,
     "eval_strategy": "epoch",
@@ -23,16 +22,18 @@ COMMON = {
 }
 
 
-def check(folder, trainer, config):
+def check(folder, trainer, config, step=STEP):
     python = Path(os.environ["TRAINER_PYTHON"]).absolute()
     llama().save_pretrained(folder / "model")
     byte_tokenizer(eos_token="#", pad_token="!").save_pretrained(folder / "model")
-    (folder / "config.yaml").write_text(yaml.safe_dump(COMMON | config) + exported(folder, trainer))
+    (folder / "config.yaml").write_text(
+        yaml.safe_dump(COMMON | config | {"gradient_accumulation_steps": step}) + exported(folder, trainer)
+    )
     command = [python, Path(__file__).with_name("recording.py"), trainer, "config.yaml", "result.json"]
     subprocess.run(command, cwd=folder, env=os.environ | OFFLINE, check=True)
     result = json.loads((folder / "result.json").read_text())
     losses, evaluations = ([entry[key] for entry in result["logs"] if key in entry] for key in ("loss", "eval_loss"))
-    check_run(folder, result["batches"], losses, evaluations[-1])
+    check_run(folder, result["batches"], losses, evaluations[-1], step)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "disabled"])
@@ -43,4 +44,5 @@ def test_llama_factory(tmp_path, attention):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_axolotl(tmp_path, attention):
-    check(tmp_path, "axolotl", {"base_model": "model", "attn_implementation": attention, "optimizer": "adamw_torch"})
+    config = {"base_model": "model", "attn_implementation": attention, "optimizer": "adamw_torch"}
+    check(tmp_path, "axolotl", config, step=1)  # Over several packs it takes the mean of their means.
