@@ -1,8 +1,8 @@
-"""Times what a build does beside tokenizing: small changes, checksums, and Ray.
+"""Times what a build does beside tokenizing: what is not shared out, small changes, `rows`, checksums and Ray.
 
-python scripts/benchmark_build.py [--chats FILE] [--megabytes 100] [--only NAME,...]
+python scripts/benchmark_build.py [--chats FILE] [--megabytes 300] [--only NAME,...]
 
-The chats are those of benchmark_prepare.py. Each timed build has a process of its own, and loads the tokenizer.
+The chats are those of benchmark_prepare.py, repeated with a number in front. Each timed build has a process of its own.
 """
 
 import argparse
@@ -12,11 +12,13 @@ import shutil
 import sys
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from benchmark_prepare import OPTIONS, last_line, made_chats, medians, report, seconds, write_rows
+from benchmark_prepare import OPTIONS, last_line, made_chats, medians, read_rows, report, seconds, write_rows
 from loopback_ray import loopback_cluster
 
 from packing.core.cache import cache_folder
@@ -25,28 +27,58 @@ from packing.prepare import SourceOptions, TokenStore, prepare_source
 
 TIMED_BUILD = """
 import json, sys, time
-import packing.prepare.build.building
 from packing.prepare import SourceOptions, prepare_source
-tokenizer, cache, workers, *sources = sys.argv[1:]
-times = []
+from packing.prepare.build import building, workers
+from packing.prepare.build.row_limit import RowLimit
+tokenizer, cache, count, rows, *sources = sys.argv[1:]
+attempt, in_tasks, times = workers._attempt, [], []
+
+def timed(*task):
+    began = time.thread_time()
+    outcome = attempt(*task)
+    in_tasks.append(time.thread_time() - began)
+    return outcome
+
+workers._attempt = timed
 for source in sources:
-    cpu, wall = time.process_time(), time.perf_counter()
-    prepare_source(source, SourceOptions(tokenizer=tokenizer), cache_dir=cache, num_workers=int(workers))
-    times.append([time.process_time() - cpu, time.perf_counter() - wall])
+    in_tasks.clear()
+    how = {"cache_dir": cache, "num_workers": int(count), "limit": RowLimit(int(rows), 1234) if int(rows) else None}
+    cpu, wall, own = time.process_time(), time.perf_counter(), time.thread_time()
+    prepare_source(source, SourceOptions(tokenizer=tokenizer), **how)
+    times.append([time.process_time() - cpu, time.perf_counter() - wall, time.thread_time() - own - sum(in_tasks)])
 print(json.dumps(times))
 """
+FILES = 30
 
 
-def timed_builds(cache: Path, workers: int, *sources: Path) -> list[list[float]]:
-    """For each source in turn, the CPU seconds of the first process, and the seconds."""
-    return json.loads(last_line(sys.executable, "-c", TIMED_BUILD, OPTIONS.tokenizer, cache, workers, *sources))
+class Times(NamedTuple):
+    cpu: float  # Of the first process.
+    wall: float
+    serial: float  # CPU seconds outside the tasks and the threads that hash files.
 
 
-def start_and_build(source: Path, cache: Path) -> tuple[float, float]:
-    """CPU seconds for a little new text, which loads the tokenizer, and then for the source."""
+def timed_builds(cache: Path, workers: int, *sources: Path, rows: int = 0) -> list[Times]:
+    printed = last_line(sys.executable, "-c", TIMED_BUILD, OPTIONS.tokenizer, cache, workers, rows, *sources)
+    return [Times(*each) for each in json.loads(printed)]
+
+
+def after_loading(source: Path, cache: Path, rows: int = 0) -> Times:
+    """A little new text comes first, which loads the tokenizer."""
     start = write_rows(cache.parent / "start.jsonl", iter([{"text": f"{time.time()} " + "Some words. " * 10_000}]), 0)
-    (loading, _), (building, _) = timed_builds(cache, 1, start, source)
-    return loading, building
+    return timed_builds(cache, 1, start, source, rows=rows)[1]
+
+
+def in_files(chats: Path, files: int) -> tuple[Path, list[bytes]]:
+    """A folder with all but the last 2% of the chats, and those."""
+    lines, folder = chats.read_bytes().splitlines(keepends=True), chats.parent / f"{files} files"
+    kept = len(lines) * 98 // 100
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for number in range(files):
+        own = lines[kept * number // files : kept * (number + 1) // files]
+        (folder / f"b{number:02}.jsonl").write_bytes(b"".join(own))
+    time.sleep(2)  # A file that is fresher is hashed at every start.
+    return folder, lines[kept:]
 
 
 def emptied(cache: Path) -> Path:
@@ -55,25 +87,40 @@ def emptied(cache: Path) -> Path:
     return cache
 
 
-def text_changes(chats: Path, cache: Path) -> None:
-    lines, folder = chats.read_bytes().splitlines(keepends=True), cache.parent / "changing"
-    share = len(lines) // 100
-    folder.mkdir()
-    (folder / "b.jsonl").write_bytes(b"".join(lines[: -2 * share]))
-    loading, full = start_and_build(folder, emptied(cache))
-    for what, name, rows in ("rows appended", "b", lines[:-share]), ("a file added", "a", lines[-share:]):
-        (folder / f"{name}.jsonl").write_bytes(b"".join(rows))
-        _, again = start_and_build(folder, cache)
-        for how, more in ("", 0.0), (", with loading", loading):
-            shown = f"{full + more:.2f} s", f"{again + more:.2f} s"
-            report(f"1% more, {what}{how}", *shown, (again + more) / (full + more), "< 0.1")
+def text_changes(chats: Path, cache: Path, files: int) -> None:
+    folder, rest = in_files(chats, files)
+    full = after_loading(folder, emptied(cache))
+    report(
+        f"not shared out, {files} file(s)",
+        f"{full.cpu:.2f} s",
+        f"{full.serial:.3f} s",
+        full.serial / full.cpu,
+        "< 0.005",
+    )
+    half = len(rest) // 2
+    for what, name, lines in ("rows appended", f"b{files - 1:02}", rest[:half]), ("a file added", "a", rest[half:]):
+        with (folder / f"{name}.jsonl").open("ab") as file:
+            file.writelines(lines)
+        time.sleep(2)
+        again = after_loading(folder, cache)
+        report(f"1% more, {what}", f"{full.cpu:.2f} s", f"{again.cpu:.2f} s", again.cpu / full.cpu, "<= 0.03")
     store = prepare_source(folder, OPTIONS, cache_dir=cache)
-    tokens, size = int(store.lengths.sum()), (store.folder / "arrays.bin").stat().st_size
-    print(f"{tokens:,} tokens in {len(store):,} samples: {size / tokens:.2f} bytes a token in the store")
-    shutil.rmtree(store.folder)
-    (cache / "digests").rename(cache / "old digests")
-    ((alone, _),) = timed_builds(cache, 1, folder)
-    report("all but the shards: hashing, cutting, merging", f"{full:.2f} s", f"{alone:.2f} s", alone / full, "")
+    tokens, stored = int(store.lengths.sum()), store.manifest
+    print(
+        f"{tokens:,} tokens, {len(store):,} samples, {len(stored.parts)} parts, {stored.bytes / tokens:.2f} B a token"
+    )
+    print(
+        f"{tokens / full.cpu:,.0f} tokens a second; the index has {stored.index.bytes / len(store):.0f} bytes a sample"
+    )
+    if files > 1:
+        few = after_loading(folder, cache, rows=len(store) // 100)
+        report("`rows` at 1% of the source", f"{full.cpu:.2f} s", f"{few.cpu:.2f} s", few.cpu / full.cpu, "")
+
+
+def cores(chats: Path, cache: Path) -> None:
+    folder, _ = in_files(chats, FILES)
+    one, two = (timed_builds(emptied(cache), workers, folder)[0].wall for workers in (1, 2))
+    report("two cores over one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.85")
 
 
 def image_change(cache: Path, count: int = 10_000) -> None:
@@ -109,7 +156,7 @@ def checksums(chats: Path, cache: Path) -> None:
         return seconds(lambda: sum(len(store.__getitems__(pack)) for pack in packs))
 
     def unchecked() -> float:
-        with mock.patch.object(CheckedArray, "covering", lambda self, _: self._array):
+        with mock.patch.object(CheckedArray, "_check", lambda *_: None):
             return fetch(TokenStore(checked.folder))
 
     fetch(checked)
@@ -132,29 +179,35 @@ def on_ray(chats: Path, cache: Path) -> None:
             prepare_source(chats, OPTIONS, cache_dir=cache, ray=address)
             return time.perf_counter() - began
 
-    two, taken = medians(lambda: timed_builds(emptied(cache), 2, chats)[0][1], clustered, rounds=5)
+    two, taken = medians(lambda: timed_builds(emptied(cache), 2, chats)[0].wall, clustered, rounds=5)
     report("two Ray nodes against two cores", f"{two:.1f} s", f"{taken:.1f} s", two / taken, ">= 0.8")
 
 
 def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     parts = {
-        "text": lambda: text_changes(chats, cache),
+        "files": lambda: text_changes(chats, cache, FILES),
+        "file": lambda: text_changes(chats, cache, 1),
+        "cores": lambda: cores(chats, cache),
         "image": lambda: image_change(cache),
         "checksums": lambda: checksums(chats, cache),
         "ray": lambda: on_ray(chats, cache),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chats", type=Path, help="a JSONL file of chats to use")
-    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--megabytes", type=float, default=300)
     parser.add_argument("--only", default=",".join(parts))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder, cache = Path(temporary), Path(temporary, "cache")
         if (cache_folder() / "tokenizers").is_dir():  # Saves importing transformers.
             shutil.copytree(cache_folder() / "tokenizers", cache / "tokenizers")
-        rows = ({"messages": chat} for chat in made_chats())
-        chats = arguments.chats or write_rows(folder / "chats.jsonl", rows, arguments.megabytes)
+        given = [row["messages"] for row in read_rows(arguments.chats)] if arguments.chats else made_chats()
+        rows = (
+            {"messages": [first | {"content": f"{number}. {first['content']}"}, *rest]}
+            for number, (first, *rest) in enumerate(cycle(given))
+        )
+        chats = write_rows(folder / "chats.jsonl", rows, arguments.megabytes)
         first = write_rows(folder / "first.jsonl", iter([{"text": "Reads the tokenizer."}]), 0)
         prepare_source(first, OPTIONS, cache_dir=cache)
         print(f"{f'{chats.stat().st_size / 1e6:.1f} MB of chats':<48}{'against':>20}{'ours':>20}{'ratio':>8}  target")

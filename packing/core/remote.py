@@ -4,6 +4,7 @@ Every range is held against a checksum, whether it comes from the store or from 
 """
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ REQUESTS_AT_ONCE = 16
 _DEFAULT_GB = 20
 _PAGE = 4096
 _TRIES = 3
+_BLOCKS_AT_HAND = 3  # Of each array, in memory. A plan is read in order, by a reader and by those who fetch for it.
 _DOWNLOADED_AT_ONCE = 16 << 20
 
 
@@ -108,6 +110,7 @@ class RemoteArray:
 
     def __init__(self, file: RemoteFile, offset: int, kind: np.dtype, size: int, blocks: Blocks) -> None:
         self._file, self._offset, self._kind, self._size, self._blocks = file, offset, kind, size, blocks
+        self._block = functools.lru_cache(_BLOCKS_AT_HAND)(self._fetched)
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         wanted, block = range(self._size)[start:stop], self._blocks.entries
@@ -122,7 +125,7 @@ class RemoteArray:
     def view(self, start: int, stop: int) -> memoryview:
         return self.read(start, stop).data
 
-    def _block(self, number: int) -> bytes:
+    def _fetched(self, number: int) -> bytes:
         first = number * self._blocks.entries
         entries = first, min(first + self._blocks.entries, self._size)
         start, stop = (self._offset + entry * self._kind.itemsize for entry in entries)

@@ -247,10 +247,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         pack = operator.index(idx) % len(self.plan)
         pieces = self.plan.samples(pack, pack + 1)
         sources = pieces.sources.tolist()
-        laid_out = {}
-        if self.remote:
-            self.remote.asked_for(pack)
-            laid_out = self.remote.laid_out(pack, pieces.sources, pieces.indices)
+        laid_out = self.remote.laid_out(pack, pieces) if self.remote else {}
         wanted: defaultdict[int, list[int]] = defaultdict(list)
         for place, (source, index) in enumerate(zip(sources, pieces.indices.tolist(), strict=True)):
             if place not in laid_out:

@@ -2,23 +2,23 @@
 
 import contextlib
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
-import numpy as np
-
 from packing.core.published import complete
 from packing.core.remote import REQUESTS_AT_ONCE
-from packing.plan import PackPlan
+from packing.plan import PackPlan, Samples
 from packing.store.packs import LAYOUT, LaidOutPacks
 from packing.store.tokens import PlainSample
 from packing.store.views import Dataset, StoreView, store_of
 
 _AHEAD = 64  # Packs.
 _REMEMBERED = 256
+_IDLE_SECONDS = 2.0
 _BEFORE_COMPLETING = 2  # The first pack does not have to share the line with the download of the rest.
 
 
@@ -66,16 +66,17 @@ class RemotePacks:
     def __reduce__(self) -> tuple[object, ...]:
         return RemotePacks.of, (self._datasets, self._plan)
 
-    def laid_out(self, pack: int, sources: np.ndarray, indices: np.ndarray) -> dict[int, PlainSample]:
-        """Those of a pack's samples that one request gives, by their place in it."""
-        return self._laid_out.samples(pack, sources, indices) if self._laid_out and self._lacking else {}
+    def laid_out(self, pack: int, samples: Samples) -> dict[int, PlainSample]:
+        """Those of a pack's samples that one request gives, by their place in it. The next packs are ordered."""
+        self.asked_for(pack)
+        return self._ordered.pop(pack, None) or self._record(pack, samples)
 
     def asked_for(self, index: int, pack_at: Callable[[int], int] | None = None) -> None:
         """`pack_at` gives an index's pack, where an order of the caller's comes between them."""
         if self._process != os.getpid():
             self._process, self._asked, self._paces = os.getpid(), 0, (Pace(), Pace())
-            self._ordered, self._wanted = dict[int, None](), deque[int]()
-            self._free = threading.Semaphore(REQUESTS_AT_ONCE)
+            self._ordered: dict[int, dict[int, PlainSample]] = {}  # Empty until the pack has come.
+            self._wanted, self._free = queue.SimpleQueue[int](), threading.Semaphore(REQUESTS_AT_ONCE)
         self._asked += 1
         if self._asked == _BEFORE_COMPLETING:
             threading.Thread(target=self._complete, daemon=True).start()
@@ -83,32 +84,39 @@ class RemotePacks:
             self._lacking.pop()
         for coming in self._paces[pack_at is None].after(index) if self._lacking else ():
             with contextlib.suppress(IndexError):
-                self._order(pack_at(coming) if pack_at else coming)
+                if (pack := pack_at(coming) if pack_at else coming) not in self._ordered and 0 <= pack < len(
+                    self._plan
+                ):
+                    self._order(pack)
 
     def _order(self, pack: int) -> None:
-        if 0 <= pack < len(self._plan) and pack not in self._ordered:
-            self._ordered[pack] = None
-            if len(self._ordered) > 4 * _AHEAD:
-                del self._ordered[next(iter(self._ordered))]
-            self._wanted.append(pack)
-            if self._free.acquire(blocking=False):
-                threading.Thread(target=self._work, daemon=True).start()
+        self._ordered[pack] = {}
+        if len(self._ordered) > 2 * _AHEAD:  # Some were never asked for.
+            del self._ordered[next(iter(self._ordered))]
+        self._wanted.put(pack)
+        if self._free.acquire(blocking=False):
+            threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
         """A fault is left for the reader to meet and name, who asks for the same bytes."""
-        with contextlib.suppress(IndexError, OSError, ValueError, RuntimeError):
+        with contextlib.suppress(queue.Empty, OSError, ValueError, RuntimeError):
             while True:
-                self._fetch(self._wanted.popleft())
+                self._fetch(self._wanted.get(timeout=_IDLE_SECONDS))
         self._free.release()
 
     def _fetch(self, pack: int) -> None:
         samples = self._plan.samples(pack, pack + 1)
-        sources, indices = samples.sources, samples.indices
-        found = self.laid_out(pack, sources, indices)
-        for place, (source, index) in enumerate(zip(sources.tolist(), indices.tolist(), strict=True)):
+        found, _ = self._record(pack, samples), samples.lengths
+        for place, (source, index) in enumerate(zip(samples.sources.tolist(), samples.indices.tolist(), strict=True)):
             if place not in found and (store := store_of(dataset := self._datasets[source])).stored.elsewhere:
-                dataset.tokens(index)
+                dataset.tokens(index)  # These go into the cache, where the reader finds them.
                 store.references(int(dataset.rows[index]) if isinstance(dataset, StoreView) else index)
+        self._ordered.get(pack, {}).update(found)
+
+    def _record(self, pack: int, samples: Samples) -> dict[int, PlainSample]:
+        return (
+            self._laid_out.samples(pack, samples.sources, samples.indices) if self._laid_out and self._lacking else {}
+        )
 
     def _complete(self) -> None:
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # Then the ranges go on serving.

@@ -36,6 +36,7 @@ def at_rest():
 def built(tmp_path, s3, monkeypatch):
     """Builds a mix here and at a URL, and then becomes another machine, whose cache is too small for the plan."""
     monkeypatch.setattr(published, "SMALL_BYTES", 0)
+    monkeypatch.setattr(fetching, "_IDLE_SECONDS", 0.01)
     monkeypatch.setattr(laying_out, "_TOKENS_A_FILE", 50_000)
     draw = random.Random(0).randrange
     chats = [chat("?" * draw(1, 99), f"{n % 280} " * (1 + n % 280 // 3)) for n in range(300)] * 2
