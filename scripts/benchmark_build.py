@@ -103,7 +103,7 @@ def text_changes(chats: Path, cache: Path, files: int) -> None:
             file.writelines(lines)
         time.sleep(2)
         again = after_loading(folder, cache)
-        report(f"1% more, {what}", f"{full.cpu:.2f} s", f"{again.cpu:.2f} s", again.cpu / full.cpu, "<= 0.03")
+        report(f"1% more, {what}", f"{full.cpu:.2f} s", f"{again.cpu:.3f} s", again.cpu / full.cpu, "<= 0.03")
     store = prepare_source(folder, OPTIONS, cache_dir=cache)
     tokens, stored = int(store.lengths.sum()), store.manifest
     print(

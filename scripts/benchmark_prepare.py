@@ -237,7 +237,7 @@ def medians(*measures: Callable[[], float], rounds: int = 3) -> list[float]:
 
 
 def report(what: str, peer: str, ours: str, ratio: float, target: str) -> None:
-    print(f"{what:<48}{peer:>20}{ours:>20}{ratio:>8.2f}  {target}", flush=True)
+    print(f"{what:<48}{peer:>20}{ours:>20}{ratio:>8.3g}  {target}", flush=True)
 
 
 def our_rate(file: Path, cache: Path) -> float:
