@@ -1,6 +1,6 @@
 """CPU seconds for a whole training step of SmolLM2-135M, with shared prefixes and on the same packs without.
 
-    python scripts/benchmark_prefixes.py PAIRS [--max-length 2048] [--packs 4]
+    python scripts/benchmark_prefixes.py PAIRS [--max-length 2560] [--packs 3]
 
 PAIRS is a file of preference pairs. The step takes the packs whose saving is nearest to that of the whole file.
 A second step takes eight made-up rollouts for one prompt.
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from packing import MixedPackedDataloader, PackCollator, token_logprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, ANSWER, ROLLOUTS = 400, 50, 8
+PROMPT, ANSWER, ROLLOUTS = 260, 60, 8
 
 
 def seconds_for(work, *arguments):
@@ -25,13 +25,13 @@ def seconds_for(work, *arguments):
 
 
 def compare(name, model, collators, packs):
-    def forward_and_backward(batch):
-        token_logprobs(model, batch).mean().neg().backward()
+    def forward_and_backward(collator, pack):
+        token_logprobs(model, collator([pack])).mean().neg().backward()
 
     seconds, positions = torch.zeros(2), torch.zeros(2)
     for pack in packs:  # In alternation, so that a busy machine slows both alike.
         for way, collator in enumerate(collators):
-            seconds[way] += seconds_for(lambda: forward_and_backward(collator([pack])))  # noqa: B023
+            seconds[way] += seconds_for(forward_and_backward, collator, pack)
             positions[way] += collator([pack])["input_ids"].numel()
     seconds += seconds_for(torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True).step)
     fewer, faster = positions[0] / positions[1], seconds[0] / seconds[1]
@@ -41,16 +41,16 @@ def compare(name, model, collators, packs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pairs")
-    parser.add_argument("--max-length", type=int, default=2048)
-    parser.add_argument("--packs", type=int, default=4)
+    parser.add_argument("--max-length", type=int, default=2560)
+    parser.add_argument("--packs", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    recipe = {"tokenizer": MODEL, "max_length": options.max_length, "share_prefixes": True, "oversize_policy": "drop"}
+    recipe = {"tokenizer": MODEL, "max_length": options.max_length, "oversize_policy": "drop"}
     dataset = MixedPackedDataloader.from_recipe(recipe | {"sources": [{"path": options.pairs, "task": "preference"}]})
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
-    collators = PackCollator(), PackCollator.for_model(model, dataset)
+    collators = PackCollator(), PackCollator.for_model(model, dataset, share_prefixes=True)
 
-    packs = [list(pack) for pack in dataset]  # As plain lists they have no limit on their flat size.
+    packs = list(dataset)
     sizes = torch.tensor([[collator([pack])["input_ids"].numel() for collator in collators] for pack in packs])
     saving = sizes[:, 0].sum() / sizes[:, 1].sum()
     typical = (sizes[:, 0] / sizes[:, 1] - saving).abs().argsort()[: options.packs]
