@@ -64,21 +64,28 @@ def make_schedule(mix: Mix) -> Schedule:
     return _with_indices(sources, streams, counts)
 
 
-def rest_of(
-    mix: Mix, seen: Sequence[NDArray[np.integer]], stage: int, left_out: Sequence[NDArray[np.bool_]], least: int
-) -> Schedule:
-    """The draws that are still due, given how often each sample has been `seen`.
+class Served(NamedTuple):
+    """How far a run has come."""
+
+    seen: Sequence[NDArray[np.integer]]  # How often, for each sample of each source.
+    stage: int
+    owed: tuple[NDArray[np.uint16], NDArray[np.int32]]  # Sources without epochs, and samples to draw all the same.
+    by_epochs: NDArray[np.bool_]  # Sources in which a whole epoch means every row, however often others have come.
+
+
+def rest_of(mix: Mix, served: Served, left_out: Sequence[NDArray[np.bool_]], least: int) -> Schedule:
+    """The draws that are still due.
 
     Pass p over a source leaves out the samples seen more than p times. So the unseen come first, none repeats before
     the others have caught up, and an unchanged mix goes on with the draws that it would have made anyway.
 
-    What is still due in the stages before `stage` moves into it, and on into the next if that comes to fewer than
+    What is still due in the stages before the present one moves into it, and on into the next if that comes to fewer than
     `least` draws.
 
     Draws of the samples in `left_out` make a further, last stage: they are never seen, so they would otherwise come
     first, in place of their source's other samples. They are those that a run from the start would make.
     """
-    asked = mix.counts().cumsum(axis=0)
+    asked, (seen, stage, (owing, owed), by_epochs) = mix.counts().cumsum(axis=0), served
     counts = np.zeros((len(asked) + 1, len(mix.sizes)), np.int64)
     streams = []
     for source, size in enumerate(mix.sizes):
@@ -87,8 +94,11 @@ def rest_of(
         lost, due = left_out[source][stream], seen[source][stream] <= np.arange(len(stream), dtype=np.int32) // size
         fitting = asked[stage:, source] - np.searchsorted(np.flatnonzero(lost), asked[stage:, source])
         ends = np.maximum(fitting - seen[source].sum(where=~left_out[source]), 0)
-        streams += [stream[due & ~lost][: ends[-1]], stream[due & lost]]
-        counts[stage:, source] = *np.diff(ends, prepend=0), len(streams[-1])
+        if by_epochs[source]:
+            ends = np.maximum(ends, np.searchsorted(np.flatnonzero(due & ~lost), asked[stage:, source] // size * size))
+        rest = owed[owing == source]
+        streams += [rest, stream[due & ~lost][: ends[-1]], stream[due & lost]]
+        counts[stage:, source] = *np.diff(ends + len(rest), prepend=0), len(streams[-1])
     if stage + 1 < len(asked) and counts[stage].sum() < least:
         counts[stage + 1] += counts[stage]
         counts[stage] = 0

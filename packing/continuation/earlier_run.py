@@ -2,54 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packing import migrate
-from packing.continuation.matching import Match, match_samples
-from packing.continuation.served import Continuation, EarlierRows
+from packing.continuation.kept_samples import KeptSamples, joined
+from packing.continuation.matching import Match, Matches, OldSource, match_sources
+from packing.continuation.served import Continuation
 from packing.core.checks import MAX_COUNT
 from packing.plan import PackPlan, Past
 from packing.select import HELD_OUT, SPLIT_SEED, History, Selection, Side, Source
-from packing.select.copies import Copies, row_numbers
-from packing.select.sides import tickets_of
+from packing.select.copies import Copies, Mask, among, row_numbers, token_contents, token_contents_of
+from packing.select.groups import Relatives
+from packing.select.sides import is_held_out, tickets_of
 from packing.store.token_store import TokenStore
-from packing.store.views import Dataset, StoreView, as_view, entries_of, stretches
+from packing.store.views import Dataset, StoreView, as_view
 
 Opened = tuple[list[Dataset], PackPlan]
 _MANY_UNMATCHED = 0.05
 _SAME_SOURCE = 0.1  # A source is an earlier one if it has more than this share of the rows that were used of that.
-
-
-@dataclass(eq=False)
-class _OldSource:
-    name: str  # In the recipe. A plan that was itself continued may have several parts of one.
-    is_earlier: bool  # A part that only holds rows which were served before.
-    view: StoreView
-    places: NDArray[np.intp]  # Where its samples are among those served.
-    served: NDArray[np.int32]  # Their indices in the view.
-    skipped: NDArray[np.int32]  # Samples of its store.
-    also_seen: NDArray[np.int32]  # Those that were served in another form, which a further part holds.
-    held_out: dict[str, StoreView] = field(default_factory=dict)  # Views of the same store.
-
-    def kept_from_training(self) -> NDArray[np.int32]:
-        """Samples of its store: the withheld, the skipped and the held out."""
-        held_out = (view.rows for view in self.held_out.values())
-        return np.unique(np.concatenate([self.view.withheld, self.skipped, *held_out]))
-
-    def used(self) -> NDArray[np.bool_]:
-        """For each sample of its store, whether it was served or kept from training."""
-        used = np.zeros(len(self.view.store), np.bool_)
-        used[self.view.rows[self.served]] = used[self.view.rows[self.also_seen]] = True
-        used[self.kept_from_training()] = True
-        return used
-
-    def closed_to(self, split: str) -> NDArray[np.int32]:
-        """Samples of its store that the split may not take. Only a new split takes any that are to be trained on."""
-        return self.view.rows if split in self.held_out else self.view.rows[self.served]
 
 
 class EarlierRun:
@@ -69,7 +41,7 @@ class EarlierRun:
         also_in, also_seen = self.plan.also_seen or (served.sources[:0], served.indices[:0])
         groups = (_by_source(each, len(datasets)) for each in (served.sources, skipped.sources, also_in))
         self._old = [
-            _OldSource(
+            OldSource(
                 facts.earlier_rows_of or str(facts.name),
                 bool(facts.earlier_rows_of),
                 as_view(dataset),
@@ -80,10 +52,11 @@ class EarlierRun:
             )
             for facts, dataset, at, out, also in zip(self.plan.provenance.sources, datasets, *groups, strict=True)
         ]
-        self._by_name: defaultdict[str, list[_OldSource]] = defaultdict(list)
+        self._by_name: defaultdict[str, list[OldSource]] = defaultdict(list)
         for old in self._old:
             self._by_name[old.name].append(old)
-        self._matches: dict[str, dict[_OldSource, Match]] = {}
+        self._matches: Matches = {}
+        self._drawn: set[str] = set()
         held = []
         for split in splits.keys() - {"train"}:
             for name, view in zip(splits[split][1].provenance.names, map(as_view, splits[split][0]), strict=True):
@@ -91,7 +64,7 @@ class EarlierRun:
                 if view.store.fingerprint == (old := self._by_name[name][0]).view.store.fingerprint:
                     old.held_out[split] = view
         self._held_out = Copies(held)
-        self._served = Copies((old.view.store, old.view.rows[old.served]) for old in self._old)
+        self._skipped = Copies((old.view.store, old.skipped) for old in self._old)
         barred = held + [(old.view.store, old.kept_from_training()) for old in self._old]
         self._barred = Copies(barred, self.plan.provenance.absent_held_out)  # From training.
         recorded = self.plan.provenance.excluded
@@ -116,52 +89,69 @@ class EarlierRun:
                 yield store, np.lexsort([tickets_of(store, seed, "rows"), explained, placed])[:excluded]
 
     def histories(self, sources: Sequence[Source]) -> dict[str, History]:
-        return {source.name: self._history(source) for source in sources}
-
-    def _history(self, source: Source) -> History:
-        name, store = source.name, source.store
-        if store.layout != (layout := self._old[0].view.store.layout):
+        """Finds the run's rows in today's sources, which `continued` then relies on."""
+        if (layout := self._old[0].view.store.layout) != sources[0].store.layout:
             raise ValueError(
-                f"the plan to continue has the layout {layout!r}, and the recipe {store.layout!r}; keep it."
+                f"the plan to continue has the layout {layout!r}, and the recipe {sources[0].store.layout!r}; keep it."
             )
+        self._matches = matches = match_sources(self._old, sources)
+        self._drawn = {source.name for source in sources if source.is_drawn}
+        served = {source.name: _served_today(source.store, matches[source.name]) for source in sources}
+        # Today's stores know the groups of rows that an earlier release served.
+        trained = [
+            *((old.view.store, old.is_served()) for old in self._old),
+            *((s.store, served[s.name]) for s in sources),
+        ]
+        relatives = Relatives(trained if any(s.fractions or s.files_held_out for s in sources) else ())
+        tokens = token_contents_of(trained if any(s.files_held_out for s in sources) else ())
+        histories = {}
+        for source in sources:
+            too_late = {"train": relatives.in_store(source.store, source.split_by)} if source.fractions else {}
+            for split in source.files_held_out:
+                store = source.stores[split]
+                too_late[split] = relatives.in_store(store, source.split_by) | among(token_contents(store), tokens)
+            histories[source.name] = self._history(source, matches[source.name], served[source.name], too_late)
+        return histories
+
+    def _history(
+        self, source: Source, matches: Mapping[OldSource, Match], served: Mask, too_late: dict[str, Mask]
+    ) -> History:
+        store = source.store
         size = len(store) + 1  # The last entry takes what is written for samples that are gone.
-        sides, served, cuts = np.full(size, Side.new, np.int8), np.zeros(size, np.bool_), np.zeros(size, np.int32)
-        for old in reversed(self._by_name.get(name, [])):
-            view, rows = old.view, self._match(old, store).rows
+        sides, cuts, untrained = np.full(size, Side.new, np.int8), np.zeros(size, np.int32), np.ones(size, np.bool_)
+        for old, (rows, unchanged) in reversed(matches.items()):
+            view = old.view
             sides[rows[view.rows]] = Side.train
-            served[rows[view.rows[old.served]]] = True
-            begun = np.flatnonzero(served[rows[view.rows]])
+            untrained[rows[view.rows]] &= old.is_earlier
+            begun = np.flatnonzero((old.is_served() & unchanged)[view.rows])
             is_piece = view.lengths[begun] < view.store.lengths[view.rows[begun]]
             np.maximum.at(cuts, rows[view.rows[begun]], np.where(is_piece, view.lengths[begun], MAX_COUNT))
             for split, held in old.held_out.items():
                 sides[rows[held.rows]] = Side[split]
             sides[rows[view.withheld]] = Side.withheld
-        for old in self._by_name.get(name, []):
-            sides[self._match(old, store).rows[old.skipped]] = Side.withheld
-        untrained = np.ones(size, np.bool_)
-        for old in self._by_name.get(name, []):
-            if not old.is_earlier:
-                untrained[self._match(old, store).rows[old.view.rows]] = False
-        barred = untrained[:-1] & (untrained[:-1].any() and self._barred.in_store(store))
-        unplaced = untrained & ~np.isin(sides, [Side[split] for split in HELD_OUT])
-        excluded, too_late = {"train": unplaced[:-1] & self._excluded.in_store(store)}, {}
+        for old, match in matches.items():
+            sides[match.rows[old.skipped]] = Side.withheld
+        sides, untrained = sides[:-1], untrained[:-1]
+        sides[self._skipped.in_store(store) & ~is_held_out(sides)] = Side.withheld
+        barred = untrained & (untrained.any() and self._barred.in_store(store))
+        excluded = {"train": untrained & ~is_held_out(sides) & self._excluded.in_store(store)}
         for split in source.files_held_out:
-            is_new = ~self._held_out.in_store(source.stores[split])
-            excluded[split] = is_new & self._excluded.in_store(source.stores[split])
-            too_late[split] = is_new & self._served.in_store(source.stores[split])
+            of_file = source.stores[split]
+            excluded[split] = self._excluded.in_store(of_file) & ~self._held_out.in_store(of_file)
         # Contaminated rows were in no dataset, so they look new every time.
-        taken = served[:-1] | store.column("contaminated")
-        closed = {split: taken | self._closed[split].in_store(store) for split in source.fractions}
-        notes = self._check_same_rows(name, store)
-        return History(sides[:-1], served[:-1], barred, closed, cuts[:-1], excluded, too_late, notes)
+        closed = {each: store.column("contaminated") | self._closed[each].in_store(store) for each in source.fractions}
+        notes = self._check_same_rows(source, matches)
+        return History(sides, served, barred, closed, cuts[:-1], excluded, too_late, notes)
 
-    def _check_same_rows(self, name: str, store: TokenStore) -> list[str]:
+    def _check_same_rows(self, source: Source, matches: Mapping[OldSource, Match]) -> list[str]:
         """Rows that go while others come may be the same ones in another form. Gives notes for the report."""
+        name, store = source.name, source.store
         if name not in self._by_name:
             return []
         old = self._by_name[name][0]
-        before, rows, used = old.view.store, self._match(old, store).rows, old.used()
-        lost, fresh = np.count_nonzero(used & (rows < 0)), len(store) - np.count_nonzero(rows >= 0)
+        before, rows, used = old.view.store, matches[old].rows, old.used()
+        is_lost = np.all([found[old].rows < 0 for found in self._matches.values() if old in found], axis=0)
+        lost, fresh = np.count_nonzero(used & is_lost), len(store) - np.count_nonzero(rows >= 0)
         finding = (
             f"source {name!r}: {lost:,} of the {used.sum():,} samples that were served or held out are no longer "
             f"found, and {fresh:,} are new."
@@ -184,33 +174,17 @@ class EarlierRun:
     def continued(self, selection: Selection) -> Continuation:
         datasets = selection.datasets("train")
         self._check_not_renamed(datasets)
-        numbers = {name: number for number, name in enumerate(datasets)}
-        # For each served sample, where its row is today, and where the very same tokens are.
-        today = np.full((2, sum(len(old.places) for old in self._old)), -1, np.int32)
-        kept, earlier = today.copy(), dict[str, EarlierRows]()
+        kept = KeptSamples(datasets, self._drawn, sum(len(old.places) for old in self._old))
         for old in self._old:
-            same = np.zeros(len(old.served), np.bool_)
-            if old.name in datasets:
-                indices, same = self._entries_today(old, as_view(datasets[old.name]))
-                today[:, old.places] = kept[:, old.places] = np.where(indices >= 0, numbers[old.name], -1), indices
-            if not same.all():
-                # A document's other pieces go with it, as they show how to cut it if it comes back.
-                gone = np.flatnonzero(np.isin(old.view.rows, old.view.rows[old.served[~same]]))
-                kept[0, old.places[~same]] = len(datasets) + len(earlier)
-                kept[1, old.places[~same]] = np.searchsorted(gone, old.served[~same])
-                names = (f"{old.name} (earlier{f' {n}' * (n > 1)})" if n else old.name for n in count())
-                name = next(name for name in names if name not in datasets and name not in earlier)
-                # A source that was removed may come back, and must then know what not to train on.
-                withheld = None if old.name in datasets else old.kept_from_training()
-                earlier[name] = EarlierRows(old.name, entries_of(old.view, gone, withheld))
-        also_seen = today[:, (today[0] >= 0) & (today[0] != kept[0])]
-        past = Past.of(self.plan, self.packs, kept[0], kept[1], list(also_seen))
+            kept.add(old, {name: found[old] for name, found in self._matches.items() if old in found})
+        past = Past.of(self.plan, self.packs, kept.sources, kept.indices, joined(kept.also_seen), joined(kept.owed))
+        earlier = kept.earlier_rows
 
         held = [as_view(each) for split in selection.held_out for each in selection.datasets(split).values()]
         trained = [*map(as_view, datasets.values()), *(each.view for each in earlier.values())]
         present = Copies([*((view.store, view.rows) for view in held), *((v.store, v.withheld) for v in trained)])
         absent = self._barred.stored(without=present)
-        return Continuation(past, earlier, today[0], today[1], absent, self._excluded.stored())
+        return Continuation(past, earlier, kept.sources_today, absent, self._excluded.stored())
 
     def _check_not_renamed(self, datasets: Mapping[str, Dataset]) -> None:
         added = {name: as_view(dataset) for name, dataset in datasets.items() if name not in self._by_name}
@@ -226,30 +200,12 @@ class EarlierRun:
                         f"again, keep {old.name!r} in the recipe with `epochs: 0`."
                     )
 
-    def _entries_today(self, old: _OldSource, view: StoreView) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-        """For each sample served, its index in `view` or -1, and whether that is the very same sample."""
-        match, rows = self._match(old, view.store), old.view.rows[old.served]
-        (old_starts, old_stops), (starts, stops) = stretches(old.view), stretches(view)
-        keys, wanted = view.rows.astype(np.int64) << 32 | starts, match.rows[rows] << 32 | old_starts[old.served]
-        indices = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        found = keys[indices] == wanted
-        return np.where(found, indices, -1), found & match.unchanged[rows] & (stops[indices] == old_stops[old.served])
 
-    def _match(self, old: _OldSource, store: TokenStore) -> Match:
-        if old.name not in self._matches:
-            self._matches[old.name] = dict(_matched(self._by_name[old.name], store))
-        return self._matches[old.name][old]
-
-
-def _matched(parts: list[_OldSource], store: TokenStore) -> Iterator[tuple[_OldSource, Match]]:
-    """Two served copies must not both stand for one sample, or it counts twice and another loses its turn."""
-    room = np.ones(len(store) + 1, np.int32)  # How many further parts may claim each. The last entry is for -1.
-    for old in parts:
-        wanted = old.used()
-        match = match_samples(old.view.store, store, wanted, room[:-1] > 0)
-        room[match.rows[wanted]] -= 1
-        np.add.at(room, match.rows[old.view.rows[old.also_seen]], 1)
-        yield old, match
+def _served_today(store: TokenStore, matches: Mapping[OldSource, Match]) -> Mask:
+    served = np.zeros(len(store) + 1, np.bool_)
+    for old, match in matches.items():
+        served[match.rows[old.is_served()]] = True
+    return served[:-1]
 
 
 def _whole_rows(dataset: Dataset, indices: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -28,16 +28,9 @@ class Continuation:
 
     past: Past  # The packs to keep.
     earlier_rows: dict[str, EarlierRows]  # By the name that the plan gives them.
-    sources_today: NDArray[np.int32]  # For each served sample, the source that now has its row, or -1,
-    indices_today: NDArray[np.int32]  # and its index there.
+    sources_today: NDArray[np.int32]  # For each served sample, the source that now has its row, or -1.
     absent_held_out: dict[str, str]  # Hashes for `Provenance`.
     excluded: dict[str, str]
-
-    def times_seen(self, sizes: Sequence[int]) -> list[NDArray[np.intp]]:
-        """For each sample of today's sources."""
-        starts, found = np.cumsum([0, *sizes]), self.sources_today >= 0
-        rows = starts[self.sources_today[found]] + self.indices_today[found]
-        return np.split(np.bincount(rows, minlength=starts[-1]), starts[1:-1])
 
     def spent(self, names: Sequence[str], takes_part: Sequence[Sequence[bool]]) -> list[Spent]:
         """For each stage, given the sources that take part in each."""

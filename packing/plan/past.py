@@ -34,11 +34,18 @@ class Past:
     offsets: NDArray[np.int32]
     stage_starts: list[int]  # The first pack of each stage that has begun.
     also_seen: Pairs  # Count as served, though the packs hold another form of them.
+    owed: Pairs  # Still to be served, though their sources are drawn no more: the rest of begun documents.
     ancestors: tuple[Ancestor, ...]
 
     @classmethod
     def of(
-        cls, plan: PackPlan, packs: int, sources: ArrayLike, indices: ArrayLike, also_seen: Sequence[ArrayLike] = ()
+        cls,
+        plan: PackPlan,
+        packs: int,
+        sources: ArrayLike,
+        indices: ArrayLike,
+        also_seen: Sequence[ArrayLike] = (),
+        owed: Sequence[ArrayLike] = (),
     ) -> Self:
         """`sources` and `indices` say where the samples of `plan.samples(0, packs)` are now."""
         facts = zip(plan.provenance.sources, plan.settings.source_sizes, strict=True)
@@ -51,6 +58,7 @@ class Past:
             plan.pack_offsets(0, packs),
             starts[: bisect_left(starts, packs)],
             _pairs(*also_seen or ((), ())),
+            _pairs(*owed or ((), ())),
             (*earlier, Ancestor(fingerprint_before_balancing(plan), packs, described)),
         )
 
@@ -60,7 +68,11 @@ class Past:
         if not (packs := plan.settings.continued_at):
             return None
         served = plan.samples(0, packs)
-        past = cls.of(plan, packs, served.sources, served.indices, plan.also_seen)
+        is_drawn, later = np.any(plan.settings.epochs, axis=0), (plan.samples(packs), plan.dropped)
+        owed = np.concatenate([np.stack([s.sources, s.indices])[:, ~is_drawn[s.sources]] for s in later], axis=1)
+        past = cls.of(
+            plan, packs, served.sources, served.indices, plan.also_seen, list(owed[:, np.lexsort(owed[::-1])])
+        )
         return dataclasses.replace(past, ancestors=plan.provenance.ancestors)
 
     @property
@@ -69,21 +81,27 @@ class Past:
 
     def digest(self) -> str:
         facts = [self.stage_starts, [dataclasses.asdict(each) for each in self.ancestors]]
-        return digest(facts, self.sources, self.indices, self.lengths, self.offsets, *self.also_seen)
+        return digest(facts, self.sources, self.indices, self.lengths, self.offsets, *self.also_seen, *self.owed)
+
+    def times_seen(self, sizes: Sequence[int]) -> list[NDArray[np.int32]]:
+        """For each sample of each source."""
+        starts = np.cumsum([0, *sizes])
+        rows = np.concatenate([starts[s] + i for s, i in ((self.sources, self.indices), self.also_seen)])
+        return np.split(np.bincount(rows, minlength=starts[-1]).astype(np.int32), starts[1:-1])
 
     def schedule(
         self, settings: Settings, lengths: Sequence[NDArray[np.int32]], costs: Costs, labels: Sequence[str]
     ) -> "Schedule":
         """The whole run. Its counts have a row for the past, one for each stage, and one for the draws to drop."""
-        from samplers.schedule import Schedule, rest_of, starts_of
+        from samplers.schedule import Schedule, Served, rest_of
 
-        mix, starts = settings.mix(), starts_of(settings.source_sizes)
-        rows = np.concatenate([starts[s] + i for s, i in ((self.sources, self.indices), self.also_seen)])
-        seen = np.split(np.bincount(rows, minlength=starts[-1]).astype(np.int32), starts[1:-1])
-        _check_achievable(settings, mix.counts().sum(axis=0), seen, labels)
+        mix, seen = settings.mix(), self.times_seen(settings.source_sizes)
+        left_out = settings.dropped(lengths, costs)
+        by_epochs = ~np.isin(np.arange(len(seen)), settings.by_share or ())
+        _check_achievable(settings, mix.counts().sum(axis=0), seen, left_out, by_epochs, labels)
         # A stage that ends on a whole step cannot take a few samples more, as they would not fill another.
         least = 0 if self.packs % settings.multiple_of else settings.multiple_of
-        rest = rest_of(mix, seen, self.stage_under(settings), settings.dropped(lengths, costs), least)
+        rest = rest_of(mix, Served(seen, self.stage_under(settings), self.owed, by_epochs), left_out, least)
         counts = np.vstack([np.bincount(self.sources, minlength=len(lengths)), rest.counts])
         return Schedule(np.append(self.sources, rest.sources), np.append(self.indices, rest.indices), counts)
 
@@ -155,9 +173,18 @@ def _pairs(sources: ArrayLike, indices: ArrayLike) -> Pairs:
     return np.ascontiguousarray(sources, np.uint16), np.ascontiguousarray(indices, np.int32)
 
 
-def _check_achievable(settings: Settings, asked: np.ndarray, seen: Sequence[np.ndarray], labels: Sequence[str]) -> None:
+def _check_achievable(
+    settings: Settings,
+    asked: np.ndarray,
+    seen: Sequence[np.ndarray],
+    left_out: Sequence[np.ndarray],
+    by_epochs: np.ndarray,
+    labels: Sequence[str],
+) -> None:
     for source, size in enumerate(settings.source_sizes):
         if 0 < asked[source] < (served := int(seen[source].sum())):
+            if by_epochs[source] and (seen[source][~left_out[source]] < asked[source] // size).any():
+                continue  # Some rows have had more than their turns, but others are still to have theirs.
             digits = len(str(size)) + 1
             least = math.ceil(served / size * 10**digits) / 10**digits
             raise ValueError(

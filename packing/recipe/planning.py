@@ -40,6 +40,9 @@ def plan_training(recipe: Recipe, samples: Samples, continuation: Continuation |
     stages = [[*stage, *[0.0] * further] for stage in epochs]
     sampling = [source.sampling for source in recipe.sources] + ["random"] * further
     settings = Settings.of(recipe.options, samples.sizes, stages, sampling, samples.names, past.packs if past else 0)
+    by_share = np.any([np.logical_and(stage.takes_part, stage.epochs is None) for stage in recipe.stages], axis=0)
+    if settings.continued_at and by_share.any():
+        settings = settings.changed(by_share=np.flatnonzero(by_share).tolist())
     build = partial(cached_plan, cache_folder(recipe.cache_dir)) if cache else make_plan
     plan = build(samples.lengths, settings, samples.costs, samples.names, past=past)
     if shares is None:
@@ -65,7 +68,7 @@ def _mixture(recipe: Recipe, samples: Samples, continuation: Continuation | None
     if continuation is None or not any(units := [stage.unit for stage in stages]):
         return mixture
     amounts: Costs = {"samples": kept, "tokens": lengths, "supervised_tokens": supervised}
-    seen, shuffled = continuation.times_seen(samples.sizes), [each.sampling == "random" for each in recipe.sources]
+    seen, shuffled = continuation.past.times_seen(samples.sizes), [each.sampling == "random" for each in recipe.sources]
     epochs = with_served(mixture.epochs, units, mixture.shares, recipe.names, amounts, seen, shuffled)
     return mixture._replace(epochs=epochs)
 

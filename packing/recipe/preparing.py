@@ -68,9 +68,11 @@ def prepare_sources(
                 stores=by_split,
                 excluded={split: shared.marks(store) | own.marks(store) for split, store in by_split.items()},
                 fractions=source.fractions,
+                split_by=source.options.split_by,
                 rows=source.rows,
                 longest_piece=room if source.splits_documents else MAX_COUNT,
                 is_converted=bool(source.options.convert),
+                is_drawn=any(stage.takes_part[len(sources)] for stage in recipe.stages),
             )
         )
     return Prepared(sources, refusals)

@@ -59,6 +59,12 @@ def token_contents(store: TokenStore) -> Hashes:
     return store.token_hashes() + store.image_hashes()
 
 
+def token_contents_of(parts: Iterable[tuple[TokenStore, Mask]]) -> Hashes:
+    """Of the marked samples, in order."""
+    hashes = (token_contents(store)[chosen] for store, chosen in parts if chosen.any())
+    return np.sort(np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+
 def row_numbers(store: TokenStore) -> NDArray[np.intp]:
     """For each sample, the row that it was made from. A chat may give a sample for each turn."""
     keys = line_hashes(store) + store.column("row_hash")

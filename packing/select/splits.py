@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packing.select.copies import Hashes, Mask, among, row_contents, token_contents
-from packing.select.sides import HELD_OUT, History, Side, Sides, Source, choose_sides
+from packing.select.copies import Mask, among, token_contents, token_contents_of
+from packing.select.groups import WAYS_OUT, Relatives, has_groups
+from packing.select.sides import HELD_OUT, History, Side, Sides, Source, choose_sides, is_held_out
 from packing.store.token_store import TokenStore
 from packing.store.views import Dataset, StoreView, as_view, split_documents
 
 _LEFT_OUT = (Side.beyond_rows, Side.excluded, Side.held_out_elsewhere, Side.withheld, Side.contaminated)
 _NOT_EVALUATED = (Side.excluded, Side.served)
+_MOST_SHARED = 0.25  # Of a source's training samples.
 
 
 class Part(NamedTuple):
@@ -20,6 +22,7 @@ class Part(NamedTuple):
 
     dataset: Dataset
     left_out: dict[str, int]  # Samples, by the reason.
+    why_empty: str | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Selection:
             raise ValueError(f"the recipe has no {split} split; add `{split}: 0.02`, or `{split}: FILE` to a source.")
         found = {name: part.dataset for name, part in self.parts[split].items() if len(part.dataset)}
         if not found:
-            raise ValueError(_why_empty(split, *next(iter(self.parts[split].items()))))
+            raise ValueError(next(iter(self.parts[split].values())).why_empty)
         return found
 
 
@@ -53,45 +56,48 @@ def select(sources: Sequence[Source], seed: int, histories: Mapping[str, History
         name, history = source.name, histories.get(source.name)
         for split in (*source.stores, *source.fractions):
             part = parts[split][name] = _part(source, split, sides[name], held_out, history)
-            if not len(part.dataset) and split == "train":
-                raise ValueError(_why_empty(split, name, part))
-            if not len(part.dataset):
-                notes[name].append(_why_empty(split, name, part))
+            if part.why_empty and split == "train":
+                raise ValueError(part.why_empty)
+            notes[name] += [part.why_empty] if part.why_empty else []
+        if history and (lost := _no_longer_evaluated(source, sides[name], history)):
+            notes[name].append(
+                f"source {name!r}: {lost:,} samples that were held out share a prompt, an image or a `split_by` value "
+                "with rows that are trained on. They are now neither evaluated nor trained on."
+            )
     excluded = [(source.stores[key], mask) for source in sources for key, mask in source.excluded.items()]
     return Selection({split: found for split, found in parts.items() if found}, notes, excluded)
 
 
 class _HeldOut:
-    """All that any source holds out, so that no other trains on a copy."""
+    """All that any source holds out, so that none trains on a copy, or on a row of the same group."""
 
     def __init__(self, sources: Sequence[Source], sides: Mapping[str, Sides], histories: Mapping[str, History]) -> None:
-        self._is_continued = bool(histories)
-        self._largest = {split: max(source.fractions.get(split, 0) for source in sources) for split in HELD_OUT}
-        in_fractions, in_files = [], []
-        for source in sources:
-            if source.fractions:
-                is_held = np.isin(sides[source.name], [Side[split] for split in HELD_OUT])
-                in_fractions.append(source.store.column("row_hash")[is_held])
-            for split in source.files_held_out:
-                store, is_held = source.stores[split], ~_excluded(source, split, histories.get(source.name))
-                # Tokens find the copies that were read in another way, or that operators have made alike.
-                in_files += [row_contents(store)[is_held], token_contents(store)[is_held]]
-        self._in_fractions, self._in_files = _in_order(in_fractions), _in_order(in_files)
+        in_files = [
+            (source.stores[split], ~_excluded(source, split, histories.get(source.name)))
+            for source in sources
+            for split in source.files_held_out
+        ]
+        in_fractions = [(source.store, is_held_out(sides[source.name])) for source in sources if source.fractions]
+        # Under equal fractions copies fall on one side by themselves, unless a group or an earlier plan places them.
+        if all(source.fractions == sources[0].fractions for source in sources) and not histories:
+            in_fractions *= any(has_groups(source.store, source.split_by) for source in sources if source.fractions)
+        self._relatives = Relatives(in_files + in_fractions) if in_files or in_fractions else None
+        # Tokens find the copies that were read in another way, or that operators have made alike.
+        self._tokens = token_contents_of(in_files)
 
-    def copies_in(self, source: Source) -> Mask:
+    def shared_with(self, source: Source, trained: Mask) -> Mask:
         store = source.store
-        copies = np.zeros(len(store), np.bool_)
-        # Under equal fractions copies fall on one side by themselves, unless an earlier plan has placed them.
-        own = {} if self._is_continued else source.fractions
-        if any(self._largest[split] > own.get(split, 0) for split in HELD_OUT):
-            copies |= among(store.column("row_hash"), self._in_fractions)
-        if len(self._in_files):
-            copies |= among(row_contents(store), self._in_files) | among(token_contents(store), self._in_files)
-        return copies
-
-
-def _in_order(hashes: list[Hashes]) -> Hashes:
-    return np.sort(np.concatenate([np.empty(0, np.uint64), *hashes]))
+        if self._relatives is None:
+            return np.zeros(len(store), np.bool_)
+        shared = self._relatives.in_store(store, source.split_by) & trained
+        if np.count_nonzero(shared) > _MOST_SHARED * np.count_nonzero(trained):
+            no_copies = np.count_nonzero(shared & ~self._relatives.copies_in(store))
+            if no_copies > _MOST_SHARED * np.count_nonzero(trained):
+                raise ValueError(
+                    f"source {source.name!r}: {no_copies:,} of its {trained.sum():,} training samples share a prompt, "
+                    f"an image or a `split_by` value with held-out data, and would be left out. {WAYS_OUT}"
+                )
+        return shared | among(token_contents(store), self._tokens) if len(self._tokens) else shared
 
 
 def _part(source: Source, split: str, chosen: Sides, held_out: _HeldOut, history: History | None) -> Part:
@@ -105,7 +111,7 @@ def _part(source: Source, split: str, chosen: Sides, held_out: _HeldOut, history
     leave_out(Side.excluded, _excluded(source, split if is_file else "train", history))
     if split == "train":
         leave_out(Side.contaminated, store.column("contaminated"))
-        leave_out(Side.held_out_elsewhere, held_out.copies_in(source))
+        leave_out(Side.held_out_elsewhere, held_out.shared_with(source, sides == Side.train))
     elif is_file and history:
         leave_out(Side.served, history.too_late[split])
     reasons = _LEFT_OUT if split == "train" else _NOT_EVALUATED
@@ -119,21 +125,31 @@ def _part(source: Source, split: str, chosen: Sides, held_out: _HeldOut, history
     if split == "train" and history:  # A begun document keeps its cuts, or some of its tokens come twice or never.
         cuts = history.cuts[as_view(dataset).rows]
         longest = np.where(cuts > 0, cuts, longest)
-    return Part(split_documents(dataset, longest), {reason: count for reason, count in counts.items() if count})
+    left_out = {reason: count for reason, count in counts.items() if count}
+    return Part(
+        split_documents(dataset, longest), left_out, None if taken.any() else _why_empty(split, source, left_out)
+    )
 
 
 def _excluded(source: Source, store: str, history: History | None) -> Mask:
     return source.excluded[store] | history.excluded[store] if history else source.excluded[store]
 
 
-def _why_empty(split: str, name: str, part: Part) -> str:
-    reasons = [reason.replace("_", " ") for reason in part.left_out]
+def _no_longer_evaluated(source: Source, sides: Sides, history: History) -> int:
+    was_held = np.isin(history.sides, [Side[split] for split in source.fractions])
+    return int(np.count_nonzero(was_held & (sides == Side.withheld)))
+
+
+def _why_empty(split: str, source: Source, left_out: Mapping[str, int]) -> str:
+    name, reasons = source.name, [reason.replace("_", " ") for reason in left_out]
+    store = source.stores.get(split, source.store)
+    grouped = f" Rows that share a prompt or an image stay together. {WAYS_OUT}" * has_groups(store, source.split_by)
     if split == "train":
         return (
             f"source {name!r} has no row left for training: all are {' or '.join(['held out', *reasons])}. "
-            "Remove the source, or leave out less of it."
+            f"Remove the source, or leave out less of it.{grouped}"
         )
     advice = "raise its fraction, or give it a file of its own"
     if reasons:
         advice = f"they are {' or '.join(reasons)} already, so hold out others"
-    return f"no row of source {name!r} falls into the {split} split; {advice}."
+    return f"no row of source {name!r} falls into the {split} split; {advice}.{grouped}"

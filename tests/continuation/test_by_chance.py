@@ -4,12 +4,14 @@ import json
 import math
 import random
 import re
+import string
 from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
 
 from packing import PackBatchSampler
+from packing.store.views import as_view
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STEP = 4
@@ -129,4 +131,54 @@ def test_no_token_is_lost_or_repeated(project, seed):
                 never |= {int(view[index]["input_ids"][0]) // 1000 for index in range(len(view))}
         never |= wish.excluded
         check_counts(wish, packs, done, never)
+    assert built >= 3
+
+
+def text_of(row):
+    """No letter comes twice. Tidying takes its spaces away, and so moves every cut."""
+    chance = random.Random(row)
+    return " " * (row % 11) + "".join(chance.sample(string.ascii_letters, 40 if row % 3 == 0 else 6))
+
+
+def letters_in(dataset, start=0, stop=None):
+    """Counts each letter of each row, which is known by its hash."""
+    views, counts = list(map(as_view, dataset.datasets)), Counter()
+    for source, index in (pair for pack in list(dataset.plan)[start:stop] for pair in pack):
+        view = views[source]
+        row = int(view.store.column("row_hash")[view.rows[index]])
+        counts.update((row, token) for token in view.tokens(index)[0].tolist() if 32 < token < 256)
+        counts[row, 0] += 0  # A piece may have no letter.
+    return counts
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+def test_rows_that_move_are_copied_or_get_other_tokens_come_once_an_epoch(project, seed):
+    chance, dataset, folder, done, never, built = random.Random(seed), None, None, 0, set(), 0
+    for turn in range(6):
+        rows, files = [row for row in range(40 + 6 * turn) if chance.random() < 0.9], {"a": [], "b": []}
+        for row in chance.sample(rows, len(rows)):
+            files["ab"[(row + (chance.random() < 0.2)) % 2]] += [text_of(row)] * (1 + (row % 10 == 0))
+        project.write(**files)
+        epochs, skip = 1 + (turn >= seed % 7), chance.choice([0, 0, 2])
+        keys = {"max_length": 16, "seed": turn, "ops": ["whitespace_normalization_mapper"] * chance.randrange(2)}
+        if dataset:
+            packs = min(done + chance.randrange(25), len(dataset) - skip)
+            keys["continue_from"] = {"plan": folder, "packs": packs, "skip": skip}
+        sources = [{"path": f"{name}.jsonl", "epochs": epochs} for name in files]
+        try:
+            after = project.build(str(turn), *sources, **keys)
+        except ValueError as error:
+            if not re.search(f"{IMPOSSIBLE}|no longer found", str(error)):
+                raise
+            continue
+        if dataset:
+            done = packs
+            never |= {row for row, _ in letters_in(dataset, done, done + skip)}
+            assert project.packs(after)[:done] == project.packs(dataset)[:done]
+        dataset, folder, built = after, str(turn), built + 1
+
+        seen, counts = letters_in(dataset, 0, done), letters_in(dataset)
+        wanted = letters_in(project.serve(*sources, max_length=64))
+        assert {row for row, _ in counts - seen} <= {row for row, _ in wanted} - never
+        assert all(row in never or counts[row, letter] == times for (row, letter), times in wanted.items())
     assert built >= 3

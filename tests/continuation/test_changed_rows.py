@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from packing.cli import main
 from packing.recipe import Recipe, build_folder, plan_split
 from tests.continuation.test_earlier_run import RELEASE, continued
 
@@ -168,3 +169,56 @@ def test_a_share_that_is_passed_is_refused_also_where_many_rows_are_dropped(proj
     project.build("first", a, b, total_samples=1600, oversize="keep")
     with pytest.raises(ValueError, match=r"'a' is to have 25.0% of the whole run, .* give it 3[678]\.\d%"):
         continued(project, "first", 200, a, b | {"weight": 3}, total_samples=1600, oversize="keep")
+
+
+TIDY = {"ops": ["whitespace_normalization_mapper"]}
+
+
+def test_a_begun_document_whose_tokens_change_is_finished_in_its_old_pieces(project):
+    document, keys = " " * 8 + "A" * 8 + "B" * 8 + "C" * 8, {"max_length": 8, "sampling": "sequential", "window": 0}
+    project.write(a=[document])
+    assert project.texts(project.build("first", "a", **keys), 0, 2) == [" " * 8, "A" * 8]
+    assert "".join(project.texts(continued(project, "first", 2, "a", **keys, **TIDY))) == document
+    assert main(["verify", str(project.root / "second")]) == 0
+    twice = continued(project, "second", 3, {"path": "a.jsonl", "epochs": 2}, folder="third", **keys, **TIDY)
+    assert Counter("".join(project.texts(twice))) == Counter(document + document.strip())
+    project.write(b=["b"])
+    off = continued(project, "second", 3, {"path": "a.jsonl", "epochs": 0}, "b", folder="off", **keys, **TIDY)
+    assert project.texts(off, 3) == ["b"]
+
+
+def test_skipping_a_row_skips_its_copies(project):
+    project.write(a=["1", "2", "3", "2"], b=["2", "4"])
+    keys = {"max_samples": 1, "sampling": "sequential", "window": 0}
+    project.build("first", "a", **keys)
+    assert project.texts(continued(project, "first", 1, "a", skip=1, **keys)) == ["1", "3"]
+    assert sorted(project.texts(continued(project, "second", 1, "a", "b", folder="third", **keys))) == ["1", "3", "4"]
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_an_epoch_means_every_row_however_often_others_have_come(project, epochs):
+    keys = {"max_samples": 1, "sampling": "sequential", "window": 0}
+    project.write(a=["1", "2"])
+    project.build("first", {"path": "a.jsonl", "epochs": epochs}, **keys)
+    project.write(a=["1", "2", "3", "4", "5"])
+    assert project.texts(continued(project, "first", 2 * epochs, "a", **keys), 2 * epochs) == ["3", "4", "5"]
+
+
+@pytest.mark.parametrize("changes", [{}, {"ops": [{"replace_content_mapper": {"pattern": "a", "repl": "A"}}]}])
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_served_row_that_moves_to_another_source_is_not_served_again(project, changes, is_new):
+    a, b = project.rows("a", 100), project.rows("b", 100)
+    project.write(a=a, b=b)
+    project.build("first", *["a", "b"][: 2 - is_new])
+    project.write(a=a[:50], b=a[50:] + b)
+    for old, packs, new in ("first", 10, "second"), ("second", 20, "third"):
+        dataset = continued(project, old, packs, "a", {"path": "b.jsonl", **changes}, folder=new)
+        assert sorted(text.lower() for text in project.texts(dataset)) == sorted(a + b)
+
+
+def test_a_file_that_is_held_out_late_loses_rows_that_were_served_in_another_form(project):
+    rows = project.rows("a", 100)
+    project.write(a=[f"  {row}" for row in rows], dev=rows[:20])
+    served = project.texts(project.build("first", "a", **TIDY), 0, 10)
+    continued(project, "first", 10, {"path": "a.jsonl", "validation": "dev.jsonl"}, **TIDY)
+    assert set(project.texts(project.open("second", "validation"))) == set(rows[:20]) - set(served) != set(rows[:20])
