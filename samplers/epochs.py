@@ -20,6 +20,7 @@ def epochs_for(
     unit: str = "samples",
     total_samples: float | None = None,
     total_tokens: float | None = None,
+    total_supervised_tokens: float | None = None,
     supervised: Iterable[ArrayLike] | None = None,
     max_length: int | None = None,
     max_epochs: float | Sequence[float | None] | None = None,
@@ -32,23 +33,28 @@ def epochs_for(
         temperature: Instead of weights, shares in proportion to `amount ** (1 / temperature)`.
             With neither, sources keep their natural shares.
         unit: What the shares count: "samples", "tokens" or "supervised_tokens".
-        total_samples, total_tokens: The budget. Without one, the run is as large as one pass over
-            all sources, or as large as `max_epochs` allows if that is less.
-        supervised: One array a source with each sample's supervised tokens, for that unit.
+        total_samples, total_tokens, total_supervised_tokens: The budget. Without one, the run is as large as
+            one pass over all sources, or as large as `max_epochs` allows if that is less.
+        supervised: One array a source with each sample's supervised tokens, for that unit or budget.
         max_length: Longer samples will be dropped, so they count for nothing.
         max_epochs: A cap on repeats, for all sources or one for each.
     """
     check_choice("unit", unit, UNITS)
-    if total_samples is not None and total_tokens is not None:
-        raise ValueError("total_samples and total_tokens are both given; the shares leave room for only one budget.")
-    if unit == "supervised_tokens" and supervised is None:
-        raise ValueError('unit="supervised_tokens" needs supervised=, one array of counts for each dataset.')
+    totals = zip(UNITS, (total_samples, total_tokens, total_supervised_tokens), strict=True)
+    budgets = {each: total for each, total in totals if total is not None}
+    if len(budgets) > 1:
+        raise ValueError(
+            "total_{} and total_{} are both given; the shares leave room for only one budget.".format(*budgets)
+        )
+    if supervised is None and "supervised_tokens" in (unit, *budgets):
+        needing = 'unit="supervised_tokens"' if unit == "supervised_tokens" else "total_supervised_tokens"
+        raise ValueError(f"{needing} needs supervised=, one array of counts for each dataset.")
     arrays = check_lengths(lengths)
     limit = math.inf if max_length is None else check_whole("max_length", max_length)
     targets = arrays if supervised is None else check_costs("supervised", supervised, map(len, arrays))
     per_epoch = amounts_per_epoch(arrays, targets, [each <= limit for each in arrays])
     labels, caps = [f"dataset {i}" for i in range(len(arrays))], _caps(max_epochs, len(arrays))
-    return epochs_by_shares(per_epoch, labels, caps, weights, temperature, unit, total_samples, total_tokens)
+    return epochs_by_shares(per_epoch, labels, caps, weights, temperature, unit, next(iter(budgets.items()), None))
 
 
 def epochs_by_shares(
@@ -58,10 +64,9 @@ def epochs_by_shares(
     weights: Iterable[float] | None = None,
     temperature: float | None = None,
     unit: str = "samples",
-    total_samples: float | None = None,
-    total_tokens: float | None = None,
+    total: tuple[str, float] | None = None,
 ) -> list[float]:
-    """`epochs_for`, given `amounts_per_epoch` and what to call each source in a message."""
+    """`epochs_for`, given `amounts_per_epoch` and what to call each source in a message. `total` has its unit."""
     amounts = per_epoch[unit]
     shares = _shares(amounts, weights, temperature)
     hollow = np.flatnonzero((amounts == 0) & ((shares > 0) | (weights is None)))
@@ -73,12 +78,12 @@ def epochs_by_shares(
     epochs = np.divide(shares * amounts.sum(), amounts, out=np.zeros(len(amounts)), where=amounts > 0)
     overshoot = epochs / caps
 
-    budget_unit, budget = ("samples", total_samples) if total_tokens is None else ("tokens", total_tokens)
-    if budget is None:
+    if total is None:
         return np.minimum(epochs / max(overshoot.max(), 1), caps).tolist()
+    budget_unit, budget = total
     served = float(epochs @ per_epoch[budget_unit])
     if served == 0:
-        raise ValueError("every sample in the mix has length 0, so total_tokens cannot be reached; check the lengths.")
+        raise ValueError(f"the mix has no {budget_unit}, so total_{budget_unit} cannot be reached; check the lengths.")
     scale = check_positive(f"total_{budget_unit}", budget) / served
     tightest = int(overshoot.argmax())
     if overshoot[tightest] * scale > 1 + 1e-12:

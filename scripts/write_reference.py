@@ -31,7 +31,7 @@ Schema = dict[str, Any]
 # A key is listed in the first group that has it, and any other in the last.
 GROUPS: dict[str, Iterable[str]] = {
     "Sources": ["sources", "name", *DataKeys.model_fields, "rows"],
-    "The mix": ["epochs", "weight", *ShareKeys.model_fields, "max_epochs", "stages", "sampling"],
+    "The mix": ["epochs", "weight", *ShareKeys.model_fields, "total_packs", "max_epochs", "stages", "sampling"],
     "Packing": [*PlanKeys.model_fields, "oversize"],
     "Held-out data": ["validation", "test", "split_by", "split_seed", "ops_on_held_out"],
     "Cleaning": ["ops", "exclude", "decontaminate", "on_error"],

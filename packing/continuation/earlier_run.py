@@ -184,7 +184,10 @@ class EarlierRun:
         trained = [*map(as_view, datasets.values()), *(each.view for each in earlier.values())]
         present = Copies([*((view.store, view.rows) for view in held), *((v.store, v.withheld) for v in trained)])
         absent = self._barred.stored(without=present)
-        return Continuation(past, earlier, kept.sources_today, absent, self._excluded.stored())
+        served = self.plan.samples(0, self.packs)
+        amounts = {"samples": np.ones(len(served), np.bool_), "tokens": served.lengths}
+        amounts["supervised_tokens"] = served.costs.get("supervised_tokens", served.lengths)
+        return Continuation(past, earlier, kept.sources_today, amounts, absent, self._excluded.stored())
 
     def _check_not_renamed(self, datasets: Mapping[str, Dataset]) -> None:
         added = {name: as_view(dataset) for name, dataset in datasets.items() if name not in self._by_name}

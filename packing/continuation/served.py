@@ -29,6 +29,7 @@ class Continuation:
     past: Past  # The packs to keep.
     earlier_rows: dict[str, EarlierRows]  # By the name that the plan gives them.
     sources_today: NDArray[np.int32]  # For each served sample, the source that now has its row, or -1.
+    amounts: dict[str, np.ndarray]  # By unit, what each served sample counted for.
     absent_held_out: dict[str, str]  # Hashes for `Provenance`.
     excluded: dict[str, str]
 
@@ -41,9 +42,8 @@ class Continuation:
         numbers = {name: number for number, name in enumerate(names)}
         owners = [*numbers.values(), *(numbers.get(each.source, len(names)) for each in self.earlier_rows.values())]
         cells = stage_of * width + np.array(owners)[past.sources[lost]]
-        samples = np.bincount(cells, minlength=stages * width).reshape(-1, width)
-        tokens = np.bincount(cells, past.lengths[lost], stages * width).reshape(-1, width)
-        return [{"samples": a, "tokens": b} for a, b in zip(samples, tokens, strict=True)]
+        sums = {unit: np.bincount(cells, each[lost], stages * width) for unit, each in self.amounts.items()}
+        return [{unit: each.reshape(-1, width)[stage] for unit, each in sums.items()} for stage in range(stages)]
 
 
 def with_served(

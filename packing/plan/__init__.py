@@ -1,6 +1,7 @@
 """The plan: which sample of which source goes into which pack. `__all__` is public; the rest is for packplan."""
 
 from packing.plan.balance import balanced_order as balanced_order
+from packing.plan.budget import fitted_to as fitted_to
 from packing.plan.build import announced as announced
 from packing.plan.build import build_plan, pack
 from packing.plan.build import cached_plan as cached_plan

@@ -110,7 +110,7 @@ def make_plan(
 
     `may_be_empty` is for asking what other settings would give: it refuses nothing that follows from a pack's limits.
     """
-    from packing.algorithms import Groups
+    from packing.algorithms import Groups, pack_problem
     from samplers.schedule import look_up, make_schedule, starts_of
 
     past = past if past and past.packs else None
@@ -142,7 +142,11 @@ def make_plan(
             raise ValueError(f'{cause}; raise the limit, or set oversize_policy to "drop" or "extend".')
         else:
             packs_before = past.packs if past and stage == past.stage_under(settings) else 0
-            parts.append(_packed(problem, settings, stage, packs_before, may_be_empty))
+            groups = pack_problem(problem, settings.strategy)
+            if settings.ends_at and stage == settings.ends_at[0]:
+                parts.append(_cut_up_to(groups, settings.ends_at[1] - sum(map(len, parts))))
+            else:
+                parts.append(_in_whole_steps(groups, settings, stage, packs_before, may_be_empty))
         del problem, of_stage
     oversize = np.concatenate(oversize_draws)
     if not (may_be_empty or any(len(groups) for groups in parts)):
@@ -162,6 +166,8 @@ def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPl
     A continued plan keeps its served packs.
     """
     settings = plan.settings.changed(**changes)
+    if settings != plan.settings and "ends_at" not in changes:  # That number was for the packing as it is.
+        settings = settings.changed(ends_at=None)
     ends = np.cumsum(settings.source_sizes)
     starts = ends - settings.source_sizes
     packed, dropped = plan.samples(), plan.dropped
@@ -242,10 +248,15 @@ def pack(sizes: ArrayLike, max_len: int, oversize_policy: str) -> PackingResult:
     return PackingResult(len(groups), len(problem.sizes) - len(groups.order), list(ranges))
 
 
-def _packed(problem: "Problem", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
-    from packing.algorithms import cut_to_multiple, pack_problem
+def _cut_up_to(groups: "Groups", packs: int) -> "Groups":
+    from packing.algorithms import cut_to_multiple
 
-    groups = pack_problem(problem, settings.strategy)
+    return cut_to_multiple(groups, packs) if len(groups) < packs <= len(groups.order) else groups
+
+
+def _in_whole_steps(groups: "Groups", settings: Settings, stage: int, packs_before: int, lenient: bool) -> "Groups":
+    from packing.algorithms import cut_to_multiple
+
     try:
         return cut_to_multiple(groups, settings.multiple_of, packs_before)
     except ValueError as error:

@@ -117,6 +117,7 @@ class Settings(PlanOptions):
     dataset_sampling: list[str]
     source_names: list[str] | None = None  # Kept only where they seed the shuffles.
     continued_at: int = 0  # So many first packs are an earlier plan's.
+    ends_at: list[int] | None = None  # A stage, and the packs that the run is cut up to by its end, if it has fewer.
     by_share: list[int] | None = None  # After them, the sources whose epochs stand for a share, not for every row.
 
     @classmethod
@@ -147,7 +148,7 @@ class Settings(PlanOptions):
     def changed(self, **changes: Any) -> Self:
         new = dataclasses.replace(self, **changes)
         checked = self.of(new, new.source_sizes, new.epochs, new.dataset_sampling, new.source_names, new.continued_at)
-        return dataclasses.replace(checked, by_share=new.by_share if new.continued_at else None)
+        return dataclasses.replace(checked, ends_at=new.ends_at, by_share=new.by_share if new.continued_at else None)
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

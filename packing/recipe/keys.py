@@ -154,6 +154,8 @@ class ShareKeys(Keys):
     """A budget in samples, such as `2M`."""
     total_tokens: _Budget | None = None
     """A budget in tokens, such as `500M`."""
+    total_supervised_tokens: _Budget | None = None
+    """A budget in tokens under loss."""
 
 
 class StageKeys(ShareKeys):
@@ -234,6 +236,8 @@ class RecipeKeys(PlanKeys, _RunOptions, ShareKeys, SharedKeys):  # type: ignore[
         Annotated[list[StageKeys], Field(min_length=1), fix("give a list, with a dash before each stage")] | None
     ) = None
     """Mixes that follow each other, each with its own `epochs`, or its own shares and budget."""
+    total_packs: Annotated[int, whole(endings=THOUSANDS)] | None = None
+    """The run has exactly this many packs, and the mix is scaled to it."""
     split_seed: _Seed = SPLIT_SEED
     """Decides which rows are held out, and which `rows` takes."""
     continue_from: ContinueKeys | None = None

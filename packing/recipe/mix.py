@@ -9,7 +9,7 @@ import numpy as np
 
 from packing.continuation import SLACK, Spent
 from packing.core.validation import located
-from samplers.epochs import Numbers, epochs_by_shares
+from samplers.epochs import UNITS, Numbers, epochs_by_shares
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,21 @@ class Stage:
         self, per_epoch: Mapping[str, Numbers], labels: Sequence[str], caps: Numbers, spent: Spent
     ) -> Numbers:
         """A source that is switched off has no say in the others' epochs."""
-        shares, had = dict(self.shares), np.zeros(len(labels))
-        for unit, amounts in spent.items():
-            if (key := f"total_{unit}") in shares and amounts.any():
-                own = amounts[:-1] * self.takes_part
-                if (others := amounts.sum() - own.sum()) >= shares[key]:
-                    raise ValueError(
-                        f"{key} is {shares[key]:,.0f}, and the packs already served hold {others:,.0f} from sources "
-                        "that the recipe no longer draws; raise it above that."
-                    )
-                shares[key] -= others
-                had = own / np.maximum(per_epoch[unit], 1)
+        shares, had, total = dict(self.shares), np.zeros(len(labels)), None
+        for unit in (unit for unit in UNITS if f"total_{unit}" in self.shares):
+            budget, amounts = shares.pop(f"total_{unit}"), spent.get(unit, np.zeros(len(labels) + 1))
+            own = amounts[:-1] * self.takes_part
+            if (others := amounts.sum() - own.sum()) >= budget:
+                raise ValueError(
+                    f"total_{unit} is {budget:,.0f}, and the packs already served hold {others:,.0f} from sources "
+                    "that the recipe no longer draws; raise it above that."
+                )
+            total, had = (unit, budget - others), own / np.maximum(per_epoch[unit], 1)
         present = np.flatnonzero(np.logical_or(self.takes_part, "weights" in shares))
         of_present = {unit: amounts[present] for unit, amounts in per_epoch.items()}
         epochs = np.zeros(len(labels))
-        epochs[present] = epochs_by_shares(of_present, [labels[i] for i in present], (caps + had)[present], **shares)
+        named, room = [labels[i] for i in present], (caps + had)[present]
+        epochs[present] = epochs_by_shares(of_present, named, room, total=total, **shares)
         for over in np.flatnonzero(had > epochs * SLACK):
             raise ValueError(
                 f"the packs already served give {labels[over]} {had[over] / epochs[over]:.3g} times its "
@@ -78,12 +78,16 @@ def resolve_epochs(
                 )
         result.append(epochs)
         used += epochs
-    for label, total, cap in zip(labels, used, caps, strict=True):
-        if total > cap * (1 + 1e-9):
-            raise ValueError(f"{label} would get {total:g} epochs, more than max_epochs={cap:g}; change one.")
+    check_caps(names, used, caps)
 
     units = {stage.unit for stage in stages}
     if len(units) > 1 or (unit := units.pop()) is None:
         return Mixture(result, None)
     asked = used * per_epoch[unit]
     return Mixture(result, (asked / asked.sum()).tolist())
+
+
+def check_caps(names: Sequence[str], epochs: Numbers, caps: Sequence[float]) -> None:
+    for name, total, cap in zip(names, epochs, caps, strict=True):
+        if total > cap * (1 + 1e-9):
+            raise ValueError(f"source {name!r} would get {total:g} epochs, more than max_epochs={cap:g}; change one.")

@@ -23,7 +23,7 @@ from packing.recipe.folder import (
     stored_datasets,
     write_folder,
 )
-from packing.recipe.planning import Samples, plan_held_out, plan_training, refusal_of_losses
+from packing.recipe.planning import Samples, plan_held_out, plan_training, refusal_of_idle_sources, refusal_of_losses
 from packing.recipe.preparing import prepare_sources
 from packing.recipe.schema import Recipe
 from packing.select import HELD_OUT, Selection, select
@@ -58,7 +58,7 @@ def plan_recipe(
     for split in splits or recipe.splits:
         samples = Samples(_datasets(split, selection, continuation), recipe.options)
         if split == "train":
-            reasons = refusals + _losses(recipe, samples, for_training)
+            reasons = refusals + _refusals(recipe, samples, for_training)
             plan = plan_training(recipe, samples, continuation, cache_plan)
         else:
             reasons, plan = refusals, plan_held_out(recipe, split, samples, cache_plan)
@@ -90,11 +90,11 @@ def _datasets(split: str, selection: Selection, continuation: Continuation | Non
     return selection.datasets(split) | {name: each.view for name, each in earlier_rows.items()}
 
 
-def _losses(recipe: Recipe, samples: Samples, for_training: bool) -> list[str]:
-    refusal = refusal_of_losses(recipe, samples)
-    if refusal and (for_training or not any(mask.any() for mask in samples.kept)):  # Or there is no plan to report on.
-        raise ValueError(refusal)
-    return [refusal] if refusal else []
+def _refusals(recipe: Recipe, samples: Samples, for_training: bool) -> list[str]:
+    found = [each for each in (refusal_of_losses(recipe, samples), refusal_of_idle_sources(recipe, samples)) if each]
+    if found and (for_training or not any(mask.any() for mask in samples.kept)):  # Or there is no plan to report on.
+        raise ValueError("\n".join(found))
+    return found
 
 
 def open_earlier_run(recipe: Recipe) -> EarlierRun | None:
@@ -125,13 +125,22 @@ def _recipe_without_loop(path: str) -> Recipe:
 
 
 def open_split(
-    recipe_or_plan: Place | Mapping[str, object] | Recipe, split: str = "train", *, image_root: ImageRoot = None
+    recipe_or_plan: Place | Mapping[str, object] | Recipe,
+    split: str = "train",
+    *,
+    image_root: ImageRoot = None,
+    changes: Mapping[str, object] | None = None,
 ) -> Planned:
+    """`changes` are as for `Recipe.load`."""
     if isinstance(recipe_or_plan, str | os.PathLike) and _is_built(recipe_or_plan):
+        if changes:
+            raise ValueError(
+                f"{recipe_or_plan} is a built plan, so `{next(iter(changes))}` cannot be changed; give its recipe."
+            )
         return _with_datasets(load_split(recipe_or_plan, split), image_root)
     if image_root is not None:
         raise ValueError("image_root is for a built plan whose images have moved; a recipe's sources have their own.")
-    return plan_split(Recipe.load(recipe_or_plan), split)
+    return plan_split(Recipe.load(recipe_or_plan, **changes or {}), split)
 
 
 def _is_built(place: Place) -> bool:

@@ -48,6 +48,12 @@ class Recipe:
                 where = f"stages[{number}]" if keys.stages else "an `epochs` or `weight` of 0"
                 raise ValueError(f"{where} leaves a source out, which needs `mixing: exact`.")
 
+        self.total_packs = keys.total_packs
+        if keys.total_packs and (
+            rivals := [key for key in written if key.startswith("total_") and key != "total_packs"]
+        ):
+            raise ValueError(f"`total_packs` and `{rivals[0]}` are both given; keep one of them.")
+
         self.names_tokenizer = "tokenizer" in written
         self.names_oversize_policy = "oversize_policy" in written
         self.exclude = excluded_by(keys)

@@ -177,3 +177,18 @@ def test_a_link_cannot_carry_held_out_rows_into_training(write_recipe, tmp_path)
 def test_a_plan_is_not_built_into_a_folder_that_it_reads(write_recipe, tmp_path):
     with pytest.raises(ValueError, match="would be read as data"):
         build_folder(Recipe.load(write_recipe(a={"path": "."})), tmp_path / "plan")
+
+
+def test_a_source_with_nothing_to_learn_is_refused_unless_it_is_off(project):
+    project.write(a=["one"])
+    project.write_rows("b", [{"input_ids": [1, 2, 3], "labels": [-100] * 3}])
+    with pytest.raises(ValueError, match="source 'b' has no token under loss"):
+        project.serve("a", "b")
+    assert len(project.serve("a", {"path": "b.jsonl", "epochs": 0})) == 1
+
+
+@pytest.mark.parametrize("prompt", ["Name a prime.", [{"role": "user", "content": "Name a prime."}]])
+def test_pairs_need_their_task(project, prompt):
+    project.write_rows("a", [{"prompt": prompt, "chosen": "Seven.", "rejected": "Eight."}])
+    with pytest.raises(ValueError, match="task: preference"):
+        project.serve("a", max_length=256)

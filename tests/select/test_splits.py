@@ -124,15 +124,13 @@ def test_a_source_that_is_off_has_no_part_in_shares(project, keys):
     assert project.packs(project.serve(off, "b", "c", **keys)) == project.packs(project.serve("b", "c", **keys))
 
 
-def test_multiple_of_holds_for_every_split(project):
+def test_multiple_of_binds_only_the_training_split(project):
     rows = project.rows("a", 400)
     project.write(a=rows)
-    train = project.build("plan", "a", validation=0.1, multiple_of=16)
+    train = project.build("plan", "a", validation=0.02, multiple_of=16)
     held = project.open("plan", "validation")
-    assert (len(train) % 16, len(held) % 16) == (0, 0)
+    assert len(train) % 16 == 0 and held.plan == project.serve("a", split="validation", validation=0.02).plan
     assert sorted(project.texts(train) + project.texts(held)) == sorted(rows)
-    with pytest.raises(ValueError, match=r"in the validation split: .*multiple_of"):
-        project.serve("a", split="validation", validation=0.02, multiple_of=16)
 
 
 def test_rows_caps_a_source_at_a_seeded_choice(project):
