@@ -209,15 +209,17 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         *,
         image_root: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
         distributed: bool = False,
+        **changes: object,
     ) -> Self:
         """Tokenizes what a recipe names, unless that is cached, and serves its packs. Also takes a built plan.
 
         `image_root` says where a built plan's images are now: one folder, or one for each source by name.
+        `changes` are keys of the recipe, and replace what it says.
         """
         from packing.recipe import open_split  # Only now, as loader workers do without it.
 
         with together(distributed):
-            stores, plan = open_split(path_or_mapping, split, image_root=image_root)
+            stores, plan = open_split(path_or_mapping, split, image_root=image_root, changes=changes)
             return cls.from_plan(stores, announced(plan), distributed=distributed)
 
     def _serve(

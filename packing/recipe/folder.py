@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from packing import migrate
 from packing.core import paths
 from packing.core.cache import cache_folder, writing_to_cache
@@ -14,13 +16,14 @@ from packing.core.checks import check_choice
 from packing.core.digests import digest
 from packing.core.files import locked, remove, remove_partials, scratch_folder, writing_to
 from packing.core.published import COPIES, local_folder, publish
-from packing.plan import PackPlan, check_destination
+from packing.plan import Json, PackPlan, check_destination
 from packing.prepare import TokenStore, current_key, prepare_source
 from packing.recipe.document import InMemory
 from packing.recipe.schema import Recipe
 from packing.select import HELD_OUT
 from packing.store.folder import STORES
-from packing.store.views import Dataset, open_view, store_of, view_part
+from packing.store.subsets import subset
+from packing.store.views import Dataset, StoreView, as_view, open_view, store_of, view_part
 from packing.store.writing import copy_store, name_of_copy
 
 TRUST_VARIABLE = "PACKPLAN_TRUST_REMOTE_CODE"
@@ -72,14 +75,23 @@ def _write(run: Run, folder: Path, *, fetch: bool = True) -> None:
     from packing.prepare.ops import write_insights
 
     home, plans, copied = folder / STORES, {}, set()
+    in_use = {
+        name_of_copy(store_of(dataset).manifest)
+        for datasets, plan in run.values()
+        for facts, dataset in zip(plan.provenance.sources, datasets, strict=True)
+        if not facts.earlier_rows_of
+    }
     for split, (datasets, plan) in run.items():
         entries = []
-        for dataset in datasets:
+        for facts, dataset in zip(plan.provenance.sources, datasets, strict=True):
             name = name_of_copy((store := store_of(dataset)).manifest)
-            if name not in copied:
-                copy_store(store.stored, store.manifest, home / name, fetch=fetch)
-                copied.add(name)
-            entries.append({"folder": name, "part": view_part(dataset, home / name)})
+            if facts.earlier_rows_of and name not in in_use:
+                entries.append(_write_needed_rows(as_view(dataset), home))
+            else:
+                if name not in copied:
+                    copy_store(store.stored, store.manifest, home / name, fetch=fetch)
+                entries.append({"folder": name, "part": view_part(dataset, home / name)})
+            copied.add(entries[-1]["folder"])
         plans[split] = plan.with_source_facts(store=entries)
     train = plans.pop("train")
     for split, plan in plans.items():
@@ -91,6 +103,16 @@ def _write(run: Run, folder: Path, *, fetch: bool = True) -> None:
         if re.fullmatch("[0-9a-f]{20}", path.name) and path.name not in copied:
             remove(path)
     remove_partials(home)
+
+
+def _write_needed_rows(view: StoreView, home: Path) -> Json:
+    """Or each continuation would keep one more whole store. The rows go on being known by the view's fingerprint."""
+    needed = np.union1d(view.rows, view.withheld)
+    name = digest(name_of_copy(view.store.manifest), needed)[:20]
+    store = TokenStore(home / name) if (home / name).exists() else subset(view.store, needed, home / name)
+    rows, withheld = map(needed.searchsorted, (view.rows, view.withheld))
+    part = view_part(StoreView(store, rows, view.starts, view.stops, withheld), home / name)
+    return {"folder": name, "part": part, "fingerprint": view.fingerprint}
 
 
 def splits_of(plan: PackPlan) -> list[str]:
@@ -145,10 +167,12 @@ def stored_datasets(plan: PackPlan, image_root: ImageRoot = None) -> list[Datase
         for name in roots.keys() - set(names):
             check_choice("a source in image_root", name, names)
     trust = _trusts_remote_code(plan)
-    return [
-        open_view(TokenStore(home / each["folder"], trust_remote_code=trust, image_root=roots.get(name)), each["part"])
-        for name, each in zip(names, recorded, strict=True)
-    ]
+    datasets = []
+    for name, entry in zip(names, recorded, strict=True):
+        store = TokenStore(home / entry["folder"], trust_remote_code=trust, image_root=roots.get(name))
+        datasets.append(open_view(store, entry["part"]))
+        datasets[-1].fingerprint = entry.get("fingerprint") or datasets[-1].fingerprint
+    return datasets
 
 
 def _trusts_remote_code(plan: PackPlan) -> bool:

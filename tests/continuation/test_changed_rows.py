@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from packing import PackBatchSampler
 from packing.cli import main
 from packing.recipe import Recipe, build_folder, plan_split
 from tests.continuation.test_earlier_run import RELEASE, continued
@@ -222,3 +223,18 @@ def test_a_file_that_is_held_out_late_loses_rows_that_were_served_in_another_for
     served = project.texts(project.build("first", "a", **TIDY), 0, 10)
     continued(project, "first", 10, {"path": "a.jsonl", "validation": "dev.jsonl"}, **TIDY)
     assert set(project.texts(project.open("second", "validation"))) == set(rows[:20]) - set(served) != set(rows[:20])
+
+
+def test_a_folder_keeps_only_the_earlier_rows_that_it_serves(project):
+    rows, sizes = [f"{i} " * 200 for i in range(300)], []
+    project.write(a=rows)
+    dataset = first = project.build("0", "a", max_length=1024)
+    for turn in range(1, 6):
+        rows.remove(project.texts(dataset, turn - 1, turn)[0])
+        project.write(a=rows)
+        state = PackBatchSampler(dataset, global_batch_size=1).state_dict(steps_done=turn)
+        dataset = continued(project, str(turn - 1), turn, "a", folder=str(turn), max_length=1024)
+        PackBatchSampler(dataset, global_batch_size=1).load_state_dict(state)
+        sizes.append(sum(file.stat().st_size for file in (project.root / str(turn)).rglob("*")))
+    assert Counter(project.texts(dataset)) == Counter(project.texts(first))
+    assert sizes[-1] < 1.3 * sizes[0] and main(["verify", str(project.root / "5")]) == 0
