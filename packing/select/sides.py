@@ -6,11 +6,10 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from packing.core.digests import digest
 from packing.select.copies import Hashes, Mask, row_numbers
 from packing.select.groups import WAYS_OUT, SplitBy, group_keys
 from packing.store.token_store import TokenStore
-from samplers.splitmix import splitmix
+from packing.store.tokens import tickets
 
 HELD_OUT = ("validation", "test")
 SPLIT_SEED = 1234
@@ -85,9 +84,9 @@ def choose_sides(source: Source, seed: int, history: History | None) -> Sides:
     groups = group_keys(store, source.split_by) if source.fractions else store.column("row_hash")
     drawn = np.full(len(store), Side.train, np.int8)
     if source.fractions:
-        tickets = _tickets(groups, seed, "split")
-        drawn[tickets < source.fractions.get("validation", 0)] = Side.validation
-        drawn[tickets >= 1 - source.fractions.get("test", 0)] = Side.test
+        numbers = tickets(groups, seed, "split")
+        drawn[numbers < source.fractions.get("validation", 0)] = Side.validation
+        drawn[numbers >= 1 - source.fractions.get("test", 0)] = Side.test
     if history is None:
         sides = np.where(sides == Side.train, drawn, sides)
     else:
@@ -102,12 +101,7 @@ def is_held_out(sides: Sides) -> Mask:
 
 def tickets_of(store: TokenStore, seed: int, purpose: str) -> NDArray[np.float64]:
     """For each sample a number in [0, 1) that depends on the seed and on its row's content alone."""
-    return _tickets(store.column("row_hash"), seed, purpose)
-
-
-def _tickets(hashes: Hashes, seed: int, purpose: str) -> NDArray[np.float64]:
-    salt = np.uint64(int(digest([purpose, seed])[:16], 16))
-    return (splitmix(hashes ^ salt) >> np.uint64(11)) * 2.0**-53
+    return tickets(store.column("row_hash"), seed, purpose)
 
 
 def _as_before(sides: Sides, drawn: Sides, groups: Hashes, source: Source, history: History) -> None:

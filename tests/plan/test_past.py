@@ -65,7 +65,16 @@ def test_continuing_again_and_again_agrees_with_a_plain_count(strategy, data):
         asked = {name: int(sum(e[s] for e in epochs) * len(sources[name]) + 0.5) for s, name in enumerate(sources)}
         options |= {"seed": turn, "multiple_of": data.draw(st.sampled_from([1, 1, 2]))}
         options["continue_from"] = plan and (plan, packs)
-        if any(sum(n for (of, _), n in seen.items() if of == name) > asked[name] for name in sources):
+        longest = 24 if options["oversize_policy"] == "extend" else 20
+        # A whole epoch means every row, so these draws come whatever the other rows have had.
+        lacking = {
+            name: sum(
+                max(asked[name] // len(lengths) - seen[name, i], 0) for i, n in enumerate(lengths) if n <= longest
+            )
+            for name, lengths in sources.items()
+        }
+        served = Counter(name for name, _ in seen.elements())
+        if any(served[name] > asked[name] and not lacking[name] for name in sources):
             with pytest.raises(ValueError, match="Give it at least"):
                 plan_of(sources, epochs, 20, **options)
             return
@@ -82,7 +91,7 @@ def test_continuing_again_and_again_agrees_with_a_plain_count(strategy, data):
         for name, lengths in sources.items():
             fitting = [i for i, length in enumerate(lengths) if length <= 20 or options["oversize_policy"] == "extend"]
             counts = {i: drawn[name, i] for i in fitting}
-            assert sum(counts.values()) == max(sum(each[name, i] for i in fitting) for each in (afresh, seen))
+            assert sum(counts.values()) == max(sum(afresh[name, i] for i in fitting), served[name] + lacking[name])
             # A row is drawn again only once all the others have caught up with it.
             assert all(n <= min(counts.values()) + 1 for i, n in counts.items() if n > seen[name, i])
         assert plan.lengths.tolist() == [sources[name][i] for pack in named_packs(plan) for name, i in pack]

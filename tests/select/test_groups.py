@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from packing.select.groups import _components
-from tests.continuation.test_earlier_run import continued
 
 PAIRS = {"path": "a.jsonl", "task": "preference"}
 KEYS = {"max_length": 512, "chat_template": "chatml"}
@@ -96,7 +95,7 @@ def test_a_run_whose_groups_were_on_both_sides_goes_on_without_a_leak(project, p
     first = project.build("first", PAIRS | {"split_by": False}, validation=0.2, **KEYS)
     once_held = lines(project.open("first", "validation"))
     for old, new in ("first", "second"), ("second", "third"):
-        dataset = continued(project, old, packs, PAIRS, folder=new, validation=0.2, **KEYS)
+        dataset = project.build(new, PAIRS, continue_from={"plan": old, "packs": packs}, validation=0.2, **KEYS)
         trained, held = lines(dataset), lines(project.open(new, "validation"))
         assert lines(dataset, 0, packs) == lines(first, 0, packs)
         assert {line % 200 for line in trained}.isdisjoint(line % 200 for line in held)
