@@ -11,6 +11,7 @@ from packing.collate.arrays import Namer, as_tensor
 MEDIA_KEYS = frozenset(
     {
         "feature_attention_mask",
+        "frames_per_video",
         "grid_thws",
         "image_grid_thw",
         "image_position_ids",
@@ -22,6 +23,7 @@ MEDIA_KEYS = frozenset(
         "pixel_values_videos",
         "second_per_grid_ts",
         "video_grid_thw",
+        "video_second_per_grid",
     }
 )
 # Processors keep inventing keys. One with such a name is media unless it has an entry for each token.
@@ -29,6 +31,7 @@ MEDIA_WORDS = re.compile("pixel|image|video|audio|patch|crop|tile|grid|aspect|sp
 
 _ROW_PER_IMAGE = ("grid_thws", "image_grid_thw", "image_sizes", "video_grid_thw")
 _PIXELS = ("pixel_values", "pixel_attention_mask")
+_SOUNDS = ("input_features", "input_features_mask", "feature_attention_mask")
 
 # key -> index of a sample that has it -> its value
 Media = dict[str, dict[int, Any]]
@@ -42,8 +45,13 @@ def join_media(media: Media, name: Namer) -> dict[str, torch.Tensor]:
             index: _with_item_axis(key, as_tensor(value, key, name(index)), media) for index, value in values.items()
         }
         axis = 1 if _is_one_row_of_tiles(key, parts, media) else 0
-        # Only a model that is told the true sizes can take zero-padded pixels.
+        if key == "pixel_values_videos" and len({part.shape[1] for part in parts.values() if part.ndim == 5}) > 1:
+            # As [videos, frames, ...] they cannot be stacked, so they go as one. See `take_joined_videos`.
+            joined["frames_per_video"] = torch.tensor([len(video) for part in parts.values() for video in part])
+            parts, axis = {index: part.flatten(0, 1)[None] for index, part in parts.items()}, 1
+        # Only a model that is told the true sizes can take zero-padded pixels or sound.
         paddable = key in _PIXELS and ("image_sizes" in media or "pixel_attention_mask" in media)
+        paddable |= key in _SOUNDS and not media.keys().isdisjoint(_SOUNDS[1:])
         joined[key] = torch.cat(_same_shape(key, parts, axis, paddable, name), dim=axis)
     return joined
 
@@ -83,6 +91,24 @@ def _same_shape(
             grown.append(part.new_zeros(shape))
             grown[-1][tuple(map(slice, part.shape))] = part
     return grown
+
+
+def take_joined_videos(base_model: Any) -> None:
+    """LLaVA-OneVision ends each video with a learnt line feed, and would give videos that go as one only the last."""
+    has_hook = _end_each_video in base_model._forward_pre_hooks.values()
+    if base_model.config.model_type == "llava_onevision" and not has_hook:
+        base_model.register_forward_pre_hook(_end_each_video, with_kwargs=True)
+
+
+def _end_each_video(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (frames := kwargs.pop("frames_per_video", None)) is None:
+        return
+    ids = kwargs.pop("input_ids")
+    is_video = ids == model.config.video_token_id
+    sizes = frames * ((is_video.sum() - len(frames)) // frames.sum()) + 1
+    is_end = is_video & torch.isin(is_video.flatten().cumsum(0).view_as(ids), sizes.cumsum(0)[:-1])
+    embeddings = model.get_input_embeddings()(ids)
+    kwargs["inputs_embeds"] = torch.where(is_end[..., None], model.image_newline.to(embeddings), embeddings)
 
 
 class VisualInputs:

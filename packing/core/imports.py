@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _EXTRAS = {
+    "av": "media",
     "highspy": "optimal",
     "datasets": "data",
     "ray": "ray",

@@ -10,6 +10,7 @@ from packing.store.token_store import TokenStore
 from packing.store.views import StoreView, store_of
 
 _MUST_AGREE = {"vocabulary": "tokenizers", "chat_template": "chat templates", "processor": "processor settings"}
+_MUST_AGREE |= {"video": "`video` settings"}
 
 
 class Processing:
@@ -33,7 +34,8 @@ class Processing:
         every = [*first, *self._used.values()]
         every = [used for used in every if used.vocabulary == every[0].vocabulary]
         with_chats = next((used for used in every if used.chat_template), None)
-        return next((used for used in every if used.processor), with_chats or every[0]).load(with_chats)
+        with_media = (used for part in ("video", "processor") for used in every if getattr(used, part))
+        return next(with_media, with_chats or every[0]).load(with_chats)
 
     def to_save(self, given: Any) -> Any:
         """A user's own is mostly the model's, with another template than training had. It decides only a dispute."""

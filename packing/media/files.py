@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from packing.core import archives, paths
-from packing.media.kinds import IMAGE, Item
+from packing.media.kinds import AUDIO, IMAGE, VIDEO, Item
 
 MAX_FILE_BYTES = 1 << 30
 _RELATIVE, _ABSOLUTE, _EMBEDDED = b"r", b"a", b"e"
+# What goes before the reference of any item but an image: for its kind, or for a first or a later frame.
+_TAGS = {(VIDEO, None): b"V", (AUDIO, None): b"S", (VIDEO, 0): b"F", (VIDEO, 1): b"G"}
+_TAGGED = {tag: meaning for meaning, tag in _TAGS.items()}
 
 
 class AbsolutePath(str):
@@ -90,7 +93,20 @@ class MediaPaths:
     image_root: str | None
 
     def reference(self, file: int, item: Item) -> bytes:
-        path = item.file
+        return _TAGS.get((item.kind, item.frame and 1), b"") + self._untagged(file, item.file)
+
+    def item(self, file: int, reference: bytes) -> Item:
+        kind, frame = _TAGGED.get(reference[:1], (IMAGE, None))
+        rest = reference if kind is IMAGE else reference[1:]
+        if rest[:1] == _EMBEDDED:
+            return Item(kind, rest[1:], frame)
+        path = os.fsdecode(rest[1:])
+        return Item(kind, path if rest[:1] == _ABSOLUTE else f"{self._folder(file)}/{path}", frame)
+
+    def path(self, file: int, reference: bytes) -> str:
+        return os.fsdecode(self.item(file, reference).file)
+
+    def _untagged(self, file: int, path: str | bytes) -> bytes:
         if isinstance(path, bytes):
             return _EMBEDDED + path
         folder, is_absolute = self._folder(file), isinstance(path, AbsolutePath)
@@ -99,13 +115,6 @@ class MediaPaths:
         if is_absolute or paths.is_url(path) or not folder.startswith("/"):
             return _ABSOLUTE + os.fsencode(path)
         return _RELATIVE + os.fsencode(os.path.relpath(path, folder))
-
-    def item(self, file: int, reference: bytes) -> Item:
-        return Item(IMAGE, reference[1:] if reference[:1] == _EMBEDDED else self.path(file, reference))
-
-    def path(self, file: int, reference: bytes) -> str:
-        path = os.fsdecode(reference[1:])
-        return path if reference[:1] == _ABSOLUTE else f"{self._folder(file)}/{path}"
 
     def _folder(self, file: int) -> str:
         return (self.image_root or self.files[file].rpartition("/")[0]).rstrip("/")

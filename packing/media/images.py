@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from packing.media.files import Fault, faults_of, read_file
 from packing.media.kinds import IMAGE, Item
-from packing.media.medium import Medium
-from packing.pretrained.loading import placeholder_of, repeated_ids
+from packing.media.medium import Medium, Read
+from packing.pretrained.loading import repeated_ids
 
 logger = logging.getLogger("packplan")
 
@@ -125,9 +125,8 @@ class Images(Medium[Shape, Image.Image]):
 
     kind = IMAGE
 
-    def __init__(self, processor: Any) -> None:
-        super().__init__(processor)
-        self.placeholder = placeholder_of(processor)
+    def __init__(self, processor: Any, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(processor, options)
         self._knows_grid = _knows_grid(processor)
         self._by_shape: dict[tuple[Shape, bool], str] = {}
         self._by_kind: dict[tuple[Hashable, bool], str] = {}
@@ -135,8 +134,8 @@ class Images(Medium[Shape, Image.Image]):
         declared = getattr(getattr(processor.image_processor, "valid_kwargs", None), "__annotations__", ())
         self._quick = {name: value for name, value in _QUICK.items() if name in declared}
 
-    def header(self, item: Item) -> Shape:
-        return image_shape(item.file, read_file(item))
+    def header(self, files: Sequence[Item], read: Read) -> Shape:
+        return image_shape(files[0].file, read(files[0]))
 
     def expansion(self, shape: Shape, several: bool = False) -> str:
         several = several and self._minds_company
@@ -147,8 +146,8 @@ class Images(Medium[Shape, Image.Image]):
     def blank(self, shape: Shape) -> Image.Image:
         return Image.new("RGB", shape)
 
-    def load(self, item: Item, data: bytes) -> Image.Image:
-        return decode_image(item.file, data)
+    def load(self, files: Sequence[Item], read: Read) -> Image.Image:
+        return decode_image(files[0].file, read(files[0]))
 
     def arguments(self, loaded: Sequence[Image.Image]) -> dict[str, Any]:
         return {"images": [list(loaded)]}

@@ -1,7 +1,7 @@
 """The kinds of media, and the items of them that a row holds."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,14 +40,35 @@ IMAGE = Kind(
     model_input="pixel_values",
     costs=("images", "image_tokens"),
 )
-KINDS = {kind.name: kind for kind in (IMAGE,)}
+VIDEO = Kind(
+    name="video",
+    field="videos",
+    noun="a video",
+    file_name=re.compile(r"(?i)(.*\.(?:mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|wmv|ogv|3gp))\s*"),
+    default_prompt="Describe this video in one sentence.",
+    model_input="pixel_values_videos",
+    costs=("videos", "video_frames"),
+)
+AUDIO = Kind(
+    name="audio",
+    field="audios",
+    noun="an audio clip",
+    file_name=re.compile(r"(?i)(.*\.(?:wav|flac|mp3|m4a|aac|og[ag]|opus|aiff?|wma))\s*"),
+    default_prompt="Transcribe this audio.",
+    model_input="input_features",
+    costs=("audios", "audio_seconds"),
+)
+KINDS = {kind.name: kind for kind in (IMAGE, VIDEO, AUDIO)}
 FIELDS = frozenset(kind.field for kind in KINDS.values())
 COSTS = tuple(cost for kind in KINDS.values() for cost in kind.costs)
 
 
 class Item(NamedTuple):
+    """One file. Most are all that a content part stands for."""
+
     kind: Kind
     file: str | bytes  # The path or URL of a file or of an archive's member, or the encoded bytes.
+    frame: int | None = None  # Its place in a video that is a list of images.
 
     def __str__(self) -> str:
         is_path = isinstance(self.file, str)
@@ -62,7 +83,23 @@ def items_of(content: Mapping[str, Any]) -> list[Item]:
     """Those of one sequence of a row: kind by kind, and each kind's in the order of its parts."""
     if FIELDS.isdisjoint(content):
         return []
-    return [Item(kind, file) for kind in KINDS.values() for file in content.get(kind.field, ())]
+    items = []
+    for kind in KINDS.values():
+        for entry in content.get(kind.field, ()):
+            is_frames = isinstance(entry, tuple | list)
+            items += [Item(kind, file, n) for n, file in enumerate(entry)] if is_frames else [Item(kind, entry)]
+    return items
+
+
+def by_part(items: Iterable[Item]) -> dict[Kind, list[list[Item]]]:
+    """For each kind, the files of each of its content parts."""
+    parts: dict[Kind, list[list[Item]]] = {}
+    for item in items:
+        if item.frame:
+            parts[item.kind][-1].append(item)
+        else:
+            parts.setdefault(item.kind, []).append([item])
+    return parts
 
 
 def kind_of_file(name: str) -> Kind | None:

@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.media.audio import Audio
 from packing.media.images import Images
-from packing.media.kinds import Item, Kind
-from packing.media.medium import Inputs, Medium, run
+from packing.media.kinds import Item, Kind, by_part
+from packing.media.medium import Inputs, Medium, Read, run
+from packing.media.videos import Videos
 
-_MEDIA: dict[Kind, type[Medium[Any, Any]]] = {medium.kind: medium for medium in (Images,)}
+_MEDIA: dict[Kind, type[Medium[Any, Any]]] = {medium.kind: medium for medium in (Images, Videos, Audio)}
 
 
 class Processor:
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
+    def __init__(self, processor: Any, settings: Mapping[str, Any]) -> None:
+        """`settings` are as `processor_settings` gives them."""
+        self._processor, self._settings = processor, settings
         self._media: dict[Kind, Medium[Any, Any]] = {}
 
     def __getitem__(self, kind: Kind) -> Medium[Any, Any]:
         if kind not in self._media:
-            self._media[kind] = _MEDIA[kind](self._processor)
+            self._media[kind] = _MEDIA[kind](self._processor, self._settings.get(kind.name))
         return self._media[kind]
 
     def ids(self, text: str, headers: Mapping[Kind, Sequence[object]]) -> list[int]:
@@ -29,13 +32,13 @@ class Processor:
         blanks = {kind: list(map(self[kind].blank, own)) for kind, own in headers.items()}
         return self._run(text, blanks)["input_ids"][0].tolist()
 
-    def inputs(self, files: Iterable[tuple[Item, bytes]], ids: NDArray[np.int64], token_ids: Sequence[int]) -> Inputs:
-        """What the model takes beside the `ids` of a sample that holds these items, each given with its bytes."""
-        loaded: dict[Kind, list[object]] = {}
-        for item, data in files:
-            loaded.setdefault(item.kind, []).append(self[item.kind].load(item, data))
-        output = self._run("".join(self[kind].placeholder * len(own) for kind, own in loaded.items()), loaded)
+    def inputs(self, items: Sequence[Item], read: Read, ids: NDArray[np.int64], image_ids: Sequence[int]) -> Inputs:
+        """What the model takes beside the `ids` of a sample that holds these items."""
+        loaded = {kind: [self[kind].load(files, read) for files in parts] for kind, parts in by_part(items).items()}
+        text = "".join(self[kind].placeholder * len(own) for kind, own in loaded.items())
+        output = {key: np.asarray(value) for key, value in self._run(text, loaded).items()}
         alone = output.pop("input_ids")[0]
+        token_ids = [*image_ids, *(getattr(self._processor, kind.token_attribute, -1) for kind in loaded)]
         output.pop("attention_mask", None)
         real, planned = (int(np.isin(each, token_ids).sum()) for each in (alone, ids))
         if real != planned:
@@ -51,7 +54,7 @@ class Processor:
                     output[key][np.isin(ids, alone[types == number])] = number
         return output
 
-    def _run(self, text: str, loaded: Mapping[Kind, Sequence[object]]) -> Inputs:
+    def _run(self, text: str, loaded: Mapping[Kind, Sequence[object]]) -> dict[str, Any]:
         arguments = {name: value for kind, own in loaded.items() for name, value in self[kind].arguments(own).items()}
         return run(self._processor, text, arguments, f"its {_names(loaded)}")
 

@@ -4,15 +4,18 @@ import base64
 import binascii
 import os
 import re
+import struct
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import numpy as np
 
 from packing.core import paths
 from packing.core.checks import shown
 from packing.media.files import AbsolutePath
-from packing.media.kinds import Kind
+from packing.media.kinds import AUDIO, IMAGE, VIDEO, Kind
 
-_BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}+={0,2}\s*")
+_BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR|SUQz|ZkxhQw|T2dnUw)[A-Za-z0-9+/\s]{40,}+={0,2}\s*")
 _URL = re.compile(r"\w\w+://")
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 
@@ -28,8 +31,16 @@ class RootedPath(str):
         return self
 
 
-def located(kind: Kind, value: Any, root: str) -> str | bytes:
-    """`root` is where a relative path starts."""
+def located(kind: Kind, value: Any, root: str) -> str | bytes | tuple[str | bytes, ...]:
+    """`root` is where a relative path starts. A video may be a list of images."""
+    if kind is VIDEO and isinstance(value, list | tuple) and value:
+        return tuple(_located(IMAGE, frame, root) for frame in value)
+    if kind is AUDIO and isinstance(value, dict) and value.get("array") is not None:
+        return _as_wav(value["array"], value.get("sampling_rate"))
+    return _located(kind, value, root)
+
+
+def _located(kind: Kind, value: Any, root: str) -> str | bytes:
     found = _bytes_or_path(kind, value)
     if isinstance(found, bytes):
         return found
@@ -62,6 +73,19 @@ def _bytes_or_path(kind: Kind, value: Any) -> str | bytes:
         return value
     name = kind.file_name.fullmatch(value)
     return (name[1] if name else value).strip().replace("\\", "/")
+
+
+def _as_wav(array: Any, rate: Any) -> bytes:
+    """Hugging Face's decoded audio, as a file of 32-bit floats. Of two axes, the shorter one counts channels."""
+    try:
+        samples = np.atleast_2d(np.asarray(array, "<f4"))
+        data = samples.mean(axis=int(samples.shape[1] < samples.shape[0]), dtype="<f4").tobytes()
+        form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, int(rate), 4 * int(rate), 4, 32)
+    except (TypeError, ValueError, struct.error):
+        raise ValueError("audio that is given as an `array` needs numbers there, and a `sampling_rate`") from None
+    return (
+        struct.pack("<4sI4s", b"RIFF", 36 + len(data), b"WAVE") + form + struct.pack("<4sI", b"data", len(data)) + data
+    )
 
 
 def _from_base64(kind: Kind, data: Any) -> bytes:

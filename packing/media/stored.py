@@ -49,12 +49,18 @@ class StoredMedia:
 
     def inputs(self, items: Sequence[StoredItem], ids: NDArray[np.int64]) -> Inputs:
         """What the model takes beside these `ids`."""
-        files = ((each.item, _checked_bytes(each)) for each in items)
+        digests = dict(items)
+
+        def read(item: Item) -> bytes:
+            return _checked_bytes(StoredItem(item, digests[item]))
+
         if self.settings is not None:
-            return self._processor.inputs(files, ids, self.image_token_ids)
+            return self._processor.inputs([each.item for each in items], read, ids, self.image_token_ids)
         from packing.media.images import decode_image, fixed_pixels
 
-        return {"pixel_values": fixed_pixels([decode_image(item.file, data) for item, data in files], self.image_size)}
+        return {
+            "pixel_values": fixed_pixels([decode_image(item.file, read(item)) for item, _ in items], self.image_size)
+        }
 
     def paths(self, items: Sequence[StoredItem], *, check: bool) -> list[tuple[str | bytes, int]]:
         """For a model that opens the files itself."""
@@ -67,8 +73,9 @@ class StoredMedia:
     def _processor(self) -> "Processor":
         from packing.media.processor import Processor
 
-        arguments = (self.settings or {})["arguments"]
-        return Processor(load_saved_processor(self.processor_file(), self.tokenizer, self.trust_remote_code, arguments))
+        settings = self.settings or {}
+        how = self.tokenizer, self.trust_remote_code, settings["arguments"]
+        return Processor(load_saved_processor(self.processor_file(), *how), settings)
 
     def _where_it_is_now(self, item: Item) -> Item:
         """In the folder that the files were moved to, the longest end of the old path that names one."""

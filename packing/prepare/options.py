@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, WithJson
 
 from packing.core.cache import cache_folder
 from packing.core.checks import nearest, shown
-from packing.core.validation import Flag, PathText, Word, as_list, fix, one_of, whole
+from packing.core.validation import Flag, Keys, PathText, Word, as_list, fix, one_of, whole
 from packing.prepare.formats.convert import check_convert
 from packing.prepare.readers import ReadOptions
 from packing.pretrained.facts import CHATML
@@ -46,6 +46,13 @@ _ImageTokens = Annotated[
 _Template = Annotated[PathText, fix("give Jinja text, the path of a .jinja file, 'chatml' or 'none'")]
 
 
+class VideoOptions(Keys):
+    fps: Annotated[float, Field(gt=0, le=1000, strict=True), fix("give a number above 0, such as 2")] | None = None
+    """How many frames are taken of each second."""
+    max_frames: Annotated[int, whole(high=1 << 20)] | None = None
+    """The most frames of one video, spread over all of it."""
+
+
 class SourceOptions(ReadOptions):
     never_none = ("tokenizer",)  # A variable that was not set must not come to mean bytes.
 
@@ -70,6 +77,8 @@ class SourceOptions(ReadOptions):
     """The tokens that an image takes; by default as the model's processor counts them, or 169 without one."""
     processor_args: _Arguments = Field(default={})
     """Settings for the processor, such as `{do_image_splitting: false}`."""
+    video: VideoOptions | None = None
+    """Which frames of a video the model gets, as in `{fps: 2, max_frames: 64}`; by default as its processor chooses."""
     image_size: Annotated[int, whole(high=8192)] = 728
     """The side in pixels to which images are scaled, where `image_tokens` is a number."""
     check_images: Annotated[str, one_of("all", "sample", "none")] = "all"

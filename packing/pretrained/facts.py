@@ -41,6 +41,7 @@ class TokenizerFacts:
     stop_tokens: list[str] = field(default_factory=list)  # At which generation ends.
     sanitized_tokens: list[str] = field(default_factory=list)  # That may be plain text when a chat spells them out.
     image_ids: list[int] = field(default_factory=list)  # In whose place a processor's model puts an image's features.
+    clip_tokens: dict[str, str] = field(default_factory=dict)  # A processor's placeholders for video and audio.
     processor_file: str = ""  # The saved processor, which lies beside the tokenizer's file.
     processor_advice: str = ""  # What to do where the processor does not load.
 

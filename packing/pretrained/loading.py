@@ -15,29 +15,52 @@ from packing.core.digests import digest_of, file_digest
 from packing.core.imports import require
 
 PROCESSOR_FILE = "processor.zip"
+_PARTS = ("image_processor", "video_processor", "feature_extractor", "audio_processor")
 _NEWER_FOR_TEKKEN = 'needs transformers 5.15 or later (pip install -U "transformers>=5.15")'
 
 
 def load_processor(name: str, trust_remote_code: bool, arguments: Mapping[str, Any]) -> Any:
-    loader = require("transformers", "An image processor").AutoProcessor
+    loader = require("transformers", "A processor").AutoProcessor
     try:
         processor = loader.from_pretrained(name, trust_remote_code=trust_remote_code, **_format(name), **arguments)
     except Exception as error:  # transformers raises many kinds.
         cause = f"beside a tekken.json it {_NEWER_FOR_TEKKEN}" if "mistral_format" in str(error) else error
         raise ValueError(f"The processor of {name!r} cannot be loaded: {cause}") from error
     _complete_tekken(getattr(processor, "tokenizer", processor), name)
-    images = getattr(processor, "image_processor", None)
-    declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
-    known = [each for each in (*vars(processor), *dir(images), *declared) if not each.startswith("_")]
+    names = [*vars(processor)]
+    for part in (getattr(processor, each, None) for each in _PARTS):
+        names += [*dir(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]
+    known = [each for each in names if not each.startswith("_")]
     for key in arguments:
         if key not in known:  # transformers would pass over it in silence.
             raise ValueError(f"processor_args has {key!r}, which the processor of {name!r} lacks.{nearest(key, known)}")
     return processor
 
 
-def placeholder_of(processor: Any) -> str:
-    """What stands for an image in a chat. Gemma 3's `image_token` differs between releases of transformers."""
-    return str(getattr(processor, "boi_token" if type(processor).__name__ == "Gemma3Processor" else "image_token", ""))
+def placeholder_of(processor: Any, kind: str = "image") -> str:
+    """What stands for an item in a chat. Gemma 3's `image_token` differs between releases of transformers."""
+    is_gemmas = kind == "image" and type(processor).__name__ == "Gemma3Processor"
+    return str(getattr(processor, "boi_token" if is_gemmas else f"{kind}_token", None) or "")
+
+
+def clip_tokens(processor: Any) -> dict[str, str]:
+    """The placeholders for video and audio, if the processor takes them."""
+    parts = {"video": ["video_processor"], "audio": ["feature_extractor", "audio_processor"]}
+    kinds = [kind for kind, names in parts.items() if any(hasattr(processor, name) for name in names)]
+    return {kind: token for kind in kinds if (token := placeholder_of(processor, kind))}
+
+
+def choose_frames(processor: Any, video: Mapping[str, Any]) -> Any:
+    """Sets the video processor to a source's `video` option, and gives it."""
+    sampler = processor.video_processor
+    if sampler.fps and sampler.num_frames:  # SmolVLM's, for which the number is a limit.
+        sampler.do_sample_frames, sampler.num_frames = True, video.get("max_frames") or sampler.num_frames
+    elif video.get("fps"):
+        sampler.do_sample_frames, sampler.num_frames = True, None
+    sampler.fps = video.get("fps") or sampler.fps
+    if video.get("max_frames") and hasattr(sampler, "max_frames"):
+        sampler.max_frames = video["max_frames"]
+    return sampler
 
 
 def repeated_ids(processor: Any) -> list[Any]:
@@ -46,7 +69,9 @@ def repeated_ids(processor: Any) -> list[Any]:
 
 
 def describe_processor(processor: Any) -> dict[str, Any]:
-    settings = json.loads(processor.to_json_string()) | {"image_processor": processor.image_processor.to_dict()}
+    settings = json.loads(processor.to_json_string())
+    if hasattr(processor, "image_processor"):
+        settings["image_processor"] = processor.image_processor.to_dict()
     token = placeholder_of(processor)
     vocabulary = processor.tokenizer.get_vocab()
     # Gemma 3 writes one token in the chat and repeats another for the image.

@@ -10,7 +10,7 @@ import torch
 from packing.collate.collator import Collator, as_packs
 from packing.collate.groups import PackContents, sequences_of
 from packing.collate.joined import Joined
-from packing.collate.media import MEDIA_KEYS
+from packing.collate.media import MEDIA_KEYS, take_joined_videos
 from packing.collate.positions import lacks_three_axes
 from packing.collate.trees import Sharing
 from packing.core.checks import shown
@@ -208,6 +208,8 @@ def unchecked_collator(
     """`stand_in` is a sample, True to find one in the dataset, False for none, or None to find one on several ranks."""
     inner = models.unwrapped(model)
     models.check_is_language_model(inner)
+    if models.takes(inner, "pixel_values_videos"):
+        take_joined_videos(inner.base_model)
     needs: dict[str, Any] = {
         "seq_idx": bool(models.mixers(inner)),
         "rope_index": options.get("rope_index") or models.rope_index(inner),

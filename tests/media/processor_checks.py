@@ -3,12 +3,15 @@
 import shutil
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.testing import assert_close
 
+from packing import MixedPackedDataloader, PackCollator
 from packing.media.images import Images
 from packing.prepare import TokenStore
 from packing.pretrained.loading import placeholder_of
-from tests.prepare.support import chat, picture, prepare, supervised_texts
+from tests.prepare.support import chat, picture, prepare, supervised_texts, write_rows
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 
 
@@ -46,3 +49,25 @@ def check_shapes(family):
     assert len(set(expansions)) <= len(runs) <= len(set(expansions)) + 12 < len(shapes) / 2
     for shape, expansion in zip(shapes, expansions, strict=True):
         assert real.tokenizer(expansion)["input_ids"] == planner.ids(placeholder_of(real), [shape]), shape
+
+
+def check_model(model, tokenizer, rows, alone, folder, **options):
+    """One pack of these rows gives the logits and gradients of `alone`, which is what the processor makes of each."""
+    source = {"path": str(write_rows(folder / "rows.jsonl", rows)), **options}
+    dataset = MixedPackedDataloader.from_recipe({"tokenizer": str(tokenizer), "sources": [source], "max_length": 4096})
+    [pack] = dataset.plan
+    for parameter in model.parameters():
+        if parameter.ndim > 1 and not parameter.any():  # A projection that starts at zero would hide the media.
+            torch.nn.init.normal_(parameter)
+    logits, total = [], 0
+    for (_, index), sample in zip(pack, dataset[0], strict=True):
+        inputs = {key: value for key, value in alone[index].items() if key != "video_metadata"}
+        assert sample["input_ids"].tolist() == inputs["input_ids"][0].tolist()
+        logits.append(model(**inputs).logits[0])
+        losses = torch.nn.functional.cross_entropy(logits[-1][:-1], inputs["input_ids"][0, 1:], reduction="none")
+        total += losses[torch.from_numpy(sample["loss_mask"][1:].copy())].sum()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    expected = torch.autograd.grad(total / dataset.datasets[0].supervised.sum(), trained, materialize_grads=True)
+    packed = model(**PackCollator.for_model(model, dataset)([dataset[0]]))
+    assert_close(packed.logits[0], torch.cat(logits), atol=1e-4, rtol=1e-3)
+    assert_close(torch.autograd.grad(packed.loss, trained, materialize_grads=True), expected, atol=1e-4, rtol=1e-3)

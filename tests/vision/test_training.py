@@ -33,7 +33,11 @@ def config_of(family, processor):
     if family == "llava_onevision":
         grids = processor.image_processor.image_grid_pinpoints
         return transformers.LlavaOnevisionConfig(
-            text_config=text, vision_config=TILES, image_grid_pinpoints=grids, image_token_index=token("<image>")
+            text_config=text,
+            vision_config=TILES,
+            image_grid_pinpoints=grids,
+            image_token_index=token("<image>"),
+            video_token_index=token("<video>"),
         )
     kind, vision = {
         "qwen2_5_vl": (transformers.Qwen2_5_VLConfig, {"window_size": 16, "fullatt_block_indexes": []}),

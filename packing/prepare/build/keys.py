@@ -30,7 +30,7 @@ from packing.pretrained.facts import TokenizerFacts
 from packing.store.manifest import FORMAT, Key, Serving, TokenizerEntry
 
 # These follow from the others, or depend on the libraries that are installed.
-_INCIDENTAL = {"sanitized_tokens", "image_ids", "processor_file", "processor_advice"}
+_INCIDENTAL = {"sanitized_tokens", "image_ids", "clip_tokens", "processor_file", "processor_advice"}
 
 
 def tokenizer_inputs(options: SourceOptions, facts: TokenizerFacts) -> Json:

@@ -109,6 +109,10 @@ class TurnFinder:
         written = self._stop.search(self._next["tool_calls" in message])
         return written.group() if written else self.stops[0]
 
+    def with_part(self, kind: str) -> str:
+        """The rendering of a question that has a content part of this type."""
+        return self._trial([{"role": "user", "content": [{"type": kind}, {"type": "text", "text": _TRIAL[0]}]}])
+
     def missing_stop(self) -> str:
         """The stop token that has to follow the rendering of a plain chat, where the template writes none."""
         chat = [self.adapted({"role": role, "content": _TRIAL[n]}) for n, role in enumerate(("user", "assistant"))]

@@ -8,7 +8,7 @@ from typing import Any
 from packing.core.imports import require
 from packing.prepare.tokenize.answer_spans import TurnFinder
 from packing.prepare.tokenize.templates import Template
-from packing.pretrained.loading import PROCESSOR_FILE, load_saved_processor, load_tokenizer
+from packing.pretrained.loading import PROCESSOR_FILE, choose_frames, load_saved_processor, load_tokenizer
 from packing.pretrained.tokenizers import BYTE_SPECIALS, BYTES, TOKENIZER_FILE, byte_level_characters, open_tokenizer
 from packing.store.token_store import TokenStore
 
@@ -37,6 +37,7 @@ class AsUsed:
     vocabulary: str
     chat_template: dict[str, str] | None  # By name, with the source's `template_args` written in.
     processor: str | None  # Its settings.
+    video: dict[str, float | None] | None  # The option that chose its videos' frames.
     stop_token_ids: list[int]  # All that end a learnt answer or document.
     store: TokenStore = field(repr=False, compare=False)
 
@@ -60,11 +61,12 @@ def as_used(store: TokenStore) -> AsUsed | None:
     stops = used.turn_ends() if has_chats else []
     if is_document.any() or not has_chats:
         stops += used.facts["document_end"][-1:]
-    settings = [used.facts["processor"].get("settings"), store.manifest.tokenizer.processor]
+    settings = [used.facts["processor"].get("settings"), used.facts["processor_args"]]
     return AsUsed(
         vocabulary=store.vocab_digest,
         chat_template=used.templates if has_chats else None,
         processor=json.dumps(settings, sort_keys=True) if store.column("media").any() else None,
+        video=(store.manifest.tokenizer.processor or {})["video"] if store.column("videos").any() else None,
         stop_token_ids=list(dict.fromkeys(stops)),
         store=store,
     )
@@ -77,6 +79,7 @@ class _Used:
         made_from = store.made_from or {}
         self._store = store
         self.facts, self._options = made_from["tokenizer"], made_from["options"]
+        self._settings = store.manifest.tokenizer.processor or {}
         given = self._options.get("stop_tokens") or self.facts.get("stop_tokens", [])
         self._stops = [store.decode([each]) if isinstance(each, int) else each for each in given]
 
@@ -110,7 +113,10 @@ class _Used:
     def processor(self) -> Any:
         store, arguments = self._store, self.facts["processor_args"]
         file = store.side_file(PROCESSOR_FILE)
-        return load_saved_processor(file, store.tokenizer_name, store.trust_remote_code, arguments)
+        processor = load_saved_processor(file, store.tokenizer_name, store.trust_remote_code, arguments)
+        if (video := self._settings.get("video")) and hasattr(processor, "video_processor"):
+            choose_frames(processor, video)
+        return processor
 
     def _finder(self, source: str) -> TurnFinder:
         named, arguments = self.facts["named_tokens"], self.facts["template_args"]
@@ -126,7 +132,7 @@ class _Used:
             elif name not in finder.template.unread:
                 before += f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
         if "settings" in self.facts["processor"] and not finder.takes_parts:
-            placeholders = {"image": self.facts["processor"]["placeholder"]}
+            placeholders = {"image": self.facts["processor"]["placeholder"]} | self._settings.get("clip_tokens", {})
             before += f"{{% set placeholders = {placeholders!r} %}}{_JOIN_PARTS}"
         if self._options.get("append_stop_token", True) and (stop := finder.missing_stop()):
             after = _AFTER_AN_ANSWER % stop

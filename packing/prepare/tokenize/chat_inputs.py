@@ -55,6 +55,7 @@ class ChatInputs:
         self._unescaping = UnescapingTokenizer(tokenizer)
         self._turn_tokens = functools.cache(self._find_turn_tokens)
         self._finder = functools.lru_cache(maxsize=64)(self._new_finder)
+        self._takes = functools.cache(lambda finder, kind: facts.clip_tokens[kind] in finder.with_part(kind))
         self._source_arguments = json.dumps(options.template_args)
         for name in facts.templates:  # A template that is not Jinja is no fault of a row.
             self._check_arguments(self._finder(name, self._source_arguments).template)
@@ -146,9 +147,17 @@ class ChatInputs:
             if self._placeholders.is_fixed or not finder.takes_parts or all("text" in part for part in parts):
                 message = {**message, "content": "".join(map(self._inline, parts))}
             else:
-                message = {**message, "content": _without_added_line_feeds(parts)}
+                message = {
+                    **message,
+                    "content": [self._shown(part, finder) for part in _without_added_line_feeds(parts)],
+                }
         message = finder.adapted(message)
         return message if message.keys() <= TURN_KEYS else WatchedMessage(message)
+
+    def _shown(self, part: Record, finder: TurnFinder) -> Record:
+        """SmolVLM's template has no place for a video, and its processor swaps it for one that writes this text."""
+        is_dropped = part["type"] in self._facts.clip_tokens and not self._takes(finder, part["type"])
+        return {"type": "text", "text": self._inline(part)} if is_dropped else part
 
     def _inline(self, part: Record) -> str:
         return part["text"] if "text" in part else self._placeholders.inline(KINDS[part["type"]])

@@ -2,9 +2,8 @@
 
 import functools
 from collections import Counter
-from itertools import groupby, islice
 
-from packing.media.kinds import Item
+from packing.media.kinds import Item, by_part
 from packing.media.placeholders import Placeholders
 from packing.prepare.formats.columns import is_ignored
 from packing.prepare.options import SourceOptions
@@ -97,7 +96,9 @@ class Chats:
             spans = []
             for answer in taught:
                 content = chat.turns[answer.turn]["content"]
-                spans += [(answer.start, answer.end)] if type(content) is str else _by_part(text, answer, content, loss)
+                spans += (
+                    [(answer.start, answer.end)] if type(content) is str else _learnt_spans(text, answer, content, loss)
+                )
         elif since is not None:
             start = max((answer.end for answer in found.answers if answer.turn <= since), default=0)
             spans = [(start, len(text) if end == len(chat.turns) else taught[-1].end)]
@@ -168,11 +169,10 @@ def _items_before(chat: Chat, end: int) -> list[Item]:
     """Those that the turns up to `end` hold."""
     parts = [part for turn in chat.turns[:end] if not isinstance(turn["content"], str) for part in turn["content"]]
     counts = Counter(part["type"] for part in parts)
-    by_kind = groupby(chat.items, lambda item: item.kind)
-    return [item for kind, items in by_kind for item in islice(items, counts[kind.name])]
+    return [item for kind, own in by_part(chat.items).items() for files in own[: counts[kind.name]] for item in files]
 
 
-def _by_part(text: str, answer: Answer, parts: list[Message], loss: str) -> list[Span]:
+def _learnt_spans(text: str, answer: Answer, parts: list[Message], loss: str) -> list[Span]:
     """An answer's span, less its parts of weight 0."""
     weights = [part.get("weight", 1) for part in parts]
     if all(weights) or loss == "all":

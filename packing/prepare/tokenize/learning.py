@@ -20,6 +20,7 @@ from packing.prepare.options import SourceOptions
 from packing.pretrained.facts import TokenizerFacts, bytes_facts
 from packing.pretrained.loading import (
     PROCESSOR_FILE,
+    clip_tokens,
     describe_processor,
     load_processor,
     load_tokenizer,
@@ -32,7 +33,7 @@ from packing.pretrained.tokenizers import BYTES, FIXED_IMAGE_TOKENS, TOKENIZER_F
 
 logger = logging.getLogger("packplan")
 
-_FACTS_VERSION = 2
+_FACTS_VERSION = 3
 _NOT_TOKENIZER_FILES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack"}
 _TOKENIZER_FILES = re.compile(r"tokeniz|tiktoken|vocab|merges|_tokens|\.model$")
 _LARGEST_TOKENIZER_FILE = 256 << 20
@@ -81,7 +82,7 @@ def _read_facts(options: SourceOptions, cache: Path) -> TokenizerFacts:
     if not isinstance(options.image_tokens, int) and _has_processor(options.tokenizer):
         try:
             processor = load_processor(options.tokenizer, options.trust_remote_code, options.processor_args)
-            if hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"):
+            if hasattr(processor, "tokenizer") and (hasattr(processor, "image_processor") or clip_tokens(processor)):
                 tokenizer, templates = processor.tokenizer, processor.chat_template or templates
                 described = _processor_facts(processor, options, cache)
         except ValueError as error:  # Rows without images can do without it.
@@ -145,7 +146,11 @@ def _processor_facts(processor: Any, options: SourceOptions, cache: Path) -> dic
         logger.warning("The processor of %r cannot be saved, so its stores will load it by name.", options.tokenizer)
     # Gemma 3's placeholder stays in the text, where it only announces the image.
     filled = [number for number in described["token_ids"] if number in repeated_ids(processor)]
-    return facts | {"processor": described, "image_ids": filled or described["token_ids"]}
+    return facts | {
+        "processor": described,
+        "image_ids": filled or described["token_ids"],
+        "clip_tokens": clip_tokens(processor),
+    }
 
 
 def _document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -47,11 +47,11 @@ def saved_processor(family, folder, real_size=False):
     return Path(folder, family)
 
 
-def _chatml_with_images(image):
+def _chatml_with(**tokens):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-        "{{ '" + image + "\n' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+        "{{ " + repr(tokens) + "[part.type] + '\n' if part.type != 'text' else part.text }}{% endfor %}{% endif %}"
         "{{ '<|im_end|>\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     )
 
@@ -63,7 +63,10 @@ def _qwen(processor_class, video_class, template, patch, real_size):
     tokenizer = byte_tokenizer(_CHATML_TOKENS + vision, **_CHATML_NAMES)
     small = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 48 * 48}}
     images = Qwen2VLImageProcessor(**({"patch_size": patch} if real_size else small))
-    return processor_class(images, tokenizer, video_class(), chat_template=trl_templates()[template])
+    # Qwen3-VL's limit is for all frames together.
+    few = {"shortest_edge": 16 * 16, "longest_edge": 24 * 24 * (6 if template == "qwen3_vl" else 1)}
+    videos = video_class(cap_pixels_per_frame=False, **({} if real_size else {"patch_size": 4, "size": few}))
+    return processor_class(images, tokenizer, videos, chat_template=trl_templates()[template])
 
 
 def _qwen2_5_vl(real_size):
@@ -101,8 +104,9 @@ def _internvl(real_size):
     tokenizer = byte_tokenizer([*_CHATML_TOKENS, *extra.values()], extra, **_CHATML_NAMES)
     side, length, tiles = (448, 256, 12) if real_size else (32, 4, 4)
     images = GotOcr2ImageProcessor(size={"height": side, "width": side}, max_patches=tiles)
-    template = _chatml_with_images("<IMG_CONTEXT>")
-    return InternVLProcessor(images, tokenizer, InternVLVideoProcessor(), length, template)
+    template = _chatml_with(image="<IMG_CONTEXT>", video="<video>")
+    videos = InternVLVideoProcessor(size={"height": side, "width": side})
+    return InternVLProcessor(images, tokenizer, videos, length, template)
 
 
 def _grids(side):
@@ -115,8 +119,9 @@ def _llava_onevision(real_size):
     tokenizer = byte_tokenizer([*_CHATML_TOKENS, "<image>", "<video>"], **_CHATML_NAMES)
     side, length = (384, 729) if real_size else (32, 16)
     images = LlavaOnevisionImageProcessor(size={"height": side, "width": side}, image_grid_pinpoints=_grids(side))
+    videos = LlavaOnevisionVideoProcessor(size={"height": side, "width": side})
     return LlavaOnevisionProcessor(
-        images, tokenizer, LlavaOnevisionVideoProcessor(), length, "full", _chatml_with_images("<image>")
+        images, tokenizer, videos, length, "full", _chatml_with(image="<image>", video="<video>")
     )
 
 
@@ -132,3 +137,25 @@ def _llava_next(real_size):
     )
     template = trl_templates()["llava_next"]
     return LlavaNextProcessor(images, tokenizer, patch, "default", template, num_additional_image_tokens=1)
+
+
+def _qwen2_audio(real_size):
+    from transformers import Qwen2AudioProcessor
+
+    tokenizer = byte_tokenizer([*_CHATML_TOKENS, "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], **_CHATML_NAMES)
+    return Qwen2AudioProcessor(_whisper(real_size), tokenizer)
+
+
+def _audioflamingo3(real_size):
+    from transformers import AudioFlamingo3Processor
+
+    tokenizer = byte_tokenizer([*_CHATML_TOKENS, "<sound>"], **_CHATML_NAMES)
+    template, longest = _chatml_with(audio="<sound>"), 600 if real_size else 6
+    return AudioFlamingo3Processor(_whisper(real_size), tokenizer, template, max_audio_len=longest)
+
+
+def _whisper(real_size):
+    """With windows of 30 seconds, or of 2."""
+    from transformers import WhisperFeatureExtractor
+
+    return WhisperFeatureExtractor(128) if real_size else WhisperFeatureExtractor(16, chunk_length=2)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packing.media.kinds import COSTS
 from packing.prepare import SourceOptions
 from packing.prepare.rows import Row
 from packing.prepare.tokenize.answer_spans import TurnFinder
@@ -39,8 +40,7 @@ def test_each_shape_of_row_gives_its_columns():
         "lengths": [3, 2, 3],
         "supervised": [2, 1, 2],
         "media": [0, 0, 0],
-        "images": [0, 0, 0],
-        "image_tokens": [0, 0, 0],
+        **{cost: [0, 0, 0] for cost in COSTS},
         "sequences": [1, 1, 1],
         "is_document": [True, True, False],
     }
