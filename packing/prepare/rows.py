@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]  # What a file holds for one example, before its meaning is known.
 # In OpenAI's form: `role`, `content`, and where the file has them `tool_calls`, `reasoning_content` and other keys.
-# Content is a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts. A turn or a text part
-# with `weight: 0` has no loss.
+# Content is a string, or a list of {"type": "text", "text": ...} parts and of media, such as {"type": "image"}.
+# A turn or a text part with `weight: 0` has no loss.
 Turn = dict[str, Any]
 
 
@@ -30,6 +30,8 @@ class Content(TypedDict, total=False):
     messages: list[Turn]
     tools: list[Record]
     images: list[str | bytes]  # An absolute path, a URL or the encoded bytes, for each image part in order.
+    videos: list[str | bytes | tuple[str | bytes, ...]]  # One may also be its frames.
+    audios: list[str | bytes]
 
     input_ids: list[int]
     loss_mask: list[int]

@@ -1,6 +1,6 @@
 """A row's images and other media: the columns that list them, and the places in a chat where they go."""
 
-from packing.media.kinds import KINDS, Kind, PlacedPart
+from packing.media.kinds import IMAGE, KINDS, VIDEO, Kind, PlacedPart, kind_of_file
 from packing.media.references import located
 from packing.prepare.formats.values import Unread, as_list, is_empty
 from packing.prepare.rows import Record, Turn
@@ -11,8 +11,20 @@ def listed(field: str, value: object) -> list[object]:
     if is_empty(value):
         return []
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        return as_list(field, value)
-    return value if isinstance(value, list) else [value]
+        value = as_list(field, value)
+    if not isinstance(value, list):
+        return [value]
+    return [value] if field == VIDEO.field and value and all(map(_is_frame, value)) else value
+
+
+def _is_frame(item: object) -> bool:
+    """Whether an entry of a column of videos is an image, and so only a part of one."""
+    item = _file_of(item)
+    if isinstance(item, dict):
+        item = item.get("bytes") or item.get("path") or item.get("url")
+    if isinstance(item, bytes):
+        return item.startswith((b"\x89PNG", b"\xff\xd8\xff")) or item[8:12] == b"WEBP"
+    return isinstance(item, str) and (item.startswith("data:image/") or kind_of_file(item) is IMAGE)
 
 
 def attach(messages: list[Turn], values: Record, root: str, *, asking: int) -> Record:
@@ -33,6 +45,8 @@ def attach(messages: list[Turn], values: Record, root: str, *, asking: int) -> R
 
 
 def _file_of(item: object) -> object:
+    if isinstance(item, list):
+        return list(map(_file_of, item))
     return item.file if isinstance(item, Unread) else item
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from packing.core.checks import nearest, shown
+from packing.media.kinds import FIELDS, KINDS
 from packing.prepare.formats.columns import Context
 from packing.prepare.formats.content_parts import are_parts, is_item, joined, read_parts, turn_of_parts
 from packing.prepare.formats.loss_flags import FLAGS, RANGES, is_bad, ranges_as_parts, take_weight
@@ -39,7 +40,7 @@ _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output")
 _TURN_AS_TEXT = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["'](?:role|from|content|value)["']""")
 _TIGHT_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n?)(Human|Assistant): ?")  # Without blank lines.
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-_MEDIA_KEYS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
+_MEDIA_KEYS = FIELDS.union(KINDS)
 _VERDICTS = ("label", "kto_tag", "is_correct", "correct")
 _RARE_KEYS = _MEDIA_KEYS.union(FLAGS, RANGES, _VERDICTS)
 
@@ -245,7 +246,7 @@ def _settle_extras(message: Turn, context: Context) -> None:
             del message[key]
         elif not is_empty(message[key]):
             raise ValueError(
-                f"the turn has {key!r}, which would be lost, as only image parts are read; "
+                f"the turn has {key!r}, which would be lost, as media are read only from content parts and columns; "
                 f"to go without it, set `ignore: [{key}]`"
             )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from packing.core.checks import shown
-from packing.media.kinds import Kind
+from packing.media.kinds import FIELDS, KINDS, Kind
 from packing.prepare.formats.attachments import listed
 from packing.prepare.formats.chats import holds_chat
 from packing.prepare.formats.columns import (
@@ -29,7 +29,7 @@ from packing.prepare.formats.winners import advice, has_a_winner, judges_among
 from packing.prepare.rows import Record
 
 _PACKED = ("seqstartid", "seqlengths", "cuseqlens", "positionids")
-_PIXELS = ("image", "images", "imagepaths", "pixelvalues")
+_PIXELS = (*KINDS, *FIELDS, "imagepaths", *(plain(kind.model_input) for kind in KINDS.values()))
 _VERDICTS_ON_DOCUMENTS = frozenset(("iscorrect", "correct", "ktotag"))  # Their `label` is a class.
 _REPLIES = ("replies", "children")
 MAX_REMEMBERED = 1024  # Sets of keys.
@@ -63,7 +63,8 @@ def unknown_columns(names: Sequence[str], task: str | None = None) -> str:
         )
     return with_convert(
         f"the columns ({found}) fit no known format. A row needs `text`; `prompt` and `completion`; `messages`; "
-        "`image` and `caption`; or `input_ids`. Say which is which, such as `columns: {prompt: NAME, completion: NAME}`"
+        "`image`, `video` or `audio` with `caption`; or `input_ids`. Say which is which, such as "
+        "`columns: {prompt: NAME, completion: NAME}`"
     )
 
 
@@ -131,7 +132,11 @@ class Readings:
                 half_filled = reading
                 if None not in values:
                     break
-        return half_filled or (readings[-1] if readings[0].match.shape in CAPTIONS else readings[0])
+        if half_filled or readings[0].match.shape not in CAPTIONS:
+            return half_filled or readings[0]
+        if readings[-1].match.shape not in CAPTIONS:
+            return readings[-1]
+        return next((each for each in readings if each.items(CAPTIONS[each.match.shape], record)), readings[0])
 
     def _by_values(self, record: Record) -> Reading:
         """Where no names fit, the one column that holds turns is the chat, or the prompt of a named completion."""

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from packing.core.checks import shown
-from packing.media.kinds import KINDS
+from packing.media.kinds import IMAGE, KINDS, Kind
 from packing.prepare.rows import Record
 
 if TYPE_CHECKING:
@@ -17,8 +17,16 @@ if TYPE_CHECKING:
     from packing.prepare.formats.winners import Winner
 
 _FIELDS_OF_MEDIA = tuple(kind.field for kind in KINDS.values())
-_OF_A_FILE = ("", "_path", "_paths", "_file", "_name")
-FILE_NAMES = ("file_name", "file_names")  # These may as well name documents.
+_OF_A_FILE = ("", "_path", "_paths", "_file", "_filepath")
+FILE_NAMES = ("file_name", "file_names")  # These may name any kind of media, or documents.
+TRANSCRIPTS = ("transcript", "transcription", "sentence")
+
+
+def _names_of(kind: Kind) -> tuple[str, ...]:
+    more = ("image_name",) if kind is IMAGE else ()  # A video's name is more often its title.
+    return kind.field, *(kind.name + end for end in _OF_A_FILE), *more, *FILE_NAMES
+
+
 # Each field, and the names that it goes by, likeliest first.
 NAMES = {
     "text": ("text", "content", "document", "markdown", "md"),
@@ -29,8 +37,8 @@ NAMES = {
     "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions", "tool_config"),
-    **{kind.field: (kind.field, *(kind.name + end for end in _OF_A_FILE), *FILE_NAMES) for kind in KINDS.values()},
-    "caption": ("caption", "caption_0", "captions", "text", "md"),
+    **{kind.field: _names_of(kind) for kind in KINDS.values()},
+    "caption": ("caption", "caption_0", "captions", "text", "md", *TRANSCRIPTS),
     "input_ids": ("input_ids", "token_ids", "tokens"),
     "labels": ("labels",),
     "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
@@ -121,7 +129,7 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str | None], task: 
             for field in shape.takes:
                 left = [alike for alike in candidates(field) if field in named or alike not in taken]
                 columns[field] = _only(left[0]) if left else None
-                taken += left[:1]
+                taken += [alike for alike in left[:1] if plain(alike[0]) not in map(plain, FILE_NAMES)]
             yield Match(shape, {field: column for field, column in columns.items() if column is not None})
 
     matches = [match for shape in shapes_for(chosen, task) for match in fillings(shape)]

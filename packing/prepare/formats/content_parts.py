@@ -1,23 +1,26 @@
 """The parts of a turn's content, from every vendor's spelling to a few kinds."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from packing.core.checks import shown
-from packing.media.kinds import KINDS
+from packing.media.kinds import IMAGE, KINDS, kind_of_file
 from packing.prepare.formats.columns import Context
 from packing.prepare.formats.loss_flags import take_weight
 from packing.prepare.formats.tools import tool_calls, tool_list, vendor_call
 from packing.prepare.formats.values import as_list, as_object, as_string, is_empty
 from packing.prepare.rows import Turn
 
-# {"type": "text" or "reasoning", "text"}, {"type": "image", "image"}, {"type": "calls", "calls"},
-# {"type": "result", "turn"} or {"type": "tools"}, each perhaps with a `weight`.
+# {"type": "text" or "reasoning", "text"}, {"type": "image", "image"} and so for other media,
+# {"type": "calls", "calls"}, {"type": "result", "turn"} or {"type": "tools"}, each perhaps with a `weight`.
 Part = dict[str, Any]
 
 _TEXT_KEYS = ("text", "value", "content", "thinking", "refusal")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "source", "base64", "value", "content")
+_TYPES_OF_MEDIA = {spelling: name for name in KINDS for spelling in (name, f"{name}_url", f"input_{name}")}
+_FILE_KEYS = ("url", "path", "source", "base64", "data")
+_STRETCH = re.compile(r"(?i)(?:(?:video|audio)_?)?(?:start|end)(?:_?(?:time|offset))?|offset")
 # What vendors add for their own servers, and a model never sees.
 _BOOKKEEPING = frozenset(
     ("type", "id", "status", "index", "signature", "thoughtSignature", "cache_control", "encrypted_content", "format")
@@ -44,17 +47,34 @@ def _reasoning(part: Part, context: Context) -> Part:
     return {"type": "reasoning", "text": "\n\n".join(as_string("the reasoning", text) for text in texts)}
 
 
-def _image(part: Part, context: Context) -> Part:
-    return {"type": "image", "image": _take(part, _IMAGE_KEYS)}
+def _medium(part: Part, context: Context) -> Part:
+    kind = _TYPES_OF_MEDIA.get(part.get("type") or next((key for key in part if key in _TYPES_OF_MEDIA), ""), "image")
+    own_keys = [key for key, name in _TYPES_OF_MEDIA.items() if name == kind]
+    _check_whole(kind, part, context)
+    return {"type": kind, kind: _take(part, (*own_keys, *_FILE_KEYS, "value", "content"))}
 
 
 def _file(part: Part, context: Context) -> Part:
     """Gemini's, which may be of any kind."""
-    kind = str(_take(part, ("mimeType", "mime_type")) or "image/")
-    if not kind.startswith("image/"):
-        raise ValueError(f"a content part holds {shown(kind)}; of media, only images are read")
-    uri = _take(part, ("fileUri", "file_uri"))
-    return {"type": "image", "image": uri or {"data": part.pop("data", None)}}
+    form, uri = _take(part, ("mimeType", "mime_type")), _take(part, ("fileUri", "file_uri"))
+    kind = str(form).partition("/")[0] if form else (kind_of_file(str(uri)) or IMAGE).name
+    if kind not in KINDS:
+        raise ValueError(f"a content part holds {shown(form)}; of media, only images, video and audio are read")
+    _check_whole(
+        kind,
+        part | as_object("a video's settings", part.get("videoMetadata") or part.get("video_metadata") or {}),
+        context,
+    )
+    return {"type": kind, kind: uri or {"data": part.pop("data", None)}}
+
+
+def _check_whole(kind: str, part: Part, context: Context) -> None:
+    for key in filter(_STRETCH.fullmatch, part):
+        if part[key] and kind not in context.left_out and not context.ignores(key):
+            raise ValueError(
+                f"its {key!r} chooses a stretch of the {kind}, and all of it would be learnt; cut the file, or to go "
+                f"without, set `ignore: [{key}]`"
+            )
 
 
 def _call(part: Part, context: Context) -> Part:
@@ -82,7 +102,7 @@ def _result(part: Part, context: Context) -> Part:
 
 
 def _is_bedrock_block(block: object) -> bool:
-    return isinstance(block, dict) and len(block) == 1 and next(iter(block)) in ("text", "json", "image")
+    return isinstance(block, dict) and len(block) == 1 and next(iter(block)) in ("text", "json", *KINDS)
 
 
 def _bedrock_block(block: Part) -> Part:
@@ -99,7 +119,7 @@ def _tools(part: Part, context: Context) -> Part:
 _Reader = Callable[[Part, Context], Part]
 _BY_TYPE: dict[str, _Reader] = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), _text),
-    **dict.fromkeys(("image", "image_url", "input_image"), _image),
+    **dict.fromkeys(_TYPES_OF_MEDIA, _medium),
     **dict.fromkeys(("reasoning", "thinking", "redacted_thinking"), _reasoning),
     **dict.fromkeys(("tool_use", "tool_call", "function_call"), _call),
     **dict.fromkeys(("tool_result", "function_call_output"), _result),
@@ -130,7 +150,7 @@ def are_parts(content: object) -> bool:
         if not isinstance(item, dict):
             return False
         reader = _BY_TYPE.get(str(item.get("type"))) or _BY_KEY.get(next(iter(item), ""))
-        return reader in (_text, _image, _result)
+        return reader in (_text, _medium, _result)
 
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
@@ -149,10 +169,10 @@ def _part(item: object, context: Context) -> Part:
     elif key := next((key for key in given if key in _BY_KEY), None):
         reader = _BY_KEY[key]
         given = {**as_object(key, given.pop(key)), **given}
-    elif not given.keys().isdisjoint(_IMAGE_KEYS[:-2]):
+    elif not given.keys().isdisjoint((*_TYPES_OF_MEDIA, *_FILE_KEYS[:-1])):
         if not is_empty(given.get("text")):
-            raise ValueError("a content part has both text and an image; give each its own part")
-        reader = _image
+            raise ValueError("a content part has both text and media; give each its own part")
+        reader = _medium
     elif "cachePoint" in given:
         return {"type": "text", "text": ""}
     else:
@@ -160,7 +180,7 @@ def _part(item: object, context: Context) -> Part:
     if reader is None:
         raise ValueError(
             f"a content part has the type {shown(given.get('type', next(iter(given), None)))}; "
-            "only text, images, reasoning, tool calls and their results are read"
+            "only text, images, video, audio, reasoning, tool calls and their results are read"
         )
     part = reader(given, context)
     for name, value in given.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from packing.core.checks import shown
-from packing.media.kinds import FIELDS, KINDS
+from packing.media.kinds import FIELDS, KINDS, Kind
 from packing.prepare.formats.attachments import attach
 from packing.prepare.formats.chats import holds_turns, is_transcript, plain_start, system_text, turns
 from packing.prepare.formats.columns import CHAT, PAIR, TEXT, Context, Match, plain
@@ -198,7 +198,14 @@ def _captioned(columns: dict[str, str], values: Record, prompt: str | None) -> l
         raise ValueError(f"{columns['caption']} has the placeholder {kind.marker}; write the row as `messages`")
     if not is_empty(values.get("prompt")):
         prompt = as_text(columns["prompt"], values["prompt"])
-    return exchange(kind.default_prompt if prompt is None else prompt, caption)
+    return exchange(_usual_prompt(kind, plain(columns["caption"])) if prompt is None else prompt, caption)
+
+
+def _usual_prompt(kind: Kind, column: str) -> str:
+    """The column's name tells the words that are heard or seen from a description of the item."""
+    if column.startswith("transcript"):
+        return f"Transcribe this {kind.name}."
+    return f"Describe this {kind.name} in one sentence." if column.startswith("caption") else kind.default_prompt
 
 
 def _with_system(messages: list[Turn], system: str) -> list[Turn]:

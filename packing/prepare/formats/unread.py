@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from packing.core.archives import without_place
 from packing.core.checks import shown
+from packing.media.kinds import AUDIO, FIELDS, IMAGE, KINDS, VIDEO, items_of, kind_of_file
 from packing.prepare.formats.chats import holds_chat, is_speaker, is_turn
 from packing.prepare.formats.columns import CAPTIONS, CHAT, NAMES, PAIR, TEXT, TOKENS, Context, Match, plain
 from packing.prepare.formats.hashing import spelled
@@ -18,8 +20,9 @@ _CONVERT = "use it in a `convert` function"
 _LOSS = "weights or a mask for the loss", "carry it along for a loss of your own with `keep: [NAME]`"
 _INSTRUCTIONS = "instructions", "read it with `columns: {system: NAME}`"
 _TOOLS = "tools", "read it with `columns: {tools: NAME}`"
-_IMAGES = "an image", "read it with `columns: {images: NAME}`"
-_MEDIA = "audio or video", "only text and images can be trained on"
+_OF_KIND = {kind: (kind.noun, f"read it with `columns: {{{kind.field}: NAME}}`") for kind in KINDS.values()}
+_MEDIA = {suspicion: kind for kind, suspicion in _OF_KIND.items()}
+_STRETCH = "where a stretch of its file begins or ends", "cut the files, as only whole ones are read"
 _TARGETS = "the targets or where they start", "name it in `columns` as `labels`, or make a `loss_mask` with `convert`"
 _TURNS = "turns of a chat", "read it with `columns: {history: NAME}`"
 _REASONING = "reasoning", _CONVERT
@@ -42,8 +45,9 @@ _BY_WORD = {
         "loss mask masks masked weight weights advantage advantages logprobs logps trainable": _LOSS,
         "system sys instruction instructions preamble guidelines": _INSTRUCTIONS,
         "tool tools functions": _TOOLS,
-        "image images img imgs picture pictures photo photos screenshot screenshots": _IMAGES,
-        "audio audios speech wav video videos frames": _MEDIA,
+        "image images img imgs picture pictures photo photos screenshot screenshots": _OF_KIND[IMAGE],
+        "audio audios speech wav": _OF_KIND[AUDIO],
+        "video videos frames": _OF_KIND[VIDEO],
         "reasoning thinking cot rationale": _REASONING,
     }.items()
     for word in words.split()
@@ -59,14 +63,13 @@ _TOOL_NAME = re.compile(r"""["']name["']: ?["']([^"']+)""")
 # A column whose name ends so describes the thing, and is not the thing.
 _ABOUT = re.compile(r"ids?|idx|index|key|hash|count|size|width|height|type|source|category|name|format")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_BY_ENDING = {
-    **dict.fromkeys((".jpg", "jpeg", ".png", ".gif", ".bmp", "webp", ".tif", "tiff"), _IMAGES),
-    **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", "webm", ".wav", ".mp3", "flac", ".ogg", ".m4a"), _MEDIA),
-}
+_CUTS = re.compile(r"(?:video|audio|clip|segment)?(?:offset|start|begin|end)(?:time|sec|secs|seconds|frame)?")
 
 
 @lru_cache(4096)
 def _suspicion_of_name(column: str) -> Suspicion | None:
+    if _CUTS.fullmatch(plain(column)):
+        return _STRETCH
     if whole := next((each for names, each in _BY_NAME.items() if re.fullmatch(names, plain(column))), None):
         return whole
     words = [word.lower() for word in _WORD.findall(column.replace("CoT", "Cot"))]
@@ -83,7 +86,9 @@ def check_column(
 ) -> None:
     """`is_chosen`: the user named the columns, and so knows that other text is left."""
     suspicion, kind, shape = _suspicion_of_name(column), type(value), match.shape
-    if shape is TOKENS and suspicion is not _LOSS and _OF_TARGETS.search(column) and _is_numbers(value):
+    if suspicion is _STRETCH:
+        suspicion = _STRETCH if value not in (0, "0", "") and _names_a_recording(fields) else None
+    elif shape is TOKENS and suspicion is not _LOSS and _OF_TARGETS.search(column) and _is_numbers(value):
         suspicion = _TARGETS
     elif suspicion is None:
         # Beside a document, a file's name only says where the text came from.
@@ -91,7 +96,7 @@ def check_column(
             suspicion = _suspicion_of_value(value)
     elif (kind in (int, float, bool) and suspicion is not _LOSS) or value in ("", "[]", [], {}):
         return
-    if suspicion is None or (suspicion is _IMAGES and "image" in context.left_out):
+    if suspicion is None or (suspicion in _MEDIA and _MEDIA[suspicion].name in context.left_out):
         return
     is_text = suspicion in _BY_NAME.values()
     is_missed = not (is_text and is_chosen) and _is_missed(suspicion, plain(column), value, fields, match)
@@ -100,7 +105,7 @@ def check_column(
     what, remedy = suspicion
     if "`columns: " in remedy and (
         shape in (TEXT, TOKENS)
-        or (shape in CAPTIONS and suspicion is _TOOLS)
+        or (shape in CAPTIONS and (suspicion is _TOOLS or suspicion in _MEDIA))
         or (shape is not PAIR and suspicion is _TURNS)
         or (suspicion is _QUESTION and ("input" in match.columns or plain(column) == "context"))
     ):
@@ -115,6 +120,8 @@ def check_column(
 def _is_missed(suspicion: Suspicion, name: str, value: object, fields: Record, match: Match) -> bool:
     """Whether the row teaches something else without the column."""
     shape, first = match.shape, fields.get("sequences", [fields])[0]
+    if suspicion is _STRETCH:
+        return True
     if suspicion is _LOSS:
         if isinstance(value, list):
             is_idle = "loss_mask" in first or _OTHER_MASKS.search(name) or not any(each == 0 for each in value)
@@ -123,17 +130,18 @@ def _is_missed(suspicion: Suspicion, name: str, value: object, fields: Record, m
         return is_weight or (name == "masked" and as_number(value) == 1)
     if suspicion is _TARGETS:
         return "loss_mask" not in first and (isinstance(value, list) or bool(_A_PLACE.search(name)))
-    if shape is TEXT and not (suspicion in (_IMAGES, _MEDIA) and MARKER.search(first["text"])):
+    if shape is TEXT and not (suspicion in _MEDIA and MARKER.search(first["text"])):
         is_a_turn = suspicion is _SPEAKER and is_speaker(value) and value != "developer"  # That is also a job.
         return is_a_turn or (suspicion is _CHOSEN and _is_new(value, first))
     if name in ("audio", "audios", "video", "videos"):
         return True
-    if suspicion in (_IMAGES, _MEDIA):
+    if suspicion in _MEDIA:
+        has_media = not FIELDS.isdisjoint(first)  # Then this is likely to say where that came from.
         if isinstance(value, str) and value.startswith(("http", "data:")):  # It may be an avatar, or a source.
-            return bool(_OF_MEDIA.match(name)) and "images" not in first
+            return bool(_OF_MEDIA.match(name)) and not has_media
         # A sentence may end in a file's name.
         is_prose = isinstance(value, str) and value.count(" ") > 3
-        return _suspicion_of_value(value) in (_IMAGES, _MEDIA) and not is_prose and "images" not in first
+        return _suspicion_of_value(value) in _MEDIA and not is_prose and not has_media
     turns = first.get("messages", ())
     if suspicion in (_ANSWER, _CHOSEN):
         return shape is CHAT and turns[-1]["role"] != "assistant"
@@ -164,6 +172,20 @@ def _texts(value: object) -> Iterator[str]:
                 yield from _texts(str(each) if isinstance(value, list) and type(each) in (int, float) else each)
 
 
+def _names_a_recording(fields: Record) -> bool:
+    """One that is held in the row or in a tar has been cut already."""
+    items = (item for content in fields.get("sequences", [fields]) for item in items_of(content))
+    paths = [
+        item.file for item in items if item.kind is not IMAGE and item.frame is None and isinstance(item.file, str)
+    ]
+    return any(without_place(path) == path for path in paths)
+
+
+def _by_ending(name: str) -> Suspicion | None:
+    kind = kind_of_file(name[-6:]) if "." in name[-5:] else None
+    return _OF_KIND[kind] if kind else None
+
+
 def _is_numbers(value: object) -> bool:
     return type(value[0] if isinstance(value, list) and value else value) is int
 
@@ -172,13 +194,13 @@ def _suspicion_of_value(value: object) -> Suspicion | None:
     first = value[0] if isinstance(value, list) and value else value
     first = first.name if isinstance(first, Unread) else first
     if isinstance(first, str):
-        return _BY_ENDING.get(first[-4:].lower())
+        return _by_ending(first)
     if isinstance(first, bytes):
-        return _IMAGES if len(first) > 64 else None  # A shorter one is a key or a digest.
+        return _OF_KIND[IMAGE] if len(first) > 64 else None  # A shorter one is a key or a digest.
     if not isinstance(first, dict):
         return None
     if "bytes" in first or "sampling_rate" in first or first.keys() == {"path"}:
-        return _MEDIA if "sampling_rate" in first else _BY_ENDING.get(str(first.get("path"))[-4:].lower(), _IMAGES)
+        return _OF_KIND[AUDIO] if "sampling_rate" in first else _by_ending(str(first.get("path"))) or _OF_KIND[IMAGE]
     if first.get("type") == "function" or {"name", "parameters"} <= first.keys():
         return _TOOLS
     return _TURNS if holds_chat(value) else None

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from packing.core import paths
 from packing.media.files import checked_root, find_root
+from packing.media.kinds import kind_of_file
 from packing.prepare.formats.columns import RowFormat
 from packing.prepare.formats.recognise import as_record, rows_of
 from packing.prepare.formats.survey import survey_records
@@ -43,8 +44,6 @@ _NOT_DATA = {
     "A zip of images can be the `image_root`",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"%PDF-": "a PDF; extract its text first",
-    b"\x89PNG": "an image; give the file that lists the images and their text",
-    b"\xff\xd8\xff": "an image; give the file that lists the images and their text",
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
     b"MMIDIDX": "a Megatron index, which holds tokens and has no rows to read",
 }
@@ -66,6 +65,8 @@ def cut_file(
         for start, what in _NOT_DATA.items():
             if head.startswith(start):
                 raise ValueError(f"{file} is {what}.")
+        if (medium := kind_of_file(file)) and not options.format:
+            raise ValueError(f"{file} is {medium.noun}; give the file that lists such files with their text.")
         binary = _BINARY.match(head)
         found = binary.lastgroup if binary else format_of_name(file)
         kind = found if found == "tar" and (binary or not options.format) else options.format or found

@@ -156,11 +156,13 @@ class FoundFiles:
             )
         if wanted == {"lines"} and paired and (alone := [file for file in files if file not in paired]):
             self.refusals.append(
-                f"{source}: unlike the other files, {_some(alone)} have no image of the same name, and would be learnt "
-                "as documents. Add their images, or move them out of the folder."
+                f"{source}: unlike the other files, {_some(alone)} have no image or clip of the same name, and "
+                "would be learnt as documents. Add those, or move them out of the folder."
             )
         if wanted == {"lines"} and paired and (alone := [file for file in images if file not in read_along]):
-            self.warnings.append(f"{source}: {len(alone):,} image(s) have no caption of their own: {_some(alone)}.")
+            self.warnings.append(
+                f"{source}: {len(alone):,} image(s) or clip(s) have no text of their own: {_some(alone)}."
+            )
         self.beside |= paired
         return files
 

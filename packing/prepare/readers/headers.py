@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from packing.core.checks import nearest, shown
-from packing.media.kinds import kind_of_file
+from packing.media.kinds import AUDIO, kind_of_file
 from packing.prepare.formats.column_choice import unknown_columns
 from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
 from packing.prepare.readers.options import ReadOptions
@@ -197,7 +197,7 @@ def _without_header(file: str, table: Table, sample: _Sample, options: ReadOptio
         if table.quoting == "loose" and "#" in first[0]:  # Flickr8k's captions may start with a quote.
             table = table._replace(quoting="none")
         if not chosen and (kind := kind_of_file(first[0])):
-            return table._replace(names=(kind.name, "caption"))
+            return table._replace(names=(kind.name, "text" if kind is AUDIO else "caption"))
     if options.header is False:
         return table
     if sample.rows[0].filled == 1 < width:

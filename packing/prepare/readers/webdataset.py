@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 import xxhash
 
 from packing.core import archives, paths
-from packing.media.kinds import KINDS, Kind, kind_of_file
+from packing.media.kinds import AUDIO, KINDS, Kind, kind_of_file
 from packing.prepare.formats.columns import NAMES, plain
 from packing.prepare.formats.values import Unread, parse_json
 from packing.prepare.readers import json_files
@@ -164,8 +164,8 @@ def _record(parts: Mapping[str, Unread], shard: Shard) -> Record:
     record: Record = dict(facts) if isinstance(facts, dict) else {"messages" if _is_chat(facts) else "json": facts}
     if has_text := "txt" in others:
         if not media and shard.row_format.has_media and len(parts) == 1:
-            raise ValueError("the text has no image, unlike the first samples")
-        record["caption" if media else "text"] = others.pop("txt")
+            raise ValueError("the text has no image or other media, unlike the first samples")
+        record[_text_column(_kind(next(iter(media), "")))] = others.pop("txt")
     if len(media) > 1 and has_text:  # Perhaps a picture and its mask, so `columns` has to choose.
         return record | others | media
     for kind, columns in _COLUMNS.items():
@@ -173,6 +173,10 @@ def _record(parts: Mapping[str, Unread], shard: Shard) -> Record:
             named = [record.pop(column) for column in list(record) if plain(column) in columns]
             record[kind.field] = _in_order(members, next((each for each in named if isinstance(each, list)), []))
     return record | others
+
+
+def _text_column(beside: Kind | None) -> str:
+    return "text" if beside in (None, AUDIO) else "caption"  # Beside audio, it is more often a transcript.
 
 
 def _value(part: str, member: Unread, shard: Shard) -> object:

@@ -96,7 +96,6 @@ def test_a_rows_template_arguments_stand_above_the_sources():
     [
         ("boxes.jsonl", "<ref-object>.*<bbox>", {"ignore": ["<bbox>", "<ref-object>"]}),
         ("img-tag.jsonl", "<img>", {"ignore": ["<img>"]}),
-        ("video-column.jsonl", "<video>.*video_path", {"ignore": ["<video>", "video_path"]}),
         ("rendered-chat.jsonl", "already rendered", {"loss": "all"}),
     ],
 )
@@ -104,6 +103,10 @@ def test_all_that_is_wrong_with_a_row_is_named_at_once(name, named, options):
     with pytest.raises(ValueError, match=named):
         build(name)
     assert not notes(build(name, **options))
+
+
+def test_a_video_can_be_left_unread():
+    assert not notes(build("video-column.jsonl", columns={"video": None}))
 
 
 def test_empty_prompts_are_counted():

@@ -88,7 +88,7 @@ def test_a_system_column_opens_the_chat_once(recognise):
         ({**ANSWER, "weight": 0.5}, "weight is 0.5"),
         ({**ANSWER, "tool_calls": [{"function": {"arguments": {}}}]}, "name is missing"),
         ({**USER, "images": ["a.png"]}, "would be lost"),
-        ({"role": "user", "content": [{"type": "input_audio"}]}, "'input_audio'"),
+        ({"role": "user", "content": [{"type": "input_file"}]}, "'input_file'"),
         (5, "must be an object"),
     ],
 )

@@ -65,9 +65,9 @@ def test_reasoning_that_is_left_out_is_noted_however_late(recognise):
     assert "'Complex_CoT'" in recognise(*[PAIR] * 150, PAIR | {"Complex_CoT": "R"})["notes"][0]
 
 
-def test_a_row_about_a_video_is_refused(recognise):
-    with pytest.raises(ValueError, match="'video' is not read"):
-        recognise({"messages": TURNS, "video": "a.mp4"})
+def test_a_row_about_a_video_that_is_not_read_is_refused(recognise):
+    with pytest.raises(ValueError, match=r"'clip' is not read.*videos: clip"):
+        recognise({"messages": TURNS, "clip": "a.mp4"})
 
 
 def test_unknown_columns_stop_the_file_and_are_listed(tmp_path):

@@ -158,8 +158,10 @@ def test_every_dialect_gives_its_image(recognise, part):
 
 
 def test_other_media_in_a_part_is_refused(recognise):
-    with pytest.raises(ValueError, match="'video/mp4'"):
-        recognise({"contents": [turn("user", {"fileData": {"mimeType": "video/mp4", "fileUri": "a"}}, key="parts")]})
+    with pytest.raises(ValueError, match="'application/pdf'"):
+        recognise(
+            {"contents": [turn("user", {"fileData": {"mimeType": "application/pdf", "fileUri": "a"}}, key="parts")]}
+        )
 
 
 def test_a_users_words_beside_a_result_follow_it(recognise):

@@ -40,7 +40,7 @@ def test_a_column_that_seems_to_matter_is_noted_until_it_is_ignored(recognise, c
         ("available_tools", '[{"name": "tide", "parameters": {}}]', "tools"),
         ("figure", "a/b.PNG", "an image"),
         ("image_url", "https://example.com/7", "an image"),
-        ("clip", ["a.mp4"], "audio or video"),
+        ("clip", ["a.mp4"], "a video"),
         ("earlier", [{"role": "user", "content": "Hello"}], "turns"),
     ],
 )
