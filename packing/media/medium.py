@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from numpy.typing import NDArray
@@ -48,6 +48,10 @@ class Medium(ABC, Generic[Header, Loaded]):
     def costs(self, header: Header) -> dict[str, float]:
         """Those of the kind's that the header decides."""
         return {}
+
+    def check_beside(self, kinds: Collection[Kind]) -> None:
+        """Refuses a chat that has all these kinds, if the processor cannot take them together."""
+        return
 
     def places(self, text: str) -> list[Span]:
         """What the processor replaces in a rendered chat."""

@@ -154,6 +154,7 @@ class Placeholders:
         headers, found = {}, list[tuple[Span, str]]()
         for kind, own in parts.items():
             medium = self._processor[kind]
+            medium.check_beside(parts)
             headers[kind] = [medium.header(files, read_file) for files in own]
             for place, header in zip(medium.places(text), headers[kind], strict=True):
                 found.append((place, medium.expansion(header, len(own) > 1)))

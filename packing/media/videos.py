@@ -3,7 +3,7 @@
 import io
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from packing.core.imports import require
 from packing.media.files import Fault, faults_of
 from packing.media.images import decode_image, image_shape
-from packing.media.kinds import VIDEO, Item
-from packing.media.medium import Medium, Read
+from packing.media.kinds import IMAGE, VIDEO, Item, Kind
+from packing.media.medium import Medium, Read, run
 from packing.pretrained.loading import choose_frames
 from packing.pretrained.tokenizers import Span
 
@@ -65,6 +65,9 @@ class Clip(NamedTuple):
     frames: int
     rate: float
     chosen: tuple[int, ...] = ()
+
+
+_TRIAL = Clip(64, 64, 4, _LIST_RATE, (0, 1, 2, 3))
 
 
 class VideoFile:
@@ -175,6 +178,10 @@ class Videos(Medium[Clip, Frames]):
     def costs(self, clip: Clip) -> dict[str, float]:
         return {"video_frames": len(clip.chosen)}
 
+    def check_beside(self, kinds: Collection[Kind]) -> None:
+        if IMAGE in kinds and self._are_images:
+            raise ValueError("this model takes frames as images, so a chat cannot have both images and videos")
+
     def places(self, text: str) -> list[Span]:
         return [found.span() for found in self._replaced.finditer(text)]
 
@@ -225,11 +232,17 @@ class Videos(Medium[Clip, Frames]):
         return tuple(int(chosen[number * len(chosen) // count]) for number in range(count))
 
     @cached_property
+    def _are_images(self) -> bool:
+        """InternVL and SmolVLM have one input for both."""
+        arguments = self.arguments([self.blank(_TRIAL)])
+        return VIDEO.model_input not in run(self._processor, self.placeholder, arguments, "a video")
+
+    @cached_property
     def _replaced(self) -> re.Pattern[str]:
         """Qwen3-VL also replaces the two tokens around its placeholder, as it writes them around each frame."""
         start, end = (getattr(self._processor, f"vision_{side}_token", "") for side in ("start", "end"))
-        clip, wrapped = Clip(64, 64, 4, _LIST_RATE, (0, 1, 2, 3)), start + self.placeholder + end
-        is_swallowed = start and self.ids(wrapped, [clip]) == self.ids(self.placeholder, [clip])
+        wrapped = start + self.placeholder + end
+        is_swallowed = start and self.ids(wrapped, [_TRIAL]) == self.ids(self.placeholder, [_TRIAL])
         return re.compile("|".join(map(re.escape, [wrapped] * bool(is_swallowed) + [self.placeholder])))
 
 

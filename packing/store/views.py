@@ -146,8 +146,8 @@ def lengths_of(datasets: Sequence[Dataset], align: int) -> list[Rows]:
 
 
 def costs_of(datasets: Sequence[Dataset], name: str) -> list[Rows]:
-    attribute = "supervised" if name == "supervised_tokens" else name
-    return [check_counts(name, getattr(dataset, attribute)) for dataset in datasets]
+    arrays = (each.supervised if name == "supervised_tokens" else as_view(each).per_row(name) for each in datasets)
+    return [check_counts(name, array) for array in arrays]
 
 
 def as_view(dataset: Dataset) -> StoreView:

@@ -109,9 +109,12 @@ def test_a_clip_is_the_same_however_its_row_holds_it(tmp_path):
 def test_audio_that_the_model_would_not_hear_whole_is_refused(tmp_path, family, longest):
     files = [audio(tmp_path / f"{n}.wav", seconds) for n, seconds in enumerate([longest, longest + 0.3, 0.01])]
     rows = [*map(asking, [*files, video(tmp_path / "silent.mp4")]), chat("<|AUDIO|><sound>", "No.")]
-    store = prepare(tmp_path, rows, tokenizer=saved_processor(family, tmp_path), on_error="skip")
+    store = prepare(
+        tmp_path, rows, tokenizer=saved_processor(family, tmp_path), on_error="skip", ignore=["<|AUDIO|>", "<sound>"]
+    )
     reasons = ["drops the end", "too short", "has no audio in it", "it has no audio, but"]
-    assert all(reason in error.reason for reason, error in zip(reasons, store.skipped_rows(), strict=True))
+    for reason, error in zip(reasons, store.skipped_rows(), strict=True):
+        assert reason in error.reason
 
 
 def test_a_pack_holds_no_more_seconds_than_its_limit(tmp_path):

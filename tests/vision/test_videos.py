@@ -54,7 +54,8 @@ def assert_same(sample, expected):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava_onevision", "internvl"])
 def test_samples_are_the_processors_own_wherever_the_model_has_gone(tmp_path, family, fps):
     wide, tall = video(tmp_path / "wide.mp4", 23, (96, 32)), video(tmp_path / "tall.webm", 23, (48, 80))
-    rows = [asking(wide), asking(video(tmp_path / "long.mkv", 115)), asking(tall, picture(tmp_path / "a.png"), wide)]
+    beside = [] if family == "internvl" else [picture(tmp_path / "a.png")]
+    rows = [asking(wide), asking(video(tmp_path / "long.mkv", 115)), asking(tall, *beside, wide)]
     model, options = saved_processor(family, tmp_path), {"video": {"fps": fps}} if fps else {}
     store = TokenStore(prepare(tmp_path, rows, tokenizer=model, **options).copy_to(tmp_path / "copy").folder)
     shutil.rmtree(model)
@@ -65,7 +66,7 @@ def test_samples_are_the_processors_own_wherever_the_model_has_gone(tmp_path, fa
         assert_same(store[index], processed(make_processor(family), row, **sampling))
         assert_same(store[index], processed(saved, row))
         assert supervised_texts(store, index) == ["It fades.<|im_end|>"]
-    assert (store.column("videos").tolist(), store.images.tolist()) == ([1, 1, 2], [0, 0, 1])
+    assert (store.column("videos").tolist(), store.images.tolist()) == ([1, 1, 2], [0, 0, len(beside)])
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava_onevision"])
@@ -117,7 +118,7 @@ def mixed_rows(folder):
     return [asking(first), asking(), asking(picture(folder / "a.png", (40, 60)), second), asking(first, first)]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava_onevision", "internvl"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava_onevision"])
 def test_logits_and_gradients_are_those_of_each_sample_alone(tmp_path, family):
     processor, rows = make_processor(family), mixed_rows(tmp_path)
     alone = [processed(processor, row, do_sample_frames=True, fps=1) for row in rows]
