@@ -185,8 +185,8 @@ class EarlierRun:
         present = Copies([*((view.store, view.rows) for view in held), *((v.store, v.withheld) for v in trained)])
         absent = self._barred.stored(without=present)
         served = self.plan.samples(0, self.packs)
-        amounts = {"samples": np.ones(len(served), np.bool_), "tokens": served.lengths}
-        amounts["supervised_tokens"] = served.costs.get("supervised_tokens", served.lengths)
+        amounts = {"samples": np.ones(len(served), np.bool_), "tokens": served.tokens}
+        amounts["supervised_tokens"] = served.costs.get("supervised_tokens", served.tokens)
         return Continuation(past, earlier, kept.sources_today, amounts, absent, self._excluded.stored())
 
     def _check_not_renamed(self, datasets: Mapping[str, Dataset]) -> None:

@@ -30,6 +30,7 @@ from packing.loader.user_datasets import (
 )
 from packing.plan import (
     SAMPLINGS,
+    TREE_COSTS,
     Costs,
     PackingResult,
     PackPlan,
@@ -37,9 +38,11 @@ from packing.plan import (
     PlanOptions,
     Settings,
     announced,
+    branches_of,
     cached_plan,
     check_sampling,
     make_plan,
+    measure_prefixes,
     past_of,
     replan,
     split_limits,
@@ -66,12 +69,12 @@ class _Measured(NamedTuple):
                 "a loader from from_plan does not know the lengths of the samples that its plan did not draw, so it "
                 "cannot be planned further; build it with the constructor, or give the plan more epochs."
             )
-        from packing.store.views import costs_of, lengths_of
+        from packing.recipe.planning import Samples
 
-        costs = {name: costs_of(datasets, name) for name in plan.samples(0, 0).costs}
         own_cache = "cache_dir" in recipe and not plan.provenance.sources[0].store  # A built plan may have moved.
         cache = cache_folder(Path(recipe["root"], Path(recipe["cache_dir"]).expanduser()) if own_cache else None)
-        return cls(lengths_of(datasets, plan.settings.align), costs, cache)
+        samples = Samples(dict(zip(plan.provenance.names, datasets, strict=True)), plan.settings, cache)
+        return cls(samples.lengths, samples.costs, cache)
 
     def plan(self, settings: Settings, names: list[str] | None, past: Past | None) -> PackPlan:
         inputs = self.lengths, settings, self.costs, names
@@ -102,6 +105,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         num_workers: The processes that measure. With 0 this one does.
         cache_dir: A folder in which to keep measured lengths and plans for the next start.
         fingerprints: For the cache, one string a dataset (or None) that changes whenever its lengths could.
+        share_prefixes: Keeps samples of one prompt together, and counts once what sequences begin with in common.
         distributed: Every rank of torch.distributed makes this call. They share the measuring, build the plan once,
             and refuse to go on with different plans.
     """
@@ -134,6 +138,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         names: Sequence[str] | None = None,
         shuffle_by: str = "position",
         continue_from: tuple[PackPlan | str | os.PathLike[str], int] | None = None,
+        share_prefixes: bool = False,
         distributed: bool = False,
     ) -> None:
         with together(distributed) as ranks:
@@ -153,6 +158,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
                 limits=budgets,
                 multiple_of=multiple_of,
                 shuffle_by=shuffle_by,
+                share_prefixes=share_prefixes,
             )
             settings = Settings.of(options, sizes, epochs, dataset_sampling, names, past.packs if past else 0)
             _check_callables(transform=transform, length_fn=length_fn)
@@ -163,6 +169,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
             known = [measurer.known(i, dataset, given[i]) for i, dataset in enumerate(datasets)]
             check_same_values(ranks, **vars(settings), lengths_known=[array is not None for array in known])
             arrays = [measurer.measured(i, datasets[i], keys[i]) if a is None else a for i, a in enumerate(known)]
+            if settings.share_prefixes:
+                costs |= _prefix_costs(datasets, arrays, cache)
             # Ranks share one plan through a folder, even if they keep no lengths there.
             measured = _Measured(arrays, costs, cache or (cache_folder() if ranks.count > 1 else None))
             plan = measured.plan(settings, None if names is None else list(names), past)
@@ -257,6 +265,8 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         fetched = {s: iter(fetch(self.datasets[s], indices, self._in_bulk[s])) for s, indices in wanted.items()}
         samples = Pack([laid_out.get(place) or next(fetched[source]) for place, source in enumerate(sources)], sources)
         self._overflow_check(pack, pieces, sources, samples)
+        if self.plan.settings.share_prefixes:  # An extended sample may be longer.
+            samples.max_length = max(self.plan.settings.max_length, int(pieces.lengths.sum()))
         if isinstance(idx, StandIn):
             samples = stand_in_for(samples)
         if self.transform is None:
@@ -349,6 +359,21 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
         """This dataset's scheduled samples, packed to another limit. The dataset itself does not change."""
         plan = replan(self.plan, may_be_empty=True, max_length=max_length, oversize_policy=oversize_policy)
         return plan.piece_order, plan.packing_result
+
+
+def _prefix_costs(datasets: Sequence[Any], lengths: Sequence[Lengths], cache: Path | None) -> Costs:
+    from packing.select.prefixes import prefix_costs
+    from packing.store.views import Dataset
+
+    costs: Costs = {name: [] for name in TREE_COSTS}
+    for dataset, flat in zip(datasets, lengths, strict=True):
+        if isinstance(dataset, Dataset):
+            measured = {name: each[0] for name, each in prefix_costs([dataset], cache_folder(cache)).items()}
+        else:
+            measured = measure_prefixes(flat, lambda index: branches_of(dataset[index]))  # noqa: B023
+        for name in TREE_COSTS:
+            costs[name].append(measured[name])
+    return costs
 
 
 def _or_none(name: str, values: Any, count: int) -> list[Any]:

@@ -145,7 +145,7 @@ class OverflowCheck:
         self.measured_by = [source.measured_by or "given" for source in plan.provenance.sources]
 
     def __call__(self, pack: int, pieces: Samples, sources: list[int], samples: list[object]) -> None:
-        planned = pieces.lengths.tolist()
+        planned = pieces.tokens.tolist()
         found = list(map(self._length, sources, samples, planned))
         if found == planned:
             return

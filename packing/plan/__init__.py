@@ -28,6 +28,13 @@ from packing.plan.past import Past as Past
 from packing.plan.past import past_of as past_of
 from packing.plan.plan import PackPlan
 from packing.plan.plan import fingerprint_before_balancing as fingerprint_before_balancing
+from packing.plan.prefixes import TREE_COMMON as TREE_COMMON
+from packing.plan.prefixes import TREE_COSTS as TREE_COSTS
+from packing.plan.prefixes import TREE_SIZE as TREE_SIZE
+from packing.plan.prefixes import Branches as Branches
+from packing.plan.prefixes import Prefixes as Prefixes
+from packing.plan.prefixes import branches_of as branches_of
+from packing.plan.prefixes import measure_prefixes as measure_prefixes
 from packing.plan.provenance import Json as Json
 from packing.plan.rollouts import RankPacks, pack_for_ranks
 from packing.plan.storage import MANIFEST as MANIFEST

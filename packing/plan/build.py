@@ -19,11 +19,12 @@ from packing.core.files import locked
 from packing.plan.options import POLICIES, Costs, PlanOptions, Settings, split_limits
 from packing.plan.past import Past, past_of
 from packing.plan.plan import PackPlan, Totals
+from packing.plan.prefixes import TOKENS, TREE_COMMON, TREE_PLACE, TREE_SIZE
 from packing.plan.storage import VERSION, Arrays, reordered
 from packing.plan.views import ALSO_SEEN, COST_PREFIX, PackingResult, Samples
 
 if TYPE_CHECKING:
-    from packing.algorithms import Groups, Problem
+    from packing.algorithms import Groups, Problem, Trees
 
 
 Columns = dict[str, np.ndarray]
@@ -124,6 +125,11 @@ def make_plan(
     columns: Columns = {"sources": schedule.sources, "indices": schedule.indices, "lengths": look_up(schedule, lengths)}
     columns |= {COST_PREFIX + name: look_up(schedule, values) for name, values in costs.items()}
     del schedule
+    if settings.share_prefixes:
+        common = _in_tree_order(costs)
+        columns |= {COST_PREFIX + TOKENS: columns["lengths"], "lengths": columns[COST_PREFIX + TREE_SIZE].copy()}
+        if past:
+            columns["lengths"][: len(past.lengths)] = past.lengths
 
     bounds = starts_of(counts.sum(axis=1)).tolist()
     parts, oversize_draws = list[Groups](), []
@@ -134,7 +140,7 @@ def make_plan(
         oversize_draws.append(np.flatnonzero(problem.oversize()).astype(np.int32) + np.int32(start))
         if past and stage < 0:
             if not may_be_empty:
-                past.check_fits(problem, of_stage["lengths"], settings, labels)
+                past.check_fits(problem, of_stage.get(COST_PREFIX + TOKENS, of_stage["lengths"]), settings, labels)
             parts.append(Groups(np.arange(stop, dtype=np.int32), past.offsets, past.packs))
             oversize_draws[-1] = oversize_draws[-1][: None if problem.extend else 0]
         elif settings.oversize_policy == "error" and len(oversize_draws[-1]):
@@ -142,11 +148,16 @@ def make_plan(
             raise ValueError(f'{cause}; raise the limit, or set oversize_policy to "drop" or "extend".')
         else:
             packs_before = past.packs if past and stage == past.stage_under(settings) else 0
-            groups = pack_problem(problem, settings.strategy)
+            trees = _trees(problem, of_stage, settings, common) if settings.share_prefixes and stop > start else None
+            groups = pack_problem(trees.problem if trees else problem, settings.strategy)
+            groups = trees.of_draws(groups) if trees else groups
             if settings.ends_at and stage == settings.ends_at[0]:
                 parts.append(_cut_up_to(groups, settings.ends_at[1] - sum(map(len, parts))))
             else:
                 parts.append(_in_whole_steps(groups, settings, stage, packs_before, may_be_empty))
+            if trees:
+                of_stage["lengths"] -= trees.shared_in(parts[-1])
+            del groups
         del problem, of_stage
     oversize = np.concatenate(oversize_draws)
     if not (may_be_empty or any(len(groups) for groups in parts)):
@@ -178,11 +189,11 @@ def replan(plan: PackPlan, may_be_empty: bool = False, **changes: Any) -> PackPl
             _scatter(joined, starts, part, values)
         return np.split(joined, ends[:-1])
 
-    costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items()}
+    costs = {name: by_source(values, dropped.costs[name]) for name, values in packed.costs.items() if name != TOKENS}
     past = Past.kept_by(plan)
     with warnings.catch_warnings(action="ignore"):  # They were given when the plan was built.
         other = make_plan(
-            by_source(packed.lengths, dropped.lengths), settings, costs, may_be_empty=may_be_empty, past=past
+            by_source(packed.tokens, dropped.tokens), settings, costs, may_be_empty=may_be_empty, past=past
         )
     return other.with_metadata(**plan.metadata).with_provenance(balanced=None)
 
@@ -246,6 +257,21 @@ def pack(sizes: ArrayLike, max_len: int, oversize_policy: str) -> PackingResult:
     groups = pack_problem(problem, "next_fit")
     ranges = zip(groups.order[groups.offsets[:-1]].tolist(), np.diff(groups.offsets).tolist(), strict=True)
     return PackingResult(len(groups), len(problem.sizes) - len(groups.order), list(ranges))
+
+
+def _in_tree_order(costs: Costs) -> NDArray[np.int32]:
+    """`TREE_COMMON` by `TREE_PLACE`, source after source."""
+    ordered = [np.zeros(len(each), np.int32) for each in costs[TREE_COMMON]]
+    for result, places, common in zip(ordered, costs[TREE_PLACE], costs[TREE_COMMON], strict=True):
+        result[places[common > 0]] = common[common > 0]
+    return np.concatenate(ordered)
+
+
+def _trees(problem: "Problem", columns: Columns, settings: Settings, common: NDArray[np.int32]) -> "Trees":
+    from packing.algorithms import gathered
+
+    starts = np.cumsum([0, *settings.source_sizes])
+    return gathered(problem, starts[columns["sources"]] + columns[COST_PREFIX + TREE_PLACE], common)
 
 
 def _cut_up_to(groups: "Groups", packs: int) -> "Groups":
@@ -325,12 +351,13 @@ def _assembled(
     order, offsets = _joined(stages, bounds)
     stages.clear()
 
-    if settings.strategy == "next_fit":
+    keeps_order = settings.strategy == "next_fit" and not settings.share_prefixes
+    if keeps_order:
         packed_before = dropped - np.arange(len(dropped), dtype=np.int32)
         dropped_before = np.searchsorted(offsets, packed_before).astype(np.int32)
     else:
         dropped_before = np.full(len(dropped), len(offsets) - 1, np.int32)
-    if len(dropped) or settings.strategy != "next_fit":
+    if len(dropped) or not keeps_order:
         for name in columns:
             columns[name] = reordered(columns[name], order, dropped)
     columns |= {"offsets": offsets, "dropped_before": dropped_before}

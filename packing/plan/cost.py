@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packing.core.checks import check_positive, check_whole
+from packing.plan.prefixes import TREE_REACH, TREE_SIZE
 
 if TYPE_CHECKING:
     from packing.plan.plan import PackPlan
@@ -53,6 +54,11 @@ def modelled_cost(tokens: np.ndarray, squared_lengths: np.ndarray, hidden_size: 
     return tokens + squared_lengths / (6 * hidden_size)
 
 
+def tree_squares(reaches: np.ndarray, shared: np.ndarray) -> NDArray[np.int64]:
+    """In place of squared lengths. Tokens that a sample shares with an earlier one attend to nothing anew."""
+    return reaches.astype(np.int64) ** 2 - shared.astype(np.int64) ** 2
+
+
 def pack_costs(
     plan: "PackPlan", start: int = 0, stop: int | None = None, *, hidden_size: int = HIDDEN_SIZE, image_cost: float = 0
 ) -> NDArray[np.float64]:
@@ -60,9 +66,13 @@ def pack_costs(
     hidden_size = check_whole("hidden_size", hidden_size)
     image_cost = check_positive("image_cost", image_cost, or_zero=True)
     stop = len(plan) if stop is None else stop
-    lengths = plan.samples(start, stop).lengths.astype(np.int64)
+    samples = plan.samples(start, stop)
+    lengths = samples.lengths.astype(np.int64)
+    squares = lengths**2
+    if plan.settings.share_prefixes:
+        squares = tree_squares(samples.costs[TREE_REACH], np.maximum(samples.costs[TREE_SIZE] - lengths, 0))
     # Whole numbers are summed, so that no machine rounds them differently.
-    costs = modelled_cost(by_pack(plan, start, stop, lengths), by_pack(plan, start, stop, lengths**2), hidden_size)
+    costs = modelled_cost(by_pack(plan, start, stop, lengths), by_pack(plan, start, stop, squares), hidden_size)
     if not image_cost:
         return costs
     if (images := pack_images(plan, start, stop)) is None:

@@ -18,6 +18,7 @@ from packing.core.checks import (
     shown,
 )
 from packing.core.machine import total_memory
+from packing.plan.prefixes import TREE_SIZE
 
 if TYPE_CHECKING:  # Opening a stored plan should not load the compiler.
     from packing.algorithms import Problem
@@ -53,6 +54,7 @@ class PlanOptions:
     limits: dict[str, int] = field(default_factory=dict)
     multiple_of: int = 1
     shuffle_by: str = "position"
+    share_prefixes: bool = False  # Then the costs of `measure_prefixes` are needed.
 
     def checked(self) -> "PlanOptions":
         """Refuses what a user may have got wrong, and gives numbers their plain types."""
@@ -70,7 +72,16 @@ class PlanOptions:
             limits={key: check_whole(f"limits[{key!r}]'s budget", self.limits[key]) for key in sorted(self.limits)},
             multiple_of=check_whole("multiple_of", self.multiple_of),
             shuffle_by=check_choice("shuffle_by", self.shuffle_by, SHUFFLES),
+            share_prefixes=bool(self.share_prefixes),
         )
+        if options.share_prefixes and options.align > 1:
+            raise ValueError(
+                f"share_prefixes lays out trees, which cannot be padded to align={options.align}; drop one."
+            )
+        if options.share_prefixes and options.max_samples and options.strategy in ("best_fit", "optimal"):
+            raise ValueError(
+                f"with share_prefixes, strategy {options.strategy!r} cannot keep to max_samples; use 'steady'."
+            )
         if options.align > options.max_length:
             raise ValueError(
                 f"align is {options.align}, more than max_length={options.max_length}, so no sample would fit; "
@@ -96,6 +107,7 @@ class PlanOptions:
         """For each source, marks the samples that a plan would leave out."""
         if self.oversize_policy != "drop":
             return [np.zeros(len(each), np.bool_) for each in lengths]
+        lengths = costs[TREE_SIZE] if self.share_prefixes else lengths
         return [
             self.problem(each, {name: costs[name][source] for name in self.limits}).oversize()
             for source, each in enumerate(lengths)

@@ -31,6 +31,7 @@ class Past:
     sources: NDArray[np.uint16]
     indices: NDArray[np.int32]
     lengths: NDArray[np.int32]
+    tokens: NDArray[np.int32]
     offsets: NDArray[np.int32]
     stage_starts: list[int]  # The first pack of each stage that has begun.
     also_seen: Pairs  # Count as served, though the packs hold another form of them.
@@ -55,6 +56,7 @@ class Past:
         return cls(
             *_pairs(sources, indices),
             plan.samples(0, packs).lengths,
+            plan.samples(0, packs).tokens,
             plan.pack_offsets(0, packs),
             starts[: bisect_left(starts, packs)],
             _pairs(*also_seen or ((), ())),
@@ -81,7 +83,9 @@ class Past:
 
     def digest(self) -> str:
         facts = [self.stage_starts, [dataclasses.asdict(each) for each in self.ancestors]]
-        return digest(facts, self.sources, self.indices, self.lengths, self.offsets, *self.also_seen, *self.owed)
+        return digest(
+            facts, self.sources, self.indices, self.lengths, self.tokens, self.offsets, *self.also_seen, *self.owed
+        )
 
     def times_seen(self, sizes: Sequence[int]) -> list[NDArray[np.int32]]:
         """For each sample of each source."""
@@ -113,10 +117,10 @@ class Past:
         self, problem: "Problem", lengths: NDArray[np.int32], settings: Settings, labels: Sequence[str]
     ) -> None:
         """The served packs stay in the plan, so their samples must be unchanged and within the new limits."""
-        if len(changed := np.flatnonzero(lengths != self.lengths)):
+        if len(changed := np.flatnonzero(lengths != self.tokens)):
             at = changed[0]
             raise ValueError(
-                f"sample {self.indices[at]} of {labels[self.sources[at]]} was served with length {self.lengths[at]} "
+                f"sample {self.indices[at]} of {labels[self.sources[at]]} was served with length {self.tokens[at]} "
                 f"and now has {lengths[at]}. Samples are matched by position, so keep the served ones where they "
                 "were and add new ones at the end; if the datasets have moved, give both plans names=."
             )

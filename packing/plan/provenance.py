@@ -32,6 +32,7 @@ class SourceFacts:
     origin: Json | None  # Such as the commit of a hub dataset.
     left_out: dict[str, int] | None  # Rows, by the reason.
     also_trained: int | None  # In a held-out plan, its rows that are trained on too.
+    prefixes: dict[str, int] | None  # The positions that its samples take "flat", and "shared" as trees.
     earlier_rows_of: str | None  # Set where it only holds rows that a continued plan served from that source.
 
 

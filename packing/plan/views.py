@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from packing.plan.prefixes import TOKENS
 from packing.plan.storage import Arrays
 
 Pair = tuple[int, int]
@@ -90,6 +91,11 @@ class Samples(PairView):
     @property
     def lengths(self) -> NDArray[np.int32]:
         return self._read("lengths")
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """The same as `lengths`, but that under share_prefixes those leave out what stands in the pack already."""
+        return self._read(COST_PREFIX + TOKENS if COST_PREFIX + TOKENS in self._arrays.names() else "lengths")
 
     @property
     def costs(self) -> dict[str, NDArray[np.int32]]:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.plan.prefixes import TOKENS
+
 if TYPE_CHECKING:
     from packing.plan.plan import PackPlan
 
@@ -22,6 +24,11 @@ class Draws:
     indices: NDArray[np.int32]
     lengths: NDArray[np.int32]
     costs: dict[str, NDArray[np.int32]]
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """As `Samples.tokens`."""
+        return self.costs.get(TOKENS, self.lengths)
 
     def by_source(self, count: int, values: np.ndarray | None = None) -> NDArray[np.int64]:
         """For each of `count` sources, its samples here, or the sum of their `values`."""

@@ -3,11 +3,12 @@
 import numpy as np
 
 from packing.continuation import Continuation
-from packing.plan import Json, PackPlan
+from packing.plan import TREE_COSTS, Json, PackPlan
 from packing.recipe.planning import Samples
 from packing.recipe.schema import Recipe
 from packing.select import Selection
 from packing.select.copies import Copies, Hashes, Mask, among, row_contents
+from packing.select.prefixes import positions_as_trees, positions_in
 from packing.store.views import Dataset, as_view, content_of, entries_of, store_of
 
 
@@ -22,6 +23,7 @@ def with_facts(
 ) -> PackPlan:
     """With `insights`, also the facts that take longer to find."""
     earlier = continuation.earlier_rows if continuation and split == "train" else {}
+    stores = [store_of(dataset) for dataset in samples.datasets]
     facts = []
     for name, dataset, kept in zip(samples.names, samples.datasets, samples.kept, strict=True):
         if name in earlier:
@@ -32,6 +34,10 @@ def with_facts(
         if insights:
             facts[-1]["ops"] = _insights(dataset, kept, name in earlier)
             facts[-1]["rows"]["documents_dropped"] = _tokens_of_documents(dataset, ~kept)
+    for source, dataset in enumerate(samples.datasets if insights and stores[0].layout == "input_ids" else ()):
+        measured = {name: samples.costs[name][source] for name in TREE_COSTS if name in samples.costs}
+        shared = positions_in(measured) if measured else positions_as_trees(dataset)
+        facts[source]["prefixes"] = {"flat": int(dataset.lengths.sum()), "shared": shared}
     if insights and (held_out := selection.held_out if split == "train" else [split]):
         trained = _trained_hashes(recipe, selection, continuation)
         counts = {each: [_count_among(d, trained) for d in selection.datasets(each).values()] for each in held_out}
@@ -40,7 +46,6 @@ def with_facts(
             plan = plan.with_source_facts(also_trained=counts[split])
     if split == "train":
         plan = plan.with_provenance(**_never_trained(selection, continuation))
-    stores = [store_of(dataset) for dataset in samples.datasets]
     lists = {key: [entry.get(key) for entry in facts] for key in dict.fromkeys(key for entry in facts for key in entry)}
     return plan.with_source_facts(name=samples.names, **lists).with_provenance(
         layout=stores[0].layout,

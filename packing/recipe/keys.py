@@ -209,6 +209,8 @@ class PlanKeys(Keys):
     """`exact` gives each source exactly its epochs, and `bridge` draws as Megatron-Bridge does."""
     shuffle_by: Annotated[str, one_of(*SHUFFLES)] = "name"
     """Whether a source's shuffle follows from its name, or from its position among the sources."""
+    share_prefixes: Flag = False
+    """Computes once what sequences begin with in common, such as the prompt of a pair or of several rollouts."""
 
     def plan_options(self) -> PlanOptions:
         given = {name: getattr(self, name) for name in PlanKeys.model_fields}

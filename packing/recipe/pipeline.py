@@ -56,7 +56,7 @@ def plan_recipe(
 
     run = {}
     for split in splits or recipe.splits:
-        samples = Samples(_datasets(split, selection, continuation), recipe.options)
+        samples = Samples(_datasets(split, selection, continuation), recipe.options, recipe.cache_dir)
         if split == "train":
             reasons = refusals + _refusals(recipe, samples, for_training)
             plan = plan_training(recipe, samples, continuation, cache_plan)

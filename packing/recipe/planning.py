@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -10,19 +11,20 @@ from packing.continuation import Continuation, with_served
 from packing.core.cache import cache_folder
 from packing.core.validation import located
 from packing.media.kinds import COSTS, KINDS
-from packing.plan import Costs, PackPlan, Past, PlanOptions, Settings, cached_plan, fitted_to, make_plan
+from packing.plan import TREE_SIZE, Costs, PackPlan, Past, PlanOptions, Settings, cached_plan, fitted_to, make_plan
 from packing.recipe.mix import Mixture, check_caps, resolve_epochs
 from packing.recipe.schema import Recipe
 from packing.select.copies import Mask
 from packing.select.oversize import refusal_to_drop
-from packing.store.views import Dataset, as_view, costs_of, lengths_of
+from packing.select.prefixes import prefix_costs
+from packing.store.views import Dataset, as_view, costs_of, lengths_of, store_of
 from samplers.epochs import amounts_per_epoch
 
 
 class Samples:
     """A split's datasets by name, and all that a plan needs to know of them."""
 
-    def __init__(self, by_name: dict[str, Dataset], options: PlanOptions) -> None:
+    def __init__(self, by_name: dict[str, Dataset], options: PlanOptions, cache: Path | None = None) -> None:
         self.names, self.datasets = list(by_name), list(by_name.values())
         self.sizes = [len(dataset) for dataset in self.datasets]
         self.lengths = lengths_of(self.datasets, options.align)
@@ -31,6 +33,10 @@ class Samples:
         of_media = [name for name in COSTS if name in options.limits or any(name in kind.costs for kind in present)]
         recorded = [*of_media, "supervised_tokens"]
         self.costs: Costs = {name: costs_of(self.datasets, name) for name in recorded}
+        if options.share_prefixes:
+            if store_of(self.datasets[0]).layout != "input_ids":
+                raise ValueError("share_prefixes needs the layout 'input_ids'; leave out one of the two keys.")
+            self.costs |= prefix_costs(self.datasets, cache_folder(cache))
         self.kept: list[Mask] = [~each for each in options.dropped(self.lengths, self.costs)]
 
 
@@ -118,7 +124,9 @@ def refusal_of_losses(recipe: Recipe, samples: Samples) -> str | None:
         kept | (view.per_row("is_document") & (view.per_row("media") == 0)) | ~drawn
         for kept, view, drawn in zip(samples.kept, views, is_drawn, strict=False)
     ]
-    refusal = refusal_to_drop(recipe.names, samples.lengths, samples.costs, spared, recipe.options)
+    refusal = refusal_to_drop(
+        recipe.names, samples.costs.get(TREE_SIZE, samples.lengths), samples.costs, spared, recipe.options
+    )
     if refusal and any(view.starts is not None for view in views):
         refusal += " With that, `oversize: split` keeps the long documents."
     return refusal

@@ -173,9 +173,9 @@ def _changed_lengths(plan: PackPlan, datasets: Sequence[Dataset], names: list[st
     stored = np.concatenate(lengths_of(datasets, plan.settings.align))
     for draws in all_draws(plan):
         lengths = stored[starts[draws.sources] + draws.indices]
-        for place in np.flatnonzero(lengths != draws.lengths)[:PROBLEMS_NAMED].tolist():
+        for place in np.flatnonzero(lengths != draws.tokens)[:PROBLEMS_NAMED].tolist():
             sample = f"{names[draws.sources[place]]}:{draws.indices[place]}"
-            yield f"{sample} has length {lengths[place]:,} and was planned at {draws.lengths[place]:,}"
+            yield f"{sample} has length {lengths[place]:,} and was planned at {draws.tokens[place]:,}"
 
 
 def _sources(plan: PackPlan) -> Iterator[str]:

@@ -17,7 +17,10 @@ A, B, C = (np.random.default_rng(seed).integers(10, 300, 200) for seed in range(
 @pytest.mark.parametrize("function", [build_plan, MixedPackedDataloader])
 def test_the_signatures_have_every_option_with_its_default(function):
     parameters = inspect.signature(function).parameters
-    assert {name: parameters[name].default for name in OPTIONS} == OPTIONS | {"limits": None}
+    expected = OPTIONS | {"limits": None}
+    if function is build_plan:  # Which has lengths, and no tokens to compare.
+        del expected["share_prefixes"]
+    assert {name: parameters[name].default for name in expected} == expected
 
 
 def test_later_options_are_stored_only_when_they_are_used(tmp_path):
