@@ -79,8 +79,8 @@ def rest_of(mix: Mix, served: Served, left_out: Sequence[NDArray[np.bool_]], lea
     Pass p over a source leaves out the samples seen more than p times. So the unseen come first, none repeats before
     the others have caught up, and an unchanged mix goes on with the draws that it would have made anyway.
 
-    What is still due in the stages before the present one moves into it, and on into the next if that comes to fewer than
-    `least` draws.
+    What is still due in the stages before the present one moves into it, and on into the next if that comes to fewer
+    than `least` draws.
 
     Draws of the samples in `left_out` make a further, last stage: they are never seen, so they would otherwise come
     first, in place of their source's other samples. They are those that a run from the start would make.

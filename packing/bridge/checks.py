@@ -16,15 +16,18 @@ from packing.store.token_store import TokenStore
 def check_width(split: Split, seq_length: int, align: int) -> None:
     plan, settings = split.plan, split.plan.settings
     fits = settings.max_length <= seq_length and settings.align % align == 0 and not plan.totals.extended
-    if fits and not settings.continued_at:  # The packs of an earlier plan were made to its settings.
+    # The packs of an earlier plan were made to its settings, and Bridge gets a tree's sequences one after the other.
+    if fits and not (settings.continued_at or settings.share_prefixes):
         return
     for chunk in chunks(plan):
-        widths = chunk.by_pack(round_up(chunk.draws.lengths.astype(np.int64), align))
+        widths = chunk.by_pack(round_up(chunk.draws.tokens.astype(np.int64), align))
         if (width := int(widths.max())) <= seq_length:
             continue
         pack = chunk.start + int(widths.argmax())
         padded = f" once each sample is padded to a multiple of {align}" if align > 1 else ""
-        if plan.totals.extended and len(plan[pack]) == 1:
+        if settings.share_prefixes:
+            fix = "Megatron's attention cannot share prefixes; plan without share_prefixes"
+        elif plan.totals.extended and len(plan[pack]) == 1:
             source, index = plan[pack][0]
             name = plan.provenance.sources[source].name or source
             fix = f'It is sample {index} of source {name!r}; plan with oversize_policy "drop"'
@@ -41,7 +44,7 @@ def check_width(split: Split, seq_length: int, align: int) -> None:
 
 def check_positions(split: Split, most: int) -> None:
     """Positions restart at each sample, so only a sample has to fit, and a pack may be wider."""
-    longest = max(int(chunk.draws.lengths.max()) for chunk in chunks(split.plan))
+    longest = max(int(chunk.draws.tokens.max()) for chunk in chunks(split.plan))
     if longest > most:
         raise ValueError(
             f"the {split.name} data has a sample of {longest:,} tokens, and the model was made for {most:,} positions. "

@@ -99,7 +99,7 @@ def serve(provider: ProviderOptions, run: Run, split: Split, most_samples: int |
             source_ids=len(names) > 1,
             source_names=names,
             vocab_size=run.vocab_size,
-            mean_length=round(float(plan.lengths.mean())),
+            mean_length=round(float(plan.tokens.mean())),
         )
         if provider.enable_global_batch_packing:
             multiple = provider.global_batch_packing_pad_to_multiple_of

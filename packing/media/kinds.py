@@ -14,7 +14,7 @@ class Kind:
     file_name: re.Pattern[str]  # Its first group is the name of the file itself.
     default_prompt: str  # For an item that comes with a caption alone.
     model_input: str  # The key of a sample that has one.
-    costs: tuple[str, ...]  # The store's columns that `limits` can bound.
+    costs: tuple[str, str]  # The store's columns that `limits` can bound: how many there are, and how large.
 
     @property
     def marker(self) -> str:

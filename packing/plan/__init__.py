@@ -8,7 +8,6 @@ from packing.plan.build import cached_plan as cached_plan
 from packing.plan.build import make_plan as make_plan
 from packing.plan.build import replan as replan
 from packing.plan.cost import HIDDEN_SIZE as HIDDEN_SIZE
-from packing.plan.cost import IMAGES as IMAGES
 from packing.plan.cost import StepShape as StepShape
 from packing.plan.cost import by_pack as by_pack
 from packing.plan.cost import pack_costs as pack_costs

@@ -79,7 +79,13 @@ class PackPlan:
 
     @property
     def lengths(self) -> NDArray[np.int32]:
+        """The positions that each sample takes in its pack."""
         return self.samples().lengths
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """Each sample's own length. Only with share_prefixes can it take fewer positions."""
+        return self.samples().tokens
 
     @property
     def costs(self) -> dict[str, NDArray[np.int32]]:
@@ -260,10 +266,10 @@ def _as_html(plan: PackPlan) -> str:
     samples, tokens = np.zeros((2, len(names)), np.int64)
     for chunk in chunks(plan):
         samples += chunk.draws.by_source(len(names))
-        tokens += chunk.draws.by_source(len(names), chunk.draws.lengths)
+        tokens += chunk.draws.by_source(len(names), chunk.draws.tokens)
     rows = [_row("th", "Source", "Samples", "Tokens", "Share of tokens")]
     for source in sorted(np.argsort(-tokens, kind="stable")[:_SOURCES_SHOWN]):
-        share = tokens[source] / max(plan.totals.tokens, 1)
+        share = tokens[source] / max(tokens.sum(), 1)
         rows.append(_row("td", names[source], f"{samples[source]:,}", f"{tokens[source]:,}", f"{share:.1%}"))
     if len(names) > _SOURCES_SHOWN:
         rows.append(_row("td", f"and {len(names) - _SOURCES_SHOWN:,} more"))

@@ -94,7 +94,7 @@ class Samples(PairView):
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        """The same as `lengths`, but that under share_prefixes those leave out what stands in the pack already."""
+        """As `PackPlan.tokens`."""
         return self._read(COST_PREFIX + TOKENS if COST_PREFIX + TOKENS in self._arrays.names() else "lengths")
 
     @property

@@ -27,7 +27,7 @@ class Draws:
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        """As `Samples.tokens`."""
+        """As `PackPlan.tokens`."""
         return self.costs.get(TOKENS, self.lengths)
 
     def by_source(self, count: int, values: np.ndarray | None = None) -> NDArray[np.int64]:

@@ -65,7 +65,7 @@ class Series:
         self.group_of[self.shown] = range(len(self.shown))
 
         lengths = report["lengths"]
-        longest = max([lengths["max"], *(int(draws.lengths.max()) for draws in dropped_draws(plan))])
+        longest = max([lengths["max"], *(int(draws.tokens.max()) for draws in dropped_draws(plan))])
         self.bins = Bins.covering(lengths["min"], lengths["median"], longest, longest_allowed(plan.settings))
         self._inner_edges = self.bins.edges[1:-1]
         self._bin_of = self._inner_edges.searchsorted(np.arange(longest + 1)) if longest < _LARGEST_TABLE else None
@@ -73,14 +73,15 @@ class Series:
 
         self.stretches = stretches(0, len(plan), min(max(len(plan) // PACKS_A_POINT, FEWEST_POINTS), MOST_POINTS))
         self.tokens = np.zeros((len(self.stretches), self.groups))
-        room = np.zeros(len(self.stretches))
+        taken, room = np.zeros((2, len(self.stretches)))
         for point, (start, stop) in enumerate(self.stretches):
             for chunk in chunks(plan, start, stop):
-                self.tokens[point] += np.bincount(self._count(chunk.draws), chunk.draws.lengths, self.groups)
+                self.tokens[point] += np.bincount(self._count(chunk.draws), chunk.draws.tokens, self.groups)
+                taken[point] += chunk.draws.lengths.sum(dtype=np.int64)
                 room[point] += (chunk.stop - chunk.start) * plan.settings.max_length
                 if plan.totals.extended:
                     room[point] += np.maximum(chunk.draws.lengths - plan.settings.max_length, 0).sum(dtype=np.int64)
-        self.fill = self.tokens.sum(axis=1) / room
+        self.fill = taken / room
         for draws in dropped_draws(plan):
             self._count(draws)
 
@@ -91,9 +92,7 @@ class Series:
     def _count(self, draws: Draws) -> NDArray[np.intp]:
         """Adds to the histograms, and gives each draw's group."""
         groups = self.group_of[draws.sources]
-        bins = (
-            self._inner_edges.searchsorted(draws.lengths) if self._bin_of is None else self._bin_of.take(draws.lengths)
-        )
+        bins = self._inner_edges.searchsorted(draws.tokens) if self._bin_of is None else self._bin_of.take(draws.tokens)
         cells = np.bincount(groups * self.histograms.shape[1] + bins, minlength=self.histograms.size)
         self.histograms += cells.reshape(self.histograms.shape)
         return groups

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from packing.core.progress import progress_bar
-from packing.plan import PackPlan, Settings, all_draws, chunks, make_plan, replan
+from packing.plan import TREE_SIZE, PackPlan, Settings, all_draws, chunks, make_plan, replan
 from packing.report.counts import oversize
 from packing.report.fields import Alternative
 
@@ -32,7 +32,9 @@ def packs_under(plan: PackPlan, strategy: str) -> tuple[int, bool]:
     settings = plan.settings
     if max(len(plan.piece_order), sum(settings.source_sizes)) <= EXACT_UP_TO:
         return len(replan(plan, may_be_empty=True, strategy=strategy)), True
-    options = dataclasses.replace(settings, strategy=strategy, shuffle_by="position", multiple_of=1)
+    options = dataclasses.replace(
+        settings, strategy=strategy, shuffle_by="position", multiple_of=1, share_prefixes=False
+    )
     before = after = 0
     for part in range(_PARTS):
         chunk = next(chunks(plan, len(plan) * part // _PARTS))
@@ -73,7 +75,8 @@ def _rows_at(plan: PackPlan, max_length: int, strategies: list[str], batch: int)
     policy = "extend" if settings.oversize_policy == "extend" else "drop"
     samples = tokens = room = 0
     for draws in all_draws(plan):
-        lengths = draws.lengths if policy == "extend" else draws.lengths[~oversize(settings, draws)]
+        alone = dataclasses.replace(draws, lengths=draws.costs.get(TREE_SIZE, draws.lengths))
+        lengths = alone.lengths if policy == "extend" else alone.lengths[~oversize(settings, alone)]
         samples += len(lengths)
         tokens += int(lengths.sum(dtype=np.int64))
         room += int(np.maximum(lengths, max_length).sum(dtype=np.int64))

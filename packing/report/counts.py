@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from packing.media.kinds import COSTS
 from packing.plan import Draws, PackPlan, Settings, chunks, dropped_draws
 from packing.report.fields import Drift, Spread
 from samplers.splitmix import splitmix
@@ -105,6 +106,7 @@ class Counts:
         self.of_sources: dict[str, NDArray[np.int64]] = defaultdict(lambda: np.zeros(self._count, np.int64))
         self.lengths, self.samples_per_pack = Tally(), Tally()
         self.oversize: Counter[str] = Counter()
+        self.media: Counter[str] = Counter()
         self.knows_loss = SUPERVISED in plan.samples(0, 0).costs
         self.drift: dict[str, Drift | None] = {"tokens": None, "samples": None}
 
@@ -120,7 +122,7 @@ class Counts:
                 at_end = np.bincount(plan.samples(*end).sources, minlength=self._count)
                 self._note_drift("samples", [*parts, end], np.vstack([samples, at_end]), samples.sum(axis=0))
         for draws in dropped_draws(plan):
-            self._add("dropped_tokens", draws, draws.lengths)
+            self._add("dropped_tokens", draws, draws.tokens)
             self._count_oversize("dropped", draws)
         drawn = self.of_sources["samples"] + self.of_sources["dropped"]
         # Whatever was packed is no longer than what was dropped for its length.
@@ -143,8 +145,9 @@ class Counts:
         for chunk in chunks(self._plan, start, stop):
             draws = chunk.draws
             samples += self._add("samples", draws)
-            tokens += self._add("tokens", draws, draws.lengths)
-            self.lengths.add(draws.lengths)
+            tokens += self._add("tokens", draws, draws.tokens)
+            self.lengths.add(draws.tokens)
+            self.media.update({name: int(draws.costs[name].sum()) for name in COSTS if name in draws.costs})
             self.samples_per_pack.add(chunk.sizes)
             if self.knows_loss:
                 self._add(SUPERVISED, draws, draws.costs[SUPERVISED])

@@ -92,6 +92,8 @@ class Report(TypedDict):
     samples: int
     tokens: int
     supervised_tokens: int | None
+    shared_tokens: int | None
+    media: dict[str, int]
     dropped: int
     dropped_tokens: int
     extended: int

@@ -36,6 +36,8 @@ def measure(plan: PackPlan, shape: StepShape | None) -> Report:
         "samples": counts.total("samples"),
         "tokens": counts.total("tokens"),
         "supervised_tokens": counts.total(SUPERVISED) if counts.knows_loss else None,
+        "shared_tokens": _shared_tokens(plan, counts),
+        "media": dict(+counts.media),
         "dropped": counts.total("dropped"),
         "dropped_tokens": counts.total("dropped_tokens"),
         "extended": counts.total("extended"),
@@ -52,6 +54,15 @@ def measure(plan: PackPlan, shape: StepShape | None) -> Report:
         "comparison": None,
         "warnings": [],
     }
+
+
+def _shared_tokens(plan: PackPlan, counts: Counts) -> int | None:
+    """Those that take no position of their own, or would not with share_prefixes."""
+    if plan.settings.share_prefixes:
+        return counts.total("tokens") - plan.totals.tokens
+    sizes = [facts.prefixes for facts in plan.provenance.sources]
+    saved = [1 - each["shared"] / each["flat"] if each and each["flat"] else 0 for each in sizes]
+    return round(counts.of_sources["tokens"] @ saved) if any(sizes) else None
 
 
 def options_of(plan: PackPlan) -> Record:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from packing.report import text
 from packing.report.fields import Record, Report, Source, Spread, Steps
-from packing.report.text import Table, brief, clipped, counted, decimal, percent, quoted
+from packing.report.text import Table, brief, clipped, counted, decimal, media_in_words, percent, quoted
 
 BYTES_COUNTED = "Text is counted in bytes, not a model's tokens: give --tokenizer, or `tokenizer` in the recipe."
 _NOTES = "not_served", "without_loss", "skipped_rows", "data"  # The kinds of advice that only inform.
@@ -20,6 +20,7 @@ _LEFT_OUT = {
     "contaminated": "with text from a benchmark",
 }
 _SOURCES_LISTED, _CLEANED_SHOWN, _SHIFTS_SHOWN = 12, 4, 2
+_WORTH_SHARING = 0.01
 _SUMMED = "rows", "dropped", "extended", "asked_share"
 SHARES = {  # For each unit, its column's title and its share's field.
     "samples": ("samples", "sample_share"),
@@ -89,6 +90,8 @@ def facts(report: Report) -> dict[str, str]:
         "Packs": _packs(report),
         "Fill": percent(report["fill"], 2),
         "Tokens": tokens,
+        "Sharing": _sharing(report),
+        "Media": ", ".join(media_in_words(report["media"])),
         "Oversize": _oversize(report),
         "Lengths": _spread(report["lengths"]),
         "Per pack": _spread(report["samples_per_pack"], " samples"),
@@ -129,6 +132,14 @@ def _packs(report: Report) -> str:
     if not (extra := packs - bound):
         return f"{packs:,}, the fewest possible"
     return f"{packs:,}, which is {extra:,} ({percent(extra / max(bound, 1), 2)}) above the lower bound of {bound:,}"
+
+
+def _sharing(report: Report) -> str | None:
+    shared = report["shared_tokens"] or 0
+    share = shared / max(report["tokens"], 1)
+    if report["settings"]["share_prefixes"]:
+        return f"{shared:,} tokens ({percent(share)}) begin another sequence too, and take no position of their own"
+    return f"off; `share_prefixes: true` would save up to {percent(share)} of the positions" * (share >= _WORTH_SHARING)
 
 
 def _oversize(report: Report) -> str:

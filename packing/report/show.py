@@ -8,9 +8,9 @@ import numpy as np
 
 from packing.core.checks import check_whole, nearest
 from packing.core.progress import printable
-from packing.plan import IMAGES, PackPlan, StepShape, chunks, dropped_draws
+from packing.plan import PackPlan, StepShape, chunks, dropped_draws
 from packing.report.counts import SUPERVISED
-from packing.report.text import counted, quoted
+from packing.report.text import counted, media_in_words, quoted
 from packing.store.views import Dataset, StoreView, store_of
 
 _GREEN, _BOLD, _RESET = "\x1b[32m", "\x1b[1m", "\x1b[0m"
@@ -90,12 +90,12 @@ class Viewer:
             places = places[samples.sources[places] == source]
             for place, pack in zip(places.tolist(), chunk.pack_of(places).tolist(), strict=True):
                 number = place - chunk.offsets[pack - chunk.start]
-                yield f"  served in pack {pack:,}{self._where(pack)}, place {number}, length {samples.lengths[place]:,}"
+                yield f"  served in pack {pack:,}{self._where(pack)}, place {number}, length {samples.tokens[place]:,}"
             served += len(places)
         lost = [
             length
             for draws in dropped_draws(self.plan)
-            for length in draws.lengths[(draws.indices == index) & (draws.sources == source)].tolist()
+            for length in draws.tokens[(draws.indices == index) & (draws.sources == source)].tolist()
         ]
         if lost:
             yield f"  never served: drawn {counted(len(lost), 'time')} and dropped as oversize, length {lost[0]:,}"
@@ -120,16 +120,16 @@ class Viewer:
 
     def _pack(self, pack: int) -> Iterator[str]:
         samples = self.plan.samples(pack, pack + 1)
-        lengths, costs = samples.lengths.tolist(), samples.costs
+        lengths, tokens = samples.lengths.tolist(), samples.tokens.tolist()
+        columns = {name: values.tolist() for name, values in samples.costs.items()}
         used = f"{sum(lengths):,} of {self.plan.settings.max_length:,} positions"
         yield self._bold(f"Pack {pack:,}{self._where(pack)}: {counted(len(samples), 'sample')}, {used}")
         for place, (source, index) in enumerate(samples):
-            size = counted(lengths[place], "token")
+            costs, shared = {name: values[place] for name, values in columns.items()}, tokens[place] - lengths[place]
+            sizes = [counted(tokens[place], "token"), *[f"{shared:,} shared"] * (shared > 0)]
             if SUPERVISED in costs:
-                size += f", {costs[SUPERVISED][place]:,} supervised"
-            if IMAGES in costs and costs[IMAGES][place]:
-                size += f", {counted(costs[IMAGES][place], 'image')}"
-            yield f"  {self._title(source, index)}  {size}"
+                sizes.append(f"{costs[SUPERVISED]:,} supervised")
+            yield f"  {self._title(source, index)}  {', '.join(sizes + media_in_words(costs))}"
             yield from self._text(source, index)
 
     def _rank(self, pack: int) -> int:

@@ -11,6 +11,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from packing.core.progress import printable
+from packing.media.kinds import KINDS
 
 _GAP = 2
 _NARROWEST_LABEL = 10
@@ -29,6 +30,16 @@ class Table:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def media_in_words(costs: Mapping[str, int]) -> list[str]:
+    """Such as "2 videos (48 frames)"."""
+    words = []
+    for kind in KINDS.values():
+        count, size = (costs.get(name) for name in kind.costs)
+        noun, unit = kind.noun.partition(" ")[2], kind.costs[1].partition("_")[2].removesuffix("s")
+        words += [counted(count, noun) + (f" ({counted(size, unit)})" if size else "")] if count else []
+    return words
 
 
 def percent(share: float, digits: int = 1) -> str:

@@ -22,7 +22,7 @@ def prefix_costs(datasets: list[Dataset], cache: Path) -> Costs:
 
 
 def positions_as_trees(dataset: Dataset) -> int:
-    """If no pack divided any. Of a large dataset, an estimate from some of the rows that are known to have relatives."""
+    """If no pack divided any. Of a large dataset, an estimate from some of the rows that have relatives."""
     view = as_view(dataset)
     if len(view) <= _SAMPLED:
         return positions_in(_measured(view))

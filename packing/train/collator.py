@@ -222,7 +222,7 @@ def unchecked_collator(
     }
     if (plan := getattr(dataset, "plan", None)) is not None:
         needs["align"] = plan.settings.align
-        share_prefixes = getattr(plan.settings, "share_prefixes", False) if share_prefixes is None else share_prefixes
+        share_prefixes = plan.settings.share_prefixes if share_prefixes is None else share_prefixes
     if share_prefixes:
         needs["sharing"] = Sharing(models.arguments(inner), tuple(models.placeholders(inner)))
     return ModelCollator(**needs | options)

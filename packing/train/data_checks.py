@@ -131,8 +131,8 @@ class Positions:
             yield from range(len(dataset) if isinstance(dataset, list) else 0)
         elif plan.settings.max_length > self.limit or plan.totals.extended:
             unsure = [number for number, source in enumerate(dataset.datasets) if not self._is_known_to_fit(source)]
-            long = np.flatnonzero((plan.lengths > self.limit) & np.isin(plan.sources, unsure))
-            packs = np.searchsorted(plan.offsets, long[np.argsort(-plan.lengths[long], kind="stable")], side="right")
+            long = np.flatnonzero((plan.tokens > self.limit) & np.isin(plan.sources, unsure))
+            packs = np.searchsorted(plan.offsets, long[np.argsort(-plan.tokens[long], kind="stable")], side="right")
             yield from dict.fromkeys((packs - 1).tolist())
 
     def _is_known_to_fit(self, source: object) -> bool:

@@ -258,12 +258,12 @@ def _check_lengths(model: Model, dataset: Packs | None) -> None:
             f"later samples of a pack would differ. Plan with max_length={longest} or less, or {ONE_SAMPLE_A_PACK}."
         )
     for rope, length in models.rescaling_ropes(model).items():
-        if getattr(plan.settings, "share_prefixes", False) and plan.lengths.max() > length:
+        if plan.settings.share_prefixes and plan.tokens.max() > length:
             raise ValueError(
                 f"{name} changes its rotary frequencies in sequences of over {length:,} tokens, which then have no "
                 f"prefix in common with others. Plan with max_length={length}, or without share_prefixes."
             )
-        if not is_by_sample(rope) and plan.lengths.max() > length:
+        if not is_by_sample(rope) and plan.tokens.max() > length:
             raise NotIsolated(
                 f"{name} chooses its rotary frequencies by the longest sequence of a row, so a sample of over "
                 f"{length:,} tokens would change all others in its pack. Call use_packed_attention(model) first."

@@ -79,7 +79,7 @@ def _packs_with(kind: Kind, dataset: Packs) -> list[int]:
     """Where to look: at the shortest sample that the plan knows to have one, or else here and there."""
     plan, cost = getattr(dataset, "plan", None), kind.costs[0]
     if plan is not None and cost in plan.costs:
-        lengths = np.ma.masked_array(plan.lengths, plan.costs[cost] == 0)
+        lengths = np.ma.masked_array(plan.tokens, plan.costs[cost] == 0)
         return [int(np.searchsorted(plan.offsets, lengths.argmin(), side="right")) - 1] if lengths.count() else []
     if plan is not None and all(isinstance(store_of(source), TokenStore) for source in dataset.datasets):
         return []  # A plan made from token stores counts their media, if they have any.

@@ -1,3 +1,4 @@
+import json
 import os
 from functools import partial
 
@@ -163,6 +164,15 @@ def test_stages_are_not_shuffled_together(tmp_path, loader):
 def test_a_plan_without_one_whole_step_fails_under_every_loader(tmp_path, loader):
     with pytest.raises(ValueError, match=r"needs 200 packs.*lower global_batch_size from 100"):
         built(provider_of(recipe=recipe_in(tmp_path), dataloader_type=loader, global_batch_size=100), train=200)
+
+
+def test_trees_that_do_not_fit_flat_are_refused_at_set_up(tmp_path):
+    rows = ({"input_ids": [*range(1, 21), 30 + n], "loss_mask": [0] * 20 + [1]} for n in range(12))
+    (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {"max_length": 48, "share_prefixes": True, "sources": [str(tmp_path / "rollouts.jsonl")]}
+    build_folder(Recipe.load(recipe), tmp_path / "plan")
+    with pytest.raises(ValueError, match=r"takes 252 positions.*plan without share_prefixes"):
+        built(provider_of(plan=tmp_path / "plan", seq_length=48))
 
 
 def test_a_stored_plan_is_served_only_where_its_packs_fit(tmp_path):

@@ -248,6 +248,7 @@ def test_images_are_counted_and_their_tokens_written_once(packplan):
     shutil.copytree(Path(__file__).parents[2] / "examples", "examples")
     assert "×16" in packplan("show examples/mix.yaml --sample shapes:0").out
     assert "1 image" in packplan("show examples/mix.yaml --step 0 --ranks 8 --no-text").out
+    assert report_of(packplan, "examples/mix.yaml")["media"] == {"images": 36, "image_tokens": 36 * 16}
 
 
 def test_diff_exits_0_for_the_same_and_1_with_what_changed(packplan, built):
@@ -356,3 +357,16 @@ def test_build_counts_steps_of_a_batch_size_that_is_given_alone(packplan, recipe
     status, out, _ = packplan("build mix.yaml -o plan --global-batch-size 2")
     assert status == 0 and "at 2 packs a step" in out
     assert "give all three" in packplan("build mix.yaml -o second --step 1 --global-batch-size 2").err
+
+
+def test_what_sharing_would_save_is_what_it_saves(packplan):
+    rows = ({"prompt": f"{n}: " + "q" * 60, "chosen": "good", "rejected": "bad"} for n in range(40))
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("mix.yaml").write_text("{tokenizer: bytes, max_length: 512, task: preference, sources: [pairs.jsonl]}")
+    off, on = (report_of(packplan, f"mix.yaml --set share_prefixes={each}") for each in ("false", "true"))
+    assert (off["tokens"], off["lengths"], off["shared_tokens"]) == (on["tokens"], on["lengths"], on["shared_tokens"])
+    assert on["tokens"] - on["shared_tokens"] == round(on["fill"] * on["packs"] * 512) < 0.6 * on["tokens"]
+    assert "`share_prefixes: true` would save up to 4" in packplan("inspect mix.yaml").out
+    shown = packplan("inspect mix.yaml --set share_prefixes=true --compare --html page.html").out
+    assert f"{on['shared_tokens']:,} tokens" in shown
+    assert " shared, " in packplan("show mix.yaml --set share_prefixes=true --pack 0").out

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from packing import MixedPackedDataloader
+from packing.cli import main
 from packing.media.audio import count_samples, decode_audio
 from packing.media.kinds import AUDIO, Item
 from packing.prepare import TokenStore
@@ -117,11 +118,15 @@ def test_audio_that_the_model_would_not_hear_whole_is_refused(tmp_path, family, 
         assert reason in error.reason
 
 
-def test_a_pack_holds_no_more_seconds_than_its_limit(tmp_path):
+def test_a_pack_holds_no_more_seconds_than_its_limit(tmp_path, capsys):
     file = write_rows(tmp_path / "a.jsonl", [asking(audio(tmp_path / f"{n}.flac", 1 + n % 2)) for n in range(6)])
     recipe = {"tokenizer": str(saved_processor("qwen2_audio", tmp_path)), "sources": [str(file)], "max_length": 4096}
     plan = MixedPackedDataloader.from_recipe(recipe | {"limits": {"audio_seconds": 3}}).plan
     assert np.add.reduceat(plan.costs["audio_seconds"], plan.offsets[:-1]).tolist() == [3, 3, 3]
+    file = write_rows(tmp_path / "mix.yaml", [recipe])
+    assert main(["inspect", str(file)]) == main(["show", str(file), "--pack", "0"]) == 0
+    shown = capsys.readouterr().out
+    assert "6 audio clips (9 seconds)" in shown and "1 audio clip (2 seconds)" in shown
 
 
 @pytest.mark.parametrize("family", ["qwen2_audio", "audioflamingo3"])
