@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BRIDGE_BIN := .venv-bridge/bin
-CORE_TESTS := --ignore tests/bridge --ignore tests/vision --ignore tests/deepspeed
+CORE_TESTS := --ignore tests/bridge --ignore tests/vision --ignore tests/deepspeed --ignore tests/export/trainers
 
 .PHONY: demo docs test test-core test-bridge test-oldest-bridge test-slow test-vision test-deepspeed test-lower-bounds lint
+.PHONY: test-llama-factory test-axolotl
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -31,6 +32,9 @@ test-vision: .venv-vision/ready
 
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -q tests/deepspeed
+
+test-llama-factory test-axolotl: test-%: .venv/ready .venv-%/trainer-ready
+	TRAINER_PYTHON=.venv-$*/bin/python $(BIN)/python -m pytest -q tests/export/trainers -k $(subst -,_,$*)
 
 test-lower-bounds: .venv-lower-bounds/ready
 	.venv-lower-bounds/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
@@ -70,6 +74,10 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv-deepspeed
 	scripts/install_torch.sh .venv-deepspeed
 	.venv-deepspeed/bin/python -m pip install --quiet deepspeed==0.20.4 pytest hypothesis --editable '.[train]'
+	touch $@
+
+.venv-llama-factory/trainer-ready .venv-axolotl/trainer-ready: .venv-%/trainer-ready: scripts/install_trainer.sh
+	PYTHON=$(PYTHON) scripts/install_trainer.sh $* .venv-$*
 	touch $@
 
 # uv finds the test tools that suit these old releases in seconds, where pip searches for many minutes.

@@ -17,8 +17,10 @@ nav:
       - guides/training.md
       - guides/models.md
       - guides/vision-language.md
+      - guides/video-audio.md
       - guides/preferences.md
       - guides/megatron-bridge.md
+      - guides/export.md
       - guides/distributed.md
       - guides/changing-a-run.md
       - guides/large-builds.md
