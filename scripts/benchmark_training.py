@@ -1,7 +1,7 @@
 """Whole fine-tuning runs beside TRL's trainers and the plain Trainer, on the same tokens. Needs the `dev` extra.
 
 Each run has a process and one thread of its own, and is timed by its CPU time, from making the trainer to the last
-step. Tokenizing is left out for all. Weights are float32, under autocast with --bf16. TRL's defaults include that.
+step. Tokenizing is left out for all. Weights are float32, and all run under autocast with --bf16 or none do.
 
     python scripts/benchmark_training.py sft CHATS [--rows 24] [--layers 6] [--max-length 2048] [--bf16]
     python scripts/benchmark_training.py dpo PAIRS [--only packplan "TRL, defaults"]
@@ -37,8 +37,8 @@ class Runs:
         self.samples = [self.samples[int(n)] for n in np.random.default_rng(0).permutation(fitting)[: options.rows]]
         self.per_step = max(round(len(self.samples) / len(self.packs())), 1)
         self.common = {"output_dir": folder, "use_cpu": True, "save_strategy": "no", "logging_strategy": "no"}
-        self.common |= {"disable_tqdm": True, "report_to": [], "num_train_epochs": 1}
-        self.tuned = self.common | {"bf16": options.bf16, "gradient_checkpointing": False}
+        self.common |= {"disable_tqdm": True, "report_to": [], "num_train_epochs": 1, "bf16": options.bf16}
+        self.tuned = self.common | {"gradient_checkpointing": False}
 
     def packs(self, parts=1, **options):
         length = self.options.max_length // parts

@@ -25,14 +25,17 @@ class NotUnderstood(ValueError, AttributeError):  # The second, for code that on
     pass
 
 
-@dataclass(eq=False)
 class PrefixTree:
-    """In a batch it stands as the model's cache, on which any model fails that was not prepared to take it out."""
+    """In a batch it stands as the model's cache, on which any model fails that was not prepared to take it out.
 
-    lengths: list[int]  # Of the sequences.
-    shared: list[int]  # How many of each one's first tokens stand in the row already.
-    places: torch.Tensor | None  # The place in the row of each token of the sequences, if any is shared.
-    was_attended: bool = False  # Attention says so, as some models never hand it their keyword arguments.
+    It is no dataclass, since FSDP would hand each layer a copy of one.
+    """
+
+    def __init__(self, lengths: list[int], shared: list[int], places: torch.Tensor | None) -> None:
+        self.lengths = lengths  # Of the sequences.
+        self.shared = shared  # How many of each one's first tokens stand in the row already.
+        self.places = places  # The place in the row of each token of the sequences, if any is shared.
+        self.was_attended = False  # Attention says so, as some models never hand it their keyword arguments.
 
     @classmethod
     def flat(cls, lengths: list[int]) -> Self:

@@ -42,7 +42,7 @@ def rollouts(seed, prompts=30):
     "options",
     [
         {},
-        {"strategy": "steady", "mixing": "exact", "multiple_of": 16},
+        {"strategy": "steady", "mixing": "exact", "multiple_of": 4},
         {"strategy": "steady", "max_samples": 3, "oversize_policy": "drop"},
         {"strategy": "best_fit", "oversize_policy": "drop"},
     ],
