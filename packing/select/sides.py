@@ -81,6 +81,8 @@ def choose_sides(source: Source, seed: int, history: History | None) -> Sides:
         rows = np.arange(len(store)) if source.is_converted else row_numbers(store)
         rows_in_order = rows[order[np.sort(np.unique(rows[order], return_index=True)[1])]]
         sides[np.isin(rows, rows_in_order[source.rows :])] = Side.beyond_rows
+    if not (source.fractions or history):  # To hash the rows of Megatron's files, all their tokens would be read.
+        return sides
     groups = group_keys(store, source.split_by) if source.fractions else store.column("row_hash")
     drawn = np.full(len(store), Side.train, np.int8)
     if source.fractions:
