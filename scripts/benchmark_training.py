@@ -94,6 +94,7 @@ class Runs:
             }
         return {
             "packplan": lambda: self.ours(PackTrainer),
+            "packplan, shared prefixes": lambda: self.ours(PackTrainer, share_prefixes=True),
             "packplan, in quarters": lambda: self.ours(PackTrainer, parts=4),
             "packplan, checkpointing": lambda: self.ours(PackTrainer, checkpointing=True),
             "TRL, defaults": lambda: self.sft(**self.common),

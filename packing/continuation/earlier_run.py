@@ -114,7 +114,7 @@ class EarlierRun:
         return histories
 
     def _history(
-        self, source: Source, matches: Mapping[OldSource, Match], served: Mask, too_late: dict[str, Mask]
+        self, source: Source, matches: dict[OldSource, Match], served: Mask, too_late: dict[str, Mask]
     ) -> History:
         store = source.store
         size = len(store) + 1  # The last entry takes what is written for samples that are gone.

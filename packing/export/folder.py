@@ -16,7 +16,7 @@ from packing.export.formats import FORMATS, PARQUET_FILE, Columns, Exported, For
 from packing.loader.dataset import MixedPackedDataloader
 from packing.media.kinds import KINDS
 from packing.select import HELD_OUT
-from packing.store.views import as_view, content_of, store_of
+from packing.store.views import Dataset, StoreView, as_view, content_of, store_of
 
 MANIFEST = "packplan.json"
 _SPLITS_FILE, _ARROW_FILE = "dataset_dict.json", "packs.arrow"
@@ -52,9 +52,13 @@ def write_export(splits: Mapping[str, MixedPackedDataloader], to: str, folder: P
     return settings
 
 
+def _views(packs: MixedPackedDataloader) -> list[StoreView]:
+    return [as_view(each) for each in packs.datasets if isinstance(each, Dataset)]
+
+
 def _check_fits(packs: MixedPackedDataloader, reader: str) -> None:
     """What the stores show at once. Any other fault comes out at its pack."""
-    for name, dataset in zip(packs.source_names, map(as_view, packs.datasets), strict=True):
+    for name, dataset in zip(packs.source_names, _views(packs), strict=True):
         if store_of(dataset).layout != "input_ids":
             raise ValueError("the plan has `layout: pack_samples`, which no export takes; plan without that key.")
         if media := [kind.field for kind in KINDS.values() if dataset.per_row(kind.costs[0]).any()]:
@@ -85,12 +89,13 @@ def _write_split(packs: MixedPackedDataloader, form: Format, folder: Path) -> in
         write_rows(columns(), partial(require("pyarrow.parquet", "export").ParquetWriter, folder / PARQUET_FILE))
     else:
         write_rows(columns(), partial(require("pyarrow", "export").ipc.new_stream, str(folder / _ARROW_FILE)))
-        _describe_saved(folder, digest_of([form.reader, packs.plan.fingerprint, *map(content_of, packs.datasets)]))
+        _describe_saved(folder, digest_of([form.reader, packs.plan.fingerprint, *map(content_of, _views(packs))]))
     return widest
 
 
 def _describe_saved(folder: Path, fingerprint: str) -> None:
     """As `save_to_disk` would, but without the features, which older releases of datasets could not read."""
+    formats: dict[str, object]
     formats = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
     state = {"_data_files": [{"filename": _ARROW_FILE}], "_fingerprint": fingerprint, "_split": None, **formats}
     _write_json(folder / "state.json", state)

@@ -7,7 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
@@ -49,6 +49,9 @@ from packing.plan import (
 )
 from packing.samples import Pack
 from samplers import LoopedSequentialSampler, LoopedShuffleSampler
+
+if TYPE_CHECKING:
+    from packing.recipe import Recipe
 
 Transform = Callable[[list[Any]], Any]
 Pairs = Sequence[tuple[int, int]]
@@ -212,7 +215,7 @@ class MixedPackedDataloader(torch.utils.data.Dataset[Any]):
     @classmethod
     def from_recipe(
         cls,
-        path_or_mapping: str | os.PathLike[str] | Mapping[str, Any],
+        path_or_mapping: "str | os.PathLike[str] | Mapping[str, Any] | Recipe",
         split: str = "train",
         *,
         image_root: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,

@@ -202,7 +202,7 @@ class Videos(Medium[Clip, Frames]):
         else:
             clip = self._listed(files, read)
             pictures = (decode_image(files[index].file, read(files[index])) for index in clip.chosen)
-            pixels = np.stack([picture.resize((clip.width, clip.height)) for picture in pictures])
+            pixels = np.stack([np.asarray(picture.resize((clip.width, clip.height))) for picture in pictures])
         return Frames(clip, torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous())
 
     def arguments(self, loaded: Sequence[Frames]) -> dict[str, Any]:

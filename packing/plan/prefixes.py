@@ -62,9 +62,8 @@ def measure_prefixes(
 
 def branches_of(sample: object) -> Branches:
     """Of a sample as a collator takes it, or of bare token ids. Pixels are not compared, so they end all sharing."""
-    if not isinstance(sample, Mapping):
-        sample = {"input_ids": sample}
-    parts = sample["sequences"] if is_group(sample) else [sample]
+    fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
+    parts = fields["sequences"] if is_group(fields) else [fields]
     sequences = [np.asarray(part.get("input_ids", 0)) for part in parts]
     if not all(ids.ndim and ids.size == ids.shape[-1] and ids.dtype.kind in "iu" for ids in sequences):
         raise ValueError(f"share_prefixes needs each sample's token ids, and one is {shown(sample)}; give `input_ids`.")

@@ -59,7 +59,7 @@ def prepare_sources(
     ]
     shared.locate([store for by_split in stores for store in by_split.values()], "any source")
     room = recipe.options.max_length - recipe.options.max_length % recipe.options.align
-    sources = []
+    sources: list[Source] = []
     for source, by_split, own in zip(recipe.sources, stores, exclusions, strict=True):
         own.locate(list(by_split.values()), f"source {source.name!r} (at the top it is for all sources)")
         sources.append(

@@ -62,7 +62,7 @@ def _shared_tokens(plan: PackPlan, counts: Counts) -> int | None:
         return counts.total("tokens") - plan.totals.tokens
     sizes = [facts.prefixes for facts in plan.provenance.sources]
     saved = [1 - each["shared"] / each["flat"] if each and each["flat"] else 0 for each in sizes]
-    return round(counts.of_sources["tokens"] @ saved) if any(sizes) else None
+    return round(float(counts.of_sources["tokens"] @ saved)) if any(sizes) else None
 
 
 def options_of(plan: PackPlan) -> Record:

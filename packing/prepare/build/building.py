@@ -120,9 +120,10 @@ class _Round:
         parts_of: Callable[[Kind], list[Finished]],
     ) -> list[Finished]:
         """Raises for the rows that cannot be used: at the end, or once they are many among those read so far."""
-        count, stops = len(tasks), self._source.options.on_error == "stop"
+        count: int = len(tasks)
+        stops = self._source.options.on_error == "stop"
         spread = [(count - 1) * each // (_SAMPLED_TASKS - 1) for each in range(_SAMPLED_TASKS)]
-        sample = spread if stops and count > _LONG_BUILD_TASKS else []
+        sample: list[int] = spread if stops and count > _LONG_BUILD_TASKS else []
         order = list(dict.fromkeys([*sample, *range(count)]))
         lacking: dict[Path, Task] = {}
         for task in filter(None, (to_do(tasks[number], False) for number in order)):
