@@ -45,7 +45,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The demo imports little of what it installs, so compiling all of that would double its wait.
+# The demo imports little of what it installs, so compiling all of that waits until the tests need it.
 .venv/demo-ready: setup.cfg scripts/install_torch.sh
 	$(PYTHON) -m venv .venv
 	scripts/install_torch.sh .venv --no-compile
@@ -54,6 +54,7 @@ lint: .venv/ready
 
 .venv/ready: .venv/demo-ready
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib
 	touch $@
 
 .venv-bridge/ready: setup.cfg scripts/install_torch.sh $(wildcard scripts/bridge_cpu/*.*)

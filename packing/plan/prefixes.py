@@ -1,7 +1,7 @@
 """What samples begin with in common, measured once, so that a plan can count them at the size of their trees."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from packing.core.checks import shown
-from packing.samples import IGNORE_INDEX, is_group
+from packing.samples import IGNORE_INDEX, Sample, is_group
 
 # The costs that planning needs of each sample.
 TREE_SIZE = "tree_size"  # Its positions when it is alone.
@@ -62,8 +62,8 @@ def measure_prefixes(
 
 def branches_of(sample: object) -> Branches:
     """Of a sample as a collator takes it, or of bare token ids. Pixels are not compared, so they end all sharing."""
-    fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
-    parts = fields["sequences"] if is_group(fields) else [fields]
+    fields: Sample = sample if isinstance(sample, Mapping) else {"input_ids": sample}
+    parts: Sequence[Sample] = fields["sequences"] if is_group(fields) else [fields]
     sequences = [np.asarray(part.get("input_ids", 0)) for part in parts]
     if not all(ids.ndim and ids.size == ids.shape[-1] and ids.dtype.kind in "iu" for ids in sequences):
         raise ValueError(f"share_prefixes needs each sample's token ids, and one is {shown(sample)}; give `input_ids`.")

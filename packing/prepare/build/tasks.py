@@ -165,9 +165,8 @@ def copies(files: Sequence[str], result: Path, *, shares_cache: bool, is_only_re
         if remote and shares_cache and (not is_only_reader or any(shared.glob(f"{paths.copy_name(remote[0])}*"))):
             stack.enter_context(paths.fetched(remote, shared))
         elif remote and is_only_reader:
-            scratch: contextlib.AbstractContextManager[Path | str]
-            scratch = scratch_folder(result.parent) if shares_cache else tempfile.TemporaryDirectory(prefix="packplan-")
-            stack.enter_context(paths.fetched(remote, Path(stack.enter_context(scratch))))
+            home = result.parent if shares_cache else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(paths.fetched(remote, stack.enter_context(scratch_folder(home))))
         yield
 
 
