@@ -1,5 +1,6 @@
 """PackCollator, and the one that `PackCollator.for_model` sets up for a model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
@@ -147,8 +148,9 @@ class ModelCollator(PackCollator):
         return self.sharing.lay_out(batch, joined)
 
     def _completed_pack(self, pack: Sequence[Sample]) -> Sequence[Sample]:
-        samples = [self._completed(sample) if isinstance(sample, Mapping) else sample for sample in pack]
-        return Pack(samples, pack.sources) if isinstance(pack, Pack) else samples
+        completed = copy.copy(pack) if isinstance(pack, Pack) else []
+        completed[:] = (self._completed(sample) if isinstance(sample, Mapping) else sample for sample in pack)
+        return completed
 
     def _completed(self, sample: Sample) -> Sample:
         if is_group(sample):

@@ -15,7 +15,7 @@ from packing.collate import Collator, unpack
 from packing.collate.groups import pack_sources, sequences_of
 from packing.collate.media import MEDIA_KEYS
 from packing.loader.user_datasets import Indexable
-from packing.samples import IGNORE_INDEX, Batch, Sample
+from packing.samples import IGNORE_INDEX, Batch, Pack, Sample
 from packing.train.loss import at_labels, targets_of
 from packing.train.probes import Collate, ids_of
 
@@ -116,7 +116,7 @@ class ComparingCollator:
             collator = self.collator
             if isinstance(collator, Collator):
                 collator = replace(collator, width=None, max_samples=None, keep=())
-            others = list(map(self._mismatched, samples))
+            others = Pack(map(self._mismatched, samples), sources.tolist())
             mismatched = self._described(collator([others]), others, sources)
             batch["compared"] = replace(batch["compared"], mismatched=mismatched)
         return batch

@@ -54,6 +54,15 @@ def test_what_a_format_cannot_hold_is_refused_by_name(export, tmp_path, row, fla
     assert not list(tmp_path.glob("*out*"))
 
 
+def test_trees_are_exported_flat_where_that_fits_and_else_refused(export, tmp_path):
+    rows = [{"prompt": "q" * 80, "completion": f"{n}"} for n in range(5)]
+    assert export(rows[:2], "--set", "share_prefixes=true")[0] == 0
+    [row] = datasets.Dataset.from_parquet(str(tmp_path / "out/train/packs.parquet"))
+    assert len(row["input_ids"]) == sum(row["seq_lengths"]) > 160
+    status, _, err = export(rows, "--set", "share_prefixes=true")
+    assert status == 2 and "plan without share_prefixes" in err
+
+
 def test_an_export_is_replaced_whole_or_not_at_all_and_nothing_else_is(export, tmp_path, monkeypatch):
     def files():
         return {path: path.read_bytes() for path in tmp_path.glob("*out*/**/*") if path.is_file()}

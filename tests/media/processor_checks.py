@@ -7,10 +7,11 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from packing import MixedPackedDataloader, PackCollator
+from packing import MixedPackedDataloader, PackCollator, packed_loss
 from packing.media.images import Images
 from packing.prepare import TokenStore
 from packing.pretrained.loading import placeholder_of
+from tests.launch import on_ranks
 from tests.prepare.support import chat, picture, prepare, supervised_texts, write_rows
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 
@@ -71,3 +72,23 @@ def check_model(model, tokenizer, rows, alone, folder, **options):
     packed = model(**PackCollator.for_model(model, dataset)([dataset[0]]))
     assert_close(packed.logits[0], torch.cat(logits), atol=1e-4, rtol=1e-3)
     assert_close(torch.autograd.grad(packed.loss, trained, materialize_grads=True), expected, atol=1e-4, rtol=1e-3)
+
+
+def check_ranks(model, tokenizer, rows, folder, **options):
+    """Under DDP, two ranks that have one of these rows each get the mean of the rows' gradients, step after step."""
+    source = {"path": str(write_rows(folder / "rows.jsonl", rows)), **options}
+    recipe = {"tokenizer": str(tokenizer), "sources": [source], "max_length": 4096, "max_samples": 1}
+    dataset = MixedPackedDataloader.from_recipe(recipe)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    collator = PackCollator.for_model(model, dataset)
+    mean = sum(packed_loss(model, collator([pack])) for pack in dataset) / 2
+    expected = torch.autograd.grad(mean, trained, materialize_grads=True)
+
+    def work(rank):
+        collator, wrapped = PackCollator.for_model(model, dataset), torch.nn.parallel.DistributedDataParallel(model)
+        for step in range(2):
+            model.zero_grad()
+            packed_loss(wrapped, collator([dataset[(rank + step) % 2]])).backward()
+            assert_close([parameter.grad for parameter in trained], expected, atol=1e-4, rtol=1e-3)
+
+    on_ranks(2, work)

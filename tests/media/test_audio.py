@@ -12,7 +12,7 @@ from packing.media.kinds import AUDIO, Item
 from packing.prepare import TokenStore
 from tests.collate.tiny_models import TEXT, build
 from tests.media.clips import audio, every_sample, tone, video
-from tests.media.processor_checks import check_model
+from tests.media.processor_checks import check_model, check_ranks
 from tests.prepare.support import chat, prepare, recent_loaders, supervised_texts, write_rows
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 
@@ -129,16 +129,7 @@ def test_a_pack_holds_no_more_seconds_than_its_limit(tmp_path, capsys):
     assert "6 audio clips (9 seconds)" in shown and "1 audio clip (2 seconds)" in shown
 
 
-@pytest.mark.parametrize("family", ["qwen2_audio", "audioflamingo3"])
-def test_logits_and_gradients_are_those_of_each_sample_alone(tmp_path, family):
-    processor = make_processor(family)
-    files = [audio(tmp_path / f"{n}.wav", seconds, pitches=(300 * n + 200,)) for n, seconds in enumerate([0.4, 1.3, 3])]
-    rows = [
-        asking(files[0]),
-        asking(),
-        asking(*files[:2]) if family == "qwen2_audio" else asking(files[2]),
-        asking(files[1]),
-    ]
+def model_of(family, processor):
     text = TEXT | {"model_type": "qwen2", "vocab_size": len(processor.tokenizer)}
     sound = {"num_mel_bins": 16, "max_source_positions": 100}
     if family == "qwen2_audio":
@@ -151,5 +142,24 @@ def test_logits_and_gradients_are_those_of_each_sample_alone(tmp_path, family):
         config = transformers.AudioFlamingo3Config(
             audio_config=sound, text_config=text, audio_token_id=processor.audio_token_id
         )
-    model = build(config, kind=transformers.AutoModelForSeq2SeqLM)
+    return build(config, kind=transformers.AutoModelForSeq2SeqLM)
+
+
+@pytest.mark.parametrize("family", ["qwen2_audio", "audioflamingo3"])
+def test_logits_and_gradients_are_those_of_each_sample_alone(tmp_path, family):
+    processor = make_processor(family)
+    files = [audio(tmp_path / f"{n}.wav", seconds, pitches=(300 * n + 200,)) for n, seconds in enumerate([0.4, 1.3, 3])]
+    rows = [
+        asking(files[0]),
+        asking(),
+        asking(*files[:2]) if family == "qwen2_audio" else asking(files[2]),
+        asking(files[1]),
+    ]
+    model = model_of(family, processor)
     check_model(model, saved_processor(family, tmp_path), rows, [processed(processor, row) for row in rows], tmp_path)
+
+
+def test_a_rank_without_audio_keeps_in_step(tmp_path):
+    rows = [asking(audio(tmp_path / "a.wav", 0.4)), asking()]
+    model = model_of("qwen2_audio", make_processor("qwen2_audio"))
+    check_ranks(model, saved_processor("qwen2_audio", tmp_path), rows, tmp_path)

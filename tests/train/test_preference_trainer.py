@@ -143,6 +143,24 @@ def test_packing_changes_nothing(tmp_path, loss, samples):
     assert_close(step_of(one), step_of(other), **CLOSE)
 
 
+@pytest.mark.filterwarnings("error:a pack does not say")
+@pytest.mark.parametrize("loss", ["dpo", "orpo", "kto", "reward"])
+def test_a_plan_that_shares_prefixes_takes_the_same_step_in_fewer_packs(tmp_path, tokenizer, loss):
+    samples = pairs_for(tokenizer, [row | {"prompt": 4 * row["prompt"]} for row in PAIRS])
+    if loss == "kto":
+        samples = [side | {"label": n == 0} for pair in samples for n, side in enumerate(pair["sequences"])]
+
+    def trainer(**options):
+        dataset = MixedPackedDataloader([samples], [1], 128, **options)
+        model, more = (scorer(), {}) if loss == "reward" else (model_of(1), {"reference": model_of()})
+        options = {"loss": loss, "global_batch_size": len(dataset), **(more if loss != "orpo" else {})}
+        return PreferenceTrainer(model, arguments(tmp_path), None, dataset, **options)
+
+    shared, flat = trainer(share_prefixes=True), trainer()
+    assert len(shared.train_dataset) < len(flat.train_dataset)
+    assert_close(step_of(shared), step_of(flat), **CLOSE)
+
+
 def run(folder, model, resume=None, samples=None, epochs=(2,), **settings):
     options = {name: settings.pop(name) for name in ("reference", "loss") if name in settings}
     dataset = MixedPackedDataloader([samples or some_pairs()], list(epochs), 48)

@@ -12,7 +12,7 @@ from packing.prepare import TokenStore
 from packing.prepare.tokenize.as_used import as_used
 from tests.collate.tiny_models import TEXT, VISION, vision_language
 from tests.media.clips import every_frame, picture_of, video
-from tests.media.processor_checks import check_model
+from tests.media.processor_checks import check_model, check_ranks
 from tests.prepare.support import chat, picture, prepare, supervised_texts, write_rows
 from tests.prepare.tokenize.processors import make_processor, saved_processor
 from tests.vision.test_training import config_of
@@ -124,6 +124,14 @@ def test_logits_and_gradients_are_those_of_each_sample_alone(tmp_path, family):
     alone = [processed(processor, row, do_sample_frames=True, fps=1) for row in rows]
     model = vision_language(config_of(family, processor))
     check_model(model, saved_processor(family, tmp_path), rows, alone, tmp_path, video={"fps": 1})
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("other", [[], ["a.png"]])
+def test_a_rank_without_a_video_keeps_in_step(tmp_path, family, other):
+    rows = [asking(video(tmp_path / "a.mp4", 31)), asking(*(picture(tmp_path / name) for name in other))]
+    model = vision_language(config_of(family, make_processor(family)))
+    check_ranks(model, saved_processor(family, tmp_path), rows, tmp_path, video={"fps": 1})
 
 
 def test_smolvlm2_gets_its_frames_as_images_with_their_times(tmp_path):
