@@ -40,9 +40,8 @@ class Runs:
         self.common |= {"disable_tqdm": True, "report_to": [], "num_train_epochs": 1, "bf16": options.bf16}
         self.tuned = self.common | {"gradient_checkpointing": False}
 
-    def packs(self, parts=1, **options):
-        length = self.options.max_length // parts
-        return MixedPackedDataloader([self.samples], [1], length, strategy="best_fit", **options)
+    def packs(self, **options):
+        return MixedPackedDataloader([self.samples], [1], self.options.max_length, strategy="best_fit", **options)
 
     def model(self):
         layers = {"num_hidden_layers": self.options.layers} if self.options.layers else {}
@@ -52,9 +51,9 @@ class Runs:
         passes = max(round(self.per_step / size), 1)
         return {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
 
-    def ours(self, kind, checkpointing=False, parts=1, **options):
+    def ours(self, kind, checkpointing=False, **options):
         args = transformers.TrainingArguments(**self.tuned | {"gradient_checkpointing": checkpointing})
-        return kind(self.model(), args, train_dataset=self.packs(parts, **options), global_batch_size=parts)
+        return kind(self.model(), args, train_dataset=self.packs(**options), global_batch_size=1)
 
     def rows(self):
         rows = [{"input_ids": each["input_ids"].tolist(), "labels": labels_of(each)} for each in self.samples]
@@ -64,8 +63,11 @@ class Runs:
         args = trl.SFTConfig(max_length=self.options.max_length, **settings)
         return trl.SFTTrainer(self.model(), args, train_dataset=self.rows(), processing_class=self.tokenizer)
 
+    def by_length(self, size):
+        return self.tuned | self.in_batches_of(size) | {"train_sampling_strategy": "group_by_length"}
+
     def plain(self, size):
-        settings = self.tuned | self.in_batches_of(size) | {"train_sampling_strategy": "group_by_length"}
+        settings = self.by_length(size)
         collator = transformers.DataCollatorForSeq2Seq(self.tokenizer)
         return transformers.Trainer(self.model(), transformers.TrainingArguments(**settings), collator, self.rows())
 
@@ -95,10 +97,10 @@ class Runs:
         return {
             "packplan": lambda: self.ours(PackTrainer),
             "packplan, shared prefixes": lambda: self.ours(PackTrainer, share_prefixes=True),
-            "packplan, in quarters": lambda: self.ours(PackTrainer, parts=4),
             "packplan, checkpointing": lambda: self.ours(PackTrainer, checkpointing=True),
             "TRL, defaults": lambda: self.sft(**self.common),
             "TRL, one at a time": lambda: self.sft(**one),
+            "TRL, fours by length": lambda: self.sft(**self.by_length(4)),
             "TRL, packing": lambda: self.sft(**self.tuned, packing=True, per_device_train_batch_size=1),
             "Trainer, fours by length": lambda: self.plain(4),
         }
