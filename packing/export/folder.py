@@ -44,7 +44,8 @@ def write_export(splits: Mapping[str, MixedPackedDataloader], to: str, folder: P
         if form.storage == "saved":
             _write_json(staged / _SPLITS_FILE, {"splits": list(splits)})
         width = round_up(max(widest, options.max_length), options.align)
-        settings = form.settings(Exported(folder, list(splits), len(splits["train"]), width, options.align))
+        sizes = {split: len(packs) for split, packs in splits.items()}
+        settings = form.settings(Exported(folder, sizes, width, options.align))
         plans = {split: {"plan": each.plan.fingerprint, "packs": len(each)} for split, each in splits.items()}
         about = {"format": to, "plan": plans["train"]["plan"], "tokenizer": splits["train"].plan.provenance.tokenizer}
         _write_json(staged / MANIFEST, about | {"splits": plans, "settings": settings})

@@ -1,7 +1,7 @@
 """For each trainer: the columns in which it reads a pack, and the settings under which it leaves the packs alone."""
 
 import glob
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,8 +19,7 @@ Columns = dict[str, object]
 
 class Exported(NamedTuple):
     folder: Path
-    splits: Sequence[str]
-    packs: int  # For training.
+    splits: Mapping[str, int]  # The packs of each.
     width: int  # The positions that the widest pack of any split needs.
     align: int
 
@@ -140,6 +139,7 @@ def _bridge_columns(row: Row, options: PlanOptions) -> Columns:
 
 def _bridge_settings(run: Exported) -> str:
     validation = run.parquet("validation") if run.evaluates else None
+    packs, held_out = run.splits["train"], run.splits.get("validation", 0)
     return f"""\
 # After your own settings, the global batch size among them:
 from megatron.bridge.data.builders import GPTSFTDatasetConfig
@@ -164,7 +164,10 @@ cfg.model.seq_length = {run.width}
 cfg.model.calculate_per_token_loss = True
 cfg.ddp.average_in_collective = False
 cfg.train.micro_batch_size = 1
-cfg.train.train_iters = {run.packs} // cfg.train.global_batch_size
+cfg.train.train_iters, left_over = divmod({packs}, cfg.train.global_batch_size)
+assert not left_over, "Bridge would drop the last packs; plan with multiple_of set to the global batch size."
+cfg.validation.eval_interval = None  # That loader reads the held-out packs only once, which is after the last step.
+cfg.validation.eval_iters = {held_out} // (cfg.validation.eval_global_batch_size or cfg.train.global_batch_size)
 """
 
 

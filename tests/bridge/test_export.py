@@ -16,7 +16,7 @@ def config(folder):
     byte_tokenizer(eos_token="#").save_pretrained(folder)  # Bridge's reader pads with the end token.
     cfg.tokenizer = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder))
     cfg.checkpoint.save = cfg.checkpoint.load = None
-    cfg.validation.eval_interval, cfg.validation.eval_iters = 4, 1
+    cfg.validation.eval_interval, cfg.validation.eval_iters = 2, 1
     return cfg
 
 
@@ -31,4 +31,11 @@ def test_a_stock_run_on_an_export_has_the_losses_of_a_run_on_the_plan(tmp_path, 
         losses_of(cfg, pretrain, step) for cfg, step in ((theirs, gpt_step.forward_step), (ours, forward_step))
     )
     assert len(losses) >= 4 and losses == pytest.approx(expected, abs=1e-4)
-    assert evaluations[0]["lm loss"] == pytest.approx(evaluated[0]["lm loss"], abs=1e-4)
+    assert [each["lm loss"] for each in evaluations] == pytest.approx([evaluated[-1]["lm loss"]], abs=1e-4)
+
+
+def test_the_settings_refuse_a_step_size_that_would_drop_packs(tmp_path):
+    cfg = config(tmp_path / "theirs")
+    cfg.train.global_batch_size = 3
+    with pytest.raises(AssertionError, match="multiple_of"):
+        exec(exported(tmp_path, "bridge"), {"cfg": cfg})

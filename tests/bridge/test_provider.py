@@ -29,7 +29,7 @@ def packs_of(dataset):
 def test_the_release_under_test_is_the_one_that_the_docs_name(request):
     release = os.environ.get("BRIDGE_RELEASE", "0.8.0")
     assert megatron.bridge.__version__.startswith(release)
-    assert f"| {release} " in (request.config.rootpath / "docs" / "megatron-bridge.md").read_text()
+    assert f" {release} " in (request.config.rootpath / "docs/guides/megatron-bridge.md").read_text()
 
 
 def test_a_recipe_and_its_built_plan_give_the_same_three_splits_with_no_row_in_two(tmp_path):
@@ -172,7 +172,7 @@ def test_trees_that_do_not_fit_flat_are_refused_at_set_up(tmp_path):
     recipe = {"max_length": 48, "share_prefixes": True, "sources": [str(tmp_path / "rollouts.jsonl")]}
     build_folder(Recipe.load(recipe), tmp_path / "plan")
     with pytest.raises(ValueError, match=r"takes 252 positions.*plan without share_prefixes"):
-        built(provider_of(plan=tmp_path / "plan", seq_length=48))
+        built(provider_of(plan=tmp_path / "plan", seq_length=48, further_passes=True))
 
 
 def test_a_stored_plan_is_served_only_where_its_packs_fit(tmp_path):
