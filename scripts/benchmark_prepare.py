@@ -7,6 +7,7 @@ the imports. Ours includes loading the tokenizer; the peers' does not.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -77,6 +78,20 @@ def made_chats() -> Iterator[Chat]:
     paragraphs, chance = docstrings(), random.Random(0)
     while all(texts := ["\n\n".join(islice(paragraphs, n)) for n in (1, 3) * chance.choice([1, 1, 2, 3])]):
         yield chat_of(texts)
+
+
+def half_in_chinese(chats: Path) -> Iterator[dict]:
+    """In every other chat each word becomes one or two of 2,500 characters, and the spaces go."""
+
+    @functools.cache
+    def characters(word: str) -> str:
+        chance = random.Random(word)
+        return "".join(chr(0x4E00 + int(2500 * chance.random() ** 3)) for _ in range(1 + (len(word) > 3)))
+
+    for number, row in enumerate(read_rows(chats)):
+        for turn in row["messages"] if number % 2 else ():
+            turn["content"] = re.sub(r"([A-Za-z]+) ?", lambda found: characters(found[1]), turn["content"])
+        yield row
 
 
 def chat_of(texts: list[str]) -> Chat:
@@ -388,7 +403,10 @@ def main() -> None:
         print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
         return
     parts = {
-        "tokenize": lambda: against_bare("chats", chats, cache, ">= 6"),
+        "tokenize": lambda: against_bare("chats", chats, cache, ">= 10"),
+        "chinese": lambda: against_bare(
+            "half in Chinese", write_rows(folder / "mixed.jsonl", half_in_chinese(chats), 1e6), cache, ">= 8"
+        ),
         "documents": lambda: against_bare("documents", documents, cache, ">= 12"),
         "bridge": lambda: against_bridge(chats, cache, arguments.bridge_python),
         "trl": lambda: against_packer("TRL", trl_packs, chats, cache),
