@@ -9,6 +9,7 @@ from packing.core.checks import nearest, shown
 from packing.media.kinds import AUDIO, kind_of_file
 from packing.prepare.formats.column_choice import unknown_columns
 from packing.prepare.formats.columns import KNOWN_NAMES, find_column, match_columns, plain
+from packing.prepare.formats.winners import has_a_winner
 from packing.prepare.readers.options import ReadOptions
 from packing.prepare.readers.source import Table
 from packing.prepare.readers.streams import Window, decoded
@@ -116,7 +117,9 @@ def _is_header(cells: list[str], options: ReadOptions) -> bool:
     try:
         if named:
             return any(find_column(column, cells) is not None for column in named)
-        matches = match_columns([cell for cell in cells if len(cell) < 40], {}, options.task)
+        if has_a_winner(short := [cell for cell in cells if len(cell) < 40]):
+            return True
+        matches = match_columns(short, {}, options.task)
         # One known word among sentences is a row's answer.
         return any(len(match.columns) > 1 or not any(map(_SENTENCE.search, cells)) for match in matches)
     except ValueError:

@@ -32,7 +32,9 @@ def ordered(file, **options):
 )
 def test_a_column_that_names_the_winner_orders_the_pair(tmp_path, names, column, values):
     file = saved(tmp_path, names, [{column: value} for value in values])
-    assert ordered(file) == RIGHT
+    lines = [("prompt", *names, column), *(("Which?", *both, v) for both, v in zip(ANSWERS, values, strict=True))]
+    table = write(tmp_path / "a.csv", "".join(",".join(map(str, line)) + "\n" for line in lines))
+    assert ordered(file) == ordered(table) == RIGHT
     with pytest.raises(ValueError, match="set `task: preference`"):
         read(file)
     with pytest.raises(ValueError, match="out of `columns`"):
