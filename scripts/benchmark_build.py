@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -121,6 +122,11 @@ def cores(chats: Path, cache: Path) -> None:
     folder, _ = in_files(chats, FILES)
     one, two = (timed_builds(emptied(cache), workers, folder)[0].wall for workers in (1, 2))
     report("two cores over one", f"{one:.1f} s", f"{two:.1f} s", one / two, ">= 1.85")
+    # Two virtual cores may be one real one. Builds that share nothing show what the machine allows.
+    caches = emptied(cache), shutil.copytree(cache, cache.with_name("second cache"))
+    with ThreadPoolExecutor(2) as pool:
+        both = max(pool.map(lambda own: timed_builds(own, 1, folder)[0].wall, caches))
+    report("two separate builds at once, over one", f"{one:.1f} s", f"{both:.1f} s", 2 * one / both, "")
 
 
 def image_change(cache: Path, count: int = 10_000) -> None:

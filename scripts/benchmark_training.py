@@ -150,7 +150,7 @@ def main():
                 print(f"{name:36} failed with exit code {process.exitcode}", flush=True)
                 continue
             seconds, peak, loss = results.get()
-            rate = f"{work / seconds:8.2f} {unit} a second"
+            rate = f"{work / seconds:8.3g} {unit} a second"
             print(f"{name:36} {seconds:6.1f} s {rate} {peak:5.2f} GB  loss {loss:.3f}", flush=True)
 
 

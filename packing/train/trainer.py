@@ -91,7 +91,8 @@ class PackTrainer(Trainer):
             processing_class, self._stop_tokens = processing.to_save(processing_class), processing.stop_token_ids
         given = args or transformers.TrainingArguments("tmp_trainer")
         args = following_the_plan(given)
-        self._is_eight_read_as_one = args.per_device_train_batch_size != given.per_device_train_batch_size
+        is_lowered = args.per_device_train_batch_size != given.per_device_train_batch_size
+        self._is_eight_read_as_one = is_lowered and global_batch_size is None
         told = given if given.deepspeed else copy.copy(args)
         parts = model, args, data_collator, train_dataset, eval_dataset, processing_class, *others
         # Having any loss function tells Trainer that the loss is a share of the step's already.
