@@ -6,6 +6,7 @@ Nothing here writes to the user's copy, and what is in today's form already pass
 |---|---|---|---|
 | cd93c5b | 1 | 1 | 1, without `prefixes` |
 | c131875 | 1 or 2 | 2 | 1 |
+| Today | 3 | 3 | 1 |
 """
 
 import contextlib

@@ -30,6 +30,11 @@ def loader_of_a_store(**options):
     return MixedPackedDataloader([store], [1], 128, lengths=[store.lengths])
 
 
+def loader_of_trees():
+    rollouts = [{"input_ids": [n % 3] * 6 + [n % 2, n], "loss_mask": [0] * 6 + [1, 1]} for n in range(30)]
+    return MixedPackedDataloader([rollouts], [1], 16, strategy="steady", share_prefixes=True)
+
+
 def state_after_two_steps(dataset):
     return PackBatchSampler(dataset, global_batch_size=2).state_dict(steps_done=2)
 
@@ -47,6 +52,8 @@ def record(target):
         }
     loader_of_a_store().plan.save("of_a_store")
     recorded["of_a_store"] = {"sampler_state": state_after_two_steps(loader_of_a_store())}
+    loader_of_trees().plan.save("of_trees")
+    recorded["of_trees"] = {"sampler_state": state_after_two_steps(loader_of_trees())}
     for name in recorded:
         shutil.rmtree(target / name, ignore_errors=True)
         shutil.copytree(name, target / name, ignore=shutil.ignore_patterns(".*"))

@@ -15,7 +15,7 @@ from packing.prepare import SourceOptions, TokenStore, current_key
 from packing.recipe import Recipe, build_folder
 from tests.prepare.support import chat, picture
 from tests.release.observed import batch_digests, split_facts
-from tests.release.record import FIXTURES, RUNS, copy_inputs, loader_of_a_store
+from tests.release.record import FIXTURES, RUNS, copy_inputs, loader_of_a_store, loader_of_trees
 
 LATER = "release_2", "release_3"
 RECORDED = {name: json.loads((FIXTURES / name / "released.json").read_text()) for name in LATER}
@@ -194,3 +194,10 @@ class TestTheFirstRelease:
         assert current_key(store.files, SourceOptions(**options), store=store) == store.key
         changed = current_key(store.files, SourceOptions(**options, loss="all"), store=store)
         assert [part for part in changed if changed[part] != store.key[part]] == ["options"]
+
+
+@pytest.mark.parametrize("release", LATER[1:])
+def test_a_plan_of_trees_is_the_one_that_its_seed_gives_and_resumes(release):
+    today, stored = loader_of_trees(), PackPlan.load("of_trees")
+    assert stored == today.plan and stored.lengths.sum() < stored.tokens.sum() == 30 * 8
+    assert resumed(MixedPackedDataloader.from_plan(today.datasets, stored), release, "of_trees") == 4
