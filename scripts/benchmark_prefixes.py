@@ -50,11 +50,11 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     collators = PackCollator(), PackCollator.for_model(model, dataset, share_prefixes=True)
 
-    packs = list(dataset)
+    packs, whole = list(dataset), MixedPackedDataloader([dataset.datasets[0]], [1], 1 << 20, share_prefixes=True).plan
     sizes = torch.tensor([[collator([pack])["input_ids"].numel() for collator in collators] for pack in packs])
-    saving = sizes[:, 0].sum() / sizes[:, 1].sum()
+    saving = whole.tokens.sum() / whole.lengths.sum()
     typical = (sizes[:, 0] / sizes[:, 1] - saving).abs().argsort()[: options.packs]
-    print(f"The plan's {len(packs)} packs take {saving:.2f} times as many positions without sharing.\n")
+    print(f"The file's pairs take {saving:.2f} times as many positions without sharing.\n")
     print("| Step | Flat, s | Shared, s | Fewer positions | Faster | Their ratio |\n|---|---|---|---|---|---|")
     compare("Pairs", model, collators, [packs[number] for number in typical])
 
