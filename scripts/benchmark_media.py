@@ -1,9 +1,9 @@
 """CPU time to plan a clip of about a minute, against processing it, and to decode the chosen frames, against all.
 
-    .venv-vision/bin/python scripts/benchmark_media.py [--clips 8]
+    .venv-vision/bin/python scripts/benchmark_media.py [--clips 12]
 
-Planning is the whole build, for each clip, once the processor is loaded. Every clip has another length, so that no
-count is remembered. Processing is decoding what is needed and running the processor, as when a sample is served.
+Planning is what a further clip adds to a whole build, hashing its file included. Every clip has another length.
+Processing is decoding what is needed and running the processor, as in serving.
 """
 
 import argparse
@@ -41,14 +41,13 @@ def film(path: Path) -> Path:
     return path
 
 
-def shortened(whole: Path, groups: int) -> Path:
-    """Without its last groups of frames."""
-    path = whole.with_stem(f"less-{groups}")
+def shortened(whole: Path, steps: int) -> Path:
+    """By a fifth of a second for each step."""
+    path = whole.with_stem(f"less-{steps}")
     with av.open(str(whole)) as source, av.open(str(path), "w") as copy:
         stream = copy.add_stream_from_template(source.streams.video[0])
         packets = [packet for packet in source.demux() if packet.size]
-        starts = [number for number, packet in enumerate(packets) if packet.is_keyframe]
-        for packet in packets[: [*starts, None][-1 - groups]]:
+        for packet in packets[: max(len(packets) - 6 * steps, 1)]:
             packet.stream = stream
             copy.mux(packet)
     return path
@@ -62,9 +61,10 @@ def compare(family: str, kind: str, files: list[Path], **options: object) -> Non
         rows = write_rows(folder / name, ({kind: str(file), "caption": "A clip."} for file in own), 1)
         return prepare_source(rows, settings, cache_dir=folder, num_workers=1)
 
-    built("first.jsonl", files[-1:])[0]
-    planning = seconds(lambda: built("rows.jsonl", files[:-1])) / len(files[:-1])
-    store = built("rows.jsonl", files[:-1])
+    first, second, *others = files
+    built("first.jsonl", [first])[0]
+    one, many = seconds(lambda: built("one.jsonl", [second])), seconds(lambda: built("rows.jsonl", others))
+    planning, store = (many - one) / (len(others) - 1), built("rows.jsonl", others)
     processing = seconds(lambda: store[0])
     shown = f"{processing * 1e3:,.0f} ms", f"{planning * 1e3:,.1f} ms"
     report(f"planning {files[0].suffix} for {family}", *shown, processing / planning, ">= 50")
@@ -87,8 +87,8 @@ def decoding(file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--clips", type=int, default=8)
-    numbers = range(parser.parse_args().clips + 1)
+    parser.add_argument("--clips", type=int, default=12)
+    numbers = range(parser.parse_args().clips + 2)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
         for ending in "wav", "flac", "mp3", "m4a":

@@ -1,8 +1,9 @@
 """Audio: how many samples a file decodes to, found without decoding it, and those samples at the processor's rate."""
 
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -79,15 +80,18 @@ class Audio(Medium[int, Samples]):
         super().__init__(processor, options)
         self._extractor = getattr(processor, "feature_extractor", None) or processor.audio_processor
         self._rate: int = self._extractor.sampling_rate
-        self._expansion = lru_cache(maxsize=4096)(self._of_silence)
+        self._window: int = getattr(self._extractor, "n_samples", _USUAL_WINDOW_SECONDS * self._rate)
+        self._heard = self._window  # The longest clip that is known to be taken whole.
+        self._counts: list[int] = []  # In order, those that the processor was asked about,
+        self._texts: list[str] = []  # and its answers.
 
     def header(self, files: Sequence[Item], read: Read) -> int:
         count = count_samples(files[0], read(files[0]), self._rate)
-        window = getattr(self._extractor, "n_samples", _USUAL_WINDOW_SECONDS * self._rate)
         # Processors cut off what their model cannot hear, and its transcript would then be learnt from nothing.
-        if count > window and len({self._expansion(count + more) for more in (-self._rate // 10, 0, window)}) == 1:
+        if count > self._heard and self._expansion(count - self._rate // 10) == self._expansion(count + self._window):
             with faults_of(files[0]):
                 raise Fault(f"lasts {count / self._rate:.1f} s, of which the processor drops the end; cut it shorter")
+        self._heard = max(self._heard, count)
         return count
 
     def expansion(self, count: int, several: bool = False) -> str:
@@ -107,9 +111,16 @@ class Audio(Medium[int, Samples]):
     def arguments(self, loaded: Sequence[Samples]) -> dict[str, Any]:
         return {"audio": list(loaded), "audio_kwargs": {"sampling_rate": self._rate}}
 
-    def _of_silence(self, count: int) -> str:
+    def _expansion(self, count: int) -> str:
+        """A longer clip never has fewer tokens, so one between two that have the same needs no run of the processor."""
+        below, above = bisect_right(self._counts, count) - 1, bisect_left(self._counts, count)
+        if below >= 0 and above < len(self._counts) and self._texts[below] == self._texts[above]:
+            return self._texts[below]
         with _without_spectrogram(self._extractor):
-            return self._text(self.ids(self.placeholder, [count]))
+            text = sys.intern(self._text(self.ids(self.placeholder, [count])))
+        self._counts.insert(above, count)
+        self._texts.insert(above, text)
+        return text
 
 
 @contextmanager

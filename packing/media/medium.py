@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from packing.media.kinds import Item, Kind
@@ -63,7 +64,8 @@ class Medium(ABC, Generic[Header, Loaded]):
         return run(self._processor, text, arguments, f"the {self.kind.name}")["input_ids"][0].tolist()
 
     def _text(self, ids: list[int]) -> str:
-        return self._processor.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        as_array = np.array(ids, np.int64)  # Of a list, transformers would look at the type of each entry.
+        return self._processor.tokenizer.decode(as_array, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def run(processor: Any, text: str, arguments: Mapping[str, Any], what: str) -> dict[str, Any]:

@@ -162,6 +162,7 @@ class Videos(Medium[Clip, Frames]):
     def __init__(self, processor: Any, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(processor, options)
         self._sampler = choose_frames(processor, self._options)
+        self._placeholders: dict[tuple[int, int, int], int] = {}
 
     def header(self, files: Sequence[Item], read: Read) -> Clip:
         if files[0].frame is None:
@@ -173,7 +174,13 @@ class Videos(Medium[Clip, Frames]):
         return clip
 
     def expansion(self, clip: Clip, several: bool = False) -> str:
-        return self._text(self.ids(self.placeholder, [clip]))
+        """One that is nothing but placeholders tells no times, and so holds for all frames of that shape."""
+        if (shape := (clip.width, clip.height, len(clip.chosen))) in self._placeholders:
+            return self.placeholder * self._placeholders[shape]
+        text = self._text(self.ids(self.placeholder, [clip]))
+        if not text.replace(self.placeholder, ""):
+            self._placeholders[shape] = text.count(self.placeholder)
+        return text
 
     def costs(self, clip: Clip) -> dict[str, float]:
         return {"video_frames": len(clip.chosen)}

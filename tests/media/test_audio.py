@@ -7,7 +7,7 @@ import transformers
 
 from packing import MixedPackedDataloader
 from packing.cli import main
-from packing.media.audio import count_samples, decode_audio
+from packing.media.audio import Audio, count_samples, decode_audio
 from packing.media.kinds import AUDIO, Item
 from packing.prepare import TokenStore
 from tests.collate.tiny_models import TEXT, build
@@ -163,3 +163,11 @@ def test_a_rank_without_audio_keeps_in_step(tmp_path):
     rows = [asking(audio(tmp_path / "a.wav", 0.4)), asking()]
     model = model_of("qwen2_audio", make_processor("qwen2_audio"))
     check_ranks(model, saved_processor("qwen2_audio", tmp_path), rows, tmp_path)
+
+
+def test_a_length_between_two_of_as_many_tokens_gets_those_without_a_run(monkeypatch):
+    planner, counts = Audio(make_processor("qwen2_audio")), np.random.default_rng(0).integers(4000, 8000, 200).tolist()
+    expected = [Audio(planner._processor).expansion(count) for count in counts]
+    runs, ids = [], planner.ids
+    monkeypatch.setattr(planner, "ids", lambda *arguments: runs.append(1) or ids(*arguments))
+    assert list(map(planner.expansion, counts)) == expected and len(set(expected)) < len(runs) < 70
