@@ -15,6 +15,13 @@ from packing.train.models import Model
 _COARSE = (torch.bfloat16, torch.float16)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """A CPU without it takes many times as long over a product as in float32."""
+    if device.type != "cpu":
+        return True
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @dataclass(frozen=True)
 class MasterWeights:
     """A 16-bit model trains in float32, as most of an optimizer's updates would otherwise round away."""

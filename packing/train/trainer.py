@@ -29,7 +29,7 @@ from packing.train.data_checks import check_collator, check_held_out, evaluation
 from packing.train.head import score, score_by_logits
 from packing.train.isolation import check_model
 from packing.train.loss import SourceMeans, loss_of, model_inputs, targets_and_weights, targets_of, weighted_loss
-from packing.train.saving import MasterWeights, add_stop_tokens, save_stop_tokens
+from packing.train.saving import MasterWeights, add_stop_tokens, has_bfloat16, save_stop_tokens
 
 transformers = require("transformers", "PackTrainer")
 Trainer: Any = transformers.Trainer
@@ -273,7 +273,8 @@ class PackTrainer(Trainer):
         has_copy = plugin is not None and plugin.hf_ds_config.dtype() != torch.float32
         self._master = MasterWeights()
         if self._float32_weights and self.train_dataset is not None and not has_copy:
-            self._master = MasterWeights.of(model, may_autocast=plugin is None and not self.args.fp16)
+            may_autocast = plugin is None and not self.args.fp16 and has_bfloat16(self.args.device)
+            self._master = MasterWeights.of(model, may_autocast=may_autocast)
 
     def _announce(self, steps: int) -> None:
         plan, size = self.train_dataset.plan, self._step_size()

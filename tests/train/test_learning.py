@@ -32,7 +32,7 @@ def test_the_tutorial_with_a_pretrained_model():
     )
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     before = loss_on(model, validation)
-    trainer = PackTrainer(model, TrainingArguments("out", learning_rate=2e-5, max_steps=12), train_dataset=train)
+    trainer = PackTrainer(model, TrainingArguments("out", learning_rate=2e-4, max_steps=12), train_dataset=train)
     trainer.train()
     trainer.save_model("out/model")
 

@@ -14,6 +14,11 @@ from tests.train.trainer_runs import arguments, nine_packs
 SMALL_STEPS = {"optim": "adamw_torch", "learning_rate": 1e-4}  # Below half of bfloat16's spacing at most weights.
 
 
+@pytest.fixture(autouse=True)
+def on_a_cpu_with_bfloat16(monkeypatch):
+    monkeypatch.setattr("packing.train.trainer.has_bfloat16", lambda device: True)
+
+
 def coarse(dtype=torch.bfloat16):
     return causal("llama", tie_word_embeddings=True).to(dtype)
 
@@ -35,11 +40,13 @@ def test_a_16_bit_model_learns_what_a_float32_one_does(tmp_path, dtype, bf16):
     assert (found - expected).norm() < 0.2 * expected.norm()
 
 
-def test_the_forward_pass_stays_in_bfloat16(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_forward_pass_stays_in_bfloat16_where_the_device_has_that(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr("packing.train.trainer.has_bfloat16", lambda device: dtype == torch.bfloat16)
     trainer, seen = PackTrainer(coarse(), arguments(tmp_path, max_steps=1), None, nine_packs(), nine_packs()), set()
     trainer.model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     trainer.train(), trainer.evaluate()
-    assert seen == {torch.bfloat16}
+    assert seen == {dtype}
 
 
 def test_pure_bfloat16_has_to_be_asked_for(tmp_path):
