@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
@@ -25,6 +26,7 @@ from loopback_ray import loopback_cluster
 from packing.core.cache import cache_folder
 from packing.core.folders import CheckedArray
 from packing.prepare import SourceOptions, TokenStore, prepare_source
+from packing.recipe import Recipe, build_folder
 
 TIMED_BUILD = """
 import json, sys, time
@@ -129,6 +131,23 @@ def cores(chats: Path, cache: Path) -> None:
     report("two separate builds at once, over one", f"{one:.1f} s", f"{both:.1f} s", 2 * one / both, "")
 
 
+def for_each_sample(cache: Path, count: int = 3_000_000) -> None:
+    """What is left for one core once a large source's parts are made: its index, the splits, the plan, the folder."""
+    file = write_rows(cache.parent / "short.jsonl", ({"text": f"{n:x}" + "." * (n % 19)} for n in range(count)), 1e6)
+    keys = {"tokenizer": "bytes", "max_length": 256, "validation": 0.001, "cache_dir": str(cache)}
+    recipe = Recipe.load(keys | {"sources": [str(file)]})
+    time.sleep(2)  # A file that is fresher is hashed at every start.
+    build_folder(recipe, cache.parent / "first plan")
+    shutil.rmtree(cache / "stores")
+    taken = seconds(lambda: build_folder(recipe, cache.parent / "second plan"))
+    shutil.rmtree(cache / "stores")
+    tracemalloc.start()
+    build_folder(recipe, cache.parent / "third plan")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    print(f"on one core, for each of {count:,} samples: {taken / count * 1e6:.2f} µs and {peak / count:.0f} bytes")
+
+
 def image_change(cache: Path, count: int = 10_000) -> None:
     from PIL import Image
 
@@ -195,6 +214,7 @@ def main() -> None:
         "files": lambda: text_changes(chats, cache, FILES),
         "file": lambda: text_changes(chats, cache, 1),
         "cores": lambda: cores(chats, cache),
+        "samples": lambda: for_each_sample(cache),
         "image": lambda: image_change(cache),
         "checksums": lambda: checksums(chats, cache),
         "ray": lambda: on_ray(chats, cache),
