@@ -1,5 +1,6 @@
 """PackCollator.for_model gives a collator on which the model is exact, or says why there is none."""
 
+import dataclasses
 import pickle
 
 import peft
@@ -16,6 +17,7 @@ from packing import (
     unpack,
     use_packed_attention,
 )
+from packing.samples import Pack
 from tests.collate.tiny_models import TEXT, gpt2, llama, loss_alone, random_samples
 from tests.train.architectures import causal, gemma3, image_sample, llava, qwen2_vl, qwen_omni, recent_masks, typed
 
@@ -191,3 +193,10 @@ def test_an_adapter_that_acts_once_on_a_row_takes_one_sample_at_a_time(adapter):
     with pytest.raises(ValueError, match="max_samples=1"):
         PackCollator.for_model(model, packs_of(TEXTS))
     assert PackCollator.for_model(model, packs_of(TEXTS, max_samples=1)).single_samples
+
+
+def test_a_tree_that_does_not_fit_flat_is_refused_also_where_samples_are_completed():
+    pack = Pack([{"input_ids": [3, 4, 5, last]} for last in (6, 7)], [0, 0])
+    pack.max_length = 5
+    with pytest.raises(ValueError, match="plan without share_prefixes"):
+        dataclasses.replace(PackCollator.for_model(causal("llama")), one_axis=True)([pack])

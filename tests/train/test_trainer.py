@@ -262,6 +262,9 @@ def test_the_step_that_runs_is_told_at_the_start(tmp_path, capsys):
     told = capsys.readouterr().err
     assert "9 packs, 139 tokens, 9 steps of 1 pack of 16 positions. max_steps ends the run after 1." in told
     assert "per_device_train_batch_size of 8 is read as 1" in told
+    args = arguments(tmp_path, per_device_train_batch_size=8, max_steps=1)
+    PackTrainer(llama(), args, None, nine_packs(), global_batch_size=1).train()
+    assert "is read as 1" not in capsys.readouterr().err
 
 
 def test_the_best_checkpoint_is_chosen_among_those_evaluated_on_the_same_data(tmp_path):
